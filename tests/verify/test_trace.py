@@ -1,6 +1,7 @@
 """Writing a trace's file and reading it back."""
 
 import errno
+import json
 import math
 import shutil
 from pathlib import Path
@@ -10,18 +11,26 @@ import pytest
 from tests.sources.folders import edit_json
 from tests.verify.command import FIXTURES
 from xbackend.errors import InputError
-from xbackend.verify.trace import Rounding, read_trace, write_trace
+from xbackend.verify.trace import RoundingErrors, read_trace, write_trace
 
 RECORDED = FIXTURES / "v2/trace.json"
 
 
+def test_a_trace_is_written_under_the_keys_of_the_released_format():
+    write_trace(Path("trace.json"), read_trace(RECORDED))
+
+    released = json.loads(RECORDED.read_text())
+    written = json.loads(Path("trace.json").read_text())
+    assert {key: written[key] for key in released} == released
+
+
 def test_rounding_errors_that_are_not_finite_are_read_back():
     trace = read_trace(RECORDED)
-    trace.rounding = Rounding(whole_gradient=math.inf, activations={"block": math.nan})
+    trace.rounding_errors = RoundingErrors(total_gradient=math.inf, activations={"block": math.nan})
     write_trace(Path("trace.json"), trace)
 
-    rounding = read_trace(Path("trace.json")).rounding
-    assert rounding.whole_gradient == math.inf
+    rounding = read_trace(Path("trace.json")).rounding_errors
+    assert rounding.total_gradient == math.inf
     assert math.isnan(rounding.activations["block"])
 
 

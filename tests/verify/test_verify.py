@@ -222,7 +222,7 @@ def test_compare_names_the_layer_where_traces_part_though_their_losses_are_close
 
     trace = read_trace(Path("sound.json"))
     trace.losses = [1.005 * loss for loss in trace.losses]
-    trace.layers[1].gradients["model.layers.0.mlp.down_proj.weight"] *= 1.5
+    trace.layers[1].gradient_sketches["model.layers.0.mlp.down_proj.weight"] *= 1.5
     write_trace(Path("altered.json"), trace)
     result = xb("compare", "sound.json", "altered.json")
     assert result.status == 1

@@ -1,8 +1,4 @@
-"""The curves of a run's metrics, and their comparison with another run's, update by update, for `xb compare`.
-
-A `Verdict` is a pass or fail result with the lines of the report. "Arithmetic" is the number format that a run computed
-in: its precision, or tf32 for fp32 with TF32 matrix products.
-"""
+"""Read the curves of a run's metrics, and compare them with another run's, update by update, for `xb compare`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,18 +43,18 @@ class Curves:
     #: The path that the user gave for the run.
     name: str
     #: The series of each metric, by its key in the log.
-    figures: dict[str, Series]
+    series_by_metric: dict[str, Series]
     #: The steps at which a loss or the gradient norm was ever logged as not finite, in ascending order.
-    not_finite: list[int]
+    nonfinite_steps: list[int]
     #: fp32, tf32, bf16 or fp16, or None for a log that has no job beside it.
-    arithmetic: str | None
+    number_format: str | None
     #: The numbers of the lines that `read_curves(forgiving=True)` skipped as damaged.
     damaged: list[int]
 
     def __getitem__(self, metric: str) -> Series:
         """Return the series of `metric`, which is empty if the run never logged it."""
-        if metric in self.figures:
-            return self.figures[metric]
+        if metric in self.series_by_metric:
+            return self.series_by_metric[metric]
         return Series(steps=np.empty(0, np.int64), values=np.empty(0))
 
     @property
@@ -75,13 +71,13 @@ class AlignedSeries(NamedTuple):
     second_values: Values
 
 
-def read_curves(path: Path, forgiving: bool = False) -> Curves:
+def read_curves(path: Path, *, forgiving: bool = False) -> Curves:
     """Read the metrics of a run, given its folder or its metrics file.
 
     A damaged line raises InputError. With `forgiving` it is skipped, unless the file has no valid line at all.
     """
     file = RunFolder(path).metrics if path.is_dir() else path
-    log = MetricsLog(forgiving)
+    log = MetricsLog(forgiving=forgiving)
     try:
         log.read(file)
     except OSError as error:
@@ -92,25 +88,25 @@ def read_curves(path: Path, forgiving: bool = False) -> Curves:
     if log.damaged_lines and not may_skip_damage:
         raise InputError(f"{file}:{log.damaged_lines[0]}: {log.first_problem}.")
 
-    figures = {}
-    not_finite: set[int] = set()
+    series_by_metric = {}
+    nonfinite_steps: set[int] = set()
     for metric, column in log.columns():
-        figures[metric] = _last_value_per_step(column)
+        series_by_metric[metric] = _keep_last_value_per_step(column)
         if metric == "grad_norm":
-            not_finite.update(_steps_not_finite(column, ignored_lines=log.skipped_update_lines))
+            nonfinite_steps.update(_find_nonfinite_steps(column, ignored_lines=log.skipped_update_lines))
         elif metric in COMPARED_METRICS:
-            not_finite.update(_steps_not_finite(column, ignored_lines=[]))
+            nonfinite_steps.update(_find_nonfinite_steps(column, ignored_lines=[]))
 
     return Curves(
         name=str(path),
-        figures=figures,
-        not_finite=sorted(not_finite),
-        arithmetic=_read_arithmetic(RunFolder(file.parent)),
+        series_by_metric=series_by_metric,
+        nonfinite_steps=sorted(nonfinite_steps),
+        number_format=_read_number_format(RunFolder(file.parent)),
         damaged=log.damaged_lines,
     )
 
 
-def _last_value_per_step(column: Column) -> Series:
+def _keep_last_value_per_step(column: Column) -> Series:
     """Sort a metric's values by step. Where a resumed run has logged a step again, the later line counts."""
     by_step_then_line = np.lexsort((column.line_numbers, column.steps))
     sorted_steps = column.steps[by_step_then_line]
@@ -120,15 +116,15 @@ def _last_value_per_step(column: Column) -> Series:
     return Series(steps=column.steps[kept].astype(np.int64), values=column.values[kept])
 
 
-def _steps_not_finite(column: Column, ignored_lines: list[int]) -> list[int]:
+def _find_nonfinite_steps(column: Column, ignored_lines: list[int]) -> list[int]:
     """Return the steps of the column's NaNs and infinities, other than those on `ignored_lines`."""
     is_ignored = np.isin(column.line_numbers, ignored_lines)
     is_fault = ~np.isfinite(column.values) & ~is_ignored
     return [int(step) for step in column.steps[is_fault]]
 
 
-def _read_arithmetic(folder: RunFolder) -> str | None:
-    """Return the arithmetic that a run's resolved job names, or None if the file is missing or malformed."""
+def _read_number_format(folder: RunFolder) -> str | None:
+    """Return the number format that a run's resolved job names, or None if the file is missing or malformed."""
     try:
         tables = folder.read_job()
         precision = str(tables["train"]["precision"])
@@ -157,9 +153,9 @@ def compare_curves(first: Curves, second: Curves, tolerance: float | None) -> Ve
     if tolerance:
         basis = "as given"
     else:
-        arithmetics = {run.arithmetic or "an unknown precision" for run in (first, second)}
-        basis = "for " + " and ".join(sorted(arithmetics))
-        tolerance = _FP32_TOLERANCE if arithmetics == {"fp32"} else _DEFAULT_TOLERANCE
+        number_formats = {run.number_format or "an unknown precision" for run in (first, second)}
+        basis = "for " + " and ".join(sorted(number_formats))
+        tolerance = _FP32_TOLERANCE if number_formats == {"fp32"} else _DEFAULT_TOLERANCE
 
     lines = [
         f"A: {first.name}, {_describe_steps(first)}",
@@ -170,10 +166,10 @@ def compare_curves(first: Curves, second: Curves, tolerance: float | None) -> Ve
     ]
 
     common_steps = np.intersect1d(first.steps, second.steps, assume_unique=True)
-    failure = _reason_not_comparable(first, second, common_steps)
+    failure = _explain_why_not_comparable(first, second, common_steps)
     if failure is None:
         for metric in COMPARED_METRICS:
-            errors = _relative_errors(first[metric], second[metric])
+            errors = _compute_relative_errors(first[metric], second[metric])
             if errors.steps.size == 0:
                 continue
             lines.append(_describe_errors(metric, errors))
@@ -191,15 +187,15 @@ def compare_curves(first: Curves, second: Curves, tolerance: float | None) -> Ve
     return Verdict(passed=True, lines=[*lines, f"{conclusion}."])
 
 
-def _reason_not_comparable(first: Curves, second: Curves, common_steps: Steps) -> str | None:
-    """Say why it would prove nothing if the two runs agreed, or return None if they can be compared."""
+def _explain_why_not_comparable(first: Curves, second: Curves, common_steps: Steps) -> str | None:
+    """Return why a comparison would be meaningless, such as a NaN loss, or None if the runs can be compared."""
     for run in (first, second):
         if run.steps.size == 0:
             return f"{run.name} has no updates"
 
     for run in (first, second):
-        if run.not_finite:
-            return f"{run.name} is not finite at update {run.not_finite[0]}"
+        if run.nonfinite_steps:
+            return f"{run.name} is not finite at update {run.nonfinite_steps[0]}"
 
         grad_norms = run["grad_norm"]
         skipped_steps = grad_norms.steps[np.isnan(grad_norms.values)]
@@ -212,7 +208,7 @@ def _reason_not_comparable(first: Curves, second: Curves, common_steps: Steps) -
     return None
 
 
-def _relative_errors(first: Series, second: Series) -> Series:
+def _compute_relative_errors(first: Series, second: Series) -> Series:
     """Return |second - first| / |first| where both are finite. The error is infinite where only `first` is zero."""
     aligned = in_common(first, second)
     with np.errstate(all="ignore"):
@@ -240,10 +236,10 @@ def _describe_tolerance_failure(metric: str, errors: Series, tolerance: float) -
             return f"the gradient norms are {mean_error:.2%} apart"
         return None
 
-    departing = np.flatnonzero(errors.values > tolerance)
-    if departing.size == 0:
+    over_tolerance = np.flatnonzero(errors.values > tolerance)
+    if over_tolerance.size == 0:
         return None
-    earliest = departing[0]
+    earliest = over_tolerance[0]
     label = COMPARED_METRICS[metric]
     return f"the {label} departs at update {errors.steps[earliest]}, by {errors.values[earliest]:.2%}"
 

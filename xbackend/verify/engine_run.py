@@ -1,12 +1,7 @@
-"""The worker side of `xb verify`: runs a few updates with the job's real engine and parallel layout.
+"""The worker side of `xb verify`: run a few updates with the job's real engine and parallel layout.
 
-The result is a `Trace`, which is later compared with the reference's. Terms:
-
-- A piece is the part of a parameter or gradient that one rank stores.
-- A unit is a group of modules: the input layers, one transformer block, or the output layers.
-- A sketch is a short linear projection of a tensor, so the sketches of all ranks add up to that of the whole.
-- The movement is the change in the trained weights over all the updates.
-- The `Subject` is the settings and digests that identify the training.
+The result is a `Trace`, which is later compared with the reference's. Tensors are recorded as count sketches. These are
+short linear projections, so the sketches of all ranks' shards add up to the sketch of the full tensor.
 """
 
 import math
@@ -27,9 +22,9 @@ from xbackend.runplan import Setup
 from xbackend.spec.registry import backend_spec
 from xbackend.training.batches import micro_batches
 from xbackend.training.setup import load_data, load_engine
-from xbackend.verify.probe import Readings, UnitModules, merge_into_layers
+from xbackend.verify.probe import LayerStatistics, UnitModules, merge_into_layers
 from xbackend.verify.sketch import sketch_trained_weights
-from xbackend.verify.trace import Subject, Trace, Vector
+from xbackend.verify.trace import Trace, TrainingIdentity, Vector
 
 
 @dataclass(frozen=True)
@@ -40,13 +35,13 @@ class _RankTrace:
     losses: list[float]
     grad_norms: list[float]
     #: The activations and gradients that this rank saw in the first update.
-    readings: Readings
-    #: This rank's term in the sketch of the weights' movement.
-    movement: Vector
+    statistics: LayerStatistics
+    #: This rank's term in the sketch of the final weights minus the initial ones.
+    weight_change: Vector
 
 
-def trace_engine(rank_info: RankInfo, setup: Setup, subject: Subject) -> Trace | None:
-    """Train for `subject.steps` updates in a worker. The first rank returns the trace, and the others return None."""
+def trace_engine(rank_info: RankInfo, setup: Setup, identity: TrainingIdentity) -> Trace | None:
+    """Train for `identity.steps` updates in a worker. The first rank returns the trace, and the others return None."""
     job = setup.job
     family = load_family(setup.model, job.train.precision)
 
@@ -58,23 +53,23 @@ def trace_engine(rank_info: RankInfo, setup: Setup, subject: Subject) -> Trace |
         engine.weights_changed()
 
         units = [unit.modules for unit in engine.layout.units]
-        own_trace = _run_updates(engine, job=job, family=family, samples=samples, units=units, steps=subject.steps)
+        own_trace = _run_updates(engine, job=job, family=family, samples=samples, units=units, steps=identity.steps)
 
         # The list only gives the gather its length. Every element is replaced.
         rank_traces = [own_trace] * backend.world_size
         dist.all_gather_object(rank_traces, own_trace)
-        made_on = f"{job.parallel.engine} on {job.world_size} x {backend.describe()} ({degrees_in_words(job)})"
+        produced_by = f"{job.parallel.engine} on {job.world_size} x {backend.describe()} ({degrees_in_words(job)})"
 
     if rank_info.rank > 0:
         return None
     return Trace(
-        made_on=made_on,
-        arithmetic=_arithmetic_in_use(job, backend),
-        subject=subject,
+        produced_by=produced_by,
+        number_format=_find_number_format(job, backend),
+        identity=identity,
         losses=own_trace.losses,
         grad_norms=own_trace.grad_norms,
-        layers=merge_into_layers(units, [rank.readings for rank in rank_traces]),
-        movement=np.sum([rank.movement for rank in rank_traces], axis=0),
+        layers=merge_into_layers(units, [rank.statistics for rank in rank_traces]),
+        weight_change=np.sum([rank.weight_change for rank in rank_traces], axis=0),
     )
 
 
@@ -83,7 +78,7 @@ def _run_updates(
 ) -> _RankTrace:
     """Make `steps` updates at a constant learning rate, and read the activations and gradients of the first one."""
     starting_weights = sketch_trained_weights(engine.pieces("weight"))
-    readings = Readings()
+    statistics = LayerStatistics()
     losses: list[float] = []
     grad_norms: list[float] = []
 
@@ -91,11 +86,11 @@ def _run_updates(
     while step <= steps:
         batches = micro_batches(job, family, samples, engine.dp_rank, step)
         if step == 1:
-            # An earlier attempt at this update may have overflowed, so the readings start afresh.
-            readings = Readings()
-            with readings.recording_activations(engine.layout.model, units):
+            # An earlier attempt at this update may have overflowed, so its statistics are discarded.
+            statistics = LayerStatistics()
+            with statistics.recording_activations(engine.layout.model, units):
                 loss = float(engine.backward(batches))
-            readings.add_gradients(engine.pieces("grad"), loss_scale=engine.gradient_scale)
+            statistics.add_gradients(engine.pieces("grad"), loss_scale=engine.gradient_scale)
         else:
             loss = float(engine.backward(batches))
 
@@ -109,11 +104,11 @@ def _run_updates(
         grad_norms.append(math.nan if result.grad_norm is None else result.grad_norm)
         step += 1
 
-    movement = sketch_trained_weights(engine.pieces("weight")) - starting_weights
-    return _RankTrace(losses=losses, grad_norms=grad_norms, readings=readings, movement=movement)
+    weight_change = sketch_trained_weights(engine.pieces("weight")) - starting_weights
+    return _RankTrace(losses=losses, grad_norms=grad_norms, statistics=statistics, weight_change=weight_change)
 
 
-def _arithmetic_in_use(job: Job, backend: Backend) -> str:
+def _find_number_format(job: Job, backend: Backend) -> str:
     """Return the job's precision, or tf32 if its fp32 products are rounded. Only a real device rounds them."""
     if job.train.precision == "fp32" and job.backend.tf32 and not backend.computes_on_host:
         return "tf32"

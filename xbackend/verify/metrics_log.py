@@ -14,7 +14,7 @@ from pydantic_core import from_json
 from xbackend.errors import InputError
 from xbackend.files.text import decode, undecodable
 
-#: The metrics that `xb compare` holds to a tolerance, with their names in its report. Each must be a number or null.
+#: The metrics that `xb compare` compares, with their names in its report. Each must be a number or null.
 COMPARED_METRICS = {
     "loss": "loss",
     "eval_loss": "validation loss",
@@ -43,13 +43,13 @@ class MetricsLog:
     occurs. A line adds one row to its array, which consists of the line's values and then its line number.
     """
 
-    def __init__(self, forgiving: bool) -> None:
+    def __init__(self, *, forgiving: bool) -> None:
         """If `forgiving`, damaged lines are recorded and skipped. Otherwise reading stops at the first one."""
         self._forgiving = forgiving
         self._rows_by_keys: defaultdict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
         #: The numbers of the lines that could not be read, and what is wrong with the first of them.
         self.damaged_lines: list[int] = []
-        self.first_problem = ""
+        self.first_problem: str | None = None
         #: The numbers of the lines whose gradient norm is null, which is how a skipped update is logged.
         self.skipped_update_lines: list[int] = []
 
@@ -150,7 +150,7 @@ class MetricsLog:
 
 
 def _to_float(value: object) -> float | None:
-    """Return a JSON value as a float: NaN for null, infinity for a huge integer, and None if it is no number."""
+    """Return a JSON value as a float: NaN for null, infinity for a huge integer, and None if it is not a number."""
     if value is None:
         return math.nan
     if not isinstance(value, int | float):

@@ -1,9 +1,7 @@
-"""Collects a model's activations and gradients in its first update, in a form independent of the parallel layout.
+"""Collect a model's activations and gradients in its first update, in a form independent of the parallel layout.
 
-The job's workers and the single-process reference both fill a `Readings`, and `merge_into_layers` averages those over
-the ranks. A `Piece` is the part of a tensor that one rank stores: `view` is its data, and `full_shape` is the shape of
-the unsharded tensor. `sketch` projects a piece linearly to a short vector, so that the sketches of a tensor's pieces
-add up to the sketch of the tensor.
+Each rank fills a `LayerStatistics`, and `merge_into_layers` averages them over the ranks. Gradients are stored as count
+sketches. These are short linear projections, so the sketches of a tensor's shards add up to the sketch of the tensor.
 """
 
 import contextlib
@@ -17,7 +15,7 @@ from torch import Tensor, nn
 
 from xbackend.pieces import Piece
 from xbackend.verify.sketch import sketch
-from xbackend.verify.trace import Layer, Vector
+from xbackend.verify.trace import LayerTrace, Vector
 
 #: The names of the modules in each unit of a model. The first unit takes the model's input, the last one makes its
 #: output, and each unit between them is one transformer block.
@@ -44,7 +42,7 @@ class _Means:
 
 
 @dataclass
-class Readings:
+class LayerStatistics:
     """What one rank has seen of the activations and gradients. The mean over all ranks is the same in every layout."""
 
     #: By block name: the sum of squares of each output channel. The count is the number of tokens.
@@ -82,19 +80,22 @@ class Readings:
         self.activations.add(block_name, squares.sum(axis=0), count=len(squares))
 
 
-def merge_into_layers(units: UnitModules, readings_per_rank: Iterable[Readings]) -> list[Layer]:
-    """Average the readings of all ranks, and group them into one layer of the trace for each unit."""
-    merged = Readings()
-    for readings in readings_per_rank:
-        merged.activations.merge(readings.activations)
-        merged.gradients.merge(readings.gradients)
+def merge_into_layers(units: UnitModules, statistics_per_rank: Iterable[LayerStatistics]) -> list[LayerTrace]:
+    """Average the statistics of all ranks, and group them into one layer of the trace for each unit."""
+    merged = LayerStatistics()
+    for statistics in statistics_per_rank:
+        merged.activations.merge(statistics.activations)
+        merged.gradients.merge(statistics.gradients)
     activations = merged.activations.compute()
     gradients = merged.gradients.compute()
 
     layers = []
     for modules in units:
         own_gradients = {name: mean for name, mean in gradients.items() if _belongs_to(name, modules)}
-        layers.append(Layer(modules=list(modules), activations=activations.get(modules[0]), gradients=own_gradients))
+        layer = LayerTrace(
+            modules=list(modules), activation_mean_squares=activations.get(modules[0]), gradient_sketches=own_gradients
+        )
+        layers.append(layer)
     return layers
 
 

@@ -1,12 +1,7 @@
-"""Runs the reference for `xb verify`: the unmodified library model with torch's AdamW, in one CPU process.
+"""Run the reference for `xb verify`: the stock (unmodified) library model with torch's AdamW, in one CPU process.
 
 The reference shares only two things with a job's run: the samples, and any randomly initialized weights. Its result is
-a `Trace` of losses, gradient norms and sketches, which are short linear projections of tensors. Terms:
-
-- The stock model is the model as transformers or diffusers builds it.
-- A `Family` is xbackend's adapter for one architecture. It makes the batches and computes the loss.
-- `units` groups the module names into the input layers, each transformer block, and the output layers.
-- A `Piece` is a named tensor or a shard of one. Here every piece is a whole tensor.
+a `Trace` of losses, gradient norms and count sketches, which are short linear projections of tensors.
 """
 
 import copy
@@ -25,18 +20,19 @@ from xbackend.modeling.loading import load_family
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
 from xbackend.training.batches import micro_batches
-from xbackend.verify.probe import Readings, UnitModules, merge_into_layers
+from xbackend.verify.probe import LayerStatistics, UnitModules, merge_into_layers
 from xbackend.verify.sketch import sketch_trained_weights
-from xbackend.verify.stock import starting_model
-from xbackend.verify.trace import Subject, Trace
+from xbackend.verify.stock import load_stock_model
+from xbackend.verify.trace import Trace, TrainingIdentity
 
 #: A fixed loss scale, which keeps small fp16 gradients from underflowing.
 _FP16_LOSS_SCALE = 256.0
 
 
-def trace_reference(setup: Setup, subject: Subject, units: UnitModules, precision: str = "fp32") -> Trace:
-    """Train the stock model for `subject.steps` updates, and return its trace with one layer for each of `units`.
+def trace_reference(setup: Setup, identity: TrainingIdentity, units: UnitModules, precision: str = "fp32") -> Trace:
+    """Train the stock model for `identity.steps` updates, and return its trace.
 
+    `units` groups the module names into the input layers, each transformer block, and the output layers.
     The optimizer always updates fp32 weights. In half precision, the passes run on a rounded copy of those.
     """
     job = setup.job.with_values(
@@ -47,7 +43,7 @@ def trace_reference(setup: Setup, subject: Subject, units: UnitModules, precisio
     family = load_family(setup.model, "fp32")
     samples = setup.data.splits(job).train
 
-    model = starting_model(setup, family).train()
+    model = load_stock_model(setup, family).train()
     tensors = named_tensors(model, family)
     _round_float8_weights(tensors, job=job, family=family, units=units)
     trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
@@ -60,21 +56,21 @@ def trace_reference(setup: Setup, subject: Subject, units: UnitModules, precisio
     working_family = family if precision == "fp32" else load_family(setup.model, precision)
     working = _WorkingModel(model, trained, family=working_family, precision=precision)
 
-    readings = Readings()
+    statistics = LayerStatistics()
     losses = []
     grad_norms = []
-    for step in range(1, subject.steps + 1):
-        batches = micro_batches(job, working_family, samples, 0, step)
+    for step in range(1, identity.steps + 1):
+        batches = micro_batches(job, working_family, samples, dp_rank=0, step=step)
         if step == 1:
-            with readings.recording_activations(working.module, units):
+            with statistics.recording_activations(working.module, units):
                 loss = working.backward(batches)
             gradients = [Piece.unsharded(name, _gradient_or_zeros(weight), "grad") for name, weight in trained.items()]
-            readings.add_gradients(gradients)
+            statistics.add_gradients(gradients)
             del gradients  # The pieces would keep the first update's gradients in memory.
         else:
             loss = working.backward(batches)
 
-        grad_norm = _total_gradient_norm(trained.values())
+        grad_norm = _compute_gradient_norm(trained.values())
         max_norm = job.optimizer.clip_grad_norm
         if max_norm:
             torch.nn.utils.clip_grads_with_norm_(trained.values(), max_norm, torch.tensor(grad_norm))
@@ -85,13 +81,13 @@ def trace_reference(setup: Setup, subject: Subject, units: UnitModules, precisio
         grad_norms.append(grad_norm)
 
     return Trace(
-        made_on="the stock model in one process on the CPU",
-        arithmetic=precision,
-        subject=subject,
+        produced_by="the stock model in one process on the CPU",
+        number_format=precision,
+        identity=identity,
         losses=losses,
         grad_norms=grad_norms,
-        layers=merge_into_layers(units, [readings]),
-        movement=sketch_trained_weights(weights) - starting_weights,
+        layers=merge_into_layers(units, [statistics]),
+        weight_change=sketch_trained_weights(weights) - starting_weights,
     )
 
 
@@ -175,11 +171,11 @@ def _gradient_or_zeros(weight: Tensor) -> Tensor:
     return weight.grad
 
 
-def _total_gradient_norm(weights: Iterable[Tensor]) -> float:
+def _compute_gradient_norm(weights: Iterable[Tensor]) -> float:
     """Return the norm of all the weights' gradients together."""
     norms = []
     for weight in weights:
-        # torch's fp32 norm of a large tensor is less exact than the tolerance that the result is held to.
+        # torch's fp32 norm of a large tensor has an error larger than the tolerance of the comparison.
         norm = torch.linalg.vector_norm(_gradient_or_zeros(weight), dtype=torch.float64)
         norms.append(float(norm))
     return math.hypot(*norms)

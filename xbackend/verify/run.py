@@ -1,8 +1,7 @@
 """Implements `xb verify`: runs a few updates of a job, and compares them with a reference.
 
 Each run produces a `Trace` of losses, gradient norms and compressed gradients. The reference is the trace of the stock
-model (as transformers or diffusers builds it) in one CPU process, or a trace recorded earlier. A trace's `Subject` is
-the settings and digests that must be equal for two traces to be comparable.
+model (as transformers or diffusers builds it) in one CPU process, or a trace recorded earlier.
 
 Modules that load torch are imported inside functions, after the job is resolved. Resolving sets environment variables
 that torch reads on import.
@@ -24,9 +23,9 @@ from xbackend.launch.resolve import resolve_job
 from xbackend.messages import note
 from xbackend.ranks import launcher_rank_info
 from xbackend.runplan import Setup, plan_setup
-from xbackend.verify.subject import require_same_subject
-from xbackend.verify.tolerances import measure_rounding
-from xbackend.verify.trace import Subject, Trace, read_trace, require_writable, write_trace
+from xbackend.verify.identity import require_same_training
+from xbackend.verify.tolerances import measure_rounding_errors
+from xbackend.verify.trace import RoundingErrors, Trace, TrainingIdentity, read_trace, require_writable, write_trace
 from xbackend.verify.verdict import Verdict, judge
 
 _DEFAULT_STEPS = 3
@@ -62,7 +61,7 @@ def verify(file: JobFile, launch: LaunchOptions, options: Options) -> Verdict | 
     reference = None
     if options.against:
         reference = read_trace(options.against)
-        options = _with_recorded_sizes(options, reference.subject)
+        options = _with_recorded_sizes(options, reference.identity)
     if options.record:
         require_writable(options.record)
 
@@ -76,28 +75,30 @@ def verify(file: JobFile, launch: LaunchOptions, options: Options) -> Verdict | 
     resolved = resolve_job(file, launch, worker=_WORKER, simplify=simplify)
     setup = _plan_reduced_job(resolved.file, resolved.model, launch=launch, options=options)
 
-    from xbackend.verify.scope import describe_subject
+    from xbackend.verify.scope import identify_training
 
-    subject = describe_subject(setup, steps)
+    identity = identify_training(setup, steps)
     if reference is not None:
-        require_same_subject(subject, reference.subject)
+        require_same_training(identity, reference.identity)
 
-    trace: Trace | None = resolved.machine.run(resolved.file.job.world_size, setup, subject)
+    trace: Trace | None = resolved.machine.run(resolved.file.job.world_size, setup, identity)
     if trace is None:
         return None
 
     if reference is None:
-        reference = _run_reference(setup, trace, options)
+        reference = _run_reference(setup, trace)
+        if _needs_rounding_errors(setup.job, trace, reference, options):
+            trace.rounding_errors = _run_reference_in_half_precision(setup, trace, reference)
     verdict = judge(trace, reference, options.slack)
 
     if options.record:
-        write_trace(options.record, trace.model_copy(update={"departed": not verdict.passed}))
+        write_trace(options.record, trace.model_copy(update={"failed_verification": not verdict.passed}))
         kilobytes = options.record.stat().st_size / 1e3
         note(f"recorded {options.record} ({kilobytes:,.0f} kB)")
     return verdict
 
 
-def _with_recorded_sizes(options: Options, recorded: Subject) -> Options:
+def _with_recorded_sizes(options: Options, recorded: TrainingIdentity) -> Options:
     """Return `options` with a recorded trace's numbers of updates, layers and samples. No flag may contradict those."""
     recorded_sizes = {"steps": recorded.steps, "layers": recorded.layers, "samples": recorded.global_batch_size}
     for flag, recorded_size in recorded_sizes.items():
@@ -131,35 +132,43 @@ def _simplify_training(job: Job, steps: int) -> Job:
 def _plan_reduced_job(file: JobFile, model: ResolvedModel, *, launch: LaunchOptions, options: Options) -> Setup:
     """Cut a resolved job's model and batch to a size that one process can repeat, and return the workers' setup."""
     from xbackend.modeling.loading import load_family, report_source
-    from xbackend.verify.scope import cut_batch, cut_model
+    from xbackend.verify.scope import shrink_batch, truncate_model
 
     model = with_weights_read(file, model)
     # The report on unused weights comes before the cut, since real training does use the layers that are cut here.
     report_source(model, load_family(model, "fp32"), weights_on_this_machine(model))
 
-    model = cut_model(file.job, model, options.layers)
-    file = replace(file, job=cut_batch(file.job, options.samples))
+    model = truncate_model(file.job, model, options.layers)
+    file = replace(file, job=shrink_batch(file.job, options.samples))
     return plan_setup(file, model, launch.platform.name, launch.emulate, no_zeros=True)
 
 
-def _run_reference(setup: Setup, trace: Trace, options: Options) -> Trace:
-    """Return the stock model's trace in fp32. Where it is needed, also measure the rounding and store it in `trace`.
-
-    A pretrained model can be far more sensitive to half precision than the tolerances assume. So the rounding is
-    measured before a job in half precision is failed, and for a recorded trace, which later serves as a reference.
-    """
+def _run_reference(setup: Setup, trace: Trace) -> Trace:
+    """Repeat the training of `trace` with the stock model in fp32, and return the stock model's trace."""
     from xbackend.verify.reference import trace_reference
 
     note("running the reference")
     units = [layer.modules for layer in trace.layers]
-    reference = trace_reference(setup, trace.subject, units)
+    return trace_reference(setup, trace.identity, units)
+
+
+def _needs_rounding_errors(job: Job, trace: Trace, reference: Trace, options: Options) -> bool:
+    """Return whether the stock model's sensitivity to half precision must be measured.
+
+    A pretrained model can be far more sensitive than the tolerances assume. So the sensitivity is measured before a
+    job in half precision is failed, and for a recorded trace, which later serves as a reference.
+    """
+    if job.train.precision == "fp32":
+        return False
+    return options.record is not None or not judge(trace, reference, options.slack).passed
+
+
+def _run_reference_in_half_precision(setup: Setup, trace: Trace, fp32_reference: Trace) -> RoundingErrors | None:
+    """Train the stock model in the job's precision, and return its errors against fp32, or None if it overflows."""
+    from xbackend.verify.reference import trace_reference
 
     precision = setup.job.train.precision
-    if precision == "fp32":
-        return reference
-
-    if options.record or not judge(trace, reference, options.slack).passed:
-        note(f"running the reference in {precision} too, to see what rounding alone does to this model")
-        rounded_reference = trace_reference(setup, trace.subject, units, precision)
-        trace.rounding = measure_rounding(rounded_reference, reference)
-    return reference
+    note(f"running the reference in {precision} too, to see what rounding alone does to this model")
+    units = [layer.modules for layer in trace.layers]
+    half_precision_reference = trace_reference(setup, trace.identity, units, precision)
+    return measure_rounding_errors(half_precision_reference, fp32_reference)

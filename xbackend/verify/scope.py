@@ -1,7 +1,7 @@
-"""Shrinks a job for `xb verify`, so that the reference can repeat its training in one CPU process.
+"""Shrink a job for `xb verify`, so that the reference can repeat its training in one CPU process.
 
-`cut_model` drops the later transformer blocks, and `cut_batch` reduces the global batch. `describe_subject` then
-returns the `Subject` of the reduced job: the settings and digests that must match for two traces to be comparable.
+`truncate_model` drops the later transformer blocks, and `shrink_batch` reduces the global batch. `identify_training`
+then returns the settings and digests of the reduced job, which must match for two traces to be comparable.
 """
 
 import math
@@ -20,7 +20,7 @@ from xbackend.job.stored import stored_weights, tensors_in
 from xbackend.messages import note
 from xbackend.modeling.lora import layers_named
 from xbackend.runplan import Setup
-from xbackend.verify.trace import Fingerprints, JsonObject, Subject
+from xbackend.verify.trace import Fingerprints, JsonObject, TrainingIdentity
 
 #: A larger model, or a larger batch, would take the reference too long on a CPU.
 _MAX_PARAMETERS = 1_000_000_000
@@ -35,7 +35,7 @@ _ADAMW_KEYS = {"name", "lr", "betas", "eps", "weight_decay", "decay_1d", "clip_g
 _QUANTIZATION_KEYS = {"frozen_dtype", "text_encoder_4bit"}
 
 
-def cut_model(job: Job, model: ResolvedModel, layers: int | None) -> ResolvedModel:
+def truncate_model(job: Job, model: ResolvedModel, layers: int | None) -> ResolvedModel:
     """Return the model without dropout, and with only its first `layers` blocks.
 
     If `layers` is None, the model keeps as many blocks as one process can train, but at least one per pipeline stage.
@@ -46,7 +46,9 @@ def cut_model(job: Job, model: ResolvedModel, layers: int | None) -> ResolvedMod
         layers = max(_count_layers_that_fit(model), stages)
         layers = min(layers, depth)
     elif not stages <= layers <= depth:
-        raise InputError(f"{layers} layers cannot be verified: the model has {depth}, and its layout {stages} stages.")
+        raise InputError(
+            f"{layers} layers cannot be verified: the model has {depth} layers, and its layout has {stages} stages."
+        )
 
     note(f"dropout is off, and the learning rate is {job.optimizer.lr:g} throughout")
     spec = model.family
@@ -59,17 +61,17 @@ def cut_model(job: Job, model: ResolvedModel, layers: int | None) -> ResolvedMod
     if layers < depth:
         note(f"the model is cut to its first {layers} of {depth} layers, at full width (see --layers)")
         if lora is not None and lora.targets:
-            lora = _without_cut_targets(lora, spec.load(config, "fp32"))
+            lora = _drop_unmatched_targets(lora, spec.load(config, "fp32"))
     return replace(model, config=config, lora=lora)
 
 
-def _without_cut_targets(lora: LoraSettings, cut_family: Family) -> LoraSettings:
+def _drop_unmatched_targets(lora: LoraSettings, truncated_family: Family) -> LoraSettings:
     """Drop the LoRA targets that match no module of the cut model, such as those that name a late block by number.
 
     If no target remains, the result is a new adapter on the family's default targets.
     """
     with torch.device("meta"):
-        model = cut_family.build()
+        model = truncated_family.build()
     module_names = [name for name, _ in model.named_modules()]
 
     targets = lora.targets or ()
@@ -99,7 +101,7 @@ def _count_parameters(model: ResolvedModel, layers: int) -> int:
     return sum(tensor.numel() for tensor in tensors.values())
 
 
-def cut_batch(job: Job, samples: int | None) -> Job:
+def shrink_batch(job: Job, samples: int | None) -> Job:
     """Return the resolved job with `samples` samples per update. If that is None, a small number is chosen."""
     # An interleaved pipeline takes its micro-batches in groups of one per pipeline rank.
     group_size = job.parallel.pp if job.parallel.virtual_stages > 1 else 1
@@ -109,7 +111,7 @@ def cut_batch(job: Job, samples: int | None) -> Job:
         samples = _choose_batch_size(job, group_size)
     elif samples % required_multiple != 0:
         raise InputError(
-            f"an update of {samples} samples cannot be dealt out to this layout, which needs a multiple of "
+            f"an update of {samples} samples cannot be split over this layout, which needs a multiple of "
             f"{required_multiple}. Use fewer devices, or give such a multiple as --samples, when recording too."
         )
 
@@ -127,7 +129,7 @@ def _choose_batch_size(job: Job, group_size: int) -> int:
     return min(job.global_batch_size, groups * group_size * samples_per_micro_step)
 
 
-def describe_subject(setup: Setup, steps: int) -> Subject:
+def identify_training(setup: Setup, steps: int) -> TrainingIdentity:
     """Return the settings and digests that identify the training of `steps` updates from `setup`."""
     job = setup.job
     model = setup.model
@@ -136,7 +138,7 @@ def describe_subject(setup: Setup, steps: int) -> Subject:
     if setup.weights:
         weights_digest = sampled_fingerprint(stored_weights(setup.weights))
 
-    return Subject(
+    return TrainingIdentity(
         steps=steps,
         layers=model.sizes.layers,
         global_batch_size=job.global_batch_size,
@@ -145,8 +147,8 @@ def describe_subject(setup: Setup, steps: int) -> Subject:
         model=_describe_model(job, model),
         lora=_describe_lora(model.lora),
         optimizer=job.optimizer.model_dump(include=_ADAMW_KEYS),
-        weights=weights_digest,
-        data=setup.data.digest(job, steps * job.global_batch_size),
+        weights_digest=weights_digest,
+        samples_digest=setup.data.digest(job, steps * job.global_batch_size),
         fingerprints=_fingerprint_inputs(setup),
     )
 

@@ -34,10 +34,10 @@ def sketch(piece: Piece) -> NDArray[np.float64]:
         unsharded[piece.slices] = _to_numpy(piece)
         return unsharded.reshape(-1)
 
-    codes_per_dim = [_random_codes(piece.name, dim, size) for dim, size in enumerate(piece.full_shape)]
+    codes_per_dim = [_draw_index_codes(piece.name, dim, size) for dim, size in enumerate(piece.full_shape)]
     bin_sums = np.zeros(_BIN_COUNT)
     for part in piece.parts(_PART_ELEMENTS):
-        # An element's bin is the XOR of the codes of its indices. Each round adds one of the part's dimensions.
+        # An element's bin is the XOR of the codes of its indices. Each iteration adds one of the part's dimensions.
         bins = np.zeros((), np.uint16)
         for codes, index_range in zip(codes_per_dim, part.slices, strict=True):
             bins = bins[..., None] ^ codes[index_range]
@@ -63,7 +63,7 @@ def _to_numpy(piece: Piece) -> NDArray[np.float32]:
     return piece.view.float().cpu().numpy()
 
 
-def _random_codes(tensor_name: str, dim: int, size: int) -> NDArray[np.uint16]:
+def _draw_index_codes(tensor_name: str, dim: int, size: int) -> NDArray[np.uint16]:
     """Return a number below `_BIN_COUNT` for each index along one dimension. The arguments alone decide them."""
     generator = np.random.PCG64(derive_seed("sketch", tensor_name, dim))
     # NumPy promises never to change the raw stream, which it does not promise for its distributions.

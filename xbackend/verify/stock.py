@@ -2,32 +2,24 @@
 
 "Stock" means these libraries' own, unmodified code. Wherever a stock loader exists, this module avoids xbackend's code
 for reading weights, so that weights which the job misreads make `xb verify` fail.
-
-A `Family` is xbackend's adapter for one architecture, and a `LoraFamily` wraps one to add LoRA. A `ResolvedModel` is
-the job's model with its final `config`, of which `overrides` are the keys that the job set.
 """
 
 import contextlib
 import inspect
 import json
-import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import peft
 import torch
 import transformers
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import nn
 
 from xbackend.errors import InputError
 from xbackend.family import Family, named_tensors
-from xbackend.job.adapters import FOLDED_SCALE, UPSTREAM_NAMES
 from xbackend.job.model import ResolvedModel
 from xbackend.libraries.quiet import quiet_transformers
 from xbackend.messages import note
@@ -35,24 +27,17 @@ from xbackend.modeling.loading import fill_initial_weights
 from xbackend.modeling.lora import LoraFamily, is_adapter
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
+from xbackend.verify.stock_adapter import DiffusersModel, quiet_diffusers, try_to_load_adapter
 
 #: The prefixes that a single file of weights may put before diffusers' names.
 _FILE_PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "dit.")
-#: The prefixes of the keys of an adapter in ComfyUI's form.
-_COMFYUI_PREFIXES = ("diffusion_model.", "transformer.")
-_PEFT_FILE = "adapter_model.safetensors"
 _DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
-#: The name under which PEFT keeps a model's only adapter.
-_ADAPTER_NAME = "default"
 _MAX_ERROR_CHARACTERS = 300
 
-#: A model or a model class of diffusers, whose loading methods come from mixins without type hints.
-DiffusersModel = Any
 
-
-def starting_model(setup: Setup, family: Family) -> nn.Module:
+def load_stock_model(setup: Setup, family: Family) -> nn.Module:
     """Return the stock model in fp32, with the job's starting weights, and with its LoRA if it has one."""
-    with _as_input_errors(), quiet_transformers(), warnings.catch_warnings():
+    with _reraise_as_input_error(), quiet_transformers(), warnings.catch_warnings():
         # PEFT would warn about the layers that were cut.
         warnings.filterwarnings("ignore", module="peft")
 
@@ -61,19 +46,19 @@ def starting_model(setup: Setup, family: Family) -> nn.Module:
             return model
 
         adapter = family.settings.adapter
-        if adapter and _try_to_load_adapter(model, adapter):
+        if adapter and try_to_load_adapter(model, adapter):
             return model
 
     if adapter:
         note(f"no stock loader reads {adapter} as it is trained, so the reference reads it as the job does")
     family.adapt(model)
-    _fill_as_the_job_does(model, setup, family, adapters=True)
+    _fill_with_xbackend_loader(model, setup, family, adapters=True)
     return model
 
 
 @contextlib.contextmanager
-def _as_input_errors() -> Iterator[None]:
-    """Turn a stock loader's refusal into an InputError, with the start of its message on one line."""
+def _reraise_as_input_error() -> Iterator[None]:
+    """Turn a stock loader's exception into an InputError, with the start of its message on one line."""
     try:
         yield
     except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
@@ -96,11 +81,11 @@ def _load_base_model(setup: Setup, family: Family) -> nn.Module:
         note(f"no stock loader reads {setup.weights}, so the reference reads it as the job does")
 
     model = family.build_plain()
-    _fill_as_the_job_does(model, setup, family, adapters=False)
+    _fill_with_xbackend_loader(model, setup, family, adapters=False)
     return model
 
 
-def _fill_as_the_job_does(model: nn.Module, setup: Setup, family: Family, *, adapters: bool) -> None:
+def _fill_with_xbackend_loader(model: nn.Module, setup: Setup, family: Family, *, adapters: bool) -> None:
     """Fill the model's LoRA matrices, or else all its other tensors, with the job's own code for starting weights."""
     pieces = []
     for name, tensor in named_tensors(model, family).items():
@@ -138,7 +123,7 @@ def _load_config_with_changes(resolved: ResolvedModel, folder: Path) -> transfor
     """
     values, _ = transformers.PreTrainedConfig.get_config_dict(folder)
 
-    # The changes are whatever sets the job's config apart from the one that a job without overrides would have.
+    # The changes are the differences between the job's config and that of a job without overrides.
     spec = resolved.family
     unchanged = spec.merge(spec.read_config(values), {})
     for removed_key in unchanged.keys() - resolved.config.keys():
@@ -146,7 +131,7 @@ def _load_config_with_changes(resolved: ResolvedModel, folder: Path) -> transfor
 
     for key, value in resolved.config.items():
         if key in resolved.changed_by_weights:
-            # The job found that the weights overrule this key. transformers must find that out by itself.
+            # xbackend inferred this value from the weights. It is withheld, so that transformers infers it too.
             if key in resolved.overrides:
                 values[key] = resolved.overrides[key]
         elif key not in unchanged or value != unchanged[key]:
@@ -186,7 +171,7 @@ def _load_with_diffusers(
         if key in resolved.config and resolved.config[key] != stored_value:
             changes[key] = resolved.config[key]
 
-    with _quiet_diffusers():
+    with quiet_diffusers():
         pretrained: nn.Module = stock_class.from_pretrained(
             path, torch_dtype=torch.float32, use_safetensors=True, **changes
         )
@@ -196,7 +181,7 @@ def _load_with_diffusers(
 def _load_single_file(model: nn.Module, file: Path) -> None:
     """Fill `model` from one file, with safetensors and torch alone.
 
-    diffusers' `from_single_file` does not serve, since it expects the names of the models' original trainers.
+    diffusers' `from_single_file` is not used, since it expects the names of the models' original trainers.
     """
     weights = {}
     with safe_open(file, framework="pt") as opened:
@@ -212,111 +197,3 @@ def _find_stored_key(name: str, stored_keys: set[str]) -> str:
         if prefix + name in stored_keys:
             return prefix + name
     return name
-
-
-def _try_to_load_adapter(model: nn.Module, file: Path) -> bool:
-    """Put an adapter into `model`, trainable and without dropout. Returns False if no stock loader reads the file.
-
-    The format is recognized by the file's name and keys: PEFT's (`base_model.model.*` in `adapter_model.safetensors`),
-    diffusers' (`transformer.*`), or ComfyUI's (`diffusion_model.*`, or with `.alpha` tensors).
-    """
-    with safe_open(file, framework="pt") as opened:
-        keys = list(opened.keys())
-        metadata = opened.metadata() or {}
-
-    has_peft_name = file.name == _PEFT_FILE
-    has_alphas = any(key.endswith(".alpha") for key in keys)
-    is_from_peft = has_peft_name and all(key.startswith("base_model.model.") for key in keys)
-    is_from_diffusers = not has_peft_name and all(key.startswith("transformer.") for key in keys)
-    diffusers_model: DiffusersModel = model
-
-    if is_from_peft and not has_alphas:
-        peft.PeftModel.from_pretrained(model, file.parent, is_trainable=True, torch_device="cpu")
-    elif not hasattr(model, "load_lora_adapter"):
-        return False
-    elif is_from_diffusers and not has_alphas:
-        with _quiet_diffusers():
-            diffusers_model.load_lora_adapter(str(file.parent), weight_name=file.name, adapter_name=_ADAPTER_NAME)
-    elif all(key.startswith(_COMFYUI_PREFIXES) for key in keys):
-        layer_names = json.loads(metadata.get(UPSTREAM_NAMES, "{}"))
-        _load_comfyui_adapter(diffusers_model, file, layer_names)
-    else:
-        return False
-
-    if FOLDED_SCALE in metadata:
-        _unfold_scale(model, json.loads(metadata[FOLDED_SCALE]))
-
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(".lora_" in name)
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer):
-            layer.lora_dropout[_ADAPTER_NAME] = nn.Identity()
-    return True
-
-
-def _load_comfyui_adapter(model: DiffusersModel, file: Path, layer_names: Mapping[str, str]) -> None:
-    """Load an adapter in ComfyUI's form through diffusers, and then set each layer's scale.
-
-    diffusers loads the LoRA matrices at the scale 1. A layer's real alpha is its `.alpha` tensor, or else that of the
-    PEFT config beside the file. `layer_names` has diffusers' name for each layer that the file calls otherwise.
-    """
-    matrices = {}
-    alphas = {}
-    for key, tensor in load_file(file).items():
-        stored_layer = re.sub(r"\.(lora_[AB]\.weight|alpha)$", "", key)
-        without_prefix = stored_layer.partition(".")[2]
-        layer = layer_names.get(stored_layer, without_prefix)
-
-        if key.endswith(".alpha"):
-            alphas[layer] = tensor.item()
-        else:
-            ending = key.removeprefix(stored_layer)
-            matrices[f"transformer.{layer}{ending}"] = tensor
-
-    with _quiet_diffusers():
-        model.load_lora_adapter(matrices, adapter_name=_ADAPTER_NAME)
-
-    config = None
-    if file.name == _PEFT_FILE:
-        config = peft.LoraConfig.from_pretrained(str(file.parent))
-
-    for name, module in model.named_modules():
-        if not isinstance(module, LoraLayer):
-            continue
-        if isinstance(config, peft.LoraConfig):
-            module.lora_alpha[_ADAPTER_NAME] = config.lora_alpha
-            module.use_rslora[_ADAPTER_NAME] = config.use_rslora
-        if name in alphas:
-            module.lora_alpha[_ADAPTER_NAME] = alphas[name]
-        # This makes PEFT compute the layer's scale again, from its alpha and rank.
-        module.set_scale(_ADAPTER_NAME, 1.0)
-
-
-@torch.no_grad()
-def _unfold_scale(model: nn.Module, factors: Mapping[str, float]) -> None:
-    """Move the factors that an export multiplied into the LoRA matrices back into each layer's scale.
-
-    The model's output stays the same, and its gradients become those of the matrices that the job trains. `factors`
-    is keyed by the ending of a matrix's name.
-    """
-    for layer in model.modules():
-        if not isinstance(layer, LoraLayer):
-            continue
-        for matrix_name in ("lora_A", "lora_B"):
-            factor = factors.get(f".{matrix_name}.weight", 1.0)
-            matrix = getattr(layer, matrix_name)[_ADAPTER_NAME].weight
-            matrix.div_(factor)
-            layer.scaling[_ADAPTER_NAME] *= factor
-
-
-@contextlib.contextmanager
-def _quiet_diffusers() -> Iterator[None]:
-    """Silence diffusers' warnings, which would list the tensors of the layers that were cut."""
-    from diffusers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)

@@ -1,22 +1,22 @@
-"""The tolerances within which `xb verify` accepts a trace (the record of a few updates) as equal to its reference.
+"""The tolerances within which `xb verify` accepts a few updates of a job as equal to those of its reference.
 
-The base tolerances depend on the arithmetic, which is the number format that a run computes in. They can be widened by
-a `Rounding`: the errors that half precision alone causes in the stock model, the unmodified library model.
+The base tolerances depend on the number format. They can be widened by `RoundingErrors`: the errors that half precision
+alone causes in the stock (unmodified) library model.
 """
 
 import math
 from dataclasses import astuple, dataclass, replace
 
 from xbackend.verify.distances import as_fraction_of, relative_distance, relative_error, vector_distance
-from xbackend.verify.trace import Rounding, Trace
+from xbackend.verify.trace import RoundingErrors, Trace
 
 #: A run may be this many times further from fp32 than the stock model is in the same precision. The two round
 #: independently, and each measured error is a single draw.
 ROUNDING_FACTOR = 4
-#: The weights' movement gets a smaller factor and a cap, since an optimizer that does nothing is off by exactly 1 and
-#: must still fail.
-_MOVEMENT_ROUNDING_FACTOR = 2
-_MAX_WIDENED_MOVEMENT = 0.8
+#: The change in the weights gets a smaller factor and a cap, since an optimizer that does nothing has a relative error
+#: of exactly 1 and must still fail.
+_WEIGHT_CHANGE_ROUNDING_FACTOR = 2
+_MAX_WEIGHT_CHANGE_TOLERANCE = 0.8
 
 
 @dataclass(frozen=True)
@@ -33,30 +33,30 @@ class Tolerances:
     gradient: float
     of_total_norm: float
     #: For the change in the weights over all updates.
-    movement: float
+    weight_change: float
 
     def scaled(self, factor: float) -> "Tolerances":
         """Return these tolerances, each multiplied by `factor`."""
         values = [factor * value for value in astuple(self)]
         return Tolerances(*values)
 
-    def widened(self, rounding: Rounding) -> "Tolerances":
+    def widened(self, rounding: RoundingErrors) -> "Tolerances":
         """Return these tolerances, raised where the stock model's own rounding errors need more room."""
         grad_norm_room = ROUNDING_FACTOR * rounding.grad_norm
-        movement_room = min(_MOVEMENT_ROUNDING_FACTOR * rounding.movement, _MAX_WIDENED_MOVEMENT)
+        weight_change_room = min(_WEIGHT_CHANGE_ROUNDING_FACTOR * rounding.weight_change, _MAX_WEIGHT_CHANGE_TOLERANCE)
         return replace(
             self,
             loss=max(self.loss, ROUNDING_FACTOR * rounding.loss),
             grad_norm=max(self.grad_norm, grad_norm_room),
             later_grad_norm=max(self.later_grad_norm, grad_norm_room),
-            movement=max(self.movement, movement_room),
+            weight_change=max(self.weight_change, weight_change_room),
         )
 
 
-def _tolerances_for_epsilon(epsilon: float) -> Tolerances:
+def _derive_tolerances(epsilon: float) -> Tolerances:
     """Return the tolerances for a number format with the machine epsilon `epsilon`."""
     # Adam's first step is the gradient's sign. Rounding flips about epsilon of the signs, which moves the step by
-    # the root of that. The loss hardly notices, as those are the smallest gradients, but the next gradient does.
+    # sqrt(epsilon). The flipped gradients are the smallest, so the loss barely changes, but the next gradient does.
     step_error = math.sqrt(epsilon)
     return Tolerances(
         loss=epsilon,
@@ -64,11 +64,11 @@ def _tolerances_for_epsilon(epsilon: float) -> Tolerances:
         later_grad_norm=step_error,
         gradient=8 * epsilon,
         of_total_norm=epsilon / 8,
-        movement=6 * step_error,
+        weight_change=6 * step_error,
     )
 
 
-#: The tolerances of each arithmetic, tightest first. TF32 and HF32 multiply with about as many digits as fp16.
+#: The tolerances of each number format, tightest first. TF32 and HF32 multiply with about as many digits as fp16.
 TOLERANCES = {
     "fp32": Tolerances(
         loss=1e-4,
@@ -76,24 +76,24 @@ TOLERANCES = {
         later_grad_norm=1e-4,
         gradient=1e-5,
         of_total_norm=1e-7,
-        movement=0.02,
+        weight_change=0.02,
     ),
-    "tf32": _tolerances_for_epsilon(2**-10),
-    "fp16": _tolerances_for_epsilon(2**-10),
-    "bf16": _tolerances_for_epsilon(2**-7),
+    "tf32": _derive_tolerances(2**-10),
+    "fp16": _derive_tolerances(2**-10),
+    "bf16": _derive_tolerances(2**-7),
 }
 
 
-def coarser_arithmetic(first: str, second: str) -> str:
-    """Return whichever of two arithmetics has the wider tolerances."""
+def pick_coarser_format(first: str, second: str) -> str:
+    """Return whichever of two number formats has the wider tolerances."""
     tightest_first = list(TOLERANCES)
     return max(first, second, key=tightest_first.index)
 
 
-def measure_rounding(rounded: Trace, exact: Trace) -> Rounding | None:
+def measure_rounding_errors(rounded: Trace, exact: Trace) -> RoundingErrors | None:
     """Measure what half precision alone does, from the stock model's trace in half precision and its trace in fp32.
 
-    Returns None if the run in half precision overflowed, since its errors then say nothing.
+    Returns None if the run in half precision overflowed, since its errors are then meaningless.
     """
     rounded_gradients = rounded.gradients_by_name()
     gradient_distances = {}
@@ -105,21 +105,23 @@ def measure_rounding(rounded: Trace, exact: Trace) -> Rounding | None:
 
     activation_errors = {}
     for layer, exact_layer in zip(rounded.layers, exact.layers, strict=True):
-        if layer.activations is not None and exact_layer.activations is not None:
-            activation_errors[layer.name] = relative_distance(layer.activations, exact_layer.activations)
+        activations = layer.activation_mean_squares
+        exact_activations = exact_layer.activation_mean_squares
+        if activations is not None and exact_activations is not None:
+            activation_errors[layer.name] = relative_distance(activations, exact_activations)
 
     loss_errors = map(relative_error, rounded.losses, exact.losses)
     norm_errors = map(relative_error, rounded.grad_norms, exact.grad_norms)
-    rounding = Rounding(
+    rounding = RoundingErrors(
         loss=max(loss_errors),
         # The norm can be off by as much as the total gradient is. The division undoes the factor of `widened`.
         grad_norm=max(total_gradient_error / ROUNDING_FACTOR, *norm_errors),
-        movement=relative_distance(rounded.movement, exact.movement),
-        whole_gradient=total_gradient_error,
+        weight_change=relative_distance(rounded.weight_change, exact.weight_change),
+        total_gradient=total_gradient_error,
         gradients=gradient_distances,
         activations=activation_errors,
     )
 
-    if not math.isfinite(rounding.loss + rounding.grad_norm + rounding.movement):
+    if not math.isfinite(rounding.loss + rounding.grad_norm + rounding.weight_change):
         return None
     return rounding

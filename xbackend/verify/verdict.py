@@ -1,9 +1,8 @@
-"""Compares a run's trace with a reference trace, and writes the PASS or FAIL report of `xb verify`.
+"""Compare a run's trace with a reference trace, and write the PASS or FAIL report of `xb verify`.
 
 A `Trace` has the loss and gradient norm of each update, each layer's activations and gradients in the first update, and
-the "movement", which is the total change in the weights. Gradients and movement are sketches: short vectors that
-approximately preserve distances. A value "departs" if it is out of tolerance. `Rounding` is the error that half
-precision alone causes in the unmodified library model, and widens the tolerances.
+the total change in the weights. Gradients and weights are stored as count sketches: short vectors that approximately
+preserve distances. The tolerances are widened by the errors that half precision alone causes in the library's model.
 """
 
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ import numpy as np
 
 from xbackend.errors import InputError
 from xbackend.verify.distances import as_fraction_of, relative_distance, relative_error, vector_distance
-from xbackend.verify.subject import require_same_subject
-from xbackend.verify.tolerances import ROUNDING_FACTOR, TOLERANCES, Tolerances, coarser_arithmetic
-from xbackend.verify.trace import Layer, Rounding, Trace
+from xbackend.verify.identity import require_same_training
+from xbackend.verify.tolerances import ROUNDING_FACTOR, TOLERANCES, Tolerances, pick_coarser_format
+from xbackend.verify.trace import LayerTrace, RoundingErrors, Trace
 
 _MAX_LISTED_GRADIENTS = 8
 #: Where rounding alone moves the total gradient by more than this fraction, a real fault could hide in the noise.
@@ -31,7 +30,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class _Figure:
+class _ValuePair:
     """A number that both traces have, such as the loss of one update."""
 
     value: float
@@ -41,17 +40,17 @@ class _Figure:
     def error(self) -> float:
         return relative_error(self.value, self.expected)
 
-    def table_cells(self) -> str:
+    def format_cells(self) -> str:
         return f"{self.value:>12.6f} {self.expected:>12.6f} {self.error:>8.1e}"
 
 
 @dataclass(frozen=True)
 class _Update:
-    """The figures of one update, which `step` counts from 1."""
+    """The loss and gradient norm of one update, which `step` counts from 1."""
 
     step: int
-    loss: _Figure
-    grad_norm: _Figure
+    loss: _ValuePair
+    grad_norm: _ValuePair
 
 
 @dataclass(frozen=True)
@@ -63,23 +62,20 @@ class _GradientError:
     multiple_of_tolerance: float
 
     @property
-    def departs(self) -> bool:
+    def exceeds_tolerance(self) -> bool:
         return self.multiple_of_tolerance > 1
 
 
 def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
-    """Compare `trace` with `reference`, within the tolerances of the coarser arithmetic multiplied by `slack`.
+    """Compare `trace` with `reference`, within the tolerances of the coarser number format multiplied by `slack`.
 
     Raises an InputError if the two are not traces of the same training.
     """
-    require_same_subject(trace.subject, reference.subject)
+    require_same_training(trace.identity, reference.identity)
     _require_same_contents(trace, reference)
 
     comparison = _Comparison(trace, reference, slack)
-    conclusion = comparison.reason_not_to_pass()
-    passed = conclusion is None
-    if conclusion is None:
-        conclusion = "PASS: the same training."
+    failure = comparison.describe_failure()
 
     lines = [
         *comparison.describe_tolerances(),
@@ -88,30 +84,30 @@ def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
         "",
         *comparison.describe_weights_and_gradients(),
         "",
-        conclusion,
+        failure or "PASS: the same training.",
     ]
-    return Verdict(passed=passed, lines=lines)
+    return Verdict(passed=failure is None, lines=lines)
 
 
 def _require_same_contents(trace: Trace, reference: Trace) -> None:
-    """Raise an InputError unless both traces have a known arithmetic, and figures of the same names and sizes."""
+    """Raise an InputError unless both traces have a known number format, and values of the same names and sizes."""
     is_comparable = (
-        trace.arithmetic in TOLERANCES
-        and reference.arithmetic in TOLERANCES
+        trace.number_format in TOLERANCES
+        and reference.number_format in TOLERANCES
         and len(trace.losses) == len(reference.losses)
         and len(trace.grad_norms) == len(reference.grad_norms)
-        and len(trace.movement) == len(reference.movement)
-        and _sketch_sizes(trace.layers) == _sketch_sizes(reference.layers)
+        and len(trace.weight_change) == len(reference.weight_change)
+        and _measure_sketch_lengths(trace.layers) == _measure_sketch_lengths(reference.layers)
     )
     if not is_comparable:
         raise InputError("the traces do not hold the same updates and parameters. Record them again.")
 
 
-def _sketch_sizes(layers: list[Layer]) -> list[dict[str, int]]:
+def _measure_sketch_lengths(layers: list[LayerTrace]) -> list[dict[str, int]]:
     """Return, for each layer, the length of each parameter's gradient sketch."""
     sizes = []
     for layer in layers:
-        sizes.append({name: len(sketch) for name, sketch in layer.gradients.items()})
+        sizes.append({name: len(sketch) for name, sketch in layer.gradient_sketches.items()})
     return sizes
 
 
@@ -122,43 +118,43 @@ class _Comparison:
         self._trace = trace
         self._reference = reference
         self._slack = slack
-        self._arithmetic = coarser_arithmetic(trace.arithmetic, reference.arithmetic)
+        self._number_format = pick_coarser_format(trace.number_format, reference.number_format)
 
-        measured_rounding = trace.rounding or reference.rounding
+        measured_rounding = trace.rounding_errors or reference.rounding_errors
         self._is_rounding_measured = measured_rounding is not None
-        self._rounding = measured_rounding or Rounding()
-        self._tolerances = TOLERANCES[self._arithmetic].scaled(slack).widened(self._rounding)
+        self._rounding = measured_rounding or RoundingErrors()
+        self._tolerances = TOLERANCES[self._number_format].scaled(slack).widened(self._rounding)
 
         self._updates = _pair_updates(trace, reference)
-        self._movement_error = relative_distance(trace.movement, reference.movement)
+        self._weight_change_error = relative_distance(trace.weight_change, reference.weight_change)
         self._gradient_errors = _rank_gradient_errors(trace, reference, self._tolerances, self._rounding)
-        self._departing_gradients = [error for error in self._gradient_errors if error.departs]
+        self._failing_gradients = [error for error in self._gradient_errors if error.exceeds_tolerance]
 
-    def reason_not_to_pass(self) -> str | None:
+    def describe_failure(self) -> str | None:
         """Return the report's FAIL or INCONCLUSIVE line, or None if the trace passes.
 
-        The losses, gradient norms, gradients and movement decide whether the trace fails. Activations only help to
-        locate the cause: a forward departure is named in preference to a backward one.
+        The losses, gradient norms, gradients and weight change decide whether the trace fails. Activations only help to
+        locate the cause: a mismatch in the forward pass is reported in preference to one in the backward pass.
         """
-        departing_figure = self._first_departing_figure()
-        if self._departing_gradients or departing_figure:
-            cause = self._forward_departure() or self._backward_departure()
+        failing_value = self._find_first_failing_value()
+        if self._failing_gradients or failing_value:
+            cause = self._locate_forward_mismatch() or self._locate_backward_mismatch()
             if cause is None:
-                cause = f"the first update's gradients agree, but {departing_figure} does not."
+                cause = f"the first update's gradients agree, but {failing_value} does not."
             return f"FAIL: {cause}"
 
-        if self._rounding.whole_gradient > _MAX_CONCLUSIVE_ROUNDING:
+        if self._rounding.total_gradient > _MAX_CONCLUSIVE_ROUNDING:
             return (
-                f"INCONCLUSIVE: nothing departs, but {self._arithmetic} alone moves the stock model's gradient by "
-                f"{self._rounding.whole_gradient:.0%}, in which a fault could hide. Use --set train.precision=fp32."
+                f"INCONCLUSIVE: nothing departs, but {self._number_format} alone moves the stock model's gradient by "
+                f"{self._rounding.total_gradient:.0%}, in which a fault could hide. Use --set train.precision=fp32."
             )
 
-        if self._trace.departed or self._reference.departed:
+        if self._trace.failed_verification or self._reference.failed_verification:
             return "FAIL: they agree, but a trace failed its own check when recorded."
         return None
 
-    def _first_departing_figure(self) -> str | None:
-        """Name the earliest loss or gradient norm that is out of tolerance, or else the movement if that is."""
+    def _find_first_failing_value(self) -> str | None:
+        """Name the earliest loss or gradient norm that is out of tolerance, or else the weight change if that is."""
         tolerances = self._tolerances
         for update in self._updates:
             if update.loss.error > tolerances.loss:
@@ -168,28 +164,30 @@ class _Comparison:
             if update.grad_norm.error > norm_tolerance:
                 return f"the gradient norm of update {update.step}"
 
-        if self._movement_error > tolerances.movement:
+        if self._weight_change_error > tolerances.weight_change:
             return "the weights' movement"
         return None
 
-    def _forward_departure(self) -> str | None:
-        """Name the earliest block whose output is out of tolerance. A wrong output spoils every block after it."""
-        for layer, expected in zip(self._trace.layers, self._reference.layers, strict=True):
-            if layer.activations is None or expected.activations is None:
+    def _locate_forward_mismatch(self) -> str | None:
+        """Name the earliest block whose output is out of tolerance. Its error propagates to every later block."""
+        for layer, reference_layer in zip(self._trace.layers, self._reference.layers, strict=True):
+            activations = layer.activation_mean_squares
+            expected = reference_layer.activation_mean_squares
+            if activations is None or expected is None:
                 continue
 
             rounding_error = self._rounding.activations.get(layer.name, 0)
             tolerance = max(self._tolerances.gradient, ROUNDING_FACTOR * rounding_error)
-            error = relative_distance(layer.activations, expected.activations)
+            error = relative_distance(activations, expected)
             if error > tolerance:
                 return f"the first layer that departs is {layer.name}, in the forward pass, by {error:.1e}."
         return None
 
-    def _backward_departure(self) -> str | None:
-        """Name the last layer with a departing gradient. A wrong backward pass spoils every layer before it."""
+    def _locate_backward_mismatch(self) -> str | None:
+        """Name the last layer whose gradient is out of tolerance. Its error propagates to every layer before it."""
         for layer in reversed(self._trace.layers):
-            for error in self._departing_gradients:
-                if error.parameter in layer.gradients:
+            for error in self._failing_gradients:
+                if error.parameter in layer.gradient_sketches:
                     return (
                         f"the first layer that departs is {layer.name}, in the backward pass: "
                         f"the gradient of {error.parameter}."
@@ -199,18 +197,18 @@ class _Comparison:
     def describe_tolerances(self) -> list[str]:
         """Return the head of the report: where each trace was made, and the tolerances."""
         tolerances = self._tolerances
-        basis = self._arithmetic
+        basis = self._number_format
         if self._slack != 1:
             basis += f" x {self._slack:g}"
 
         lines = [
-            f"Run:        {self._trace.made_on}, {self._trace.arithmetic}",
-            f"Reference:  {self._reference.made_on}, {self._reference.arithmetic}",
+            f"Run:        {self._trace.produced_by}, {self._trace.number_format}",
+            f"Reference:  {self._reference.produced_by}, {self._reference.number_format}",
             f"Tolerances for {basis}: loss {tolerances.loss:.2g} and gradient norm {tolerances.grad_norm:.2g} "
             f"({tolerances.later_grad_norm:.2g} after update 1), relative;",
             f"  a parameter's gradient {tolerances.gradient:.2g} of its norm + "
             f"{tolerances.of_total_norm:.2g} of the whole gradient's;",
-            f"  the weights' movement {tolerances.movement:.2g} of itself",
+            f"  the weights' movement {tolerances.weight_change:.2g} of itself",
         ]
         if self._is_rounding_measured:
             lines.append(f"  Widened where the stock model's own rounding needs it, to {ROUNDING_FACTOR} x that.")
@@ -221,19 +219,19 @@ class _Comparison:
         reference_headings = f"{'reference':>12} {'off by':>8}"
         lines = [f"{'update':>6} {'loss':>12} {reference_headings} {'grad norm':>12} {reference_headings}"]
         for update in self._updates:
-            lines.append(f"{update.step:>6} {update.loss.table_cells()} {update.grad_norm.table_cells()}")
+            lines.append(f"{update.step:>6} {update.loss.format_cells()} {update.grad_norm.format_cells()}")
         return lines
 
     def describe_weights_and_gradients(self) -> list[str]:
-        """Return the error of the weights' movement and the departing gradients, or the worst one if all agree."""
+        """Return the error of the weight change, and the failing gradients, or the worst one if all agree."""
         total = len(self._gradient_errors)
-        agreeing = total - len(self._departing_gradients)
+        agreeing = total - len(self._failing_gradients)
         lines = [
-            f"The weights' movement over all updates is off by {self._movement_error:.1e}.",
+            f"The weights' movement over all updates is off by {self._weight_change_error:.1e}.",
             f"Gradients of update 1: {agreeing} of {total} agree. Furthest off:",
         ]
 
-        listed = self._departing_gradients[:_MAX_LISTED_GRADIENTS]
+        listed = self._failing_gradients[:_MAX_LISTED_GRADIENTS]
         if not listed:
             listed = self._gradient_errors[:1]
         for error in listed:
@@ -246,8 +244,8 @@ class _Comparison:
 
 def _pair_updates(trace: Trace, reference: Trace) -> list[_Update]:
     """Put the loss and gradient norm of each update beside those of the reference."""
-    losses = map(_Figure, trace.losses, reference.losses)
-    grad_norms = map(_Figure, trace.grad_norms, reference.grad_norms)
+    losses = map(_ValuePair, trace.losses, reference.losses)
+    grad_norms = map(_ValuePair, trace.grad_norms, reference.grad_norms)
 
     updates = []
     for step, (loss, grad_norm) in enumerate(zip(losses, grad_norms, strict=True), start=1):
@@ -256,7 +254,7 @@ def _pair_updates(trace: Trace, reference: Trace) -> list[_Update]:
 
 
 def _rank_gradient_errors(
-    trace: Trace, reference: Trace, tolerances: Tolerances, rounding: Rounding
+    trace: Trace, reference: Trace, tolerances: Tolerances, rounding: RoundingErrors
 ) -> list[_GradientError]:
     """Return the error of every parameter's gradient, beginning with the one that is furthest out of tolerance."""
     gradients = trace.gradients_by_name()
