@@ -54,3 +54,27 @@ def test_a_failed_write_leaves_no_partial_trace(monkeypatch):
     with pytest.raises(InputError, match="No space left"):
         write_trace(Path("traces/trace.json"), read_trace(RECORDED))
     assert list(Path("traces").iterdir()) == []
+
+
+def test_a_trace_with_fewer_gradient_norms_than_losses_is_bad_input(xb):
+    trace = read_trace(RECORDED)
+    trace.losses.append(1.0)
+    write_trace(Path("damaged.json"), trace)
+
+    result = xb("compare", "damaged.json", "damaged.json")
+
+    assert result.status == 2
+    assert "do not hold the same updates" in result.err
+
+
+def test_traces_with_activations_of_different_widths_are_bad_input(xb):
+    trace = read_trace(RECORDED)
+    trace.losses[0] *= 2
+    block = trace.layers[1]
+    block.activation_mean_squares = block.activation_mean_squares[:-1]
+    write_trace(Path("damaged.json"), trace)
+
+    result = xb("compare", RECORDED, "damaged.json")
+
+    assert result.status == 2
+    assert "do not hold the same updates" in result.err

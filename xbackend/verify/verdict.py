@@ -91,13 +91,14 @@ def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
 
 def _require_same_contents(trace: Trace, reference: Trace) -> None:
     """Raise an InputError unless both traces have a known number format, and values of the same names and sizes."""
+    are_formats_known = trace.number_format in TOLERANCES and reference.number_format in TOLERANCES
+    update_counts = {len(trace.losses), len(trace.grad_norms), len(reference.losses), len(reference.grad_norms)}
     is_comparable = (
-        trace.number_format in TOLERANCES
-        and reference.number_format in TOLERANCES
-        and len(trace.losses) == len(reference.losses)
-        and len(trace.grad_norms) == len(reference.grad_norms)
+        are_formats_known
+        and len(update_counts) == 1
         and len(trace.weight_change) == len(reference.weight_change)
         and _measure_sketch_lengths(trace.layers) == _measure_sketch_lengths(reference.layers)
+        and _have_same_channel_counts(trace.layers, reference.layers)
     )
     if not is_comparable:
         raise InputError("the traces do not hold the same updates and parameters. Record them again.")
@@ -109,6 +110,16 @@ def _measure_sketch_lengths(layers: list[LayerTrace]) -> list[dict[str, int]]:
     for layer in layers:
         sizes.append({name: len(sketch) for name, sketch in layer.gradient_sketches.items()})
     return sizes
+
+
+def _have_same_channel_counts(layers: list[LayerTrace], reference_layers: list[LayerTrace]) -> bool:
+    """Return whether the activations have the same length in every layer for which both traces have recorded them."""
+    for layer, reference_layer in zip(layers, reference_layers, strict=True):
+        activations = layer.activation_mean_squares
+        expected = reference_layer.activation_mean_squares
+        if activations is not None and expected is not None and len(activations) != len(expected):
+            return False
+    return True
 
 
 class _Comparison:
