@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from xbackend.data.media.file_index import MediaIndex
 from xbackend.data.media.formats import MEDIA_EXTENSION_PATTERN, MEDIA_EXTENSIONS
-from xbackend.data.media.mentions import MediaIndex
 from xbackend.data.media.tables import Line, parse_json, read_text
 from xbackend.errors import InputError
 

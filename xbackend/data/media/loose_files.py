@@ -20,6 +20,7 @@ from pathlib import Path
 
 from xbackend.data.media.caption_files import CaptionFiles
 from xbackend.data.media.companions import COMPANIONS_LEFT_OUT, find_companions
+from xbackend.data.media.file_index import MediaIndex
 from xbackend.data.media.formats import (
     CAPTION_EXTENSIONS,
     EXTENSIONS_SINCE_RULES_2,
@@ -27,7 +28,6 @@ from xbackend.data.media.formats import (
     UNREADABLE_EXTENSIONS,
 )
 from xbackend.data.media.keyed_captions import KOHYA_METADATA, read_kohya_metadata
-from xbackend.data.media.mentions import MediaIndex
 from xbackend.data.media.missed_captions import refuse_missed_captions
 from xbackend.data.media.paths import PathFinder, without_extension
 from xbackend.data.media.rows import BadRow, CaptionMatch, ListingLog, Row, as_captions

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from xbackend.data.media.caption_files import SIDECAR_EXTENSIONS
 from xbackend.data.media.caption_text import CAPTION_LIKE_KEY, NoCaption, extract_captions
-from xbackend.data.media.mentions import MediaIndex, read_mentions
+from xbackend.data.media.file_index import MediaIndex
+from xbackend.data.media.mentions import read_mentions
 from xbackend.data.media.tables import normalize_key, parse_json, read_text
 from xbackend.errors import InputError
 

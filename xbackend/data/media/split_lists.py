@@ -13,8 +13,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from xbackend.data.media.caption_text import captions_of_record
+from xbackend.data.media.file_index import MediaIndex
 from xbackend.data.media.folder_names import is_held_out
-from xbackend.data.media.mentions import TABLE_EXTENSIONS, MediaIndex, Mention, read_mentions
+from xbackend.data.media.mentions import TABLE_EXTENSIONS, Mention, read_mentions
 from xbackend.data.media.rows import ListingLog, Row
 from xbackend.data.media.walk import FolderEntry
 from xbackend.data.split_names import TEST, TRAIN, split_mentioned_in, split_named_exactly
@@ -153,7 +154,7 @@ def _read_tables(
         mentions = read_mentions(table.path, index)
         if split_by_name and not mentions:
             # The lists of a data set of frames name a folder for each video.
-            mentions = read_mentions(table.path, index, finds_folders=True)
+            mentions = read_mentions(table.path, index, match_folders=True)
 
         # A lone word such as `test` in a row may be a class or a caption. Beside `train`, it is a split.
         has_split_field = any(mention.split == TRAIN for mention in mentions)
