@@ -58,7 +58,7 @@ def resumed_job_file(*settings):
     return resumed_file
 
 
-def carried_job(*settings):
+def resumed_job(*settings):
     return resumed_job_file(*settings).job
 
 
@@ -78,7 +78,7 @@ def carried_job(*settings):
 def test_only_the_job_changes_a_runs_batch(settings, batch):
     """The run had two replicas, each accumulating two micro-batches of one. None leaves the batch to the layout."""
     copy_fixture("v1-released-lora")
-    assert carried_job(*settings).train.global_batch_size == batch
+    assert resumed_job(*settings).train.global_batch_size == batch
 
 
 def has_its_samples(*settings):
@@ -88,7 +88,7 @@ def has_its_samples(*settings):
     rules = model.sizes.diffusion
     data = prepare_media(file, model, rules) if rules else prepare_tokens(file, model)
 
-    stored_digest = find_checkpoint(Path("run")).manifest.data
+    stored_digest = find_checkpoint(Path("run")).manifest.data_digest
     return data.digest(file.job, 16) == stored_digest
 
 
@@ -134,7 +134,7 @@ def test_a_run_goes_on_with_the_pictures_that_it_began_with(folder):
 
 def test_a_run_keeps_filling_the_last_batch_of_its_buckets():
     copy_fixture("v1-released-diffusion")
-    assert carried_job().data.last_batch == "fill"
+    assert resumed_job().data.last_batch == "fill"
 
 
 def test_other_samples_under_the_same_job_are_refused(xb):
@@ -153,14 +153,14 @@ def test_other_samples_that_the_job_asks_for_are_accepted(xb, setting):
 
 def test_a_stated_key_takes_the_place_of_an_earlier_default():
     copy_fixture("v1-released-diffusion")
-    assert carried_job().data.sizes == ["832x480"]
-    assert carried_job("data.sizes=64x64").data.sizes == ["64x64"]
-    assert carried_job("data.resolutions=64").data.sizes is None
+    assert resumed_job().data.sizes == ["832x480"]
+    assert resumed_job("data.sizes=64x64").data.sizes == ["64x64"]
+    assert resumed_job("data.resolutions=64").data.sizes is None
 
 
 def test_a_branch_onto_other_data_has_todays_defaults():
     copy_fixture("v1-released-diffusion")
-    assert carried_job("output.dir=branch", "checkpoint.start_from=run", "data.path=other").data.sizes is None
+    assert resumed_job("output.dir=branch", "checkpoint.start_from=run", "data.path=other").data.sizes is None
 
 
 def test_an_imported_job_keeps_what_its_run_had_where_the_trainer_implies_otherwise():

@@ -15,7 +15,7 @@ from tests.faults.injected import in_update, kill_self
 from tests.harness import wrap
 from tests.jobs import column, exhaustive, write_job
 from xbackend.checkpoint import saving, writer
-from xbackend.rundir.retention import surplus_checkpoints
+from xbackend.rundir.retention import find_surplus_checkpoints
 from xbackend.training.loop import Trainer
 
 #: The exit status of a run that stopped before its last update, and can be resumed.
@@ -182,5 +182,5 @@ def test_a_checkpoint_of_format_1_goes_only_if_its_run_is_known_to_have_been_lon
     Path("checkpoints/step-00000007/checkpoint.json").write_text("{ torn")
     write_format_1_manifest(8, steps=100)
 
-    surplus = surplus_checkpoints(Path("checkpoints"), keep=1, keep_timed=1)
+    surplus = find_surplus_checkpoints(Path("checkpoints"), keep=1, keep_resume_only=1)
     assert [folder.name for folder in surplus] == ["step-00000001", "step-00000003"]

@@ -60,7 +60,7 @@ def killed_while_writing():
 
 
 def killed_before_completing():
-    checkpoints.complete = kill_this_rank
+    checkpoints.complete_checkpoint = kill_this_rank
 
 
 def one_disk_full():
@@ -176,7 +176,7 @@ def test_the_limit_holds_across_restarts_and_spares_what_is_not_ours(xb):
     for _ in range(3):
         train_one_update(xb)
 
-    assert [folder.name for folder in checkpoints.checkpoint_folders(CHECKPOINTS)] == ["step-00000006"]
+    assert [folder.name for folder in checkpoints.list_complete_checkpoints(CHECKPOINTS)] == ["step-00000006"]
     for file in users_files:
         assert file.read_text() == "mine"
     left_in_checkpoint = {path for path in THIRD_CHECKPOINT.rglob("*") if path.is_file()}

@@ -74,7 +74,7 @@ def test_with_no_sound_checkpoint_the_run_stops_and_touches_nothing(xb):
 
 
 def write_metrics_to_full_disk():
-    wrap(reporting, "json_lines", lambda json_lines, _path: json_lines(Path("/dev/full")))
+    wrap(reporting, "open_metrics_file", lambda open_metrics_file, _path: open_metrics_file(Path("/dev/full")))
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux")

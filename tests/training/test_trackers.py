@@ -24,7 +24,7 @@ from tests.training.wandb_server import WandbServer
 from xbackend.errors import RunError
 from xbackend.job.schema import Job
 from xbackend.rundir.folder import RunFolder
-from xbackend.rundir.metrics import json_lines
+from xbackend.rundir.metrics import open_metrics_file
 from xbackend.rundir.start import begin_run
 from xbackend.training import trackers as trackers_module
 from xbackend.training import wandb_relay
@@ -71,7 +71,7 @@ def log(name, steps, shift=0.0, fails=False):
 
     with (
         contextlib.suppress(RunError),
-        json_lines(folder.metrics) as write,
+        open_metrics_file(folder.metrics) as write,
         trackers(job, folder, steps[0]) as (record,),
     ):
         for step in steps:

@@ -161,7 +161,7 @@ def test_an_idle_optimizer_fails_in_bf16_too_and_its_trace_vouches_for_nothing(x
     result = verify(xb, "--record", "bad.json", fault=zero_the_learning_rate)
 
     assert result.status == 1
-    assert "movement over all updates is off by 1.0e+00" in result.out
+    assert "weight change over all updates is off by 1.0e+00" in result.out
     assert "failed its own check" in xb("compare", "bad.json", "bad.json").out
 
 
@@ -226,7 +226,7 @@ def test_compare_names_the_layer_where_traces_part_though_their_losses_are_close
     write_trace(Path("altered.json"), trace)
     result = xb("compare", "sound.json", "altered.json")
     assert result.status == 1
-    assert "departs is model.layers.0," in result.out
+    assert "differs is model.layers.0," in result.out
 
     damaged = json.loads(Path("sound.json").read_text())
     damaged["losses"] = []

@@ -4,18 +4,15 @@ import shutil
 
 from xbackend.messages import note
 from xbackend.rundir import checkpoints
-from xbackend.rundir.inputs import Inputs
-from xbackend.rundir.retention import TIMED_CHECKPOINTS, is_only_for_resuming, surplus_checkpoints
+from xbackend.rundir.inputs import InputPaths
+from xbackend.rundir.retention import MAX_RESUME_ONLY_CHECKPOINTS, find_surplus_checkpoints, is_only_for_resuming
 from xbackend.runplan import RunPlan
 
 _GIB = 2**30
 
 
 class CheckpointDisk:
-    """Decides whether a checkpoint fits, and deletes surplus ones. Only rank 0 calls it, and it uses no collective.
-
-    A "timed" checkpoint is one that the job did not ask for, such as the default timer's, and serves only to resume.
-    """
+    """Decides whether a checkpoint fits, and deletes surplus ones. Only rank 0 calls it, and it uses no collective."""
 
     def __init__(self, plan: RunPlan) -> None:
         self._job = plan.setup.job
@@ -25,7 +22,7 @@ class CheckpointDisk:
         self._has_warned = False
 
     def admits_timed_checkpoint(self, checkpoint_bytes: float) -> bool:
-        """Return whether a timed checkpoint would leave room for one more. The first refusal prints a warning.
+        """Return whether a checkpoint would fit and leave room for one more. Warns the first time that it would not.
 
         That takes twice `checkpoint_bytes` of free space, or once if this save lets the newest checkpoint be deleted.
         """
@@ -54,26 +51,27 @@ class CheckpointDisk:
     def _delete_surplus(self, checkpoint_bytes: float) -> None:
         """Apply `checkpoint.keep`, where None keeps all checkpoints that the job asked for.
 
-        A timed checkpoint stays only while it is among the newest TIMED_CHECKPOINTS. That number is lowered to
-        `checkpoint.keep`, and to 1 if the disk has no room for two more checkpoints.
+        A checkpoint that exists only for resuming, such as the default timer's, stays only while it is among the newest
+        MAX_RESUME_ONLY_CHECKPOINTS. That number is lowered to `checkpoint.keep`, and to 1 if the disk has no room for
+        two more checkpoints.
         """
         keep = self._job.checkpoint.keep
-        keep_timed = min(keep or TIMED_CHECKPOINTS, TIMED_CHECKPOINTS)
+        keep_resume_only = min(keep or MAX_RESUME_ONLY_CHECKPOINTS, MAX_RESUME_ONLY_CHECKPOINTS)
         if not self._has_room(2 * checkpoint_bytes):
-            keep_timed = 1
+            keep_resume_only = 1
 
-        surplus = surplus_checkpoints(self._root, keep=keep, keep_timed=keep_timed)
+        surplus = find_surplus_checkpoints(self._root, keep=keep, keep_resume_only=keep_resume_only)
         if not surplus:
             return
 
         # A checkpoint stays if the job reads anything from inside it.
-        inputs = Inputs.from_job(self._job, self._run_folder)
-        deletable = [folder for folder in surplus if not inputs.lie_in(folder)]
-        checkpoints.delete(self._root, deletable)
+        inputs = InputPaths.from_job(self._job, self._run_folder)
+        deletable = [folder for folder in surplus if not inputs.has_input_under(folder)]
+        checkpoints.delete_checkpoints(self._root, deletable)
 
     def _newest_is_replaceable(self) -> bool:
         """Return whether the next checkpoint will make the newest one surplus, and so free its room."""
-        saved = checkpoints.readable_checkpoints(self._root)
+        saved = checkpoints.read_checkpoints(self._root)
         if not saved:
             return False
         newest = saved[-1].manifest

@@ -24,8 +24,8 @@ from xbackend.faults.long_work import LongWork
 from xbackend.faults.watchdog import Watchdog
 from xbackend.hardware.host_memory import host_memory
 from xbackend.messages import note
-from xbackend.rundir.checkpoints import folder_for
-from xbackend.rundir.manifest import Occasion, Position
+from xbackend.rundir.checkpoints import step_folder
+from xbackend.rundir.manifest import Position, SaveReason
 from xbackend.runplan import RunPlan
 
 #: The minutes from one checkpoint to the next, where the job does not state `checkpoint.every_minutes`.
@@ -100,22 +100,22 @@ class Saver:
         self._timer_started = time.monotonic()
         return True
 
-    def save(self, position: Position, blocking: bool = True, occasion: Occasion = "interval") -> None:
+    def save(self, position: Position, blocking: bool = True, save_reason: SaveReason = "interval") -> None:
         """Save a checkpoint, then delete those that it makes surplus, and restart the timer.
 
         Without `blocking`, this returns as soon as the state is copied, provided that `reserve` got the memory.
 
-        `occasion` is recorded in the checkpoint, and says why it was written, which decides how long it is kept.
+        `save_reason` is recorded in the checkpoint, and says why it was written, which decides how long it is kept.
         """
         self._wait_on_all_ranks()
         started = time.monotonic()
         checkpoint_bytes = self._writer.estimate_bytes()
         host_buffers = None if blocking else self._host_buffers
-        finish_writing = self._writer.begin(self._root, position, occasion=occasion, host_buffers=host_buffers)
+        finish_writing = self._writer.begin(self._root, position, save_reason=save_reason, host_buffers=host_buffers)
         paused_seconds = time.monotonic() - started
 
         def announce_and_prune() -> None:
-            message = f"saved {folder_for(self._root, position.step)} in {time.monotonic() - started:.1f} s"
+            message = f"saved {step_folder(self._root, position.step)} in {time.monotonic() - started:.1f} s"
             if host_buffers is not None:
                 message += f", of which training waited {paused_seconds:.2f} s"
             note(message)
@@ -140,7 +140,7 @@ class Saver:
         """Write a checkpoint without the optimizer's state under `root`, for an export to read."""
         # A schedule-free optimizer's model cannot be derived without its state, so that model itself is stored.
         with self._engine.evaluation_weights():
-            finish_writing = self._writer.begin(root, position, occasion="interval", weights_only=True)
+            finish_writing = self._writer.begin(root, position, save_reason="interval", weights_only=True)
             finish_writing()
 
     def wait(self, only_if_done: bool = False) -> None:

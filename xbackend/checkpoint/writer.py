@@ -29,8 +29,9 @@ from xbackend.faults.long_work import LongWork
 from xbackend.job.optimizer import state_kind
 from xbackend.pieces import Piece
 from xbackend.rundir import checkpoints
-from xbackend.rundir.checksums import file_checksum
-from xbackend.rundir.manifest import LossScaleRecord, Manifest, Occasion, Position
+from xbackend.rundir.checksums import compute_file_checksum
+from xbackend.rundir.durable import open_durably, write_durably
+from xbackend.rundir.manifest import LossScaleRecord, Manifest, Position, SaveReason
 from xbackend.runplan import RunPlan
 from xbackend.task import load_task
 
@@ -94,7 +95,7 @@ class CheckpointWriter:
         root: Path,
         position: Position,
         *,
-        occasion: Occasion,
+        save_reason: SaveReason,
         weights_only: bool = False,
         host_buffers: list[Tensor] | None = None,
     ) -> Callable[[], None]:
@@ -105,12 +106,12 @@ class CheckpointWriter:
         buffers, it must be called before training goes on.
         """
         optimizer = None if weights_only else self._unsharded_optimizer
-        folder = checkpoints.folder_for(root, position.step)
-        manifest = self._build_manifest(position, occasion, has_optimizer_files=optimizer is not None)
+        folder = checkpoints.step_folder(root, position.step)
+        manifest = self._build_manifest(position, save_reason, has_optimizer_files=optimizer is not None)
         if self._backend.rank == 0:
             try:
                 checkpoints.delete_unfinished(root)
-                checkpoints.begin(folder, manifest)
+                checkpoints.begin_checkpoint(folder, manifest)
             except OSError as error:
                 raise _write_error(folder, error) from None
 
@@ -161,19 +162,19 @@ class CheckpointWriter:
         """Write this rank's tensors, and the assets and the unsharded optimizer's state if this rank has them."""
         file_names = [rank_file(self._backend.rank), *self._assets]
         for name, content in self._assets.items():
-            checkpoints.write_durably(folder / name, content)
+            write_durably(folder / name, content)
 
         if optimizer_state:
             name = optimizer_file(self._engine.layout.coordinates.pp)
             file_names.append(name)
-            with checkpoints.open_durably(folder / name) as file:
+            with open_durably(folder / name) as file:
                 torch.save(optimizer_state, file)
 
         pieces = write_pieces(parts, folder, self._backend.rank)
-        checksums = {name: file_checksum(folder / name) for name in file_names}
+        checksums = {name: compute_file_checksum(folder / name) for name in file_names}
         return _RankReport(pieces=pieces, checksums=checksums)
 
-    def _build_manifest(self, position: Position, occasion: Occasion, *, has_optimizer_files: bool) -> Manifest:
+    def _build_manifest(self, position: Position, save_reason: SaveReason, *, has_optimizer_files: bool) -> Manifest:
         """Return the checkpoint's manifest, which lacks only the checksums. Only rank 0's lists the assets."""
         file_names = [METADATA]
         file_names += [rank_file(rank) for rank in range(self._backend.world_size)]
@@ -190,10 +191,10 @@ class CheckpointWriter:
             written_by=f"xbackend {version('xbackend')}",
             step=position.step,
             samples=position.samples,
-            occasion=occasion,
-            data=setup.data_digest,
+            save_reason=save_reason,
+            data_digest=setup.data_digest,
             data_fingerprint=setup.data_fingerprint,
-            carried=setup.carried,
+            inherited_settings=setup.carried,
             optimizer_steps=self._engine.optimizer_steps,
             optimizer=state_kind(self._job),
             loss_scale=loss_scale,
@@ -213,8 +214,8 @@ def _complete(folder: Path, manifest: Manifest, reports: list[_RankReport]) -> N
     checksums: dict[str, int] = {}
     for report in reports:
         checksums.update(report.checksums)
-    checksums[METADATA] = file_checksum(folder / METADATA)
-    checkpoints.complete(folder, manifest.model_copy(update={"checksums": checksums}))
+    checksums[METADATA] = compute_file_checksum(folder / METADATA)
+    checkpoints.complete_checkpoint(folder, manifest.model_copy(update={"checksums": checksums}))
 
 
 def _write_error(folder: Path, cause: OSError | str) -> RunError:

@@ -1,16 +1,11 @@
-"""Apply to a job the settings that its run must keep on resume, unless the job states others.
+"""Apply to a job the settings that it inherits from the checkpoint that it resumes.
 
-These are called carried settings, and there are two kinds:
+Two kinds of setting are inherited, unless the user states another value:
 
 - The global batch size. A run that resumes on half the devices keeps its batch, by accumulating twice as long.
 - The defaults that the run began with, if a later release has changed them, such as `data.last_batch = "fill"`.
 
-Each checkpoint's manifest stores them in a `Carried` record. A branch is a new run that starts from another run's
-checkpoint, through `checkpoint.start_from`.
-
-A `JobFile` is a job together with how it was given. `file.implied` are the keys that the importer added to imitate
-another trainer, and `file.kept` are the keys that a script from `xb render` states only because they were carried.
-Neither counts as the user's own choice in the next checkpoint.
+The checkpoint is the run's own newest, or else the one that `checkpoint.start_from` names.
 """
 
 import contextlib
@@ -26,21 +21,21 @@ from xbackend.job.file import JobFile
 from xbackend.job.overrides import dotted
 from xbackend.job.schema import Job
 from xbackend.messages import note
-from xbackend.rundir.checkpoints import CHECKPOINTS, find_checkpoint, saved_folders
+from xbackend.rundir.checkpoints import CHECKPOINTS, find_checkpoint, list_saved_checkpoints
 from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.manifest import Carried, Checkpoint, read_checkpoint
-from xbackend.rundir.migration import read_carried_settings
+from xbackend.rundir.migration import read_inherited_settings
 
-#: Maps a key to its alternatives. If the user states an alternative, the key's carried default is dropped.
+#: Maps a key to its alternatives. If the user states an alternative, the key's inherited default is dropped.
 _REPLACED_BY = {"data.sizes": ("data.resolutions", "data.aspect_ratios"), "data.aspect_ratios": ("data.sizes",)}
 _DATA_KEY_PREFIXES = ("data.", "prepare.")
 
 
 def with_carried_settings(file: JobFile, *, with_batch: bool = True) -> tuple[JobFile, Carried]:
-    """Apply the carried settings of the checkpoint that the job will resume, and print a note about them.
+    """Apply the inherited settings of the checkpoint that the job will resume, and print a note about them.
 
     Args:
-        file: The job. A key that the user states in it always takes precedence over a carried value.
+        file: The job. A key that the user states in it always takes precedence over an inherited value.
         with_batch: Whether to restore the checkpoint's global batch size too.
 
     Returns:
@@ -52,25 +47,40 @@ def with_carried_settings(file: JobFile, *, with_batch: bool = True) -> tuple[Jo
     if checkpoint is None:
         return file, Carried(accumulation_steps=accumulation_steps)
 
-    earlier = read_carried_settings(checkpoint.manifest, file)
-    defaults = {key: value for key, value in earlier.defaults.items() if not _is_users_choice(file, key)}
-    if _is_branch_onto_other_data(file, checkpoint):
-        # New data is read as any new run reads it.
-        defaults = {key: value for key, value in defaults.items() if not key.startswith(_DATA_KEY_PREFIXES)}
+    earlier = read_inherited_settings(checkpoint.manifest, file)
+    defaults = _select_defaults(file, checkpoint, earlier.defaults)
     job = _with_defaults(file.job, defaults)
-
-    # A rendered script states some carried defaults itself. They stay carried, and do not become the user's choices.
-    stated = dotted(job.model_dump(mode="json", exclude_unset=True))
-    for key in sorted(file.kept):
-        if key in stated or not _has_replacement(stated, key):
-            defaults[key] = stated.get(key)
+    defaults |= _read_defaults_stated_by_script(job, file.kept)
 
     if with_batch:
         job = _with_global_batch(job, checkpoint, earlier)
-    carried = Carried(
+    inherited = Carried(
         accumulation_steps=accumulation_steps, defaults=defaults, began_in_format_1=earlier.began_in_format_1
     )
-    return replace(file, job=job, began_in_format_1=earlier.began_in_format_1), carried
+    return replace(file, job=job, began_in_format_1=earlier.began_in_format_1), inherited
+
+
+def _select_defaults(file: JobFile, checkpoint: Checkpoint, stored: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
+    """Return those of the checkpoint's `stored` defaults that still apply to the job."""
+    defaults = {key: value for key, value in stored.items() if not _is_users_choice(file, key)}
+    if _starts_from_other_run_with_new_data(file, checkpoint):
+        # New data is read with the current defaults, as in any new run.
+        return {key: value for key, value in defaults.items() if not key.startswith(_DATA_KEY_PREFIXES)}
+    return defaults
+
+
+def _read_defaults_stated_by_script(job: Job, keys: Collection[str]) -> dict[str, JsonValue]:
+    """Return the job's values of `keys`, which `xb render` wrote into a launch script only because they are inherited.
+
+    They must remain inherited defaults in the next checkpoint, and not become the user's choices. A key that the job
+    does not state gets None, unless the job states an alternative to it.
+    """
+    stated = dotted(job.model_dump(mode="json", exclude_unset=True))
+    defaults: dict[str, JsonValue] = {}
+    for key in sorted(keys):
+        if key in stated or not _has_replacement(stated, key):
+            defaults[key] = stated.get(key)
+    return defaults
 
 
 def _find_checkpoint_to_resume(file: JobFile) -> Checkpoint | None:
@@ -82,7 +92,7 @@ def _find_checkpoint_to_resume(file: JobFile) -> Checkpoint | None:
     folder = RunFolder(file.path(file.output))
     settings = file.job.checkpoint
     if settings.resume and not folder.holds_a_rehearsal:
-        for path in reversed(saved_folders(folder.checkpoints)):
+        for path in reversed(list_saved_checkpoints(folder.checkpoints)):
             with contextlib.suppress(InputError):
                 return read_checkpoint(path)
 
@@ -93,7 +103,10 @@ def _find_checkpoint_to_resume(file: JobFile) -> Checkpoint | None:
 
 
 def _is_users_choice(file: JobFile, key: str) -> bool:
-    """Return whether the user states `key`, or a key that takes its place. What an importer implies does not count."""
+    """Return whether the user states `key`, or an alternative to it.
+
+    The keys that the importer added to imitate another trainer (`file.implied`) do not count.
+    """
     stated = dotted(file.job.model_dump(exclude_unset=True)).keys() - file.implied
     return key in stated or _has_replacement(stated, key)
 
@@ -103,7 +116,7 @@ def _has_replacement(stated_keys: Collection[str], key: str) -> bool:
     return any(other in stated_keys for other in _REPLACED_BY.get(key, ()))
 
 
-def _is_branch_onto_other_data(file: JobFile, checkpoint: Checkpoint) -> bool:
+def _starts_from_other_run_with_new_data(file: JobFile, checkpoint: Checkpoint) -> bool:
     """Return whether the job starts from another run's checkpoint, with other paths in `data.path`."""
     if checkpoint.folder.parent == file.path(file.output) / CHECKPOINTS:
         return False

@@ -4,19 +4,20 @@ The manifest, `checkpoint.json`, lists a checkpoint's other files and their chec
 its folder has that file. While it is being written or deleted, the manifest is named `checkpoint.json.partial`, which
 distinguishes an unfinished checkpoint from a folder that xbackend did not create.
 
-A save calls `begin`, writes the tensor files, and then calls `complete`. Throughout, `root` is a folder of checkpoints.
+A save calls `begin_checkpoint`, writes the tensor files, and then calls `complete_checkpoint`. Throughout, `root` is a
+folder of checkpoints.
 """
 
 import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
 
 from xbackend.errors import InputError
-from xbackend.rundir.checksums import first_mismatch, manifest_checksum
+from xbackend.rundir.checksums import compute_manifest_checksum, find_checksum_mismatch
+from xbackend.rundir.durable import sync_folder, write_durably
 from xbackend.rundir.manifest import MANIFEST, Checkpoint, Manifest, checksum_mismatch_error, read_checkpoint
 
 #: The subfolder of a run's folder that holds its checkpoints.
@@ -29,12 +30,12 @@ _DRAFT_MANIFEST = f"{MANIFEST}.tmp"
 _DRAFT_METADATA = ".metadata.tmp"
 
 
-def folder_for(root: Path, step: int) -> Path:
+def step_folder(root: Path, step: int) -> Path:
     """Return the folder under `root` that is named for update `step`."""
     return root / f"step-{step:08}"
 
 
-def _step_folders(root: Path) -> list[Path]:
+def _list_step_folders(root: Path) -> list[Path]:
     """Return the entries of `root` that are named for an update, oldest first."""
     folders = [path for path in root.glob("step-*") if _STEP_FOLDER.fullmatch(path.name)]
     return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
@@ -54,32 +55,35 @@ def _has_lost_its_manifest(folder: Path) -> bool:
     return any(folder.glob("*.distcp")) and not (folder / _UNFINISHED_MANIFEST).exists()
 
 
-def checkpoint_folders(root: Path, complete: bool = True) -> list[Path]:
-    """Return the complete checkpoints in `root`, or with `complete=False` the unfinished ones, oldest first."""
-    if complete:
-        return [folder for folder in _step_folders(root) if _is_complete(folder)]
-    return [folder for folder in _step_folders(root) if _is_unfinished(folder)]
+def list_complete_checkpoints(root: Path) -> list[Path]:
+    """Return the folders in `root` that have a final manifest, oldest first."""
+    return [folder for folder in _list_step_folders(root) if _is_complete(folder)]
 
 
-def saved_folders(root: Path) -> list[Path]:
+def list_unfinished_checkpoints(root: Path) -> list[Path]:
+    """Return the folders in `root` whose save or deletion was interrupted or is in progress, oldest first."""
+    return [folder for folder in _list_step_folders(root) if _is_unfinished(folder)]
+
+
+def list_saved_checkpoints(root: Path) -> list[Path]:
     """Return the checkpoints in `root` that were once complete, oldest first.
 
-    These include checkpoints that have since lost their manifest, as in a copy that was cut short.
+    These include checkpoints that have since lost their manifest, as in an interrupted copy.
     """
-    return [folder for folder in _step_folders(root) if _is_complete(folder) or _has_lost_its_manifest(folder)]
+    return [folder for folder in _list_step_folders(root) if _is_complete(folder) or _has_lost_its_manifest(folder)]
 
 
-def readable_checkpoints(root: Path) -> list[Checkpoint]:
+def read_checkpoints(root: Path) -> list[Checkpoint]:
     """Return the complete checkpoints whose manifests can be read, oldest first. No other file is looked at."""
     checkpoints = []
-    for folder in checkpoint_folders(root):
+    for folder in list_complete_checkpoints(root):
         with contextlib.suppress(OSError, ValueError):
             content = json.loads((folder / MANIFEST).read_bytes())
             checkpoints.append(Checkpoint(folder, Manifest.model_validate(content)))
     return checkpoints
 
 
-def find_checkpoint(path: Path, step: int | None = None, verify: bool = True) -> Checkpoint:
+def find_checkpoint(path: Path, step: int | None = None, *, verify: bool = True) -> Checkpoint:
     """Return the checkpoint that a user means by `path`. Raises InputError if it is missing or damaged.
 
     `path` is a checkpoint, a run's folder or a folder of checkpoints. Of several, the newest is taken, or the one of
@@ -87,14 +91,14 @@ def find_checkpoint(path: Path, step: int | None = None, verify: bool = True) ->
     """
     candidates = [path]
     if not _is_complete(path):
-        candidates = saved_folders(path / CHECKPOINTS) or saved_folders(path)
+        candidates = list_saved_checkpoints(path / CHECKPOINTS) or list_saved_checkpoints(path)
     if not candidates:
         raise InputError(f"there is no complete checkpoint in {path}. Name a run's folder, or one of its checkpoints.")
 
     chosen = candidates[-1]
     if step is not None:
         by_name = {folder.name: folder for folder in candidates}
-        wanted_name = folder_for(path, step).name
+        wanted_name = step_folder(path, step).name
         if wanted_name not in by_name:
             raise InputError(f"{path} has no checkpoint of update {step}. It has: {', '.join(by_name)}.")
         chosen = by_name[wanted_name]
@@ -102,71 +106,45 @@ def find_checkpoint(path: Path, step: int | None = None, verify: bool = True) ->
     checkpoint = read_checkpoint(chosen)
     if verify:
         checksums = checkpoint.manifest.checksums
-        damaged_file = first_mismatch(checkpoint.folder, checksums, names=checksums.keys())
+        damaged_file = find_checksum_mismatch(checkpoint.folder, checksums, names=checksums.keys())
         if damaged_file:
             raise checksum_mismatch_error(checkpoint.folder, damaged_file)
     return checkpoint
 
 
-def begin(folder: Path, manifest: Manifest) -> None:
+def begin_checkpoint(folder: Path, manifest: Manifest) -> None:
     """Create an unfinished checkpoint in `folder`, whose manifest lists the files that are about to be written.
 
-    Raises FileExistsError if one of those files is there already, since the folder may not be ours.
+    Raises FileExistsError if one of those files already exists, since the folder may not be ours.
     """
     folder.mkdir(parents=True, exist_ok=True)
     for name in (MANIFEST, *manifest.files):
         if (folder / name).exists():
-            raise FileExistsError(f"{name} is there already")
+            raise FileExistsError(f"{name} already exists")
 
-    write_durably(folder / _UNFINISHED_MANIFEST, manifest.model_dump_json(indent=1).encode())
+    write_durably(folder / _UNFINISHED_MANIFEST, manifest.model_dump_json(indent=1, by_alias=True).encode())
 
 
-def complete(folder: Path, manifest: Manifest) -> None:
+def complete_checkpoint(folder: Path, manifest: Manifest) -> None:
     """Write the final manifest, with its own checksum, once every other file of the checkpoint is on disk."""
-    content = json.loads(manifest.model_dump_json())
-    content["checksum"] = manifest_checksum(content)
+    content = json.loads(manifest.model_dump_json(by_alias=True))
+    content["checksum"] = compute_manifest_checksum(content)
     write_durably(folder / _DRAFT_MANIFEST, json.dumps(content, indent=1).encode())
 
     # With two renames, the folder has exactly one manifest at every moment.
     (folder / _DRAFT_MANIFEST).replace(folder / _UNFINISHED_MANIFEST)
     (folder / _UNFINISHED_MANIFEST).rename(folder / MANIFEST)
 
-    _sync_folder(folder)
-    _sync_folder(folder.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    """Flush the folder's entries to disk, on the file systems that can do so."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-@contextlib.contextmanager
-def open_durably(path: Path) -> Iterator[BinaryIO]:
-    """Open `path` for writing, and flush its content to disk when the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def write_durably(path: Path, content: bytes) -> None:
-    """Write `content` to `path`, and return once it is on disk."""
-    with open_durably(path) as file:
-        file.write(content)
+    sync_folder(folder)
+    sync_folder(folder.parent)
 
 
 def delete_unfinished(root: Path) -> None:
-    """Delete the checkpoints in `root` whose save or deletion was cut short."""
-    delete(root, checkpoint_folders(root, complete=False))
+    """Delete the checkpoints in `root` whose save or deletion was interrupted."""
+    delete_checkpoints(root, list_unfinished_checkpoints(root))
 
 
-def delete(root: Path, folders: Iterable[Path]) -> None:
+def delete_checkpoints(root: Path, folders: Iterable[Path]) -> None:
     """Delete these checkpoints of `root`, except those that a symbolic link in or beside `root` points at."""
     # Only users make links, such as `best`, and a link shows that they want to keep its target.
     entries = [*root.glob("*"), *root.parent.glob("*")]
@@ -183,8 +161,8 @@ def _delete_checkpoint(folder: Path) -> None:
     if _is_complete(folder):
         (folder / MANIFEST).rename(unfinished_manifest)
 
-    # The manifest goes last, so that a deletion that is cut short can be finished later.
-    files = _files_of_unfinished(folder)
+    # The manifest goes last, so that a deletion that is interrupted can be finished later.
+    files = _list_files_to_delete(folder)
     for file in files:
         file.unlink(missing_ok=True)
     unfinished_manifest.unlink(missing_ok=True)
@@ -197,13 +175,13 @@ def _delete_checkpoint(folder: Path) -> None:
             path.rmdir()
 
 
-def _files_of_unfinished(folder: Path) -> list[Path]:
-    """Return the files that an unfinished checkpoint may have beside its manifest. None lies outside `folder`."""
+def _list_files_to_delete(folder: Path) -> list[Path]:
+    """Return the files that an unfinished checkpoint's manifest lists. Paths outside `folder` are ignored."""
     try:
         content = json.loads((folder / _UNFINISHED_MANIFEST).read_bytes())
         names = [str(name) for name in content["files"]]
     except (ValueError, KeyError, TypeError):
-        return []  # The manifest is written first, so if it is torn, nothing else was written.
+        return []  # The manifest is written first, so if it is incomplete, nothing else was written.
 
     files = [folder / name for name in (*names, _DRAFT_METADATA, _DRAFT_MANIFEST)]
     return [file for file in files if file.resolve().is_relative_to(folder.resolve())]

@@ -18,7 +18,7 @@ _READER_THREADS = 8
 _SECONDS_BEFORE_ATTEMPTS = (0, 1, 10)
 
 
-def file_checksum(path: Path) -> int:
+def compute_file_checksum(path: Path) -> int:
     """Return the CRC-32 of a file's content."""
     checksum = 0
     with path.open("rb") as file:
@@ -29,14 +29,14 @@ def file_checksum(path: Path) -> int:
             checksum = zlib.crc32(block, checksum)
 
 
-def manifest_checksum(content: Mapping[str, object]) -> int:
+def compute_manifest_checksum(content: Mapping[str, object]) -> int:
     """Return the CRC-32 of a manifest's values other than "checksum". Key order and spacing make no difference."""
     values = {key: value for key, value in content.items() if key != "checksum"}
     canonical_json = json.dumps(values, sort_keys=True, separators=(",", ":"))
     return zlib.crc32(canonical_json.encode())
 
 
-def first_mismatch(folder: Path, checksums: Mapping[str, int], names: Iterable[str]) -> str | None:
+def find_checksum_mismatch(folder: Path, checksums: Mapping[str, int], names: Iterable[str]) -> str | None:
     """Return the first of the files `names` in `folder` that differs from its checksum or cannot be read, if any."""
     names = list(names)
 
@@ -56,9 +56,9 @@ def _has_checksum(path: Path, expected: int) -> bool:
     for seconds in _SECONDS_BEFORE_ATTEMPTS:
         time.sleep(seconds)
         try:
-            return file_checksum(path) == expected
+            return compute_file_checksum(path) == expected
         except PermissionError:
-            raise InputError(f"{path} may not be read. Mend its permissions.") from None
+            raise InputError(f"cannot read {path}: permission denied. Fix its permissions.") from None
         except OSError:
             continue
     return False

@@ -16,7 +16,7 @@ def record_event(path: Path, kind: EventKind, step: int | None, message: str, **
     """Append an event to the file at `path`, with any secrets in its message masked.
 
     `step` is the last update that had been made, and `details` are further JSON fields. An event that cannot be
-    written is dropped, so that a full disk does not also cost the run or its error message.
+    written is dropped, so that a full disk does not end the run or hide its error message.
     """
     event = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -12,7 +12,7 @@ from xbackend.files.atomic import atomic_write
 from xbackend.files.documents import parse_toml, read_document
 from xbackend.job.file import dump_job
 from xbackend.job.schema import Job
-from xbackend.rundir.checkpoints import CHECKPOINTS, folder_for
+from xbackend.rundir.checkpoints import CHECKPOINTS, step_folder
 
 #: A job as plain data, by table. A recorded job stays in this form, since another release may have written it.
 JobTables: TypeAlias = dict[str, Any]
@@ -108,7 +108,7 @@ def result_folder(root: Path, step: int, number: int) -> Path:
     `number` is 1 unless an earlier run's result has kept the plain name. A higher number becomes a suffix, as in
     `step-00000003.2`.
     """
-    folder = folder_for(root, step)
+    folder = step_folder(root, step)
     if number == 1:
         return folder
     return folder.with_name(f"{folder.name}.{number}")

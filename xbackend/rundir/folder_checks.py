@@ -1,8 +1,4 @@
-"""Check a run's output folder (`RunFolder`) before training starts. Nothing here writes to the folder.
-
-A rehearsal is a trial run of a job at toy size. A run's results are its exports, samples and profiles. `Inputs` is the
-set of paths that a job reads. To set a checkpoint aside is to move it to the folder's `earlier/` subfolder.
-"""
+"""Check a run's output folder before training starts. Nothing here writes to the folder."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,35 +7,39 @@ from pathlib import Path
 from xbackend.errors import InputError
 from xbackend.job.schema import Job
 from xbackend.messages import note
-from xbackend.rundir.checkpoints import folder_for, saved_folders
+from xbackend.rundir.checkpoints import list_saved_checkpoints, step_folder
 from xbackend.rundir.folder import RunFolder
-from xbackend.rundir.inputs import Inputs
+from xbackend.rundir.inputs import InputPaths
 from xbackend.rundir.manifest import ASSETS, MANIFEST, read_checkpoint
 from xbackend.rundir.results import list_results
 
 
 def require_usable_folder(folder: RunFolder, *, rehearsal: bool) -> None:
-    """Refuse a rehearsal in a real run's folder, and any run whose checkpoints would mix with another run's."""
-    holds_a_run = folder.job.exists() or saved_folders(folder.checkpoints) or list_results(folder)
-    if rehearsal and holds_a_run and not folder.holds_a_rehearsal:
-        raise InputError(f"{folder.path} holds a real run, which a rehearsal leaves alone. Use another --output.")
+    """Raise InputError if this run would overwrite another one.
 
-    other_run = _run_sharing_checkpoints(folder)
+    That happens if a rehearsal (a trial of the job at toy size) is given a real run's folder, or if the `checkpoints`
+    subfolder is a link to that of another run.
+    """
+    has_run = folder.job.exists() or list_saved_checkpoints(folder.checkpoints) or list_results(folder)
+    if rehearsal and has_run and not folder.holds_a_rehearsal:
+        raise InputError(f"{folder.path} holds a real run, which a rehearsal must not replace. Use another --output.")
+
+    other_run = _find_run_sharing_checkpoints(folder)
     if other_run:
         raise InputError(
             f"{folder.checkpoints} is the same folder as {other_run.checkpoints}, and holds that run's checkpoints. "
             "Link each run's checkpoints to a folder of its own. "
-            "To go on from the other run, use checkpoint.start_from."
+            "To continue from the other run, use checkpoint.start_from."
         )
 
 
-def _run_sharing_checkpoints(folder: RunFolder) -> RunFolder | None:
+def _find_run_sharing_checkpoints(folder: RunFolder) -> RunFolder | None:
     """Return the other run whose `checkpoints` folder is the same directory as this run's, or None.
 
     The other run is found through the `output.dir` in the newest checkpoint. A run that was merely moved or copied also
     has a different `output.dir` there, but that path does not lead to the same directory.
     """
-    saved = saved_folders(folder.checkpoints)
+    saved = list_saved_checkpoints(folder.checkpoints)
     if not saved:
         return None
 
@@ -56,7 +56,7 @@ def warn_of_renamed_checkpoints(folder: RunFolder, *, after_step: int) -> None:
 
     A run resumes only from folders named `step-N`, since a renamed one may belong to an earlier run.
     """
-    resumable = {path.resolve() for path in saved_folders(folder.checkpoints)}
+    resumable = {path.resolve() for path in list_saved_checkpoints(folder.checkpoints)}
     for manifest_path in sorted(folder.checkpoints.glob(f"*/{MANIFEST}")):
         checkpoint = manifest_path.parent
         if checkpoint.resolve() in resumable:
@@ -67,25 +67,25 @@ def warn_of_renamed_checkpoints(folder: RunFolder, *, after_step: int) -> None:
             if step > after_step:
                 note(
                     f"warning: {checkpoint} has update {step}, but is passed over for its name. "
-                    f"To go on from it, link or rename it to {folder_for(folder.checkpoints, step)}"
+                    f"To go on from it, link or rename it to {step_folder(folder.checkpoints, step)}"
                 )
 
 
 def require_movable_checkpoints(
     folder: RunFolder, job: Job, *, resumed_step: int | None, damaged: Sequence[Path]
 ) -> None:
-    """Refuse a job that reads a checkpoint which must be moved away to make room for the run's own.
+    """Refuse a job that reads a checkpoint which must be moved to `earlier/` to make room for the run's own.
 
     A run that starts afresh (`resumed_step` is None) moves every checkpoint. A resumed run moves the `damaged` ones.
     """
-    inputs = Inputs.from_job(job, folder.path)
+    inputs = InputPaths.from_job(job, folder.path)
 
     to_move = damaged
     if resumed_step is None:
-        to_move = saved_folders(folder.checkpoints)
+        to_move = list_saved_checkpoints(folder.checkpoints)
 
     for checkpoint in to_move:
-        if inputs.includes(checkpoint) or inputs.lie_in(checkpoint / ASSETS):
+        if inputs.includes(checkpoint) or inputs.has_input_under(checkpoint / ASSETS):
             raise InputError(
                 f"the job reads {checkpoint}, which this run would have to set aside for its own checkpoints. "
                 "Use another --output, or copy what the job reads to another place."

@@ -18,12 +18,12 @@ from xbackend.job.schema import Job
 _MODEL_KEYS = ("model.source", "model.components", "lora.adapter", "data.tokenizer")
 #: The other tables and keys that name files. Their paths may be glob patterns.
 _OTHER_KEYS = ("data", "eval", "sample.images", "checkpoint.start_from")
-#: Links are sought two levels down, since a pipeline's folder has a folder for each component.
+#: Symbolic links are searched for two levels down, since a pipeline's folder has a folder for each component.
 _LINK_DEPTH = 2
 
 
 @dataclass(frozen=True)
-class Inputs:
+class InputPaths:
     """The files and folders that one or more jobs read."""
 
     #: Each input as the job names it, and also with its links followed.
@@ -32,20 +32,20 @@ class Inputs:
     @classmethod
     def from_job(cls, job: Job, run: Path) -> Self:
         """Collect the inputs of a resolved job whose output folder is `run`."""
-        return cls.of([job.model_dump(mode="json")], run)
+        return cls.from_stored_jobs([job.model_dump(mode="json")], run)
 
     @classmethod
-    def of(cls, jobs: Iterable[Mapping[str, object]], run: Path) -> Self:
-        """Collect the inputs of resolved jobs that are given as plain data. `run` is the output folder to protect."""
+    def from_stored_jobs(cls, jobs: Iterable[Mapping[str, object]], run: Path) -> Self:
+        """Collect the inputs of resolved jobs that are given as plain data. `run` is the output folder."""
         model_paths: set[str] = set()
         other_paths: set[str] = set()
         for job in jobs:
-            model_paths.update(_paths_under_keys(job, _MODEL_KEYS))
-            other_paths.update(_paths_under_keys(job, _OTHER_KEYS))
+            model_paths.update(_find_paths_under_keys(job, _MODEL_KEYS))
+            other_paths.update(_find_paths_under_keys(job, _OTHER_KEYS))
 
         named = model_paths | other_paths
         for folder in model_paths:
-            named.update(_links_in(folder, _LINK_DEPTH))
+            named.update(_find_symlinks(folder, _LINK_DEPTH))
         for pattern in other_paths:
             named.update(_glob_inside_run(pattern, run))
 
@@ -62,19 +62,19 @@ class Inputs:
         """Return whether `path` is itself an input."""
         return not self.paths.isdisjoint(_path_variants(path))
 
-    def lie_in(self, path: Path) -> bool:
+    def has_input_under(self, path: Path) -> bool:
         """Return whether `path` is an input, or has an input inside it."""
         for variant in _path_variants(path):
             if any(input_path.is_relative_to(variant) for input_path in self.paths):
                 return True
         return False
 
-    def overlap(self, path: Path) -> bool:
+    def overlaps(self, path: Path) -> bool:
         """Return whether `path` is an input, has an input inside it, or lies inside an input."""
         for variant in _path_variants(path):
             if not self.paths.isdisjoint(variant.parents):
                 return True
-        return self.lie_in(path)
+        return self.has_input_under(path)
 
 
 def _path_variants(path: str | Path) -> set[Path]:
@@ -88,10 +88,10 @@ def _path_variants(path: str | Path) -> set[Path]:
     return {as_written, in_real_parent, real}
 
 
-def _paths_under_keys(job: Mapping[str, object], dotted_keys: Iterable[str]) -> Iterator[str]:
+def _find_paths_under_keys(job: Mapping[str, object], dotted_keys: Iterable[str]) -> Iterator[str]:
     """Yield the absolute paths that the job has at or below these keys."""
     for dotted_key in dotted_keys:
-        yield from _absolute_paths_in(_look_up(job, dotted_key))
+        yield from _find_absolute_paths(_look_up(job, dotted_key))
 
 
 def _look_up(job: Mapping[str, object], dotted_key: str) -> object:
@@ -104,26 +104,26 @@ def _look_up(job: Mapping[str, object], dotted_key: str) -> object:
     return value
 
 
-def _absolute_paths_in(value: object) -> Iterator[str]:
-    """Yield every string in a nest of tables and lists that is an absolute path."""
+def _find_absolute_paths(value: object) -> Iterator[str]:
+    """Yield every string in nested tables and lists that is an absolute path."""
     if isinstance(value, Mapping):
         value = list(value.values())
 
     if isinstance(value, list):
         for item in value:
-            yield from _absolute_paths_in(item)
+            yield from _find_absolute_paths(item)
     elif isinstance(value, str) and os.path.isabs(value) and "\0" not in value:
         yield value
 
 
-def _links_in(folder: str, depth: int) -> Iterator[str]:
+def _find_symlinks(folder: str, depth: int) -> Iterator[str]:
     """Yield the symbolic links in the top `depth` levels of `folder`. A folder that cannot be listed has none."""
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_symlink():
                 yield entry.path
             if depth > 1 and entry.is_dir():
-                yield from _links_in(entry.path, depth - 1)
+                yield from _find_symlinks(entry.path, depth - 1)
 
 
 def _glob_inside_run(pattern: str, run: Path) -> list[str]:

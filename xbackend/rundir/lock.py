@@ -40,9 +40,9 @@ def lock_run_folder(folder: RunFolder) -> Iterator[None]:
         except BlockingIOError:
             raise _in_use_error(folder, lock_file) from None
         except OSError:
-            note(f"{folder.path} cannot be locked on its file system: start no second run in it")
+            note(f"{folder.path} cannot be locked on its file system, so do not start a second run in it")
 
-        with contextlib.suppress(OSError):  # On a full disk, the lock holds without a name.
+        with contextlib.suppress(OSError):  # On a full disk, the lock works without the holder's name.
             lock_file.truncate(0)
             lock_file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
         yield

@@ -1,15 +1,14 @@
 """The schema of a checkpoint's manifest, `checkpoint.json`, which records everything except the tensors.
 
 This module does not import torch, so commands can inspect a checkpoint quickly. Format 1 is the earlier version of the
-manifest, which can still be resumed. A fingerprint is a hash of the contents of weights or data. A resolved job has
-every default filled in, and a `ResolvedModel` is a model's family, config and location.
+manifest, which can still be resumed. A fingerprint is a hash of the contents of weights or data.
 """
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, JsonValue, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from xbackend.errors import InputError
 from xbackend.job.fingerprint import fingerprint, sampled_fingerprint
@@ -17,7 +16,7 @@ from xbackend.job.hub import read_json
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
 from xbackend.job.stored import stored_weights, tensors_in
-from xbackend.rundir.checksums import manifest_checksum
+from xbackend.rundir.checksums import compute_manifest_checksum
 from xbackend.spec.registry import family_spec
 
 #: Raise it only together with a migration from each earlier version, and keep that version's test fixture.
@@ -27,7 +26,7 @@ MANIFEST = "checkpoint.json"
 ASSETS = "assets"
 
 #: Why a checkpoint was written: by the default timer, at an interval that the job states, on a stop, or at the end.
-Occasion = Literal["timer", "interval", "stop", "end"]
+SaveReason = Literal["timer", "interval", "stop", "end"]
 #: A resolved job as plain data: its tables by name.
 StoredJob = dict[str, Any]
 
@@ -46,11 +45,11 @@ class Damaged(InputError):
     def __init__(self, folder: Path, cause: str) -> None:
         super().__init__(folder, cause)
         self.folder = folder
-        #: The message without its advice. A run that falls back on an older checkpoint prints only this.
-        self.finding = f"the checkpoint {folder} is damaged: {cause}"
+        #: The message without its advice. A run that falls back to an older checkpoint prints only this.
+        self.description = f"the checkpoint {folder} is damaged: {cause}"
 
     def __str__(self) -> str:
-        return f"{self.finding}. Copy it again, or name an older one."
+        return f"{self.description}. Copy it again, or name an older one."
 
 
 class LoraRecord(BaseModel):
@@ -82,7 +81,7 @@ class ModelRecord(BaseModel):
     source: str | None = None
     components: dict[str, str] = {}
 
-    def resolved(self, base: str | None = None) -> ResolvedModel:
+    def to_resolved_model(self, base: str | None = None) -> ResolvedModel:
         """Return the model that this record describes. `base` is where the run's source is, if it has moved."""
         lora = None
         if self.lora:
@@ -103,11 +102,11 @@ class ModelRecord(BaseModel):
             components=self.components,
         )
         if base:
-            return _moved_to(model, base)
+            return _relocate_source(model, base)
         return model
 
 
-def _moved_to(model: ResolvedModel, base: str) -> ResolvedModel:
+def _relocate_source(model: ResolvedModel, base: str) -> ResolvedModel:
     """Return the model with `base` as its source, and as the path of each component that was in the old source."""
     components = {name: base if path == model.source else path for name, path in model.components.items()}
 
@@ -127,7 +126,7 @@ class LossScaleRecord(BaseModel):
 
 
 class Carried(BaseModel):
-    """The settings that a resume carries over from this run, and that cannot be read from its resolved job."""
+    """The settings that a resumed run inherits from this one, and that cannot be read from its resolved job."""
 
     #: `train.accumulation_steps` as the user stated it, or None if it was not stated.
     accumulation_steps: int | None = None
@@ -140,14 +139,17 @@ class Carried(BaseModel):
 class Manifest(BaseModel):
     """The contents of `checkpoint.json`. docs/resuming.md describes the format."""
 
+    # The constructor takes the field names. The file has the aliases, so it must be written with `by_alias=True`.
+    model_config = ConfigDict(populate_by_name=True)
+
     format_version: int = FORMAT_VERSION
     written_by: str
     step: int
     samples: int
     #: None in format 1, which did not record it.
-    occasion: Occasion | None = None
+    save_reason: SaveReason | None = Field(default=None, validation_alias="occasion", serialization_alias="occasion")
     #: A digest of the training set's length and its first samples. It identifies the order that `samples` counts in.
-    data: str
+    data_digest: str = Field(validation_alias="data", serialization_alias="data")
     #: A hash of every byte of the training data. None in format 1.
     data_fingerprint: str | None = None
     optimizer_steps: int
@@ -155,9 +157,9 @@ class Manifest(BaseModel):
     optimizer: str = "adamw"
     loss_scale: LossScaleRecord | None
     model: ModelRecord
-    #: The resolved job. It is not validated, so that the checkpoint still opens after the job schema changes.
+    #: The job with every default filled in. It is not validated, so that it can be read after the schema changes.
     job: StoredJob
-    carried: Carried = Carried()
+    inherited_settings: Carried = Field(default=Carried(), validation_alias="carried", serialization_alias="carried")
     #: Every other file that belongs to the checkpoint. Only these are ever deleted.
     files: list[str]
     #: The CRC-32 of each of `files`. Empty if the checkpoint has no checksums.
@@ -167,17 +169,19 @@ class Manifest(BaseModel):
 
     @property
     def began_in_format_1(self) -> bool:
-        return self.format_version == 1 or self.carried.began_in_format_1
+        return self.format_version == 1 or self.inherited_settings.began_in_format_1
 
     def resolved_model(self, base: str | None = None) -> ResolvedModel:
         """Return the run's model with its task. `base` is where the run's source is, if it has moved."""
         return replace(
-            self.model.resolved(base), format_1=self.began_in_format_1, task_name=self.job["train"].get("objective")
+            self.model.to_resolved_model(base),
+            format_1=self.began_in_format_1,
+            task_name=self.job["train"].get("objective"),
         )
 
     def has_data(self, *, digest: str, fingerprint: str) -> bool:
         """Return whether the run trained on this data. For format 1, only the digest can be compared."""
-        return self.data == digest and self.data_fingerprint in (None, fingerprint)
+        return self.data_digest == digest and self.data_fingerprint in (None, fingerprint)
 
 
 @dataclass(frozen=True)
@@ -260,7 +264,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         key = ".".join(str(part) for part in problem["loc"])
         raise Damaged(folder, f"{key} in {MANIFEST}: {problem['msg']}") from None
 
-    if manifest.checksum not in (None, manifest_checksum(content)):
+    if manifest.checksum not in (None, compute_manifest_checksum(content)):
         raise checksum_mismatch_error(folder, MANIFEST)
     for name in manifest.files:
         if not (folder / name).is_file():

@@ -1,15 +1,10 @@
 """Let a run that was checkpointed in format 1 resume with the defaults that it began with.
 
 Some job defaults have changed since the release that wrote checkpoint format 1. A resumed run must not switch to the
-new ones silently. A newer checkpoint has a `Carried` record for this in its manifest (`checkpoint.json`), with:
-
-- `defaults`: the old values to go on using, by dotted job key, such as `{"data.last_batch": "fill"}`;
-- `accumulation_steps`: the run's gradient accumulation, which shows whether the resuming job changes the batch.
-
+new ones silently. A newer checkpoint records its old defaults by dotted job key, such as `{"data.last_batch": "fill"}`.
 Format 1 has no such record, so this module reconstructs one from `manifest.job`, the stored job as nested dicts.
 
-The caller, `carried.with_carried_settings`, applies the defaults. It first drops every key that the resuming job
-states, so nothing here can override a user's explicit value.
+The caller drops every key that the resuming job states, so nothing here can override a user's explicit value.
 """
 
 from pydantic import JsonValue
@@ -35,7 +30,7 @@ _TRAINING_KEY_PREFIXES = (
 _FILE_RULES_OF_FORMAT_1 = 1
 
 
-def read_carried_settings(manifest: Manifest, file: JobFile) -> Carried:
+def read_inherited_settings(manifest: Manifest, file: JobFile) -> Carried:
     """Return a checkpoint's `Carried` record, which is reconstructed if the checkpoint is of format 1.
 
     Args:
@@ -43,10 +38,10 @@ def read_carried_settings(manifest: Manifest, file: JobFile) -> Carried:
         file: The job that resumes it.
     """
     if manifest.format_version > 1:
-        return manifest.carried
+        return manifest.inherited_settings
     return Carried(
         accumulation_steps=_derive_accumulation_steps(manifest),
-        defaults=_old_importer_defaults(manifest, file) | _old_job_defaults(manifest),
+        defaults=_find_old_importer_defaults(manifest, file) | _find_old_job_defaults(manifest),
         began_in_format_1=True,
     )
 
@@ -61,7 +56,7 @@ def _derive_accumulation_steps(manifest: Manifest) -> int:
     return int(train["global_batch_size"] // (train["micro_batch_size"] * replicas))
 
 
-def _old_importer_defaults(manifest: Manifest, file: JobFile) -> dict[str, JsonValue]:
+def _find_old_importer_defaults(manifest: Manifest, file: JobFile) -> dict[str, JsonValue]:
     """Return the checkpoint's values of the training keys that the importer now fills in differently.
 
     A job may be another trainer's script or config. The importer then adds keys to imitate that trainer, such as
@@ -78,7 +73,7 @@ def _old_importer_defaults(manifest: Manifest, file: JobFile) -> dict[str, JsonV
     return defaults
 
 
-def _old_job_defaults(manifest: Manifest) -> dict[str, JsonValue]:
+def _find_old_job_defaults(manifest: Manifest) -> dict[str, JsonValue]:
     """Return the settings that reproduce the behaviour that was the default when format 1 was written."""
     # The task (language modeling or diffusion) knows the old defaults of its own keys, such as `data.sizes`.
     model = manifest.resolved_model()

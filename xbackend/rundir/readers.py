@@ -21,7 +21,7 @@ _NAME_DIGITS = 16
 def register_reader(reader: Path, *, runs: Iterable[Path]) -> None:
     """Record in each of `runs` that the run in the folder `reader` reads it.
 
-    A run that cannot be written to, such as another user's, is passed over.
+    A run that cannot be written to, such as another user's, is skipped.
     """
     reader_path = os.fsencode(reader.resolve())
     name = hashlib.sha256(reader_path).hexdigest()[:_NAME_DIGITS]
@@ -32,7 +32,7 @@ def register_reader(reader: Path, *, runs: Iterable[Path]) -> None:
                 draft.write_bytes(reader_path)
 
 
-def readers_of(run: Path) -> list[Path]:
+def list_readers(run: Path) -> list[Path]:
     """Return the folders of the runs that registered as readers of `run`. They may be gone, or hold another job."""
     readers = []
     for entry in (run / READERS).glob("*"):

@@ -41,13 +41,13 @@ def redacted_job(tables: Mapping[str, object], secrets: list[str]) -> dict[str, 
 
     The values in `[env]` are hidden too, since a folder that an earlier release wrote still has them.
     """
-    redacted = {name: _redacted_value(table, secrets) for name, table in tables.items()}
+    redacted = {name: _redact_value(table, secrets) for name, table in tables.items()}
     if "env" in tables:
-        redacted["env"] = _redacted_env(tables["env"])
+        redacted["env"] = _redact_env(tables["env"])
     return redacted
 
 
-def _redacted_env(variables: object) -> object:
+def _redact_env(variables: object) -> object:
     """Return a job's `[env]` table with every value hidden, except those of the platforms' own variables."""
     if not isinstance(variables, dict):
         return HIDDEN
@@ -59,12 +59,12 @@ def _redacted_env(variables: object) -> object:
     return redacted
 
 
-def _redacted_value(value: object, secrets: list[str]) -> object:
+def _redact_value(value: object, secrets: list[str]) -> object:
     """Return a job's value, of any depth, with secrets masked in its text and the values of secret keys hidden."""
     if isinstance(value, str):
         return redacted_text(value, secrets)
     if isinstance(value, list):
-        return [_redacted_value(item, secrets) for item in value]
+        return [_redact_value(item, secrets) for item in value]
     if not isinstance(value, dict):
         return value
 
@@ -74,5 +74,5 @@ def _redacted_value(value: object, secrets: list[str]) -> object:
         if is_secret(f"--{key}"):
             redacted[key] = HIDDEN
         else:
-            redacted[key] = _redacted_value(item, secrets)
+            redacted[key] = _redact_value(item, secrets)
     return redacted

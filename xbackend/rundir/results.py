@@ -29,10 +29,10 @@ def list_results(folder: RunFolder, *, after_step: int | None = None) -> list[Pa
     return results
 
 
-def result_number(folder: RunFolder, root: Path, step: int) -> int:
-    """Return the number that tells this run's result of update `step` from earlier runs' results in `root`.
+def find_free_result_number(folder: RunFolder, root: Path, step: int) -> int:
+    """Return the number for the folder name of update `step`'s result, such as the 2 in `step-00000003.2`.
 
-    `root` is the run's folder of exports or of samples. The number is 1 unless such a result was left in place.
+    `root` is the run's folder of exports or of samples. The number is 1 unless an earlier run's result has that name.
     """
     taken = read_left_in_place(folder)
     number = 1

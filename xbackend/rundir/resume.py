@@ -1,14 +1,9 @@
 """Find the checkpoint that a run resumes from, and check the resuming job against it.
 
 A change that makes the checkpoint unusable, such as another model or optimizer, raises InputError. Other changes are
-printed as notes.
-
-A checkpoint's `manifest` records its resolved job (`manifest.job`, as nested dicts) and its model (`ModelRecord`).
-`Carried.defaults` are the old defaults that the run keeps, by dotted key. Format 1 is the earlier checkpoint format. A
-branch is a new run that starts from another run's checkpoint, through `checkpoint.start_from`.
+printed as notes. The checkpoint's own job is `manifest.job`, as nested dicts with every default filled in.
 """
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +14,9 @@ from xbackend.job.overrides import dotted
 from xbackend.job.schema import Job
 from xbackend.job.variables import platform_variables
 from xbackend.messages import note
-from xbackend.rundir.checkpoints import checkpoint_folders, find_checkpoint, saved_folders
+from xbackend.rundir.checkpoints import find_checkpoint, list_saved_checkpoints, list_unfinished_checkpoints
 from xbackend.rundir.manifest import Carried, Checkpoint, Damaged, ModelRecord, Position, StoredJob, read_checkpoint
-from xbackend.spec.registry import family_spec
+from xbackend.rundir.model_changes import describe_change, describe_model_changes
 
 #: The tables in which the user chooses the key names. A new key there is the user's change, and not a new release's.
 _OPEN_TABLES = ("env.", "model.config.", "model.components.", "optimizer.options.", "backend.allocator.")
@@ -57,26 +52,26 @@ def find_resume(job: Job, own_root: Path | None, known_damaged: tuple[Damaged, .
     """
     if own_root and job.checkpoint.resume:
         if not known_damaged:
-            for folder in checkpoint_folders(own_root, complete=False):
+            for folder in list_unfinished_checkpoints(own_root):
                 note(f"skipping {folder}, which was never completed")
 
-        folders = saved_folders(own_root)
+        folders = list_saved_checkpoints(own_root)
         if folders:
             if job.checkpoint.start_from:
                 note("checkpoint.start_from is passed over: the run has a checkpoint of its own")
-            return _newest_intact(folders, known_damaged)
+            return _find_newest_intact(folders, known_damaged)
 
     if job.checkpoint.start_from is None:
         return ResumePoint()
 
-    # The workers verify the checksums, and share that work out.
+    # The workers verify the checksums later, in parallel.
     start = find_checkpoint(Path(job.checkpoint.start_from), verify=False)
     if own_root and start.folder.parent.resolve() == own_root.resolve():
         raise InputError(f"checkpoint.start_from is in this run's own folder, {own_root.parent}. Use another --output.")
     return ResumePoint(checkpoint=start)
 
 
-def _newest_intact(folders: list[Path], known_damaged: tuple[Damaged, ...]) -> ResumePoint:
+def _find_newest_intact(folders: list[Path], known_damaged: tuple[Damaged, ...]) -> ResumePoint:
     """Return the newest usable checkpoint of `folders`, which are oldest first. Raises InputError if there is none."""
     damaged = list(known_damaged)
     known_folders = {damage.folder for damage in known_damaged}
@@ -89,25 +84,25 @@ def _newest_intact(folders: list[Path], known_damaged: tuple[Damaged, ...]) -> R
             damaged.append(damage)
             continue
 
-        for passed_over in damaged:
-            note(f"warning: {passed_over.finding}. Using the one before it")
+        for skipped in damaged:
+            note(f"warning: {skipped.description}. Using the one before it")
         return ResumePoint(checkpoint=checkpoint, damaged=tuple(damaged))
 
-    findings = "; ".join(damage.finding for damage in damaged)
+    findings = "; ".join(damage.description for damage in damaged)
     raise InputError(
         f"{findings}. There is no older one. Copy it again, or use "
         "--set checkpoint.resume=false to set it aside and start again."
     )
 
 
-def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, carried: Carried) -> None:
+def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, inherited: Carried) -> None:
     """Print where the run resumes, and each job key that differs from the checkpoint's.
 
     Raises InputError if the checkpoint is of another model than `model`, or if its optimizer state does not fit the
     job.
     """
     manifest = checkpoint.manifest
-    differences = list(_model_differences(manifest.model, model))
+    differences = list(describe_model_changes(manifest.model, model))
     if differences:
         raise InputError(
             f"{checkpoint.folder} holds another model: {'; '.join(differences)}. Use another --output, or "
@@ -119,20 +114,25 @@ def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, carried: 
     if job.ema and not checkpoint.has_average:
         note("the checkpoint has no average: it starts from the present weights")
 
-    before = _comparable_settings(manifest.job)
-    now = _comparable_settings(job.model_dump(mode="json"))
+    for change in _describe_job_changes(manifest.job, job, inherited):
+        note(f"changed on resume: {change}")
+
+
+def _describe_job_changes(stored_job: StoredJob, job: Job, inherited: Carried) -> Iterator[str]:
+    """Yield a clause for each job key that the user has changed since `stored_job` was checkpointed."""
+    before = _flatten_for_comparison(stored_job)
+    now = _flatten_for_comparison(job.model_dump(mode="json"))
     for key in before | now:
-        # A key that the checkpoint's release did not know is no change.
         is_new_in_this_release = key not in before and not key.startswith(_OPEN_TABLES)
-        if is_new_in_this_release or key in _UNREPORTED_KEYS or key in carried.defaults:
+        if is_new_in_this_release or key in _UNREPORTED_KEYS or key in inherited.defaults:
             continue
         if before.get(key) != now.get(key):
-            note(f"changed on resume: {_describe_change(key, before.get(key), now.get(key))}")
+            yield describe_change(key, before.get(key), now.get(key))
 
 
-def _comparable_settings(job: StoredJob) -> dict[str, object]:
+def _flatten_for_comparison(job: StoredJob) -> dict[str, object]:
     """Return a job's values by dotted key, in the form in which a change of them is shown."""
-    # Format 1 recorded all of [env], which is not for a log.
+    # Checkpoint format 1 recorded all of [env], which may contain secrets that must not be printed.
     settings: dict[str, object] = dict(dotted(job | {"env": platform_variables(job["env"])}))
 
     paths = []
@@ -166,20 +166,20 @@ def _require_compatible_optimizer(checkpoint: Checkpoint, job: Job) -> None:
         )
 
 
-def require_same_samples(checkpoint: Checkpoint, job: Job, carried: Carried) -> None:
-    """Raise InputError if a format 1 checkpoint's samples have changed for no reason that the job shows.
+def require_same_samples(checkpoint: Checkpoint, job: Job, inherited: Carried) -> None:
+    """Raise InputError if the samples differ from a format 1 checkpoint's, although the data settings are the same.
 
     Call this only once the samples are known to differ. The change is accepted if the user has changed a data key, the
     seed or the batch, or has stated `data.file_rules`. Otherwise this release may be reading the files differently,
     which cannot be checked, because format 1 does not record which files were read.
     """
     manifest = checkpoint.manifest
-    if manifest.format_version > 1 or "data.file_rules" not in carried.defaults:
+    if manifest.format_version > 1 or "data.file_rules" not in inherited.defaults:
         return
 
-    before = _sample_settings(manifest.job)
-    now = _sample_settings(job.model_dump(mode="json"))
-    if any(before[key] != now.get(key) for key in before if key not in carried.defaults):
+    before = _select_sample_settings(manifest.job)
+    now = _select_sample_settings(job.model_dump(mode="json"))
+    if any(before[key] != now.get(key) for key in before if key not in inherited.defaults):
         return
     raise InputError(
         f"the samples are not those that {checkpoint.folder} was trained on: a file has changed, or this release "
@@ -188,7 +188,7 @@ def require_same_samples(checkpoint: Checkpoint, job: Job, carried: Carried) -> 
     )
 
 
-def _sample_settings(job: StoredJob) -> dict[str, object]:
+def _select_sample_settings(job: StoredJob) -> dict[str, object]:
     """Return the settings that determine the samples and their order. Paths are reduced to their file names."""
     settings: dict[str, object] = {key: value for key, value in dotted(job).items() if key.startswith(_SAMPLE_KEYS)}
     for key in _DATA_LOCATIONS:
@@ -205,7 +205,7 @@ def _sample_settings(job: StoredJob) -> dict[str, object]:
 def start_position(checkpoint: Checkpoint, *, is_same_data: bool, is_own: bool) -> Position:
     """Return the update and the sample count at which training continues.
 
-    Both are the checkpoint's, except that a branch onto other data restarts the sample count at 0.
+    Both are the checkpoint's, except that the sample count is 0 for another run's checkpoint with other data.
 
     Args:
         checkpoint: The checkpoint to resume.
@@ -220,65 +220,3 @@ def start_position(checkpoint: Checkpoint, *, is_same_data: bool, is_own: bool) 
         return position
     note("the data is not the checkpoint's: reading it from its start, and counting epochs from here")
     return Position(step=position.step, samples=0)
-
-
-def _model_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
-    """Yield a clause for each way in which the checkpoint's model, `old`, is not the job's."""
-    if old.family != new.family:
-        yield _describe_change("model.family", old.family, new.family)
-        return
-
-    spec = family_spec(old.family)
-    before = spec.identity(old.config)
-    now = spec.identity(new.config)
-    for key in {**before, **now}:
-        if before.get(key) != now.get(key):
-            yield _describe_change(f"model.config.{key}", before.get(key), now.get(key))
-
-    if old.fingerprint != new.fingerprint:
-        old_start = _describe_initial_weights(old)
-        new_start = _describe_initial_weights(new)
-        if old_start == new_start:
-            yield f"it began with {old_start}, which have changed"
-        else:
-            yield f"it began with {old_start}, not {new_start}"
-
-    yield from _lora_differences(old, new)
-
-
-def _lora_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
-    """Yield a clause for each difference in LoRA settings that keeps the checkpoint, `old`, from being resumed."""
-    if old.lora is None or new.lora is None:
-        if old.lora:
-            yield "it trains a LoRA, and the job does not"
-        elif new.lora:
-            yield "it trains in full, and the job a LoRA"
-        return
-
-    if old.lora.rank != new.lora.rank:
-        yield _describe_change("lora.rank", old.lora.rank, new.lora.rank)
-    if sorted(old.lora.targets or ()) != sorted(new.lora.targets or ()):
-        yield _describe_change("lora.targets", old.lora.targets, new.lora.targets)
-    if old.lora.adapter != new.lora.adapter:
-        yield "it did not begin with the job's lora.adapter"
-
-    # Random frozen weights are in no file. They are drawn again on a resume, so they must be drawn alike.
-    has_random_base = old.fingerprint is None
-    if has_random_base and (old.seed != new.seed or old.no_zeros != new.no_zeros):
-        if old.no_zeros:
-            yield "its frozen weights were drawn for a rehearsal"
-        else:
-            yield f"its frozen weights were drawn from train.seed = {old.seed}"
-
-
-def _describe_initial_weights(model: ModelRecord) -> str:
-    if model.fingerprint:
-        return f"the weights of {model.location}"
-    return "random weights"
-
-
-def _describe_change(key: str, old: object, new: object) -> str:
-    def shown(value: object) -> str:
-        return "unset" if value is None else json.dumps(value)
-
-    return f"{key} was {shown(old)}, and is now {shown(new)}"

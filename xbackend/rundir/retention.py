@@ -1,36 +1,35 @@
-"""Choose which of a run's complete checkpoints may be deleted. The final checkpoint of a run never is.
+"""Choose which of a run's complete checkpoints may be deleted. The final checkpoint of a run is never deleted.
 
-A checkpoint's `manifest.occasion` says why it was written: "timer" for the default periodic save, "interval" for an
-interval that the job states, "stop" after a signal or a time limit, and "end" after the last update. It is None in
-checkpoint format 1. Checkpoints that exist only so that the run can resume are limited separately from those that the
-user asked for.
+`manifest.save_reason` is "timer" for the default periodic save, "interval" for an interval that the job states, "stop"
+after a signal or a time limit, and "end" after the last update. It is None in checkpoint format 1. Checkpoints that
+exist only so that the run can resume are limited separately from those that the user asked for.
 """
 
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from xbackend.rundir.checkpoints import readable_checkpoints
+from xbackend.rundir.checkpoints import read_checkpoints
 from xbackend.rundir.manifest import Checkpoint, Manifest
 
 #: A resume-only checkpoint is kept while it is among this many of the newest, in case the very newest is damaged.
-TIMED_CHECKPOINTS = 2
+MAX_RESUME_ONLY_CHECKPOINTS = 2
 #: The keys of `[train]` that say how long a run is.
 _LENGTH_KEYS = ("steps", "epochs", "max_epochs")
 
 
-def surplus_checkpoints(root: Path, *, keep: int | None, keep_timed: int) -> list[Path]:
+def find_surplus_checkpoints(root: Path, *, keep: int | None, keep_resume_only: int) -> list[Path]:
     """Return the folders of the checkpoints in `root` that are no longer needed.
 
     Args:
         keep: How many of the checkpoints that the job asked for stay, or None for all. Checkpoints that serve only to
             resume are not counted, so they never displace one that was asked for.
-        keep_timed: A checkpoint that serves only to resume stays while it is among this many of the newest.
+        keep_resume_only: A checkpoint that serves only to resume stays while it is among this many of the newest.
     """
-    checkpoints = readable_checkpoints(root)
+    checkpoints = read_checkpoints(root)
     surplus = []
 
-    for checkpoint in checkpoints[:-keep_timed]:
+    for checkpoint in checkpoints[:-keep_resume_only]:
         if is_only_for_resuming(checkpoint.manifest, keep=keep):
             surplus.append(checkpoint)
 
@@ -41,7 +40,7 @@ def surplus_checkpoints(root: Path, *, keep: int | None, keep_timed: int) -> lis
                 surplus.append(checkpoint)
 
     # If a run was stopped and then continued on other data, the last checkpoint on the old data is a final model too.
-    last_before_new_data = _last_before_data_changes(checkpoints)
+    last_before_new_data = _find_last_before_data_changes(checkpoints)
     return [checkpoint.folder for checkpoint in surplus if checkpoint not in last_before_new_data]
 
 
@@ -51,12 +50,12 @@ def is_only_for_resuming(manifest: Manifest, *, keep: int | None) -> bool:
     That is true of the default timer's checkpoints. It is also true of those written on a stop, unless the job sets
     `checkpoint.keep` (passed as `keep`), which then limits their number instead.
     """
-    if manifest.occasion == "stop":
+    if manifest.save_reason == "stop":
         return keep is None
-    return manifest.occasion == "timer"
+    return manifest.save_reason == "timer"
 
 
-def _last_before_data_changes(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+def _find_last_before_data_changes(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
     """Return each of the checkpoints, which come oldest first, whose successor was trained on other data."""
     found = []
     for checkpoint, successor in itertools.pairwise(checkpoints):
@@ -69,15 +68,15 @@ def _have_same_data(first: Manifest, second: Manifest) -> bool:
     """Compare two checkpoints' training data by its fingerprint, or by its digest where format 1 recorded none."""
     if first.data_fingerprint and second.data_fingerprint:
         return first.data_fingerprint == second.data_fingerprint
-    return first.data == second.data
+    return first.data_digest == second.data_digest
 
 
 def _may_have_finished_a_run(manifest: Manifest, checkpoints: Sequence[Checkpoint]) -> bool:
     """Return whether this may be the final checkpoint of a run. `checkpoints` are all those in its folder."""
-    if manifest.occasion is not None:
-        return manifest.occasion == "end"
+    if manifest.save_reason is not None:
+        return manifest.save_reason == "end"
 
-    # Format 1 recorded no occasion, so such a checkpoint is deleted only if its run is known to have been longer.
+    # Format 1 did not record the reason, so such a checkpoint is deleted only if its run is known to have been longer.
     length = _length_settings(manifest)
     steps = length["steps"]
     if isinstance(steps, int) and length["max_epochs"] is None:
@@ -85,7 +84,8 @@ def _may_have_finished_a_run(manifest: Manifest, checkpoints: Sequence[Checkpoin
 
     for checkpoint in checkpoints:
         other = checkpoint.manifest
-        if other.step > manifest.step and other.data == manifest.data and _length_settings(other) == length:
+        is_same_run = other.data_digest == manifest.data_digest and _length_settings(other) == length
+        if is_same_run and other.step > manifest.step:
             return False
     return True
 

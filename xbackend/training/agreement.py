@@ -13,7 +13,7 @@ from pathlib import Path
 from xbackend.backend import Backend
 from xbackend.errors import InputError
 from xbackend.faults.long_work import LongWork
-from xbackend.rundir.checksums import first_mismatch
+from xbackend.rundir.checksums import find_checksum_mismatch
 from xbackend.rundir.manifest import Checkpoint, checksum_mismatch_error
 from xbackend.runplan import RunPlan, plan_without_checkpoint
 from xbackend.seeds import derive_seed
@@ -78,7 +78,7 @@ def _find_damaged_file(checkpoint: Checkpoint, backend: Backend, long_work: Long
     checksums = checkpoint.manifest.checksums
     names = sorted(checksums)
     own_names = names[backend.rank :: backend.world_size]
-    own_damaged = long_work.run(functools.partial(first_mismatch, checkpoint.folder, checksums, own_names))
+    own_damaged = long_work.run(functools.partial(find_checksum_mismatch, checkpoint.folder, checksums, own_names))
 
     (index,) = backend.max_over_ranks(names.index(own_damaged) if own_damaged else -1)
     if index < 0:

@@ -6,7 +6,7 @@ The training loop calls `PostStepActions.after_update` on every rank. Terms:
   they are the run's results.
 - A result is owed if it was due at the checkpoint that the run resumes, but is not on disk.
 - The checkpoint timer runs for `checkpoint.every_minutes`, or for a default time if the job does not set that.
-- An `Occasion` records why a checkpoint was written: "interval" (the job asked for it), "timer" (the default timer),
+- An `SaveReason` records why a checkpoint was written: "interval" (the job asked for it), "timer" (the default timer),
   "stop" or "end". It decides how long the checkpoint is kept.
 """
 
@@ -25,10 +25,10 @@ from xbackend.faults.stopping import STOP_REASONS, StopRequest
 from xbackend.faults.watchdog import Watchdog
 from xbackend.job.schema import Export
 from xbackend.messages import note
-from xbackend.rundir.checkpoints import folder_for
+from xbackend.rundir.checkpoints import step_folder
 from xbackend.rundir.folder import result_folder
-from xbackend.rundir.manifest import Occasion, Position, read_checkpoint
-from xbackend.rundir.results import result_number
+from xbackend.rundir.manifest import Position, SaveReason, read_checkpoint
+from xbackend.rundir.results import find_free_result_number
 from xbackend.runplan import RunPlan
 from xbackend.task import load_task
 from xbackend.training.intervals import Interval, is_due
@@ -112,24 +112,24 @@ class PostStepActions:
             # Time may be short, so only the checkpoint is written. The next start makes up for an export or samples.
             self.stopped_by = vote.stop_reason
             is_asked_for = self._is_checkpoint_asked_for(position, vote)
-            self._saver.save(position, occasion="interval" if is_asked_for else "stop")
+            self._saver.save(position, save_reason="interval" if is_asked_for else "stop")
             return False
 
-        occasion = self._checkpoint_occasion(position, vote)
+        save_reason = self._checkpoint_occasion(position, vote)
         due_export = None
         if self._job.export and _is_due(self._plan, self._job.export, position):
             due_export = self._job.export
 
         # The checkpoint comes first, so that a failure of the others costs no training.
         self._saver.wait(only_if_done=True)
-        if occasion:
+        if save_reason:
             in_background = self._job.checkpoint.background and not due_export and not is_last
             if in_background:
                 self._saver.reserve()
-            self._saver.save(position, blocking=not in_background, occasion=occasion)
+            self._saver.save(position, blocking=not in_background, save_reason=save_reason)
 
         if due_export:
-            self._export(due_export, position, has_checkpoint=occasion is not None)
+            self._export(due_export, position, has_checkpoint=save_reason is not None)
         if _is_due(self._plan, self._job.sample, position):
             self._render_samples(position.step)
         return True
@@ -156,7 +156,7 @@ class PostStepActions:
                 return True
         return False
 
-    def _checkpoint_occasion(self, position: Position, vote: _Vote) -> Occasion | None:
+    def _checkpoint_occasion(self, position: Position, vote: _Vote) -> SaveReason | None:
         """Return why a checkpoint is due, or None if none is."""
         if position.step == self._plan.steps:
             return "end"
@@ -180,7 +180,7 @@ class PostStepActions:
         """
         own_number = 0
         if self._backend.rank == 0:
-            own_number = result_number(self._plan.folder, root, step)
+            own_number = find_free_result_number(self._plan.folder, root, step)
         (number,) = self._backend.max_over_ranks(own_number)
         return result_folder(root, step, number)
 
@@ -211,7 +211,7 @@ class PostStepActions:
         target = self._result_folder(folder.exports, position.step)
 
         def write() -> None:
-            checkpoint = read_checkpoint(folder_for(root, position.step))
+            checkpoint = read_checkpoint(step_folder(root, position.step))
             options = ExportOptions(precision=settings.dtype, form=settings.format, ema=settings.ema)
             written = export(checkpoint, target, options)
             note(f"exported {written} to {target}")
@@ -234,12 +234,12 @@ def owed_results(plan: RunPlan) -> OwedResults:
 
     owes_export = False
     if job.export and _is_due(plan, job.export, plan.start):
-        export_folder = result_folder(folder.exports, step, result_number(folder, folder.exports, step))
+        export_folder = result_folder(folder.exports, step, find_free_result_number(folder, folder.exports, step))
         owes_export = not export_folder.exists()
 
     owes_samples = False
     if _is_due(plan, job.sample, plan.start):
-        samples_folder = result_folder(folder.samples, step, result_number(folder, folder.samples, step))
+        samples_folder = result_folder(folder.samples, step, find_free_result_number(folder, folder.samples, step))
         # A sample's file is named by the number of its prompt.
         owes_samples = len(list(samples_folder.glob("[0-9]*"))) < len(job.sample.prompts)
 

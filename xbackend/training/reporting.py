@@ -11,7 +11,7 @@ from xbackend.backend import Backend
 from xbackend.job.engine import degrees, degrees_in_words
 from xbackend.messages import note
 from xbackend.rundir.events import record_event
-from xbackend.rundir.metrics import Metrics, Recorder, json_lines
+from xbackend.rundir.metrics import Metrics, Recorder, open_metrics_file
 from xbackend.runplan import RunPlan
 from xbackend.training.progress import progress
 from xbackend.training.trackers import trackers
@@ -31,7 +31,7 @@ def reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
     _announce(plan, backend)
     _record_start(plan, backend)
     with contextlib.ExitStack() as stack:
-        recorders = [stack.enter_context(json_lines(plan.folder.metrics))]
+        recorders = [stack.enter_context(open_metrics_file(plan.folder.metrics))]
         recorders += stack.enter_context(trackers(job, plan.folder, plan.start.step + 1))
         recorders.append(stack.enter_context(progress(plan.steps, job.output.log_every_steps)))
 
@@ -70,7 +70,7 @@ def _record_start(plan: RunPlan, backend: Backend) -> None:
     job = plan.setup.job
     events = plan.folder.events
     for damage in plan.damaged:
-        record_event(events, "damage", plan.start.step, damage.finding)
+        record_event(events, "damage", plan.start.step, damage.description)
 
     layout = {
         "engine": job.parallel.engine,

@@ -16,8 +16,9 @@ from xbackend.job.schema import Job
 from xbackend.libraries.extras import require_extra
 from xbackend.messages import note
 from xbackend.rundir.folder import RunFolder
-from xbackend.rundir.metrics import Metrics, Recorder, tracker_points
+from xbackend.rundir.metrics import Metrics, Recorder
 from xbackend.training.tracker_files import open_tensorboard, open_visualdl
+from xbackend.training.tracker_points import to_tracker_points
 from xbackend.training.tracker_wandb import open_wandb
 from xbackend.training.wandb_relay import WANDB_CLOSING_SECONDS
 
@@ -136,7 +137,7 @@ class _TrackerThread:
             metrics = self._backlog.get()
             if metrics is None:
                 return
-            for point in tracker_points(metrics):
+            for point in to_tracker_points(metrics):
                 record(point)
 
     def _give_up(self, cause: str) -> None:

@@ -31,8 +31,9 @@ import psutil
 
 from xbackend.faults.stopping import STOP_SIGNALS
 from xbackend.messages import note
-from xbackend.rundir.metrics import Metrics, read_tracker_points
+from xbackend.rundir.metrics import Metrics
 from xbackend.rundir.redaction import known_secrets, redacted_text
+from xbackend.training.tracker_points import read_tracker_points
 
 if TYPE_CHECKING:
     import wandb

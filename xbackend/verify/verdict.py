@@ -156,12 +156,13 @@ class _Comparison:
 
         if self._rounding.total_gradient > _MAX_CONCLUSIVE_ROUNDING:
             return (
-                f"INCONCLUSIVE: nothing departs, but {self._number_format} alone moves the stock model's gradient by "
-                f"{self._rounding.total_gradient:.0%}, in which a fault could hide. Use --set train.precision=fp32."
+                f"INCONCLUSIVE: everything is within tolerance, but {self._number_format} alone changes the stock "
+                f"model's gradient by {self._rounding.total_gradient:.0%}, which could hide a fault. "
+                "Use --set train.precision=fp32."
             )
 
         if self._trace.failed_verification or self._reference.failed_verification:
-            return "FAIL: they agree, but a trace failed its own check when recorded."
+            return "FAIL: the traces agree, but one failed its own check when recorded."
         return None
 
     def _find_first_failing_value(self) -> str | None:
@@ -176,7 +177,7 @@ class _Comparison:
                 return f"the gradient norm of update {update.step}"
 
         if self._weight_change_error > tolerances.weight_change:
-            return "the weights' movement"
+            return "the weight change"
         return None
 
     def _locate_forward_mismatch(self) -> str | None:
@@ -191,7 +192,7 @@ class _Comparison:
             tolerance = max(self._tolerances.gradient, ROUNDING_FACTOR * rounding_error)
             error = relative_distance(activations, expected)
             if error > tolerance:
-                return f"the first layer that departs is {layer.name}, in the forward pass, by {error:.1e}."
+                return f"the first layer that differs is {layer.name}, in the forward pass, by {error:.1e}."
         return None
 
     def _locate_backward_mismatch(self) -> str | None:
@@ -200,7 +201,7 @@ class _Comparison:
             for error in self._failing_gradients:
                 if error.parameter in layer.gradient_sketches:
                     return (
-                        f"the first layer that departs is {layer.name}, in the backward pass: "
+                        f"the first layer that differs is {layer.name}, in the backward pass: "
                         f"the gradient of {error.parameter}."
                     )
         return None
@@ -219,7 +220,7 @@ class _Comparison:
             f"({tolerances.later_grad_norm:.2g} after update 1), relative;",
             f"  a parameter's gradient {tolerances.gradient:.2g} of its norm + "
             f"{tolerances.of_total_norm:.2g} of the whole gradient's;",
-            f"  the weights' movement {tolerances.weight_change:.2g} of itself",
+            f"  the weight change {tolerances.weight_change:.2g} of itself",
         ]
         if self._is_rounding_measured:
             lines.append(f"  Widened where the stock model's own rounding needs it, to {ROUNDING_FACTOR} x that.")
@@ -238,7 +239,7 @@ class _Comparison:
         total = len(self._gradient_errors)
         agreeing = total - len(self._failing_gradients)
         lines = [
-            f"The weights' movement over all updates is off by {self._weight_change_error:.1e}.",
+            f"The weight change over all updates is off by {self._weight_change_error:.1e}.",
             f"Gradients of update 1: {agreeing} of {total} agree. Furthest off:",
         ]
 

@@ -1,4 +1,4 @@
-"""Rendered scripts and plans go on with what a run began with, as `xb train` does."""
+"""Rendered scripts and plans keep the settings that a run began with, as `xb train` does."""
 
 import json
 import os
@@ -35,12 +35,12 @@ def test_a_script_of_an_imported_job_keeps_what_its_run_had_and_hands_it_on(xb, 
     _, expected = with_carried_settings(load_job("run.toml", ["output.dir=run"]))
 
     opened = job_in_script(xb, "run.toml", "--output", "run", "--launcher", launcher)
-    file, carried = with_carried_settings(opened)
+    file, inherited = with_carried_settings(opened)
     job = file.job
     assert job.data.subfolders is True
     assert job.prepare.vae_tiling is True
     assert job.diffusion.posterior == "sample"
-    assert carried.defaults == expected.defaults
+    assert inherited.defaults == expected.defaults
     is_batch_pinned = opened.job.train.global_batch_size is not None
     assert is_batch_pinned == (launcher == "torchrun-elastic")
     assert xb("import", "run.sh").status == 0
