@@ -8,7 +8,7 @@ _SIGNAL_STATUS_BASE = 128
 
 
 class InputError(Exception):
-    """A job, option or file is wrong. The message names the place, the cause and the fix. Exit status 2."""
+    """A job, option or file is wrong. The message names the location, the cause and the fix. Exit status 2."""
 
 
 class RunError(Exception):

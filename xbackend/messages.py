@@ -16,7 +16,7 @@ _PROGRESS_LINE_SECONDS = 10
 _collectors: list[list[str]] = []
 
 
-class ForgivingStream:
+class FailSafeStream:
     """A text stream that flushes each write, and ignores a write that fails.
 
     Ctrl-C also ends a `tee` that reads the run's output. The broken pipe must not keep the run from saving.
@@ -66,7 +66,7 @@ def note(text: str) -> None:
     if _collectors:
         _collectors[-1].append(text)
     elif _is_first_process_on_machine():
-        ForgivingStream(sys.stderr).write(f"xb: {text}\n")
+        FailSafeStream(sys.stderr).write(f"xb: {text}\n")
 
 
 @contextlib.contextmanager
@@ -82,7 +82,7 @@ def collected_notes() -> Iterator[list[str]]:
 
 def error(text: str) -> None:
     """Print an error, without its secrets, whichever rank this process is."""
-    ForgivingStream(sys.stderr).write(f"xb: error: {without_secrets(text)}\n")
+    FailSafeStream(sys.stderr).write(f"xb: error: {without_secrets(text)}\n")
 
 
 def without_secrets(text: str) -> str:

@@ -180,7 +180,7 @@ def test_a_rank_that_freezes_in_long_work_is_found(xb, place, action, every_step
 
 def test_a_poll_that_ends_after_the_work_makes_no_stall_of_a_slow_start(tmp_path):
     stalls = []
-    with watchdog.Watchdog(tmp_path, RankInfo(), timeout=0.2, abandon=stalls.append) as rank_watchdog:
+    with watchdog.Watchdog(tmp_path, RankInfo(), timeout_seconds=0.2, abort=stalls.append) as rank_watchdog:
         with rank_watchdog.long_work():
             pass
         rank_watchdog.is_awaited = True

@@ -21,6 +21,7 @@ from xbackend.faults.diagnosis import diagnose, diagnose_ended_job
 from xbackend.faults.heartbeat import Heartbeat, is_writable
 from xbackend.launch import monitor, supervisor
 from xbackend.training import loop
+from xbackend.training.batches import micro_batches
 
 #: No test measures time. A run that this timeout failed to end would run into the harness's own timeout.
 TIMEOUT = {"timeout_seconds": 6}
@@ -105,7 +106,7 @@ def data_that_never_comes():
             asleep()
         return read(*args, **kwargs)
 
-    wrap(loop, "micro_batches", read_or_hang)
+    wrap(loop, micro_batches.__name__, read_or_hang)
 
 
 def test_a_stall_in_reading_data_shows_the_readers_stack(xb):

@@ -22,11 +22,11 @@ def _inject_nan(what, steps):
     current_step = None
     forward_calls = 0
 
-    def update(original, trainer, end, *args):
+    def update(original, trainer, position, *args):
         nonlocal current_step, forward_calls
-        current_step = end.step
+        current_step = position.step
         forward_calls = 0
-        return original(trainer, end, *args)
+        return original(trainer, position, *args)
 
     def forward(original, stage, *args):
         nonlocal forward_calls

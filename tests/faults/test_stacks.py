@@ -59,7 +59,7 @@ def test_a_checkpoint_thread_is_shown_while_it_works_but_not_while_it_polls_for_
 
     def join_barrier(rank):
         backend = SimpleNamespace(rank=rank, world_size=2)
-        StoreBarrier("save", backend).hold(work, lambda results: None)
+        StoreBarrier("save", backend).run(work, lambda results: None)
 
     def is_shown():
         return "  Its thread checkpoint_test:" in snapshot_stacks().text.splitlines()

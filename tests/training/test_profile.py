@@ -13,7 +13,7 @@ from tests.harness import load_family, spawn, started
 from tests.jobs import GLOBAL_BATCH, LORA, SEQ_LEN, column, exhaustive, layout, write_job
 from xbackend.data.samples import Sample
 from xbackend.training.batches import micro_batches
-from xbackend.training.chrome_trace import exposed_collectives
+from xbackend.training.chrome_trace import measure_exposed_collectives
 
 MODEL = {
     "model_type": "llama",
@@ -107,4 +107,4 @@ def test_a_collective_counts_only_while_nothing_is_computed(category, collective
         trace_event(product, category, start=0, end=5),
         trace_event(product, category, start=8, end=9),
     ]
-    assert exposed_collectives(events) == {"compute": 4, "data": 0, "optimizer": 2}
+    assert measure_exposed_collectives(events) == {"compute": 4, "data": 0, "optimizer": 2}

@@ -3,7 +3,7 @@
 import io
 import sys
 
-from xbackend.training.progress import progress
+from xbackend.training.progress import open_progress_display
 
 METRICS = {
     "loss": 2.5,
@@ -25,7 +25,7 @@ def show_five_updates(monkeypatch, stream):
     """Report five updates, of which the last has overflowed and was evaluated. Return what `stream` was sent."""
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setenv("TERM", "xterm")
-    with progress(steps=5, log_every=3) as record:
+    with open_progress_display(steps=5, log_every=3) as record:
         for step in range(1, 5):
             record(METRICS | {"step": step})
         record(METRICS | {"step": 5, "grad_norm": None, "loss_scale": 1024.0, "eval_loss": 2.25})

@@ -28,7 +28,7 @@ from xbackend.rundir.metrics import open_metrics_file
 from xbackend.rundir.start import begin_run
 from xbackend.training import trackers as trackers_module
 from xbackend.training import wandb_relay
-from xbackend.training.trackers import trackers
+from xbackend.training.trackers import open_trackers
 
 KEY = "k" * 40
 SECRET = "hf_0123456789abcdef"
@@ -72,7 +72,7 @@ def log(name, steps, shift=0.0, fails=False):
     with (
         contextlib.suppress(RunError),
         open_metrics_file(folder.metrics) as write,
-        trackers(job, folder, steps[0]) as (record,),
+        open_trackers(job, folder, steps[0]) as (record,),
     ):
         for step in steps:
             metrics = {"step": step, "loss": step + shift, "grad_norm": 1.0}
@@ -282,7 +282,7 @@ def test_wandb_closes_the_run_of_a_killed_worker_and_leaves_no_process(server):
 @pytest.mark.parametrize("victim", ["wandb_relay", "wandb-core"])
 def test_a_wandb_process_that_dies_is_one_warning(victim, capfd):
     Path("run").mkdir()
-    with trackers(job_with("wandb"), RunFolder(Path("run")), 1) as (record,):
+    with open_trackers(job_with("wandb"), RunFolder(Path("run")), 1) as (record,):
         wait_until(lambda: list(Path("run/wandb").glob("offline-run-*/*.wandb")))
         (target,) = [process for process in wandb_processes() if victim in " ".join(process.info["cmdline"][:4])]
         target.kill()
@@ -312,7 +312,7 @@ def test_a_disk_that_fills_is_one_warning(name, capfd, monkeypatch):
 
     monkeypatch.setattr(Path, "open", open_and_remember)
     Path("run").mkdir()
-    with trackers(job_with(name), RunFolder(Path("run")), 1) as (record,), open("/dev/full", "wb") as full:
+    with open_trackers(job_with(name), RunFolder(Path("run")), 1) as (record,), open("/dev/full", "wb") as full:
         for step in range(1, 200):
             if step == 100:
                 log_file = next(file for file in opened_files if name in Path(file.name).parts)
@@ -340,7 +340,7 @@ def test_a_tracker_that_hangs_holds_up_nothing_and_hoards_nothing(updates, cause
     )
     monkeypatch.setattr(trackers_module, "_MAX_BACKLOG", 100)
     monkeypatch.setattr(trackers_module, "_CLOSING_SECONDS", 0.05)
-    with trackers(job_with("tensorboard"), RunFolder(Path("run")), 1) as (record,):
+    with open_trackers(job_with("tensorboard"), RunFolder(Path("run")), 1) as (record,):
         for step in range(updates):
             record({"step": step})
         assert record.__self__._backlog.qsize() <= 100

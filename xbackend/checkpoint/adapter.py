@@ -1,8 +1,7 @@
 """Writes a trained LoRA adapter in the format of PEFT, diffusers or ComfyUI, for `xb export`.
 
-`form` is the value of `--format`, and `FORMS[form]` has that format's file name and key prefix. The base is the frozen
-model that the adapter was trained on. The scale is the factor on the adapter's output, usually alpha / rank. Folding it
-means multiplying it into the two matrices, for readers that would not apply it.
+The base is the frozen model that the adapter was trained on. The scale is the factor on the adapter's output, usually
+alpha / rank. For readers that would not apply the scale, it is folded (multiplied) into the two LoRA matrices.
 """
 
 import json
@@ -31,7 +30,7 @@ from xbackend.task import load_task
 
 
 @dataclass(frozen=True)
-class OwnBase:
+class ModifiedBase:
     """A base model that is exported with its adapter, because `model.config` made it differ from `model.source`."""
 
     folder: Path
@@ -39,32 +38,34 @@ class OwnBase:
     overrides: Config
 
 
-def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: OwnBase | None = None) -> None:
-    """Write the model's adapter into `folder`, in the format that `--format` calls `form`.
+def write_adapter(
+    model: TrainedModel, adapter_format: str, folder: Path, modified_base: ModifiedBase | None = None
+) -> None:
+    """Write the model's adapter into `folder`, in `adapter_format`, which is a value of `--format`.
 
     The safetensors header records the base, any folded scale and any renamed layers, so that xbackend can read the file
-    back. The "peft" format also gets a config file. `own_base` is None if the base is the unchanged source.
+    back. The "peft" format also gets a config file. `modified_base` is None if the base is the unchanged source.
     """
     family = model.family
     assert isinstance(family, LoraFamily)
     settings = family.settings
     header = _describe_adapter(model, family)
-    header |= _describe_base(model, own_base)
+    header |= _describe_base(model, modified_base)
 
     task = load_task(model.resolved)
-    exported_names = {layer: task.adapter_layer_name(form, layer) for layer in family.targets}
+    exported_names = {layer: task.adapter_layer_name(adapter_format, layer) for layer in family.targets}
 
     # PEFT reads the scale from its config. ComfyUI reads no header, and diffusers reads `.alpha` tensors for few
     # models, so for those two the scale is multiplied into the matrices.
     factors = dict.fromkeys(LORA_MATRIX_SUFFIXES, 1.0)
-    if form == "peft":
+    if adapter_format == "peft":
         _write_peft_config(family, header.get("base_model"), folder)
     elif settings.scale != 1:
         factors = _split_scale(settings.scale)
         folded = {"lora_alpha": settings.alpha, "use_rslora": settings.rslora, **factors}
         header[FOLDED_SCALE] = json.dumps(folded)
-    if form == "diffusers":
-        header[DIFFUSERS_CONFIG] = json.dumps(_diffusers_config(family, prefix=FORMS[form].prefix))
+    if adapter_format == "diffusers":
+        header[DIFFUSERS_CONFIG] = json.dumps(_build_diffusers_config(family, prefix=FORMS[adapter_format].prefix))
 
     # Where the format renames a layer, and does not only prefix it, the header tells how to read the file back.
     upstream_names = {name: layer for layer, name in exported_names.items() if not name.endswith(f".{layer}")}
@@ -75,7 +76,7 @@ def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: OwnBas
     for layer, name in exported_names.items():
         for suffix, factor in factors.items():
             tensors[name + suffix] = model.read_scaled(layer + suffix, factor)
-    save_file(tensors, folder / FORMS[form].file, header)
+    save_file(tensors, folder / FORMS[adapter_format].file, header)
 
 
 def _describe_adapter(model: TrainedModel, family: LoraFamily) -> dict[str, str]:
@@ -91,13 +92,13 @@ def _describe_adapter(model: TrainedModel, family: LoraFamily) -> dict[str, str]
     }
 
 
-def _describe_base(model: TrainedModel, own_base: OwnBase | None) -> dict[str, str]:
+def _describe_base(model: TrainedModel, modified_base: ModifiedBase | None) -> dict[str, str]:
     """Return the header entries that locate the base. A random base has no fingerprint, and gets a message instead."""
     if model.record.fingerprint is None:
-        note("the adapter's frozen weights are random, so no file has them: --merge writes a model that stands alone")
+        note("the adapter's frozen weights are random, so no file has them. Use --merge to export a complete model")
         return {}
-    if own_base:
-        return {"base_model": str(own_base.folder), BASE_OVERRIDES: json.dumps(own_base.overrides)}
+    if modified_base:
+        return {"base_model": str(modified_base.folder), BASE_OVERRIDES: json.dumps(modified_base.overrides)}
     return {"base_model": str(model.resolved.location)}
 
 
@@ -112,7 +113,7 @@ def _split_scale(scale: float) -> dict[str, float]:
     return {down_suffix: power_of_two, up_suffix: scale / power_of_two}
 
 
-def _diffusers_config(family: LoraFamily, *, prefix: str) -> Config:
+def _build_diffusers_config(family: LoraFamily, *, prefix: str) -> Config:
     """Return the LoRA's config as diffusers reads it from a header. Its scale is 1, since the matrices hold that."""
     rank = family.settings.rank
     targets = sorted(family.peft_config().target_modules or ())

@@ -10,7 +10,7 @@ from typing import Protocol, cast
 
 from torch import Tensor
 
-from xbackend.checkpoint.state import StageState, optimizer_file, optimizer_states
+from xbackend.checkpoint.state import StageState, load_optimizer_states, optimizer_file
 from xbackend.engines.optimizers.groups import parameter_groups
 from xbackend.engines.optimizers.library import optimizer_arguments, optimizer_class
 from xbackend.job.optimizer import AVERAGING
@@ -34,16 +34,16 @@ def needs_averaging(checkpoint: Checkpoint) -> bool:
     return is_schedule_free and optimizer_file(0) in manifest.files
 
 
-class StoredAverage:
+class ScheduleFreeAverager:
     """Turns a checkpoint's training weights into their averages, one tensor at a time."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._settings = Optimizer.model_validate(checkpoint.manifest.job["optimizer"])
-        self._stages = optimizer_states(checkpoint)
+        self._stages = load_optimizer_states(checkpoint)
 
     def apply(self, name: str, weight: Tensor) -> None:
         """Replace the fp32 training weight `name` by its average in place, through the optimizer's own `eval`."""
-        stage = self._stage_with(name)
+        stage = self._find_stage_state(name)
         if stage is None:
             return  # The tensor is a buffer, or every update so far was skipped.
 
@@ -60,7 +60,7 @@ class StoredAverage:
         optimizer.param_groups[0].update(stage["shared"][group_name])
         cast(_ScheduleFree, optimizer).eval()
 
-    def _stage_with(self, name: str) -> StageState | None:
+    def _find_stage_state(self, name: str) -> StageState | None:
         """Return the state of the first pipeline stage that has any for the parameter `name`."""
         for stage in self._stages:
             if stage["weights"].get(name):

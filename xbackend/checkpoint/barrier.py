@@ -3,7 +3,7 @@
 The checkpoint writer uses one barrier for each save. The store is torch.distributed's key-value store. The protocol is:
 
 1. Every rank does its work, and puts the result or the error into the store.
-2. Rank 0 collects all results, runs `conclude` on them, and publishes the outcome.
+2. Rank 0 collects all results, runs `finalize` on them, and publishes the outcome.
 3. Every rank reads the outcome.
 
 In a blocking save, steps 1 and 2 run under `LongWork`, which keeps the ranks in contact through short collectives so
@@ -31,8 +31,8 @@ Result = TypeVar("Result")
 _MIN_POLL_SECONDS = 0.002
 _MAX_POLL_SECONDS = 0.2
 _POLL_SHARE_OF_WAIT = 1 / 20
-#: After `hurry`, a wait may last this much longer than this rank's own work took.
-_HURRIED_SECONDS = 30.0
+#: After `enable_timeout`, a wait may last this much longer than this rank's own work took.
+_TIMEOUT_MARGIN_SECONDS = 30.0
 #: The key under which rank 0 publishes the outcome. Keys are worded to fit into the message of a timeout.
 _OUTCOME_KEY = "the outcome"
 
@@ -50,7 +50,7 @@ class StoreBarrier:
 
     The store cannot distinguish a dead rank from a slow one, so only a failing collective reveals a dead rank. In a
     blocking save, the barrier is given `long_work`, whose polls are such collectives. In a background save `long_work`
-    is None: a collective of the training thread fails instead, and that thread then calls `hurry`.
+    is None: a collective of the training thread fails instead, and that thread then calls `enable_timeout`.
     """
 
     def __init__(self, name: str, backend: Backend, long_work: LongWork | None = None) -> None:
@@ -59,43 +59,43 @@ class StoreBarrier:
         self._backend = backend
         self._long_work = long_work
         self._store = default_store()
-        self._is_hurried = False
+        self._has_timeout = False
         self._own_work_seconds = 0.0
         self._has_lost_store = False
 
-    def hurry(self) -> None:
+    def enable_timeout(self) -> None:
         """Put a time limit on waiting for other ranks, since the run has failed and one of them may be dead."""
-        self._is_hurried = True
+        self._has_timeout = True
 
-    def hold(self, work: Callable[[], Result], conclude: Callable[[list[Result]], None]) -> str | None:
-        """Run `work` on every rank and, if none fails, `conclude` on rank 0 with the results in the order of ranks.
+    def run(self, work: Callable[[], Result], finalize: Callable[[list[Result]], None]) -> str | None:
+        """Run `work` on every rank and, if none fails, `finalize` on rank 0 with the results in the order of ranks.
 
         Return the message of the first failure on every rank, or None if there was none.
         """
         is_first_rank = self._backend.rank == 0
         own_result = self._run_phase(lambda: self._work_and_send(work))
 
-        # Only rank 0 sets this, so that `conclude` runs at most once, even if the store is lost right after it.
-        concluded: _Outcome | None = None
+        # Only rank 0 sets this, so that `finalize` runs at most once, even if the store is lost right after it.
+        finalized_outcome: _Outcome | None = None
 
-        def conclude_and_publish() -> None:
-            nonlocal concluded
+        def finalize_and_publish() -> None:
+            nonlocal finalized_outcome
             if is_first_rank:
-                with self._store_may_be_lost():
-                    concluded = _conclude_from(self._receive_results, conclude)
-                    self._send(_OUTCOME_KEY, concluded)
+                with self._tolerate_store_failure():
+                    finalized_outcome = _collect_and_finalize(self._receive_results, finalize)
+                    self._send(_OUTCOME_KEY, finalized_outcome)
 
-        self._run_phase(conclude_and_publish)
+        self._run_phase(finalize_and_publish)
 
         failure = None
-        with self._store_may_be_lost():
+        with self._tolerate_store_failure():
             try:
                 failure = cast(_Outcome, self._receive(_OUTCOME_KEY)).failure
             except TimeoutError as error:
                 return str(error)
 
-        if self._must_fall_back():
-            return self._conclude_by_collectives(own_result, conclude, concluded)
+        if self._has_any_rank_lost_store():
+            return self._finalize_by_collectives(own_result, finalize, finalized_outcome)
         return failure
 
     def _run_phase(self, phase: Callable[[], Result]) -> Result:
@@ -113,7 +113,7 @@ class StoreBarrier:
         except Exception as error:  # torch reports a full disk as a RuntimeError.
             result = OSError(f"rank {self._backend.rank}: {error}")
 
-        with self._store_may_be_lost():
+        with self._tolerate_store_failure():
             self._send(_result_key(self._backend.rank), result)
         self._own_work_seconds = time.monotonic() - started
         return result
@@ -127,10 +127,10 @@ class StoreBarrier:
         return results
 
     @contextlib.contextmanager
-    def _store_may_be_lost(self) -> Iterator[None]:
-        """In a blocking save, note an error of the store and go on, since collectives can take its place.
+    def _tolerate_store_failure(self) -> Iterator[None]:
+        """In a blocking save, record an error of the store and continue, since collectives can take its place.
 
-        torchrun hosts the store, and dies of some of the signals that ask a run to save and stop.
+        torchrun hosts the store, and is killed by some of the signals that ask a run to save and stop.
         """
         try:
             yield
@@ -139,29 +139,29 @@ class StoreBarrier:
                 raise
             self._has_lost_store = True
 
-    def _must_fall_back(self) -> bool:
+    def _has_any_rank_lost_store(self) -> bool:
         """Return whether this is a blocking save in which any rank has lost the store."""
         if self._long_work is None:
             return False
         (any_has_lost_store,) = self._backend.max_over_ranks(self._has_lost_store)
         return bool(any_has_lost_store)
 
-    def _conclude_by_collectives(
-        self, own_result: object, conclude: Callable[[list[Result]], None], concluded: _Outcome | None
+    def _finalize_by_collectives(
+        self, own_result: object, finalize: Callable[[list[Result]], None], finalized_outcome: _Outcome | None
     ) -> str | None:
-        """Finish `hold` through collectives after the store was lost, and return the failure message or None.
+        """Finish `run` through collectives after the store was lost, and return the failure message or None.
 
-        `concluded` is the outcome if rank 0 had already run `conclude`, which is then not run again. It is None
+        `finalized_outcome` is set if rank 0 had already run `finalize`, which is then not run again. It is None
         otherwise, and on all other ranks.
         """
         results = _all_gather_objects(self._backend, own_result)
 
-        def conclude_once() -> _Outcome | None:
-            if self._backend.rank == 0 and concluded is None:
-                return _conclude_from(lambda: results, conclude)
-            return concluded
+        def finalize_once() -> _Outcome | None:
+            if self._backend.rank == 0 and finalized_outcome is None:
+                return _collect_and_finalize(lambda: results, finalize)
+            return finalized_outcome
 
-        own_outcome = self._run_phase(conclude_once)
+        own_outcome = self._run_phase(finalize_once)
         first_ranks_outcome = _all_gather_objects(self._backend, own_outcome)[0]
         return cast(_Outcome, first_ranks_outcome).failure
 
@@ -169,16 +169,16 @@ class StoreBarrier:
         self._store.set(self._full_key(key), _serialize(value))  # type: ignore[arg-type]  # It takes bytes too.
 
     def _receive(self, key: str) -> object:
-        """Wait for a key, and return its value. After `hurry`, a long wait raises TimeoutError.
+        """Wait for a key, and return its value. After `enable_timeout`, a long wait raises TimeoutError.
 
-        The watchdog knows this method by its name, and does not count its polling as progress.
+        `faults/stacks.py` recognizes this method by its name, and does not count its polling as progress.
         """
         started = time.monotonic()
         # The store's own `wait` would lock it against the thread that trains.
         while not self._store.check([self._full_key(key)]):
             waited = time.monotonic() - started
-            if self._is_hurried and waited > _HURRIED_SECONDS + self._own_work_seconds:
-                raise TimeoutError(f"{key} did not come")
+            if self._has_timeout and waited > _TIMEOUT_MARGIN_SECONDS + self._own_work_seconds:
+                raise TimeoutError(f"gave up waiting for {key}")
             pause = _MIN_POLL_SECONDS + waited * _POLL_SHARE_OF_WAIT
             time.sleep(min(pause, _MAX_POLL_SECONDS))
         return _deserialize(self._store.get(self._full_key(key)))
@@ -191,17 +191,19 @@ def _result_key(rank: int) -> str:
     return f"rank {rank}"
 
 
-def _conclude_from(collect_results: Callable[[], list[object]], conclude: Callable[[list[Result]], None]) -> _Outcome:
-    """Collect the ranks' results, and call `conclude` on them unless one is an error.
+def _collect_and_finalize(
+    collect_results: Callable[[], list[object]], finalize: Callable[[list[Result]], None]
+) -> _Outcome:
+    """Collect the ranks' results, and call `finalize` on them unless one is an error.
 
-    A rank's error, a timeout, and an OSError or ValueError from `conclude` are returned as a failed outcome.
+    A rank's error, a timeout, and an OSError or ValueError from `finalize` are returned as a failed outcome.
     """
     try:
         results = collect_results()
         for result in results:
             if isinstance(result, OSError):
                 raise result
-        conclude(cast(list[Result], results))
+        finalize(cast(list[Result], results))
     except (OSError, ValueError) as error:
         return _Outcome(failure=str(error))
     return _Outcome(failure=None)

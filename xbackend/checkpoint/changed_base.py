@@ -12,7 +12,7 @@ from xbackend.job.model_formats import format_of
 from xbackend.spec.family import Config
 
 
-def changes_the_base(model: ResolvedModel, overrides: Config) -> bool:
+def overrides_change_base(model: ResolvedModel, overrides: Config) -> bool:
     """Return whether the adapter would compute something else on the unmodified source than it did in training.
 
     If the source's config is available, the base identities with and without `overrides` are compared. Otherwise the

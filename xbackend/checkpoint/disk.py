@@ -21,7 +21,7 @@ class CheckpointDisk:
         self._root = plan.folder.checkpoints
         self._has_warned = False
 
-    def admits_timed_checkpoint(self, checkpoint_bytes: float) -> bool:
+    def has_room_for_timer_save(self, checkpoint_bytes: float) -> bool:
         """Return whether a checkpoint would fit and leave room for one more. Warns the first time that it would not.
 
         That takes twice `checkpoint_bytes` of free space, or once if this save lets the newest checkpoint be deleted.

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from xbackend.checkpoint.adapter import OwnBase, write_adapter
-from xbackend.checkpoint.changed_base import changes_the_base
+from xbackend.checkpoint.adapter import ModifiedBase, write_adapter
+from xbackend.checkpoint.changed_base import overrides_change_base
 from xbackend.checkpoint.model_export import ModelExport
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.errors import InputError, RunError
@@ -22,7 +22,7 @@ from xbackend.rundir.manifest import Checkpoint
 from xbackend.task import Task, load_task
 
 #: The folder inside an adapter's for a base that differs from the run's source.
-_OWN_BASE = "base"
+_BASE_FOLDER = "base"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
 
     - A full training, or a LoRA run with `merge`: the model with the rest of its pipeline, or alone with `bare`.
     - Any other LoRA run: the adapter.
-    - Except that `model.config` may have made the base differ from the source. The merged model is then written alone.
+    - A LoRA run whose `model.config` makes the base differ from the source: the merged model alone.
       With an explicit `form`, the adapter is written instead, with the changed base in `base/`.
 
     The files are written to a temporary folder, and are moved into `target` only if all of them succeed.
@@ -71,26 +71,23 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
     # An adapter holds no config. So if the job's `model.config` changed the base, the adapter alone would be wrong.
     as_adapter = is_lora and not options.merge
     overrides = checkpoint.manifest.job["model"]["config"] or {}
-    has_own_base = as_adapter and changes_the_base(model.resolved, overrides)
-    if has_own_base:
+    is_base_modified = as_adapter and overrides_change_base(model.resolved, overrides)
+    if is_base_modified:
         as_adapter = options.form is not None
-        _say_why_the_base_is_exported(target, task, as_adapter=as_adapter)
+        _explain_modified_base(target, task, as_adapter=as_adapter)
 
     formats = task.export_formats(as_adapter=as_adapter)
-    if options.form and options.form not in formats:
-        subject = "adapter" if as_adapter else "model"
-        fix = f"Use {' or '.join(formats)}" if formats else "Leave it out"
-        raise InputError(f"--format {options.form} is no form of this {subject}. {fix}.")
+    _require_known_format(options.form, formats, subject="adapter" if as_adapter else "model")
 
     model_export = ModelExport(checkpoint=checkpoint, model=model, shard_bytes=options.shard_bytes)
     with _staging_folder(target) as folder:
-        if as_adapter and has_own_base:
-            own_base = OwnBase(folder=target.resolve() / _OWN_BASE, overrides=overrides)
-            write_adapter(model, options.form or formats[0], folder, own_base)
-            task.write_model(replace(model_export, merged=False), folder / _OWN_BASE)
+        if as_adapter and is_base_modified:
+            modified_base = ModifiedBase(folder=target.resolve() / _BASE_FOLDER, overrides=overrides)
+            write_adapter(model, options.form or formats[0], folder, modified_base)
+            task.write_model(replace(model_export, merged=False), folder / _BASE_FOLDER)
         elif as_adapter:
             write_adapter(model, options.form or formats[0], folder)
-        elif options.bare or has_own_base:
+        elif options.bare or is_base_modified:
             task.write_model(model_export, folder)
         else:
             task.write_pipeline(model_export, folder)
@@ -99,13 +96,20 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
     return _describe_export(as_adapter=as_adapter, is_lora=is_lora, is_averaged=options.ema)
 
 
-def _say_why_the_base_is_exported(target: Path, task: Task, *, as_adapter: bool) -> None:
-    cause = "the run's model.config makes its base another model than its source, and an adapter holds no config"
+def _require_known_format(requested: str | None, formats: list[str], *, subject: str) -> None:
+    """Raise InputError if `--format` was given and is not one of `formats`."""
+    if requested and requested not in formats:
+        fix = f"Use {' or '.join(formats)}" if formats else "Leave it out"
+        raise InputError(f"--format {requested} is not available for this {subject}. {fix}.")
+
+
+def _explain_modified_base(target: Path, task: Task, *, as_adapter: bool) -> None:
+    cause = "the run's model.config makes its base differ from its source, and an adapter holds no config"
     if as_adapter:
-        note(f"{cause}: writing that base to {target / _OWN_BASE}. Load the adapter on no other")
+        note(f"{cause}: writing that base to {target / _BASE_FOLDER}. Load the adapter only onto that base")
     else:
         usual_format = task.export_formats(as_adapter=True)[0]
-        note(f"{cause}: writing the merged weights. --format {usual_format} writes the adapter and that base apart")
+        note(f"{cause}: writing the merged weights. --format {usual_format} writes the adapter and its base separately")
 
 
 @contextlib.contextmanager

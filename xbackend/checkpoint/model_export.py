@@ -37,7 +37,7 @@ class ModelExport:
             max_shard_size=self.shard_bytes,
         )
         for file_name, names in split.filename_to_tensors.items():
-            tensors = {name: self.model.read(name, self.merged) for name in names}
+            tensors = {name: self.model.read(name, merged=self.merged) for name in names}
             save_file(tensors, folder / file_name, metadata={"format": "pt"})
             del tensors
 

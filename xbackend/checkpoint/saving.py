@@ -63,7 +63,7 @@ class Saver:
             return
         self._has_tried_to_reserve = True
 
-        views = [part.view for part in self._writer.parts(weights_only=False)]
+        views = [part.view for part in self._writer.list_parts(weights_only=False)]
         ranks_per_node = self._job.world_size // self._job.cluster.nodes
         (bytes_per_rank,) = self._backend.max_over_ranks(host_bytes(views))
         bytes_per_node = bytes_per_rank * ranks_per_node
@@ -75,7 +75,7 @@ class Saver:
             size = f"{bytes_per_node / _GIB:.1f} GiB"
             note(f"saving will block: a copy of {size} would take over half of a node's free memory")
 
-    def is_time(self) -> bool:
+    def has_timer_expired(self) -> bool:
         """Return whether the checkpoint timer has expired on this rank. Clocks differ, so the ranks must still vote."""
         minutes = self._job.checkpoint.every_minutes
         if minutes is None:
@@ -83,29 +83,29 @@ class Saver:
         elapsed_seconds = time.monotonic() - self._timer_started
         return minutes > 0 and elapsed_seconds >= 60 * minutes
 
-    def passes_over_timer(self) -> bool:
-        """Return whether to skip the default timer's checkpoint, and restart the timer if so.
+    def postpone_timer_if_disk_is_full(self) -> bool:
+        """Restart the default timer if its checkpoint would leave no disk space for one that the job asks for.
 
-        That checkpoint is skipped if it would leave the disk no room for one that the job asks for.
+        Returns True if the timer was restarted, in which case the caller must not save.
         """
         self._wait_on_all_ranks()
         checkpoint_bytes = self._writer.estimate_bytes()
 
-        lacks_room = False
+        is_disk_full = False
         if self._backend.rank == 0:
-            lacks_room = not self._disk.admits_timed_checkpoint(checkpoint_bytes)
-        if not self._on_any_rank(lacks_room):
+            is_disk_full = not self._disk.has_room_for_timer_save(checkpoint_bytes)
+        if not self._on_any_rank(is_disk_full):
             return False
 
         self._timer_started = time.monotonic()
         return True
 
-    def save(self, position: Position, blocking: bool = True, save_reason: SaveReason = "interval") -> None:
+    def save(self, position: Position, blocking: bool = True, *, save_reason: SaveReason = "interval") -> None:
         """Save a checkpoint, then delete those that it makes surplus, and restart the timer.
 
         Without `blocking`, this returns as soon as the state is copied, provided that `reserve` got the memory.
 
-        `save_reason` is recorded in the checkpoint, and says why it was written, which decides how long it is kept.
+        `save_reason` is recorded in the checkpoint, and decides how long it is kept.
         """
         self._wait_on_all_ranks()
         started = time.monotonic()
@@ -143,22 +143,22 @@ class Saver:
             finish_writing = self._writer.begin(root, position, save_reason="interval", weights_only=True)
             finish_writing()
 
-    def wait(self, only_if_done: bool = False) -> None:
-        """Wait for this rank's background save, and raise its error if it failed. No collective is used.
-
-        With `only_if_done`, a save that is still under way is left alone.
-        """
+    def wait(self) -> None:
+        """Wait for this rank's background save, and raise its error if it failed. No collective is used."""
         save = self._background_save
         if save is None:
-            return
-        if only_if_done and not save.done():
             return
         self._background_save = None
         save.result()
 
-    def salvage(self) -> None:
+    def check_background_save(self) -> None:
+        """Raise the error of a background save that has failed, without waiting for one that is still running."""
+        if self._background_save is not None and self._background_save.done():
+            self.wait()
+
+    def finish_after_failure(self) -> None:
         """After the run has failed, give the background save a limited time to complete its checkpoint."""
-        self._writer.hurry()
+        self._writer.enable_timeout()
         is_saving = self._background_save is not None and not self._background_save.done()
         if is_saving and self._backend.rank == 0:
             note("the run has stopped, but is finishing a checkpoint")

@@ -83,7 +83,7 @@ def fetch_folder(location: str, patterns: Sequence[str]) -> Path | None:
         cached = cached_file(location, TOKENIZER_CONFIG) or cached_file(location, CONFIG)
         if cached is None:
             return None
-        note(f"the hub did not give {location}, so exports carry only those of its files that are on this machine")
+        note(f"cannot download {location}, so exports include only those of its files that are on this machine")
         return cached.parent
 
     if not folder.is_dir():

@@ -22,7 +22,7 @@ from xbackend.rundir.manifest import Checkpoint, Damaged
 StageState = dict[str, Any]
 
 
-def stored_pieces(engine: Engine, job: Job, *, with_moments: bool, with_ema: bool) -> Iterator[Piece]:
+def select_pieces_to_save(engine: Engine, job: Job, *, with_moments: bool, with_ema: bool) -> Iterator[Piece]:
     """Return this rank's pieces of the weights, and optionally of their moving average and of Adam's moments.
 
     The weights that LoRA has frozen are left out, since the run's source has them.
@@ -48,7 +48,7 @@ def optimizer_files(stages: int) -> list[str]:
     return [optimizer_file(stage) for stage in range(stages)]
 
 
-def optimizer_states(checkpoint: Checkpoint) -> list[StageState]:
+def load_optimizer_states(checkpoint: Checkpoint) -> list[StageState]:
     """Return an unsharded optimizer's stored state for each pipeline stage. Tensors stay on disk until used."""
     try:
         return [load_state(checkpoint.folder / name, mmap=True) for name in optimizer_files(checkpoint.stages)]
@@ -63,7 +63,7 @@ def restore(checkpoint: Checkpoint, engine: Engine, job: Job) -> None:
     stored = StoredTensors(checkpoint.folder)
 
     with_moments = not isinstance(optimizer, UnshardedOptimizer)
-    stored.fill(stored_pieces(engine, job, with_moments=with_moments, with_ema=False))
+    stored.fill(select_pieces_to_save(engine, job, with_moments=with_moments, with_ema=False))
 
     # The moving average starts from the restored weights, in case the job has only now asked for one.
     engine.start_average()
@@ -72,7 +72,7 @@ def restore(checkpoint: Checkpoint, engine: Engine, job: Job) -> None:
 
     engine.set_optimizer_steps(manifest.optimizer_steps)
     if isinstance(optimizer, UnshardedOptimizer):
-        optimizer.import_state(_own_stage_first(optimizer_states(checkpoint), engine.layout.coordinates.pp))
+        optimizer.import_state(_move_own_stage_first(load_optimizer_states(checkpoint), engine.layout.coordinates.pp))
 
     # If the job has changed train.loss_scale since, its new value applies, as that of any other setting does.
     stored_scale = manifest.loss_scale
@@ -80,7 +80,7 @@ def restore(checkpoint: Checkpoint, engine: Engine, job: Job) -> None:
         engine.loss_scale = LossScale(stored_scale.value, stored_scale.quiet_steps)
 
 
-def _own_stage_first(states: list[StageState], own_stage: int) -> list[StageState]:
+def _move_own_stage_first(states: list[StageState], own_stage: int) -> list[StageState]:
     """Move this rank's stage to the front, or the last stage if the checkpoint has too few.
 
     `import_state` prefers the first stage's values for the optimizer state that belongs to no single weight.

@@ -64,7 +64,7 @@ def rank_file(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
-def stored_parts(pieces: Iterable[Piece]) -> list[Piece]:
+def split_into_parts(pieces: Iterable[Piece]) -> list[Piece]:
     """Cut pieces into the parts in which they are stored. A replica is left out, since its owner stores it."""
     parts: list[Piece] = []
     for piece in pieces:
@@ -92,7 +92,7 @@ def write_pieces(pieces: Iterable[Piece], folder: Path, rank: int) -> WrittenPie
 def write_metadata(written_by_rank: Sequence[WrittenPieces], folder: Path) -> None:
     """Write the index of what all ranks have written. Raises ValueError if that does not add up to full tensors."""
     _, metadata = create_default_global_save_plan([written.plan for written in written_by_rank])
-    incomplete = _first_incomplete_tensor(metadata)
+    incomplete = _find_incomplete_tensor(metadata)
     if incomplete:
         raise ValueError(f"the ranks' pieces do not cover {incomplete} exactly once")
     FileSystemWriter(folder).finish(metadata, [written.results for written in written_by_rank])
@@ -107,13 +107,13 @@ def _stored_key(piece: Piece) -> str:
     return f"optimizer.{piece.kind}.{piece.name}"
 
 
-def _chunk_of(piece: Piece) -> ChunkStorageMetadata:
+def _to_chunk_metadata(piece: Piece) -> ChunkStorageMetadata:
     """Return torch's record of where the piece lies in its tensor."""
     return ChunkStorageMetadata(offsets=torch.Size(piece.offset), sizes=piece.view.shape)
 
 
-def _first_incomplete_tensor(metadata: Metadata) -> str | None:
-    """Return the key of an entry that is no tensor, or whose chunks do not add up to its size.
+def _find_incomplete_tensor(metadata: Metadata) -> str | None:
+    """Return the key of an entry that is not a tensor, or whose chunks do not add up to its size.
 
     torch would load a tensor with holes, and leave whatever was in memory there.
     """
@@ -130,7 +130,7 @@ class _SavePlanner(SavePlanner):
     """Hands torch's writer the parts of one rank's pieces, each through the same buffer on the host."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
-        self._parts = {MetadataIndex(_stored_key(part), part.offset): part for part in stored_parts(pieces)}
+        self._parts = {MetadataIndex(_stored_key(part), part.offset): part for part in split_into_parts(pieces)}
         part_bytes = [part.view.nbytes for part in self._parts.values()]
         self._buffer = bytearray(max(part_bytes, default=0))
 
@@ -141,7 +141,9 @@ class _SavePlanner(SavePlanner):
         items = []
         for index, part in self._parts.items():
             data = TensorWriteData(
-                chunk=_chunk_of(part), properties=TensorProperties(part.view.dtype), size=torch.Size(part.full_shape)
+                chunk=_to_chunk_metadata(part),
+                properties=TensorProperties(part.view.dtype),
+                size=torch.Size(part.full_shape),
             )
             items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
@@ -212,8 +214,8 @@ class StoredTensors(FileSystemReader):
         try:
             content = (folder / METADATA).read_bytes()
             self._metadata: Metadata = _MetadataUnpickler(io.BytesIO(content)).load()
-            incomplete = _first_incomplete_tensor(self._metadata)
-            truncated = _truncated_files(self._metadata, folder)
+            incomplete = _find_incomplete_tensor(self._metadata)
+            truncated = _find_truncated_files(self._metadata, folder)
         except Exception as error:  # Unpickling damaged bytes can raise any exception.
             raise Damaged(folder, f"{METADATA} cannot be read: {error}") from None
 
@@ -240,7 +242,7 @@ class StoredTensors(FileSystemReader):
             raise Damaged(self._folder, f"a tensor cannot be read ({first_sentence})") from None
 
 
-def _truncated_files(metadata: Metadata, folder: Path) -> list[str]:
+def _find_truncated_files(metadata: Metadata, folder: Path) -> list[str]:
     """Return the sorted names of the files that end before the last part that the index places in them."""
     needed_bytes: dict[str, int] = {}
     for location in metadata.storage_data.values():
@@ -262,7 +264,7 @@ class _LoadPlanner(LoadPlanner):
             if not isinstance(stored, TensorStorageMetadata) or tuple(stored.size) != piece.full_shape:
                 raise InputError(f"{folder} holds another model: it has no {key} of the shape {piece.full_shape}.")
             self._views[MetadataIndex(key, piece.offset)] = piece.view
-            self._items += create_read_items_for_chunk_list(key, stored, [_chunk_of(piece)])
+            self._items += create_read_items_for_chunk_list(key, stored, [_to_chunk_metadata(piece)])
 
     def set_up_planner(self, *args: object, **kwargs: object) -> None:
         """Do nothing, since the pieces take the place of a state dict."""

@@ -12,7 +12,7 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
-from xbackend.checkpoint.average import StoredAverage, needs_averaging
+from xbackend.checkpoint.average import ScheduleFreeAverager, needs_averaging
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.errors import InputError
 from xbackend.family import named_tensors
@@ -53,9 +53,9 @@ class TrainedModel:
         self.record = checkpoint.manifest.model
         self.resolved = checkpoint.manifest.resolved_model(base)
         self._stored = StoredTensors(checkpoint.folder)
-        self._schedule_free_average: StoredAverage | None = None
+        self._schedule_free_average: ScheduleFreeAverager | None = None
         if needs_averaging(checkpoint) and not ema:
-            self._schedule_free_average = StoredAverage(checkpoint)
+            self._schedule_free_average = ScheduleFreeAverager(checkpoint)
 
         # A model on the meta device provides each tensor's name, shape and dtype, and takes no memory.
         self.family = load_family(self.resolved, precision)
@@ -69,7 +69,7 @@ class TrainedModel:
         """Return the size of the tensor that `read` would return."""
         return self._meta_tensors[name].numel() * self._dtype(name).itemsize
 
-    def read(self, name: str, merged: bool = True) -> Tensor:
+    def read(self, name: str, *, merged: bool = True) -> Tensor:
         """Return a tensor in the chosen precision. With `merged`, a weight that has an adapter gets it added."""
         dtype = self._dtype(name)
         layer = name.removesuffix(".weight")
@@ -81,14 +81,14 @@ class TrainedModel:
             tensor = self._read_merged(name, layer).to(dtype)
         else:
             tensor = self._read_frozen(name, dtype)
-        _refuse_overflow(name, tensor)
+        _require_no_fp16_overflow(name, tensor)
         return tensor
 
     def read_scaled(self, name: str, factor: float) -> Tensor:
         """Return a trained weight times `factor`, rounded to the chosen precision only once."""
         scaled = self._read_trained(name, torch.float32).mul_(factor)
         tensor = scaled.to(self._dtype(name))
-        _refuse_overflow(name, tensor)
+        _require_no_fp16_overflow(name, tensor)
         return tensor
 
     def _dtype(self, name: str) -> torch.dtype:
@@ -156,7 +156,7 @@ class TrainedModel:
         )
 
 
-def _refuse_overflow(name: str, tensor: Tensor) -> None:
+def _require_no_fp16_overflow(name: str, tensor: Tensor) -> None:
     """Raise InputError if `tensor` is fp16 and has infinite values."""
     if tensor.dtype == torch.float16 and tensor.isinf().any():
         raise InputError(f"{name} has values beyond fp16's largest, 65504. Export it in bf16 or fp32.")

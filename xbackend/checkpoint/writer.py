@@ -4,8 +4,7 @@
 2. Every rank writes its own files.
 3. Rank 0 writes the index of all tensors, checks that every file has arrived, and marks the folder as complete.
 
-`Saver` decides when to call this. A part is a size-limited view of one rank's share of a tensor. The manifest is the
-checkpoint's record of its step, job and files. Assets are small files, such as the tokenizer's, that rank 0 adds.
+`Saver` decides when to call this.
 """
 
 import functools
@@ -20,8 +19,15 @@ from torch import Tensor
 
 from xbackend.backend import Backend
 from xbackend.checkpoint.barrier import StoreBarrier
-from xbackend.checkpoint.state import optimizer_file, optimizer_files, stored_pieces
-from xbackend.checkpoint.tensors import METADATA, WrittenPieces, rank_file, stored_parts, write_metadata, write_pieces
+from xbackend.checkpoint.state import optimizer_file, optimizer_files, select_pieces_to_save
+from xbackend.checkpoint.tensors import (
+    METADATA,
+    WrittenPieces,
+    rank_file,
+    split_into_parts,
+    write_metadata,
+    write_pieces,
+)
 from xbackend.engines.base import Engine
 from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
 from xbackend.errors import RunError
@@ -64,7 +70,7 @@ class CheckpointWriter:
         #: The files that go into every checkpoint, such as the tokenizer's, by their names there.
         self._assets: dict[str, bytes] = {}
         if backend.rank == 0:
-            # They are read now, so that a tokenizer which cannot be found stops the run before it has cost anything.
+            # They are read now, so that a tokenizer which cannot be found stops the run before training starts.
             self._assets = load_task(plan.setup.model).checkpoint_assets(plan.setup)
 
         #: The optimizer, if its state is stored as one file per pipeline stage and not as pieces.
@@ -76,15 +82,15 @@ class CheckpointWriter:
     def has_unsharded_optimizer(self) -> bool:
         return self._unsharded_optimizer is not None
 
-    def parts(self, *, weights_only: bool) -> list[Piece]:
-        """Return the parts of tensors that this rank stores, as views of the engine's memory."""
+    def list_parts(self, *, weights_only: bool) -> list[Piece]:
+        """Return this rank's shards, cut into parts of limited size, as views of the engine's memory."""
         with_moments = not weights_only and not self.has_unsharded_optimizer
-        pieces = stored_pieces(self._engine, self._job, with_moments=with_moments, with_ema=True)
-        return stored_parts(pieces)
+        pieces = select_pieces_to_save(self._engine, self._job, with_moments=with_moments, with_ema=True)
+        return split_into_parts(pieces)
 
     def estimate_bytes(self) -> float:
         """Return the size of a full checkpoint, summed over the ranks with a collective."""
-        own_bytes = sum(part.view.nbytes for part in self.parts(weights_only=False))
+        own_bytes = sum(part.view.nbytes for part in self.list_parts(weights_only=False))
         if self.has_unsharded_optimizer:
             own_bytes += _OPTIMIZER_STATE_PER_WEIGHT * own_bytes
         on_device = self._backend.to_device(torch.tensor([own_bytes], dtype=torch.float32))
@@ -101,7 +107,7 @@ class CheckpointWriter:
     ) -> Callable[[], None]:
         """Start a checkpoint under `root`, and return the function that writes and completes it.
 
-        `host_buffers` has a tensor for each of `parts`, and the state is copied into them before this returns. The
+        `host_buffers` has a tensor for each of `list_parts`, and the state is copied into them before this returns. The
         returned function then touches neither the engine nor a collective, so another thread may run it. Without
         buffers, it must be called before training goes on.
         """
@@ -119,7 +125,7 @@ class CheckpointWriter:
         barrier = self._new_barrier(is_blocking=host_buffers is None)
         self._latest_barrier = barrier
 
-        parts = self.parts(weights_only=weights_only)
+        parts = self.list_parts(weights_only=weights_only)
         optimizer_state = None
         if optimizer is not None and self._engine.layout.coordinates.dp == 0:
             optimizer_state = optimizer.export_state()
@@ -129,16 +135,16 @@ class CheckpointWriter:
         def finish() -> None:
             write_own_files = functools.partial(self._write_own_files, folder, parts, optimizer_state)
             complete = functools.partial(_complete, folder, manifest)
-            failure = barrier.hold(write_own_files, complete)
+            failure = barrier.run(write_own_files, complete)
             if failure:
                 raise _write_error(folder, failure)
 
         return finish
 
-    def hurry(self) -> None:
+    def enable_timeout(self) -> None:
         """Limit how long the checkpoint that is being written waits for other ranks, since the run has failed."""
         if self._latest_barrier:
-            self._latest_barrier.hurry()
+            self._latest_barrier.enable_timeout()
 
     def _new_barrier(self, *, is_blocking: bool) -> StoreBarrier:
         """Return a barrier with a random name, which rank 0 draws and broadcasts. Every rank must call this."""
@@ -209,7 +215,7 @@ def _complete(folder: Path, manifest: Manifest, reports: list[_RankReport]) -> N
     write_metadata([report.pieces for report in reports], folder)
     for name in manifest.files:
         if not (folder / name).exists():
-            raise OSError(f"{name} did not arrive, so the folder is not on storage that all nodes share")
+            raise OSError(f"{name} is missing on rank 0, so the folder is not on storage that all nodes share")
 
     checksums: dict[str, int] = {}
     for report in reports:

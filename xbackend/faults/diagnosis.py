@@ -1,9 +1,7 @@
 """Work out from the ranks' heartbeats which rank caused a hang or a failure, and describe it with its stack.
 
-A `Heartbeat` is the status that each rank rewrites about once a second: its step, its `stack`, any `error` of its own,
-whether it `is_waiting` for another rank or for its device, and whether it `has_ended`. A live rank's heartbeat changes
-every time, so an unchanged one means that the rank is dead or frozen. `heartbeat.when` is a phrase such as "after
-update 12". The watchdog and the post-mortem command call this module.
+A `Heartbeat` is the status that each rank rewrites about once a second. A live rank's heartbeat changes every time, so
+an unchanged one means that the rank is dead or frozen. The watchdog and the post-mortem command call this module.
 """
 
 import math
@@ -30,22 +28,22 @@ def diagnose(before: Mapping[int, Heartbeat], after: Mapping[int, Heartbeat], sy
     """
     for heartbeat in after.values():
         if heartbeat.error:
-            return f"rank {heartbeat.rank} failed {heartbeat.when}: {heartbeat.error}"
+            return f"rank {heartbeat.rank} failed {heartbeat.progress_phrase}: {heartbeat.error}"
 
     silent = []
     for rank, heartbeat in after.items():
         if heartbeat == before.get(rank) and not heartbeat.has_ended:
             silent.append(heartbeat)
     if silent:
-        return describe_lost_ranks(f"{_name_ranks(silent)} died or froze: {symptom}.", silent, after)
+        return describe_lost_ranks(f"{_format_ranks(silent)} died or froze: {symptom}.", silent, after)
 
     stalled = [heartbeat for heartbeat in after.values() if not heartbeat.is_waiting]
     if stalled:
-        headline = f"{_name_ranks(stalled)} stalled {stalled[0].when}: {symptom}."
-        return _with_stacks(headline, stalled, verb="is")
+        headline = f"{_format_ranks(stalled)} stalled {stalled[0].progress_phrase}: {symptom}."
+        return _append_stacks(headline, stalled, verb="is")
 
     headline = f"{symptom}. Every rank waits for another or for its device, so suspect the network or a device."
-    return _with_stacks(headline, after.values(), verb="waits")
+    return _append_stacks(headline, after.values(), verb="waits")
 
 
 def diagnose_ended_job(heartbeats: Mapping[int, Heartbeat], silent_since: Mapping[int, float]) -> str:
@@ -57,7 +55,7 @@ def diagnose_ended_job(heartbeats: Mapping[int, Heartbeat], silent_since: Mappin
     cutoff = min(silent_since.values()) + _SIMULTANEOUS_INTERVALS * longest_interval
     lost = [heartbeats[rank] for rank, time in silent_since.items() if time <= cutoff]
 
-    headline = f"{_name_ranks(lost)} fell silent, and the launcher has ended the job."
+    headline = f"{_format_ranks(lost)} fell silent, and the launcher has ended the job."
     return describe_lost_ranks(headline, lost, heartbeats)
 
 
@@ -68,10 +66,10 @@ def describe_lost_ranks(headline: str, lost: Sequence[Heartbeat], heartbeats: Ma
 
     # A lost rank's last heartbeat may be some updates old. The other ranks know how far the run had come.
     furthest = max(heartbeats.values(), key=lambda heartbeat: heartbeat.step)
-    return _with_stacks(f"{headline} That was {furthest.when}.", lost, verb="was last seen")
+    return _append_stacks(f"{headline} That was {furthest.progress_phrase}.", lost, verb="was last seen")
 
 
-def _with_stacks(headline: str, heartbeats: Iterable[Heartbeat], *, verb: str) -> str:
+def _append_stacks(headline: str, heartbeats: Iterable[Heartbeat], *, verb: str) -> str:
     """Return `headline`, followed by a few of the ranks' distinct stacks. Each begins "Rank N ... VERB here".
 
     The rarest stack comes first, since the odd one out is the likeliest culprit.
@@ -85,12 +83,12 @@ def _with_stacks(headline: str, heartbeats: Iterable[Heartbeat], *, verb: str) -
     for first, *others in rarest_first[:_MAX_STACKS_SHOWN]:
         subject = f"Rank {first.rank} (process {first.pid} on {first.host})"
         if others:
-            subject += f", like {_name_ranks(others)},"
-        paragraphs.append(f"{subject} {verb} here, {first.when}:\n{first.stack}")
+            subject += f", like {_format_ranks(others)},"
+        paragraphs.append(f"{subject} {verb} here, {first.progress_phrase}:\n{first.stack}")
     return "\n".join(paragraphs)
 
 
-def _name_ranks(heartbeats: Sequence[Heartbeat]) -> str:
+def _format_ranks(heartbeats: Sequence[Heartbeat]) -> str:
     """Return a phrase such as "rank 3" or "ranks 0, 1, 2". A long list ends in a count of the rest."""
     ranks = [str(heartbeat.rank) for heartbeat in heartbeats]
     if len(ranks) == 1:

@@ -48,8 +48,8 @@ class Heartbeat:
     error: str | None = None
 
     @property
-    def when(self) -> str:
-        """How far the rank had come, as a phrase for messages."""
+    def progress_phrase(self) -> str:
+        """How far the rank had come, for messages: "after update 12" or "while starting"."""
         if self.is_training:
             return f"after update {self.step}"
         return "while starting"
@@ -81,7 +81,7 @@ def write_heartbeat(folder: Path, heartbeat: Heartbeat) -> None:
 
 
 def is_writable(folder: Path) -> bool:
-    """Return whether a file can be written in `folder`. If none can, missing heartbeats say nothing about the ranks."""
+    """Return whether a file can be written in `folder`. If not, missing heartbeats do not indicate dead ranks."""
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             return bool(file.write(b"\n"))

@@ -73,7 +73,7 @@ class LongWork:
     def alive(self) -> None:
         """Tell the watchdog that there has been progress."""
         if self.watchdog:
-            self.watchdog.alive()
+            self.watchdog.report_progress()
 
     def _answer_polls(self, done: threading.Event, polling: Future[None]) -> None:
         """Answer polls as a working rank until `done` is set, and then complete `polling`."""
@@ -89,7 +89,7 @@ class LongWork:
     def _answer_one_poll(self) -> None:
         """Tell the other ranks whether this one's work is progressing, and tell the watchdog what they report."""
         self.backend.select_device_in_thread()
-        has_progressed = self.watchdog is not None and self.watchdog.take_progress()
+        has_progressed = self.watchdog is not None and self.watchdog.pop_progress_flag()
         ranks = self._poll(is_working=True, has_progressed=has_progressed)
 
         # This rank may be waiting for the work of another, such as for its part of a checkpoint.

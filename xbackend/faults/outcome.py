@@ -1,8 +1,7 @@
 """Report how a run ended: its closing message, its entry in `events.jsonl`, and its exit status.
 
-Workers are started either by `xb train` itself, their parent, or by a launcher such as torchrun. A rendered script is a
-launch script from `xb render`, which wraps a launcher and reads a status file that `tell_script` appends to. A
-heartbeat is the status file that each rank keeps in `folder.ranks`.
+Workers are started either by `xb train` itself, their parent, or by a launcher such as torchrun. The launcher may in
+turn be wrapped by a launch script from `xb render`, which reads a status file that the workers append to.
 """
 
 import os
@@ -34,7 +33,7 @@ class Outcome:
     #: The signal or the setting that stopped the run early, if any did.
     stopped_by: str | None = None
     #: Whether the outcome is recorded in `events.jsonl`. False if the run had already finished before.
-    is_event: bool = True
+    should_record_event: bool = True
 
 
 def report_outcome(folder: RunFolder, outcome: Outcome, rank_info: RankInfo | None) -> int:
@@ -47,7 +46,7 @@ def report_outcome(folder: RunFolder, outcome: Outcome, rank_info: RankInfo | No
 
     if not outcome.stopped_by:
         return 0
-    # A launcher would take the status for a failure, and an elastic one would start again. So where a rendered script
+    # A launcher would take the status for a failure, and an elastic one would start again. So if a launch script
     # has started the launcher, the script exits with the status instead.
     if rank_info and tell_script(f"exit {STOPPED_EXIT_STATUS}"):
         return 0
@@ -61,9 +60,9 @@ def _record_and_print(folder: RunFolder, outcome: Outcome) -> None:
         kind = "stop"
         text = f"Stopped by {outcome.stopped_by}. {outcome.summary}"
 
-    if outcome.is_event:
+    if outcome.should_record_event:
         record_event(folder.events, kind, outcome.step, text)
-    messages.ForgivingStream(sys.stdout).write(f"{text}\n")
+    messages.FailSafeStream(sys.stdout).write(f"{text}\n")
 
 
 def record_failure(folder: RunFolder, error: InputError | RunError) -> InputError | RunError:
@@ -81,7 +80,7 @@ def record_failure(folder: RunFolder, error: InputError | RunError) -> InputErro
             return InputError(first_line)
         return RunError(first_line)
 
-    # Bad input that is found before training begins is no event in the run's history.
+    # Bad input that is found before training begins is not an event in the run's history.
     steps = [heartbeat.step for heartbeat in heartbeats.values() if heartbeat.is_training]
     if steps or isinstance(error, RunError):
         record_event(folder.events, "failure", max(steps, default=None), str(error))

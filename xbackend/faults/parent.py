@@ -6,8 +6,8 @@ from multiprocessing.connection import Connection
 
 from xbackend.errors import InputError, RunError
 
-#: In a worker that `xb` itself started, this holds the pipe to its parent. Under a launcher it stays empty.
-_pipes_to_parent: list[Connection] = []
+#: The pipe to the parent of a worker that `xb` itself started. None under a launcher.
+_pipe_to_parent: Connection | None = None
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,14 @@ class WorkerFailure:
 
 
 def connect_to_parent(pipe: Connection) -> None:
-    """Make `pipe` the place where this worker's errors go."""
-    _pipes_to_parent.append(pipe)
+    """Send this worker's errors through `pipe` from now on."""
+    global _pipe_to_parent
+    _pipe_to_parent = pipe
 
 
 def tell_parent(error: InputError | RunError) -> bool:
     """Send `error` to the parent process. Return False if a launcher started this worker, so that there is none."""
-    for pipe in _pipes_to_parent:
-        pipe.send(WorkerFailure(time.monotonic(), error))
-    return bool(_pipes_to_parent)
+    if _pipe_to_parent is None:
+        return False
+    _pipe_to_parent.send(WorkerFailure(time.monotonic(), error))
+    return True

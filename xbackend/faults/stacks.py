@@ -22,13 +22,14 @@ _HELPER_THREADS = ("prefetch", "checkpoint")
 _BARRIER_FILE = "checkpoint/barrier.py"
 _BARRIER_POLL_FUNCTION = "_receive"
 
-#: The two kinds of line in faulthandler's dump.
+#: Matches `Thread 0x00007f3a (most recent call first):` in faulthandler's dump, and captures the thread's id.
 _THREAD_LINE = re.compile(r"^.*[Tt]hread 0x(\w+) .*$", re.MULTILINE)
+#: Matches `File "train.py", line 12 in main`, and captures the path, the line number and the function.
 _FRAME_LINE = re.compile(r'File "(.*)", line (\S+) in (.*)')
 
 #: The source files of torch's and DeepSpeed's collectives.
 _COLLECTIVE_FILE = re.compile(r"/(distributed/(?!checkpoint)|deepspeed/comm/)")
-#: A line of source at which the host waits for a collective or for its device.
+#: A line of source at which the host waits for a collective or for its device, such as `work.wait()` or `float(loss)`.
 _WAITING_LINE = re.compile(r"\.(wait|synchronize|item|tolist|cpu)\(\)|run_backward\(|all_reduce\(|\bfloat\(")
 
 
@@ -44,7 +45,7 @@ class StackSnapshot:
 
 def snapshot_stacks() -> StackSnapshot:
     """Return where the main thread is now, and where its helper threads are if they are busy."""
-    stacks = _stacks_by_thread_id()
+    stacks = _dump_stacks_by_thread_id()
     main_frames = stacks.get(threading.main_thread().ident, [])
 
     text = format_frames(main_frames)
@@ -74,13 +75,13 @@ def _is_waiting(frames: Sequence[FrameSummary]) -> bool:
 
 
 def _is_idle(frames: Sequence[FrameSummary]) -> bool:
-    """Return whether a helper thread has no work, or only polls for other ranks, which is no progress of its own."""
+    """Return whether a helper thread has no work, or only polls for other ranks, which does not count as progress."""
     if frames[-1].name == "_worker":  # This is where a ThreadPoolExecutor's thread waits for work.
         return True
     return any(frame.filename.endswith(_BARRIER_FILE) and frame.name == _BARRIER_POLL_FUNCTION for frame in frames)
 
 
-def _stacks_by_thread_id() -> dict[int | None, list[FrameSummary]]:
+def _dump_stacks_by_thread_id() -> dict[int | None, list[FrameSummary]]:
     """Return every thread's frames, outermost first."""
     with _open_scratch_file() as file:
         faulthandler.dump_traceback(file)

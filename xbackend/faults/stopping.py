@@ -6,7 +6,7 @@ Launchers such as torchrun do not reliably forward signals or exit statuses. So 
 script from `xb render`, and its workers communicate by appending these lines to a shared status file:
 
     training TIMEOUT   from a worker: training begins, and a stop may take this many seconds
-    saving PID         from a worker: this process has had a stop signal itself
+    saving PID         from a worker: this process has received a stop signal itself
     exit STATUS        from a worker: the script is to exit with this status
     stop SIGNAL        from the script: finish the update, save and end
     abandon            from the script: end without waiting for a save
@@ -60,7 +60,7 @@ class ScriptStatus:
     timeout_seconds: float = 0.0
     #: The signal for which the script has asked its workers to stop.
     stop_signal: str | None = None
-    #: The process ids of the workers that have had a signal themselves.
+    #: The process ids of the workers that have received a signal themselves.
     saving_workers: set[int] = field(default_factory=set)
     #: Whether the script no longer waits for a save, as after a second Ctrl-C.
     is_abandoned: bool = False
@@ -76,7 +76,7 @@ def read_script_status() -> ScriptStatus:
 
     for line in text.splitlines():
         keyword, _, value = line.partition(" ")
-        with contextlib.suppress(ValueError):  # Appends from several nodes can tear a line.
+        with contextlib.suppress(ValueError):  # Appends from several nodes can corrupt a line.
             if keyword == "training":
                 status.timeout_seconds = float(value)
             elif keyword == "stop" and value in STOP_REASONS:
@@ -89,7 +89,7 @@ def read_script_status() -> ScriptStatus:
 
 
 def announce_save(timeout_seconds: float) -> None:
-    """Record that this process has had a stop signal, and needs up to `timeout_seconds` to save.
+    """Record that this process has received a stop signal, and needs up to `timeout_seconds` to save.
 
     The same signal may end the launcher. Without this record, the workers would then be ended too, before they save.
     """
@@ -114,8 +114,8 @@ def seconds_to_save() -> float:
 class StopRequest:
     """Tells the training loop whether this rank has been asked to stop.
 
-    Creating one installs signal handlers, so that the stop signals no longer end the process. A repeated signal means
-    no more than the first.
+    Creating one installs signal handlers, so that the stop signals no longer end the process. Only the first signal has
+    an effect.
     """
 
     def __init__(self, deadline: float | None, *, timeout_seconds: float, listens_to_script: bool) -> None:

@@ -50,36 +50,36 @@ class Watchdog:
     """A context manager around all of a rank's work.
 
     Within the block, a thread writes a heartbeat at every interval, and ends the process if the rank makes no progress
-    for nearly the job's timeout. Progress is a change in the rank's stacks, or a call of `report_step` or `alive`. An
-    exception that leaves the block is turned into an error for the user, which names the rank at fault.
+    for nearly the job's timeout. Progress is a change in the rank's stacks, or a call of `report_step` or
+    `report_progress`. An exception that leaves the block is turned into an error that names the rank at fault.
     """
 
     def __init__(
-        self, folder: Path, rank_info: RankInfo, timeout: float, abandon: Callable[[RunError], NoReturn]
+        self, folder: Path, rank_info: RankInfo, timeout_seconds: float, abort: Callable[[RunError], NoReturn]
     ) -> None:
         """Set up the watchdog, which starts when its block is entered.
 
         Args:
             folder: The folder of all ranks' heartbeat files.
-            timeout: The job's `backend.timeout_seconds`.
-            abandon: Reports a stall and ends the process. It is called from the watchdog's thread.
+            timeout_seconds: The job's `backend.timeout_seconds`.
+            abort: Reports a stall and ends the process. It is called from the watchdog's thread.
         """
         self._folder = folder
         self._rank = rank_info.rank
-        self._timeout_seconds = timeout
-        self._abort = abandon
-        self._interval = heartbeat_interval(timeout, rank_info.world_size)
-        # This leaves time to diagnose a stall within the timeout, before a library aborts the job with less to say.
-        self._stall_seconds = timeout - 2 * _SILENT_INTERVALS * self._interval
+        self._timeout_seconds = timeout_seconds
+        self._abort = abort
+        self._interval = heartbeat_interval(timeout_seconds, rank_info.world_size)
+        # This leaves time to diagnose a stall within the timeout, before a library aborts the job with a vaguer error.
+        self._stall_seconds = timeout_seconds - 2 * _SILENT_INTERVALS * self._interval
         self._is_under_launcher = launcher_rank_info() is not None
         self._values_to_hide = unrecorded_values()
 
         self._step = 0
         self._is_training = False
         self._is_in_long_work = False
-        #: Counts the calls of `alive`.
+        #: Counts the calls of `report_progress`.
         self._progress_reports = 0
-        #: Whether the stacks have changed, or long work has read or written, since the last call of `take_progress`.
+        #: Whether the stacks have changed, or long work has read or written, since the last `pop_progress_flag`.
         self._has_progressed = False
         #: Whether other ranks are waiting for this rank's long work. Before training begins, a rank can stall only
         #: while this is true. It is ignored outside long work, since another thread may set it just after the end.
@@ -122,11 +122,11 @@ class Watchdog:
         is_first_call = not self._is_training
         self._step = step
         self._is_training = True
-        self.alive()
+        self.report_progress()
         if is_first_call:
-            self._send_heartbeat()  # Otherwise a failure in the first second would pass for one while starting.
+            self._send_heartbeat()  # Otherwise a failure in the first second would be reported as one during start-up.
 
-    def alive(self) -> None:
+    def report_progress(self) -> None:
         """Report progress that the stacks may not show."""
         self._progress_reports += 1
 
@@ -138,10 +138,10 @@ class Watchdog:
         try:
             yield
         finally:
-            self.alive()
+            self.report_progress()
             self._is_in_long_work = False
 
-    def take_progress(self) -> bool:
+    def pop_progress_flag(self) -> bool:
         """Return whether this rank's stacks or I/O have shown progress since the last call, and reset that flag."""
         has_progressed = self._has_progressed
         self._has_progressed = False
@@ -150,9 +150,9 @@ class Watchdog:
     def _monitor(self) -> None:
         """Write a heartbeat and check for a stall at every interval. This runs in the watchdog's thread.
 
-        The idle time is reset by a change in the stacks, a call of `alive`, or I/O during long work. It also stays at
-        zero before training begins, unless other ranks are waiting for this one's long work. When it reaches the limit,
-        the process is ended.
+        The idle time is reset by a change in the stacks, a call of `report_progress`, or I/O during long work. It also
+        stays at zero before training begins, unless other ranks are waiting for this one's long work. When it reaches
+        the limit, the process is ended.
         """
         previous_stack = ""
         previous_reports = self._progress_reports
@@ -181,17 +181,20 @@ class Watchdog:
             previous_stack = heartbeat.stack
             previous_reports = self._progress_reports
 
-            allowed_seconds = self._stall_seconds
-            if is_in_long_work:
-                allowed_seconds = max(allowed_seconds, _MIN_LONG_WORK_SECONDS)
-            if idle_seconds >= allowed_seconds:
+            if idle_seconds >= self._max_idle_seconds(is_in_long_work=is_in_long_work):
                 self._abort_for_stall(heartbeat, idle_seconds)
 
             # The bytes are counted only over the pause, which leaves out this thread's own writing.
-            bytes_before = _bytes_transferred()
+            bytes_before = _count_io_bytes()
             if self._done.wait(self._interval):
                 return
-            transferred_bytes = _bytes_transferred() - bytes_before
+            transferred_bytes = _count_io_bytes() - bytes_before
+
+    def _max_idle_seconds(self, *, is_in_long_work: bool) -> float:
+        """Return how long the rank may show no progress before it counts as stalled."""
+        if is_in_long_work:
+            return max(self._stall_seconds, _MIN_LONG_WORK_SECONDS)
+        return self._stall_seconds
 
     def _restart_native_timer(self) -> None:
         """Have faulthandler dump the stacks unless this is called again in time.
@@ -220,28 +223,28 @@ class Watchdog:
         are already worded for the user.
         """
         summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-        is_ours = isinstance(error, InputError | RunError)
-        is_out_of_memory = not is_ours and bool(_OUT_OF_MEMORY.search(summary))
+        is_user_facing = isinstance(error, InputError | RunError)
+        is_out_of_memory = not is_user_facing and bool(_OUT_OF_MEMORY.search(summary))
 
         # A collective fails when another rank dies or hangs, so this rank records no error of its own.
         if isinstance(error, RuntimeError) and not is_out_of_memory and _is_collective_failure(summary):
-            symptom = f"rank {self._rank} met {summary.rstrip('.')}"
+            symptom = f"rank {self._rank} got {summary.rstrip('.')}"
             return self._find_rank_at_fault(replace(final, is_waiting=True), symptom)
 
-        if is_ours:
+        if is_user_facing:
             self._write(replace(final, error=str(error)))
             return None
 
         self._write(replace(final, error=summary))
         if is_out_of_memory:
-            return OutOfMemory(f"rank {self._rank} ran out of memory {final.when}: {summary}")
+            return OutOfMemory(f"rank {self._rank} ran out of memory {final.progress_phrase}: {summary}")
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return RunError(
-                f"rank {self._rank} cannot write {error.filename or 'its files'} {final.when}: {error.strerror}. "
-                "The checkpoints are whole. Make room, and run it again."
+                f"rank {self._rank} cannot write {error.filename or 'its files'} {final.progress_phrase}: "
+                f"{error.strerror}. The checkpoints are intact. Make room, and run it again."
             )
         full_traceback = "".join(traceback.format_exception(error))
-        return RankError(f"rank {self._rank} failed {final.when}:\n{full_traceback}")
+        return RankError(f"rank {self._rank} failed {final.progress_phrase}:\n{full_traceback}")
 
     def _find_rank_at_fault(self, final: Heartbeat, symptom: str) -> RankError:
         """Write this rank's final heartbeat, wait to see which ranks are still alive, and return the diagnosis."""
@@ -288,7 +291,7 @@ def _is_collective_failure(summary: str) -> bool:
     return any(library in summary.lower() for library in libraries)
 
 
-def _bytes_transferred() -> int:
+def _count_io_bytes() -> int:
     """Return the bytes that this process has read and written so far, or 0 if the system has no such counter."""
     try:
         counters = psutil.Process().io_counters()

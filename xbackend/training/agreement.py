@@ -1,8 +1,7 @@
 """Checks, before training, that all ranks share the run folder, have the same data, and resume the same checkpoint.
 
 Every rank must call these functions, because they use collectives. `backend.max_over_ranks` is an all-reduce of the
-maximum. It also serves as a broadcast, when all ranks but one contribute 0. `LongWork.run` runs slow work on every
-rank, and waits for all of them without hitting the collective timeout.
+maximum. It also serves as a broadcast, when all ranks but one contribute 0.
 """
 
 import functools
@@ -28,7 +27,7 @@ _NUMBER_LIMIT = 2**31
 def require_shared_folder(folder: Path, backend: Backend) -> None:
     """Raise InputError on every rank unless all of them see a file that the first rank writes into `folder`.
 
-    Every rank writes its own part of a checkpoint, so a folder that is not shared could never hold a whole one.
+    Every rank writes its own part of a checkpoint, so a folder that is not shared could never hold a complete one.
     """
     own_number = 0
     if backend.rank == 0:
@@ -56,7 +55,7 @@ def require_shared_folder(folder: Path, backend: Backend) -> None:
         )
 
 
-def agreed_start(plan: RunPlan, backend: Backend, long_work: LongWork) -> RunPlan:
+def agree_on_start(plan: RunPlan, backend: Backend, long_work: LongWork) -> RunPlan:
     """Verify the checkpoint that `plan` resumes, and return the plan that all ranks will follow.
 
     If a file fails its checksum, the plan is made again without that checkpoint, and is checked in turn. Raises
@@ -78,6 +77,7 @@ def _find_damaged_file(checkpoint: Checkpoint, backend: Backend, long_work: Long
     checksums = checkpoint.manifest.checksums
     names = sorted(checksums)
     own_names = names[backend.rank :: backend.world_size]
+    # Reading can take longer than the collective timeout, which `long_work` waits out safely.
     own_damaged = long_work.run(functools.partial(find_checksum_mismatch, checkpoint.folder, checksums, own_names))
 
     (index,) = backend.max_over_ranks(names.index(own_damaged) if own_damaged else -1)
@@ -95,7 +95,7 @@ def _require_one_start(plan: RunPlan, backend: Backend) -> None:
     step = plan.start.step
     data = derive_seed(setup.data_digest, setup.data_fingerprint, setup.samples_per_epoch) % _NUMBER_LIMIT
 
-    # The largest of the negated numbers gives the smallest number, so one collective brings both ends of each range.
+    # The largest of the negated numbers is the smallest number, so one collective gives the minimum and maximum.
     latest_step, negated_step, largest_data, negated_data = backend.max_over_ranks(step, -step, data, -data)
     earliest_step = -negated_step
     if largest_data != -negated_data:

@@ -20,8 +20,8 @@ def micro_batches(
     dp_rank: int,
     step: int,
     *,
-    limit: int | None = None,
-    shift: int = 0,
+    padding_start: int | None = None,
+    sample_offset: int = 0,
 ) -> list[MicroBatch]:
     """Return the micro-batches that the replica `dp_rank` runs in update `step`, which counts from 1.
 
@@ -31,13 +31,13 @@ def micro_batches(
     Args:
         family: The model's adapter, which collates samples into a batch.
         dataset: Indexed by a sample's position in the whole run. Items that are `Sample`s already are used unchanged.
-        limit: Samples at this position and beyond are marked as padding, which fills an evaluation's last batch. None
-            marks no sample.
-        shift: Added to every position. It is nonzero after a resume that changed the global batch size: after 10
-            updates of 8 samples, a resume with 4 has a shift of 80 - 40 = 40.
+        padding_start: Samples at this position and beyond are marked as padding, which fills an evaluation's last
+            batch. None marks no sample.
+        sample_offset: Added to every position. It is nonzero after a resume that changed the global batch size: after
+            10 updates of 8 samples, a resume with 4 has an offset of 80 - 40 = 40.
     """
     samples_per_replica = job.global_batch_size // job.dp
-    samples_before = (step - 1) * job.global_batch_size + shift
+    samples_before = (step - 1) * job.global_batch_size + sample_offset
 
     samples = []
     for index in range(dp_rank * samples_per_replica, (dp_rank + 1) * samples_per_replica):
@@ -47,7 +47,7 @@ def micro_batches(
             item = Sample(
                 values=item,
                 seed=derive_seed(job.train.seed, step, index),
-                is_padding=limit is not None and position >= limit,
+                is_padding=padding_start is not None and position >= padding_start,
                 position=position,
             )
         samples.append(item)
@@ -60,7 +60,7 @@ def micro_batches(
     return result
 
 
-def prefetched(read: Callable[[int], list[MicroBatch]], steps: Iterable[int]) -> Iterator[list[MicroBatch]]:
+def prefetch(read: Callable[[int], list[MicroBatch]], steps: Iterable[int]) -> Iterator[list[MicroBatch]]:
     """Yield `read(step)` for each step, in order. A background thread reads up to `_UPDATES_AHEAD` steps ahead."""
     with ThreadPoolExecutor(max_workers=1, thread_name_prefix="prefetch") as reader:
         pending: deque[Future[list[MicroBatch]]] = deque()

@@ -3,6 +3,7 @@
 `xb train --profile` uses this for its summary. A collective is "exposed" while no computation overlaps it.
 """
 
+import re
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +11,8 @@ Phase = Literal["data", "compute", "optimizer"]
 PHASES: tuple[Phase, ...] = ("compute", "data", "optimizer")
 #: A phase appears in a trace under its name with this prefix.
 PHASE_PREFIX = "xb::"
+#: Matches the start of a collective kernel's name, such as `ncclDevKernel_AllReduce` or `HcclAllGather`.
+_COLLECTIVE_KERNEL = re.compile(r".{0,2}ccl", re.IGNORECASE)
 
 #: One JSON object of a trace's `traceEvents`. Its start `ts` and duration `dur` are in microseconds.
 TraceEvent = dict[str, Any]
@@ -22,7 +25,7 @@ class _Span(NamedTuple):
     end: float
 
 
-def exposed_collectives(events: Iterable[TraceEvent]) -> dict[str, float]:
+def measure_exposed_collectives(events: Iterable[TraceEvent]) -> dict[str, float]:
     """Return, for each phase, the seconds in which a collective was under way and nothing was being computed.
 
     A trace with device kernels is judged by those alone. In a trace from the CPU, the collectives are the `gloo:` and
@@ -37,24 +40,23 @@ def exposed_collectives(events: Iterable[TraceEvent]) -> dict[str, float]:
         computing = _merge_spans(event for event in kernels if not _is_collective_kernel(event))
     else:
         communicating = _merge_spans(event for event in timed_events if event["name"].startswith(("gloo:", "c10d::")))
-        computing = _merge_spans(_training_thread_operators(timed_events))
+        computing = _merge_spans(_select_training_thread_operators(timed_events))
 
     annotations = [event for event in timed_events if event.get("cat") == "user_annotation"]
     exposed_seconds: dict[str, float] = {}
     for phase in PHASES:
         phase_spans = _merge_spans(event for event in annotations if event["name"] == PHASE_PREFIX + phase)
         in_phase = _intersect_spans(communicating, phase_spans)
-        hidden = _intersect_spans(in_phase, computing)
-        exposed_seconds[phase] = (_total_length(in_phase) - _total_length(hidden)) / 1e6
+        overlapped = _intersect_spans(in_phase, computing)
+        exposed_seconds[phase] = (_total_length(in_phase) - _total_length(overlapped)) / 1e6
     return exposed_seconds
 
 
 def _is_collective_kernel(event: TraceEvent) -> bool:
-    """Return whether a device kernel is a collective, which is when its name starts like `nccl` or `hccl`."""
-    return "ccl" in event["name"].lower()[:5]
+    return _COLLECTIVE_KERNEL.match(event["name"]) is not None
 
 
-def _training_thread_operators(events: list[TraceEvent]) -> list[TraceEvent]:
+def _select_training_thread_operators(events: list[TraceEvent]) -> list[TraceEvent]:
     """Return the torch operators of the threads that ran a phase. A collective's own threads run operators too."""
     training_threads = {event["tid"] for event in events if event["name"].startswith(PHASE_PREFIX)}
     operators = [event for event in events if event["name"].startswith("aten::")]

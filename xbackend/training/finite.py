@@ -18,21 +18,21 @@ from xbackend.job.schema import Job
 _MAX_SAMPLES_NAMED = 8
 
 
-class FiniteGuard:
+class NonFiniteGuard:
     """Skips non-finite updates, up to `train.skip_nonfinite` in a row, and ends the run at the next one.
 
     Every rank has a guard. All ranks see the same loss and gradient norm, so they skip or stop together.
     """
 
     def __init__(
-        self, job: Job, engine: Engine, backend: Backend, dataset: Dataset, skipped: Callable[[int, str], None]
+        self, job: Job, *, engine: Engine, backend: Backend, dataset: Dataset, on_skip: Callable[[int, str], None]
     ) -> None:
-        """`skipped` is called with the number of each update that is skipped, and a message for the user."""
+        """`on_skip` is called with the number of each update that is skipped, and a message for the user."""
         self._job = job
         self._engine = engine
         self._backend = backend
         self._dataset = dataset
-        self._report_skip = skipped
+        self._on_skip = on_skip
         self._nonfinite_in_a_row = 0
 
     def check(self, step: int, first_sample: int, loss: float, result: StepResult) -> None:
@@ -46,23 +46,23 @@ class FiniteGuard:
 
         self._nonfinite_in_a_row += 1
         gradient_norm = result.grad_norm or math.nan
-        samples = self._describe_suspects(first_sample)
-        finding = f"update {step} is not finite (loss {loss}, gradient norm {gradient_norm}). {samples}"
+        samples = self._describe_suspect_samples(first_sample)
+        problem = f"update {step} is not finite (loss {loss}, gradient norm {gradient_norm}). {samples}"
 
         if self._nonfinite_in_a_row > self._job.train.skip_nonfinite:
-            raise RunError(f"{finding} No checkpoint has the update. {self._advice()}")
-        self._report_skip(step, f"{finding} The update is skipped.")
+            raise RunError(f"{problem} The update is not in any checkpoint. {self._format_advice()}")
+        self._on_skip(step, f"{problem} The update is skipped.")
 
-    def _describe_suspects(self, first_sample: int) -> str:
+    def _describe_suspect_samples(self, first_sample: int) -> str:
         """Return a sentence that names the samples with a non-finite loss, or else all the update's samples."""
-        suspects = self._samples_with_nonfinite_loss(first_sample)
+        suspects = self._find_samples_with_nonfinite_loss(first_sample)
         if suspects:
-            return f"The loss is not finite for {self._name_samples(suspects)}."
+            return f"The loss is not finite for {self._format_samples(suspects)}."
 
         all_samples = range(first_sample, first_sample + self._job.global_batch_size)
-        return f"The update had {self._name_samples(all_samples)}."
+        return f"The update had {self._format_samples(all_samples)}."
 
-    def _samples_with_nonfinite_loss(self, first_sample: int) -> list[int]:
+    def _find_samples_with_nonfinite_loss(self, first_sample: int) -> list[int]:
         """Return the positions of the samples in those micro-batches, on any rank, whose own loss is not finite."""
         job = self._job
 
@@ -78,7 +78,7 @@ class FiniteGuard:
         offsets = is_suspect.nonzero().flatten().tolist()
         return [first_sample + offset for offset in offsets]
 
-    def _name_samples(self, positions: Sequence[int]) -> str:
+    def _format_samples(self, positions: Sequence[int]) -> str:
         """Return a phrase that lists the first few samples by position and origin, and counts the rest."""
         names = []
         for position in positions[:_MAX_SAMPLES_NAMED]:
@@ -90,7 +90,7 @@ class FiniteGuard:
             phrase += f" and {len(positions) - _MAX_SAMPLES_NAMED} more, up to {positions[-1]}"
         return phrase
 
-    def _advice(self) -> str:
+    def _format_advice(self) -> str:
         """Return what the user can try, once a non-finite update has ended the run."""
         train = self._job.train
 
@@ -99,7 +99,7 @@ class FiniteGuard:
             advice += ", or bf16"
 
         if not train.skip_nonfinite:
-            return f"{advice}. train.skip_nonfinite passes over such updates."
+            return f"{advice}. Set train.skip_nonfinite to skip such updates."
         return (
             f"{advice}. This update is number {self._nonfinite_in_a_row} in a row, "
             f"and train.skip_nonfinite is {train.skip_nonfinite}."

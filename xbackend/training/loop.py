@@ -1,8 +1,6 @@
 """The training loop, the same for every task, family, engine and platform.
 
-`run_worker` builds one `Trainer` on each rank. An update is one optimizer step over one global batch, and a `Position`
-counts the updates and the samples so far. The `engine` runs the distributed model, the `family` turns samples into
-batches, and the `backend` provides the device and its collectives.
+`run_worker` builds one `Trainer` on each rank. An update is one optimizer step over one global batch.
 """
 
 import functools
@@ -20,8 +18,8 @@ from xbackend.family import Family
 from xbackend.job.schema import Job
 from xbackend.rundir.manifest import Position
 from xbackend.rundir.metrics import Metrics
-from xbackend.training.batches import micro_batches, prefetched
-from xbackend.training.finite import FiniteGuard
+from xbackend.training.batches import micro_batches, prefetch
+from xbackend.training.finite import NonFiniteGuard
 from xbackend.training.intervals import is_due
 from xbackend.training.profile import Profiler
 from xbackend.training.schedule import learning_rate, with_decay_in_steps
@@ -32,15 +30,18 @@ class Trainer:
     """One rank's part in training and evaluating. Every rank calls the same methods at the same points."""
 
     job: Job
+    #: Collates samples into batches for this model architecture.
     family: Family
+    #: Provides the device and its collectives.
     backend: Backend
+    #: Runs the distributed model and its optimizer.
     engine: Engine
     splits: Splits
     #: One rank's peak floating-point operations per second, the denominator of the model FLOPs utilization (MFU).
     peak_flops: float
     profiler: Profiler
     #: Ends the run, or lets it skip the update, when a loss or a gradient is not finite.
-    guard: FiniteGuard
+    guard: NonFiniteGuard
     #: The watchdog's heartbeat. It is called with the last finished update, after each update or evaluation batch.
     report_progress: Callable[[int], None]
 
@@ -62,7 +63,7 @@ class Trainer:
         if self.splits.validation and job.eval.at_start and start.step == 0:
             initial_metrics = self.evaluate("initial_eval_loss", self.splits.validation, step=0)
 
-        updates = prefetched(self._batch_reader(self.splits.train, shift=sample_offset), remaining_steps)
+        updates = prefetch(self._make_batch_reader(self.splits.train, sample_offset=sample_offset), remaining_steps)
         metrics: Metrics = {}
         for step in remaining_steps:
             position = Position(step=step, samples=step * job.global_batch_size + sample_offset)
@@ -79,17 +80,17 @@ class Trainer:
                 break
         return metrics
 
-    def _update(self, end: Position, steps: int, updates: Iterator[list[MicroBatch]]) -> Metrics:
+    def _update(self, position: Position, steps: int, updates: Iterator[list[MicroBatch]]) -> Metrics:
         """Run one update on the next micro-batches of `updates`, and return its metrics.
 
-        `end` is the position after this update, and `steps` is the length of the run, which the schedule needs.
+        `position` counts the updates and samples including this update's. `steps` is the length of the run.
         """
         job = self.job
         started = time.perf_counter()
 
         steps_per_epoch = len(self.splits.train) / job.global_batch_size
         schedule = with_decay_in_steps(job.schedule, steps_per_epoch, steps)
-        lr = learning_rate(schedule, job.optimizer.lr, end.step, steps)
+        lr = learning_rate(schedule, job.optimizer.lr, position.step, steps)
 
         with self.profiler.phase("data"):
             batches = next(updates)
@@ -103,17 +104,17 @@ class Trainer:
         (peak_memory_bytes,) = self.backend.max_over_ranks(self.backend.memory().peak_bytes)
         seconds = time.perf_counter() - started
 
-        first_sample = end.samples - job.global_batch_size
-        self.guard.check(end.step, first_sample, loss, result)
+        first_sample = position.samples - job.global_batch_size
+        self.guard.check(position.step, first_sample, loss, result)
 
         metrics: Metrics = {
-            "step": end.step,
+            "step": position.step,
             "loss": loss,
             "grad_norm": result.grad_norm,
             "lr": lr,
             "step_seconds": seconds,
             "samples_per_second": job.global_batch_size / seconds,
-            "tokens_per_second": job.global_batch_size * self._tokens_per_sample(batches[0]) / seconds,
+            "tokens_per_second": job.global_batch_size * self._count_tokens_per_sample(batches[0]) / seconds,
             "mfu": float(self.engine.flops) / seconds / job.world_size / self.peak_flops,
             "peak_memory_bytes": peak_memory_bytes,
         }
@@ -121,7 +122,7 @@ class Trainer:
             metrics["loss_scale"] = result.loss_scale
         return metrics
 
-    def _tokens_per_sample(self, micro_batch: MicroBatch) -> int:
+    def _count_tokens_per_sample(self, micro_batch: MicroBatch) -> int:
         """Return the sequence length, from the first tensor that passes between blocks: (batch, tokens, ...)."""
         shapes = self.family.stream_shapes(micro_batch.batch)
         first_shape = next(iter(shapes.values()))
@@ -147,7 +148,8 @@ class Trainer:
         """
         parts = self.splits.parts
         batch_count = math.ceil(len(dataset) / self.job.global_batch_size)
-        global_batches = prefetched(self._batch_reader(dataset, limit=len(dataset)), range(1, batch_count + 1))
+        read_batch = self._make_batch_reader(dataset, padding_start=len(dataset))
+        global_batches = prefetch(read_batch, range(1, batch_count + 1))
 
         # (parts, 2): the summed loss of each part, and its summed weight.
         totals = torch.zeros(len(parts) or 1, 2, device=self.backend.device)
@@ -164,10 +166,16 @@ class Trainer:
             metrics[f"{name}_{part}"] = float(loss / weight)
         return metrics
 
-    def _batch_reader(
-        self, dataset: Dataset, *, limit: int | None = None, shift: int = 0
+    def _make_batch_reader(
+        self, dataset: Dataset, *, padding_start: int | None = None, sample_offset: int = 0
     ) -> Callable[[int], list[MicroBatch]]:
         """Return a function from an update's number to this replica's micro-batches of `dataset`."""
         return functools.partial(
-            micro_batches, self.job, self.family, dataset, self.engine.dp_rank, limit=limit, shift=shift
+            micro_batches,
+            self.job,
+            self.family,
+            dataset,
+            self.engine.dp_rank,
+            padding_start=padding_start,
+            sample_offset=sample_offset,
         )

@@ -18,16 +18,16 @@ _LONG_ENOUGH_SECONDS = 0.002
 _TIMED_CALLS = 9
 
 
-def peak_flops(setup: Setup, backend: Backend) -> float:
+def find_peak_flops(setup: Setup, backend: Backend) -> float:
     """Return one rank's peak operations per second: from the hardware table if it has the device, or else measured."""
     precision = setup.job.train.precision
-    hardware = _known_accelerator(setup)
+    hardware = _look_up_accelerator(setup)
     if hardware is not None:
         return hardware.set_for(setup.job).peak_flops(precision)
     return _measure_peak_flops(backend, DTYPES[precision])
 
 
-def _known_accelerator(setup: Setup) -> Hardware | None:
+def _look_up_accelerator(setup: Setup) -> Hardware | None:
     """Return the hardware table's row for the real accelerator that the run uses, if there is one."""
     spec = backend_spec(setup.platform)
     if setup.emulate or not spec.is_accelerator:

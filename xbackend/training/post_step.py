@@ -1,13 +1,7 @@
 """The actions between two updates: saving a checkpoint, exporting the model, generating samples, and stopping.
 
-The training loop calls `PostStepActions.after_update` on every rank. Terms:
-
-- An export is a folder that transformers or diffusers can load. Samples are generated from `sample.prompts`. Together
-  they are the run's results.
-- A result is owed if it was due at the checkpoint that the run resumes, but is not on disk.
-- The checkpoint timer runs for `checkpoint.every_minutes`, or for a default time if the job does not set that.
-- An `SaveReason` records why a checkpoint was written: "interval" (the job asked for it), "timer" (the default timer),
-  "stop" or "end". It decides how long the checkpoint is kept.
+The training loop calls `PostStepActions.after_update` on every rank. An export is a folder that transformers or
+diffusers can load, and samples are generated from `sample.prompts`.
 """
 
 import shutil
@@ -38,7 +32,7 @@ _WEIGHTS_TO_EXPORT = ".weights"
 
 
 @dataclass(frozen=True)
-class OwedResults:
+class MissingResults:
     """Which results were due at the resumed checkpoint but are missing, because the run ended right after saving it."""
 
     export: bool = False
@@ -76,29 +70,28 @@ class PostStepActions:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type:
-            self._saver.salvage()
+            self._saver.finish_after_failure()
         else:
             self._saver.wait()
 
-    def before_training(self, stop: StopRequest) -> None:
+    def before_training(self) -> None:
         """Reserve the memory for background saves, and write the results that are due before the first update."""
-        self._stop = stop
         start = self._plan.start
 
         # If only the default timer can trigger a save, the memory is reserved at that save. A short job never needs it.
         settings = self._job.checkpoint
-        if settings.background and (settings.every_minutes or self._saves_midway()):
+        if settings.background and (settings.every_minutes or self._will_save_before_end()):
             self._saver.reserve()
 
         # Rank 0 decides, because it has just changed the folder, and other nodes may still see the old contents.
-        owed = owed_results(self._plan) if self._backend.rank == 0 else OwedResults()
-        owes_export, owes_samples = self._backend.max_over_ranks(owed.export, owed.samples)
-        if owes_export and self._job.export:
+        missing = find_missing_results(self._plan) if self._backend.rank == 0 else MissingResults()
+        is_export_missing, are_samples_missing = self._backend.max_over_ranks(missing.export, missing.samples)
+        if is_export_missing and self._job.export:
             self._export(self._job.export, start, has_checkpoint=True)
-        if owes_samples or (self._job.sample.at_start and start.step == 0):
+        if are_samples_missing or (self._job.sample.at_start and start.step == 0):
             self._render_samples(start.step)
 
-    def after_update(self, position: Position) -> bool:
+    def after_update(self, position: Position, *, stop: StopRequest) -> bool:
         """Do what is due after the update that ended at `position`. Return whether the run goes on.
 
         On a stop request before the last update, this only writes a blocking checkpoint. Otherwise it writes whichever
@@ -106,22 +99,22 @@ class PostStepActions:
         background, unless an export needs it or the update is the last.
         """
         is_last = position.step == self._plan.steps
-        vote = self._vote()
+        vote = self._vote(stop)
 
         if vote.stop_reason and not is_last:
-            # Time may be short, so only the checkpoint is written. The next start makes up for an export or samples.
+            # Time may be short, so only the checkpoint is written. The next start writes any export or samples.
             self.stopped_by = vote.stop_reason
-            is_asked_for = self._is_checkpoint_asked_for(position, vote)
-            self._saver.save(position, save_reason="interval" if is_asked_for else "stop")
+            interval_has_elapsed = self._has_save_interval_elapsed(position, vote)
+            self._saver.save(position, save_reason="interval" if interval_has_elapsed else "stop")
             return False
 
-        save_reason = self._checkpoint_occasion(position, vote)
+        save_reason = self._choose_save_reason(position, vote)
         due_export = None
         if self._job.export and _is_due(self._plan, self._job.export, position):
             due_export = self._job.export
 
-        # The checkpoint comes first, so that a failure of the others costs no training.
-        self._saver.wait(only_if_done=True)
+        # The checkpoint comes first, so that no training is lost if the export or the sampling fails.
+        self._saver.check_background_save()
         if save_reason:
             in_background = self._job.checkpoint.background and not due_export and not is_last
             if in_background:
@@ -134,16 +127,16 @@ class PostStepActions:
             self._render_samples(position.step)
         return True
 
-    def _vote(self) -> _Vote:
+    def _vote(self, stop: StopRequest) -> _Vote:
         """Combine all ranks' stop requests and timers, which fire at different moments on different ranks.
 
         A reason is sent as its index in STOP_REASONS, where 0 stands for no reason, and the highest index wins.
         """
-        own_reason = STOP_REASONS.index(self._stop.reason)
-        reason, timer_expired = self._backend.max_over_ranks(own_reason, self._saver.is_time())
+        own_reason = STOP_REASONS.index(stop.reason)
+        reason, timer_expired = self._backend.max_over_ranks(own_reason, self._saver.has_timer_expired())
         return _Vote(stop_reason=STOP_REASONS[reason], timer_expired=bool(timer_expired))
 
-    def _saves_midway(self) -> bool:
+    def _will_save_before_end(self) -> bool:
         """Return whether `checkpoint.every_steps` or `every_epochs` triggers a save before the run's last update."""
         settings = self._job.checkpoint
         if not settings.every_steps and not settings.every_epochs:
@@ -156,24 +149,27 @@ class PostStepActions:
                 return True
         return False
 
-    def _checkpoint_occasion(self, position: Position, vote: _Vote) -> SaveReason | None:
-        """Return why a checkpoint is due, or None if none is."""
+    def _choose_save_reason(self, position: Position, vote: _Vote) -> SaveReason | None:
+        """Return why a checkpoint is due, or None if none is. The reason decides how long the checkpoint is kept.
+
+        "timer" is the default timer, which runs if the job does not set `checkpoint.every_minutes`.
+        """
         if position.step == self._plan.steps:
             return "end"
-        if self._is_checkpoint_asked_for(position, vote):
+        if self._has_save_interval_elapsed(position, vote):
             return "interval"
-        if vote.timer_expired and not self._saver.passes_over_timer():
+        if vote.timer_expired and not self._saver.postpone_timer_if_disk_is_full():
             return "timer"
         return None
 
-    def _is_checkpoint_asked_for(self, position: Position, vote: _Vote) -> bool:
+    def _has_save_interval_elapsed(self, position: Position, vote: _Vote) -> bool:
         """Return whether an interval that the job sets itself has elapsed. The default timer does not count."""
         settings = self._job.checkpoint
         if vote.timer_expired and settings.every_minutes:
             return True
         return _is_due(self._plan, settings, position)
 
-    def _result_folder(self, root: Path, step: int) -> Path:
+    def _agree_on_result_folder(self, root: Path, step: int) -> Path:
         """Return the folder under `root` for an update's export or samples.
 
         The name has a number that avoids the results of earlier runs. Rank 0 chooses it, and broadcasts it.
@@ -188,7 +184,7 @@ class PostStepActions:
         if not self._job.sample.prompts:
             return
         setup = self._plan.setup
-        folder = self._result_folder(self._plan.folder.samples, step)
+        folder = self._agree_on_result_folder(self._plan.folder.samples, step)
         with self._engine.evaluation_weights():
             load_task(setup.model).render_samples(
                 setup, family=self._family, engine=self._engine, long_work=self._long_work, folder=folder
@@ -208,7 +204,7 @@ class PostStepActions:
             self._saver.on_first_rank(lambda: shutil.rmtree(temporary_root, ignore_errors=True))
             self._saver.save_weights(root, position)
 
-        target = self._result_folder(folder.exports, position.step)
+        target = self._agree_on_result_folder(folder.exports, position.step)
 
         def write() -> None:
             checkpoint = read_checkpoint(step_folder(root, position.step))
@@ -220,30 +216,30 @@ class PostStepActions:
         self._saver.on_first_rank(write)
 
 
-def owed_results(plan: RunPlan) -> OwedResults:
+def find_missing_results(plan: RunPlan) -> MissingResults:
     """Look in the run folder for the export and the samples that were due at the resumed checkpoint.
 
-    Nothing is owed unless `plan.in_place`, which means that the checkpoint is this folder's own.
+    Nothing counts as missing unless the checkpoint is this folder's own, as opposed to another run's.
     """
     if not plan.in_place:
-        return OwedResults()
+        return MissingResults()
 
     job = plan.setup.job
     folder = plan.folder
     step = plan.start.step
 
-    owes_export = False
+    is_export_missing = False
     if job.export and _is_due(plan, job.export, plan.start):
         export_folder = result_folder(folder.exports, step, find_free_result_number(folder, folder.exports, step))
-        owes_export = not export_folder.exists()
+        is_export_missing = not export_folder.exists()
 
-    owes_samples = False
+    are_samples_missing = False
     if _is_due(plan, job.sample, plan.start):
         samples_folder = result_folder(folder.samples, step, find_free_result_number(folder, folder.samples, step))
         # A sample's file is named by the number of its prompt.
-        owes_samples = len(list(samples_folder.glob("[0-9]*"))) < len(job.sample.prompts)
+        are_samples_missing = len(list(samples_folder.glob("[0-9]*"))) < len(job.sample.prompts)
 
-    return OwedResults(export=owes_export, samples=owes_samples)
+    return MissingResults(export=is_export_missing, samples=are_samples_missing)
 
 
 def _is_due(plan: RunPlan, interval: Interval, position: Position) -> bool:

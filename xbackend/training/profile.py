@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xbackend.backend import Backend
-from xbackend.training.chrome_trace import PHASE_PREFIX, PHASES, Phase, exposed_collectives
+from xbackend.training.chrome_trace import PHASE_PREFIX, PHASES, Phase, measure_exposed_collectives
 
 _WARMUP_UPDATES = 2
 _TRACED_UPDATES = 3
@@ -27,7 +27,7 @@ class Profiler:
     def __init__(self, backend: Backend, folder: Path | None, steps: range) -> None:
         self._backend = backend
         self._folder = folder
-        self._traced_steps = _steps_to_trace(steps)
+        self._traced_steps = _choose_steps_to_trace(steps)
         self._open_trace = contextlib.ExitStack()
         self._is_in_traced_update = False
         self._phase_seconds = dict.fromkeys(PHASES, 0.0)
@@ -73,7 +73,7 @@ class Profiler:
         waiting_seconds: dict[str, float] = {}
         if traces:
             trace = json.loads(traces[-1].read_bytes())
-            waiting_seconds = exposed_collectives(trace["traceEvents"])
+            waiting_seconds = measure_exposed_collectives(trace["traceEvents"])
 
         seconds_by_rank = self._gather_seconds(waiting_seconds)
         if self._backend.rank != 0:
@@ -101,7 +101,7 @@ class Profiler:
         return backend.all_reduce(backend.to_device(seconds_by_rank)).cpu()
 
 
-def _steps_to_trace(steps: range) -> range:
+def _choose_steps_to_trace(steps: range) -> range:
     """Choose up to three of the run's `steps` to trace, after up to two untraced warm-up updates.
 
     For runs of 1, 2, 4 and 5 or more updates, these are the updates 1, 2, 2-4 and 3-5.

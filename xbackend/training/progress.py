@@ -1,7 +1,4 @@
-"""Showing a run's progress: a live display on a terminal, and plain lines anywhere else.
-
-A recorder is a function that takes one update's metrics, as a dict such as `{"step": 3, "loss": 2.1, ...}`.
-"""
+"""Showing a run's progress: a live display on a terminal, and plain lines anywhere else."""
 
 import contextlib
 import statistics
@@ -16,7 +13,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from xbackend.messages import ForgivingStream
+from xbackend.messages import FailSafeStream
 from xbackend.rundir.metrics import Metrics, Recorder
 
 #: The time that is left is estimated from the median duration of this many updates.
@@ -33,12 +30,12 @@ _HELD_OUT_LOSSES = {
 
 
 @contextlib.contextmanager
-def progress(steps: int, log_every: int) -> Iterator[Recorder]:
-    """Yield a recorder that shows, on standard error, the updates of a run that has `steps` of them.
+def open_progress_display(steps: int, log_every: int) -> Iterator[Recorder]:
+    """Yield a function that shows an update's metrics on standard error, for a run of `steps` updates.
 
     A terminal is redrawn at every update. A log gets a line for the first, the last and every `log_every`-th update.
     """
-    stream = cast(TextIO, ForgivingStream(sys.stderr))  # A closed pipe must not end the run.
+    stream = cast(TextIO, FailSafeStream(sys.stderr))  # A closed pipe must not end the run.
     console = Console(file=stream, highlight=False, markup=False)
 
     with contextlib.ExitStack() as stack:
@@ -59,13 +56,13 @@ class _ProgressDisplay:
         self._recent_seconds: deque[float] = deque(maxlen=_RECENT_UPDATES)
 
     def show(self, metrics: Metrics) -> None:
-        """Show an update's figures, and on lines of their own any losses on held-out data."""
+        """Show an update's metrics, and on lines of their own any losses on held-out data."""
         step = int(metrics["step"] or 0)
         is_first_update = not self._recent_seconds
         self._recent_seconds.append(metrics["step_seconds"] or 0.0)
 
         position = f"step {step}/{self._steps}"
-        line = f"{position}  {_format_update(metrics)}  {self._time_left(step)} left"
+        line = f"{position}  {_format_update(metrics)}  {self._estimate_time_left(step)} left"
         if self._live:
             display = Group(ProgressBar(self._steps, step), Text(""), Text(line))
             self._live.update(display, refresh=True)
@@ -76,7 +73,7 @@ class _ProgressDisplay:
             if name in metrics:
                 self._console.out(f"{position}  {label} {_format_held_out_loss(metrics, name)}")
 
-    def _time_left(self, step: int) -> timedelta:
+    def _estimate_time_left(self, step: int) -> timedelta:
         seconds = round(statistics.median(self._recent_seconds) * (self._steps - step))
         return timedelta(seconds=min(seconds, _MAX_SECONDS_LEFT))
 

@@ -13,12 +13,12 @@ from xbackend.messages import note
 from xbackend.rundir.events import record_event
 from xbackend.rundir.metrics import Metrics, Recorder, open_metrics_file
 from xbackend.runplan import RunPlan
-from xbackend.training.progress import progress
-from xbackend.training.trackers import trackers
+from xbackend.training.progress import open_progress_display
+from xbackend.training.trackers import open_trackers
 
 
 @contextlib.contextmanager
-def reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
+def open_reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
     """Announce the run, and yield the function that sends an update's metrics to the file, trackers and terminal.
 
     On every rank but the first, that function does nothing.
@@ -28,12 +28,12 @@ def reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
         return
 
     job = plan.setup.job
-    _announce(plan, backend)
+    _print_run_summary(plan, backend)
     _record_start(plan, backend)
     with contextlib.ExitStack() as stack:
         recorders = [stack.enter_context(open_metrics_file(plan.folder.metrics))]
-        recorders += stack.enter_context(trackers(job, plan.folder, plan.start.step + 1))
-        recorders.append(stack.enter_context(progress(plan.steps, job.output.log_every_steps)))
+        recorders += stack.enter_context(open_trackers(job, plan.folder, plan.start.step + 1))
+        recorders.append(stack.enter_context(open_progress_display(plan.steps, job.output.log_every_steps)))
 
         def report(metrics: Metrics) -> None:
             for record in recorders:
@@ -42,7 +42,7 @@ def reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
         yield report
 
 
-def _announce(plan: RunPlan, backend: Backend) -> None:
+def _print_run_summary(plan: RunPlan, backend: Backend) -> None:
     """Tell the user what is trained, on what, and in which batches."""
     job = plan.setup.job
     model = plan.setup.model

@@ -1,17 +1,15 @@
 """The entry point of a training worker: `run_worker` sets up one rank, trains, and returns the run's outcome.
 
-The `RunPlan` is made before the workers start. `plan.resume` is the checkpoint to load, or None for a new run.
-`plan.in_place` says that this checkpoint is the run folder's own and not another run's, and `plan.damaged` lists newer
-checkpoints that are skipped. A rehearsal is a short trial of the job's layout with a tiny model.
-
-The `Watchdog` ends a worker that makes no progress. `LongWork` runs slow steps, such as loading data, without tripping
-the watchdog or the collective timeout.
+The `RunPlan` is made before the workers start. `plan.resume` is the checkpoint to load, or None for a new run. The
+`Watchdog` ends a worker that makes no progress. `LongWork` runs slow steps, such as loading data, without tripping the
+watchdog or the collective timeout.
 """
 
 import functools
 
 from xbackend.backend import Backend
 from xbackend.checkpoint.state import restore
+from xbackend.data.samples import Splits
 from xbackend.engines.base import Engine
 from xbackend.family import Family
 from xbackend.faults.long_work import LongWork
@@ -27,13 +25,13 @@ from xbackend.rundir.metrics import Metrics
 from xbackend.rundir.start import begin_run
 from xbackend.runplan import RunPlan
 from xbackend.spec.registry import backend_spec
-from xbackend.training.agreement import agreed_start, require_shared_folder
-from xbackend.training.finite import FiniteGuard
+from xbackend.training.agreement import agree_on_start, require_shared_folder
+from xbackend.training.finite import NonFiniteGuard
 from xbackend.training.loop import Trainer
-from xbackend.training.peak import peak_flops
-from xbackend.training.post_step import PostStepActions, owed_results
+from xbackend.training.peak import find_peak_flops
+from xbackend.training.post_step import PostStepActions, find_missing_results
 from xbackend.training.profile import Profiler
-from xbackend.training.reporting import reporting
+from xbackend.training.reporting import open_reporting
 from xbackend.training.setup import load_data, load_engine
 
 
@@ -48,10 +46,12 @@ def run_worker(rank_info: RankInfo, plan: RunPlan) -> Outcome:
 
         end_stalled_worker = functools.partial(abort_worker, folder)
         with Watchdog(folder.ranks, rank_info, job.backend.timeout_seconds, end_stalled_worker) as watchdog:
-            plan = agreed_start(plan, backend, LongWork(backend, watchdog))
+            plan = agree_on_start(plan, backend, LongWork(backend, watchdog))
             if _is_finished(plan, backend):
-                message = _nothing_to_train_message(plan) + _kept_export_message(plan)
-                return Outcome(plan.start.step, message, is_event=False)
+                message = _explain_nothing_to_train(plan)
+                if _have_export_settings_changed(plan):
+                    message += " Its export stays as it was written: `xb export` writes one with other settings."
+                return Outcome(plan.start.step, message, should_record_event=False)
             return _train(plan, backend, watchdog)
 
 
@@ -59,9 +59,9 @@ def _is_finished(plan: RunPlan, backend: Backend) -> bool:
     """Return whether the run has all its updates, and every rank sees its last export and samples."""
     if plan.start.step < plan.steps:
         return False
-    owed = owed_results(plan)
-    (is_owed_anywhere,) = backend.max_over_ranks(owed.export or owed.samples)
-    return not is_owed_anywhere
+    missing = find_missing_results(plan)
+    (is_missing_anywhere,) = backend.max_over_ranks(missing.export or missing.samples)
+    return not is_missing_anywhere
 
 
 def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
@@ -72,9 +72,9 @@ def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
     setup = plan.setup
     job = setup.job
     folder = plan.folder
+    # A run that starts from another run's checkpoint treats its own folder as a new run does.
     resumed_step = plan.start.step if plan.in_place else None
     damaged_folders = [damage.folder for damage in plan.damaged]
-    remaining_steps = range(plan.start.step + 1, plan.steps + 1)
 
     long_work = LongWork(backend, watchdog)
     long_work.on_first_rank(
@@ -83,26 +83,9 @@ def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
 
     family = load_family(setup.model, job.train.precision)
     splits = long_work.run(lambda: load_data(setup, family, backend))
-    engine = _engine_with_weights(plan, family, backend)
+    engine = _build_engine(plan, family, backend)
     actions = PostStepActions(plan, family=family, engine=engine, backend=backend, watchdog=watchdog)
-    trainer = Trainer(
-        job=job,
-        family=family,
-        backend=backend,
-        engine=engine,
-        splits=splits,
-        # Only the first rank reports MFU, and finding the peak can take a measurement.
-        peak_flops=peak_flops(setup, backend) if backend.rank == 0 else 1,
-        profiler=Profiler(backend, folder.profiles if plan.profile else None, remaining_steps),
-        guard=FiniteGuard(
-            job,
-            engine=engine,
-            backend=backend,
-            dataset=splits.train,
-            skipped=functools.partial(_record_skip, plan, backend),
-        ),
-        report_progress=watchdog.report_step,
-    )
+    trainer = _build_trainer(plan, family=family, backend=backend, engine=engine, splits=splits, watchdog=watchdog)
     backend.release_memory()
 
     stop = StopRequest(
@@ -115,17 +98,40 @@ def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
             rehearsal=plan.rehearsal,
             resumed_step=resumed_step,
             damaged=damaged_folders,
-            has_updates=bool(remaining_steps),
+            has_updates=plan.start.step < plan.steps,
         )
     )
-    with reporting(plan, backend) as report, actions:
+    with open_reporting(plan, backend) as report, actions:
         watchdog.report_step(plan.start.step)
-        actions.before_training(stop)
-        last_metrics = trainer.train(plan.start, plan.steps, report, actions.after_update)
-    return _outcome(plan, last_metrics, actions.stopped_by)
+        actions.before_training()
+        after_update = functools.partial(actions.after_update, stop=stop)
+        last_metrics = trainer.train(plan.start, plan.steps, report, after_update)
+    return _build_outcome(plan, last_metrics, actions.stopped_by)
 
 
-def _engine_with_weights(plan: RunPlan, family: Family, backend: Backend) -> Engine:
+def _build_trainer(
+    plan: RunPlan, *, family: Family, backend: Backend, engine: Engine, splits: Splits, watchdog: Watchdog
+) -> Trainer:
+    """Return this rank's training loop, with its profiler and its check for non-finite updates."""
+    job = plan.setup.job
+    remaining_steps = range(plan.start.step + 1, plan.steps + 1)
+    profile_folder = plan.folder.profiles if plan.profile else None
+    on_skip = functools.partial(_record_skip, plan, backend)
+    return Trainer(
+        job=job,
+        family=family,
+        backend=backend,
+        engine=engine,
+        splits=splits,
+        # Only the first rank reports MFU, and finding the peak can take a measurement.
+        peak_flops=find_peak_flops(plan.setup, backend) if backend.rank == 0 else 1,
+        profiler=Profiler(backend, profile_folder, remaining_steps),
+        guard=NonFiniteGuard(job, engine=engine, backend=backend, dataset=splits.train, on_skip=on_skip),
+        report_progress=watchdog.report_step,
+    )
+
+
+def _build_engine(plan: RunPlan, family: Family, backend: Backend) -> Engine:
     """Make the engine, and fill it with the job's starting weights or with the checkpoint's state."""
     setup = plan.setup
     engine = load_engine(setup, family, backend)
@@ -149,10 +155,10 @@ def _record_skip(plan: RunPlan, backend: Backend, step: int, text: str) -> None:
         record_event(plan.folder.events, "skip", step, text)
 
 
-def _outcome(plan: RunPlan, last_metrics: Metrics, stopped_by: str | None) -> Outcome:
+def _build_outcome(plan: RunPlan, last_metrics: Metrics, stopped_by: str | None) -> Outcome:
     """Return the final message of a run that finished or was stopped. `last_metrics` is empty if it made no update."""
     if not last_metrics:
-        return Outcome(plan.start.step, _nothing_to_train_message(plan))
+        return Outcome(plan.start.step, _explain_nothing_to_train(plan))
 
     step = int(last_metrics["step"] or 0)
     if stopped_by:
@@ -165,7 +171,7 @@ def _outcome(plan: RunPlan, last_metrics: Metrics, stopped_by: str | None) -> Ou
     return Outcome(step, f"{verb} {plan.steps} updates: {losses}. Output in {plan.folder.path}")
 
 
-def _nothing_to_train_message(plan: RunPlan) -> str:
+def _explain_nothing_to_train(plan: RunPlan) -> str:
     subject = plan.resume.folder if plan.resume else "the run"
     advice = "Raise train.steps or train.epochs to go on"
     if plan.in_place:
@@ -173,11 +179,9 @@ def _nothing_to_train_message(plan: RunPlan) -> str:
     return f"Nothing to train: {subject} has {plan.start.step} updates already. {advice}."
 
 
-def _kept_export_message(plan: RunPlan) -> str:
-    """Return a sentence to append if the job's `[export]` table has changed since the run finished, or else ""."""
+def _have_export_settings_changed(plan: RunPlan) -> bool:
+    """Return whether the job's `[export]` table differs from the one in the run's own last checkpoint."""
     settings = plan.setup.job.export
     if not (settings and plan.in_place and plan.resume):
-        return ""
-    if settings.model_dump(mode="json") == plan.resume.manifest.job.get("export"):
-        return ""
-    return " Its export stays as it was written: `xb export` writes one with other settings."
+        return False
+    return bool(settings.model_dump(mode="json") != plan.resume.manifest.job.get("export"))

@@ -24,6 +24,6 @@ def load_engine(setup: Setup, family: Family, backend: Backend) -> Engine:
     job = setup.job
     if not backend.supports(family.dtype):
         raise InputError(
-            f"train.precision is {job.train.precision}, which {backend.describe()} lacks. Use fp16 or fp32."
+            f"train.precision is {job.train.precision}, which {backend.describe()} does not support. Use fp16 or fp32."
         )
     return engine_spec(job.parallel.engine).load(job, family, backend)

@@ -1,7 +1,7 @@
 """Writing TensorBoard's and VisualDL's log files.
 
 The records are made by the libraries' own code, but their writers are not used. Those run threads which, on a full
-disk, print a traceback (TensorBoard 2.22) or leave the next call waiting for good (VisualDL 2.5).
+disk, print a traceback (TensorBoard 2.22) or make the next call hang (VisualDL 2.5).
 
 Each `open_*` function yields a recorder, which is a function that logs one update's metrics. A resumed run repeats the
 updates from `first_step` on, so their old records are removed first.
@@ -38,7 +38,7 @@ def open_tensorboard(folder: Path, first_step: int) -> Iterator[Recorder]:
         return int(event.step)
 
     folder.mkdir(exist_ok=True)
-    # Not every reader heeds the START event below: TensorBoard's own fast loader drops old values only tag by tag.
+    # Not every reader obeys the START event below: TensorBoard's own fast loader drops old values only tag by tag.
     for path in folder.glob("events.out.tfevents.*"):
         with contextlib.suppress(PermissionError), path.open("r+b") as old_file:
             _truncate_log(old_file, from_step=first_step, step_of=step_of, checksum_bytes=_TENSORBOARD_CHECKSUM_BYTES)
@@ -95,7 +95,7 @@ def open_visualdl(folder: Path, first_step: int) -> Iterator[Recorder]:
 
 
 def _truncate_log(file: BinaryIO, *, from_step: int, step_of: Callable[[bytes], int], checksum_bytes: int) -> None:
-    """Cut a log at its first record of update `from_step` or later, or at a record that a crash left torn.
+    """Cut a log at its first record of update `from_step` or later, or at a record that a crash left incomplete.
 
     A record consists of a length, a checksum, the content and another checksum. `step_of` reads the content's update.
     """

@@ -24,7 +24,7 @@ _DEFAULT_VARIABLES = {
     "WANDB_RESUME": "allow",
     "WANDB_INIT_TIMEOUT": "30",
     "WANDB_ERROR_REPORTING": "false",
-    # What these switch off would describe the relay's process, or only the first machine.
+    # These features are off because they would describe the relay's process, or only the first machine.
     "WANDB_CONSOLE": "off",
     "WANDB_DISABLE_GIT": "true",
     "WANDB_X_DISABLE_META": "true",
@@ -41,11 +41,11 @@ def open_wandb(job: Job, folder: RunFolder, first_step: int = 1) -> Iterator[Rec
     Leaving the block waits for the relay to close the W&B run, which counts as failed if the block has raised.
     """
     folder.wandb.mkdir(exist_ok=True)
-    variables = _relay_environment(folder)
+    variables = _build_relay_environment(folder)
     _write_config(job, folder)
 
     relay = subprocess.Popen(
-        _relay_command(folder, first_step),
+        _build_relay_command(folder, first_step),
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         env=variables,
@@ -69,7 +69,7 @@ def open_wandb(job: Job, folder: RunFolder, first_step: int = 1) -> Iterator[Rec
         raise ChildProcessError(f"its process ended with status {status}")
 
 
-def _relay_environment(folder: RunFolder) -> dict[str, str]:
+def _build_relay_environment(folder: RunFolder) -> dict[str, str]:
     """Return the relay's environment. The user's W&B settings win over ours, except that a rehearsal stays offline."""
     path = folder.path.absolute()
     run_variables = {
@@ -96,7 +96,7 @@ def _write_config(job: Job, folder: RunFolder) -> None:
     (folder.wandb / wandb_relay.CONFIG_FILE).write_text(json.dumps(config), encoding="ascii")
 
 
-def _relay_command(folder: RunFolder, first_step: int) -> list[str]:
+def _build_relay_command(folder: RunFolder, first_step: int) -> list[str]:
     return [
         sys.executable,
         "-P",  # This keeps a folder named wandb, in the working directory, from being imported.

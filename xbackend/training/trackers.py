@@ -1,7 +1,7 @@
 """Sending each update's metrics to the trackers that `[output]` asks for. No tracker can end or hold up the run.
 
 The trackers are W&B, TensorBoard and VisualDL. Each runs in a thread of its own behind a queue. A tracker that fails or
-falls too far behind is given up: the user gets one warning, and the tracker gets no more updates. A recorder is a
+falls too far behind is disabled: the user gets one warning, and the tracker gets no more updates. A recorder is a
 function that takes one update's metrics.
 """
 
@@ -22,7 +22,7 @@ from xbackend.training.tracker_points import to_tracker_points
 from xbackend.training.tracker_wandb import open_wandb
 from xbackend.training.wandb_relay import WANDB_CLOSING_SECONDS
 
-#: A tracker that is this many updates behind is given up.
+#: A tracker that is this many updates behind is disabled.
 _MAX_BACKLOG = 10_000
 #: How long the run waits for the trackers to open, and to close.
 _OPENING_SECONDS = 10
@@ -39,7 +39,7 @@ def require_trackers(job: Job) -> None:
 
 
 @contextlib.contextmanager
-def trackers(job: Job, folder: RunFolder, first_step: int) -> Iterator[list[Recorder]]:
+def open_trackers(job: Job, folder: RunFolder, first_step: int) -> Iterator[list[Recorder]]:
     """Open the job's trackers, and yield a recorder for each that never blocks. Only rank 0 calls this.
 
     Updates from `first_step` on may have been recorded before, by a run that then failed. They are replaced.
@@ -75,7 +75,7 @@ class _TrainingFailed(Exception):
 
 
 class _TrackerThread:
-    """A thread that opens, feeds and closes one tracker. At its first error, the tracker is given up with a warning.
+    """A thread that opens, feeds and closes one tracker. At its first error, the tracker is disabled with a warning.
 
     Deadlines are values of `time.monotonic()`.
     """
@@ -86,8 +86,8 @@ class _TrackerThread:
         #: The updates that the tracker has yet to get. None marks the end.
         self._backlog: queue.SimpleQueue[Metrics | None] = queue.SimpleQueue()
         self._opened = threading.Event()
-        #: An atomic flag that is locked once the tracker is given up. Only the thread that acquires it warns.
-        self._given_up = threading.Lock()
+        #: An atomic flag that is locked once the tracker is disabled. Only the thread that acquires it warns.
+        self._disabled = threading.Lock()
 
         self._thread = threading.Thread(target=self._run, args=(tracker,), name=name, daemon=True)
         self._thread.start()
@@ -99,49 +99,49 @@ class _TrackerThread:
     def record(self, metrics: Metrics) -> None:
         """Queue an update's metrics for the tracker."""
         if self._backlog.qsize() >= _MAX_BACKLOG:
-            self._give_up(f"it is {_MAX_BACKLOG:,} updates behind")
-        if not self._given_up.locked():
+            self._disable(f"it is {_MAX_BACKLOG:,} updates behind")
+        if not self._disabled.locked():
             self._backlog.put(dict(metrics))
 
     def request_close(self, *, training_failed: bool) -> None:
-        """Have the tracker close once it has worked off its backlog."""
+        """Have the tracker close once it has processed its backlog."""
         self._training_failed = training_failed
         self._backlog.put(None)
 
     def wait_until_closed(self, deadline: float) -> None:
         """Wait for the thread until `deadline`. If it is still busy after a run that succeeded, give a warning."""
         seconds = max(deadline - time.monotonic(), 0)
-        if self._given_up.locked():
+        if self._disabled.locked():
             seconds = min(seconds, _CLOSING_SECONDS_AFTER_FAILURE)
         self._thread.join(seconds)
 
         if self._thread.is_alive() and not self._training_failed:
-            self._give_up("it has not finished writing")
+            self._disable("it has not finished writing")
 
     def _run(self, tracker: AbstractContextManager[Recorder]) -> None:
-        """The thread's body: open the tracker, feed it, and close it. Any error gives the tracker up."""
+        """The thread's body: open the tracker, feed it, and close it. Any error disables the tracker."""
         try:
             with contextlib.suppress(_TrainingFailed), tracker as record:
                 self._opened.set()
                 self._feed(record)
                 if self._training_failed:
                     raise _TrainingFailed
-        except Exception as error:  # Whatever a tracker's library raises, the training is worth more.
-            self._give_up(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+        except Exception as error:  # Whatever a tracker's library raises, training must continue.
+            self._disable(getattr(error, "strerror", None) or str(error) or type(error).__name__)
         finally:
             self._opened.set()
 
     def _feed(self, record: Recorder) -> None:
-        """Pass the backlog on to the tracker, until its end is marked or the tracker is given up."""
-        while not self._given_up.locked():
+        """Pass the backlog on to the tracker, until its end is marked or the tracker is disabled."""
+        while not self._disabled.locked():
             metrics = self._backlog.get()
             if metrics is None:
                 return
             for point in to_tracker_points(metrics):
                 record(point)
 
-    def _give_up(self, cause: str) -> None:
+    def _disable(self, cause: str) -> None:
         """Send the tracker no more updates. Only the first call gives a warning."""
-        if self._given_up.acquire(blocking=False):
+        if self._disabled.acquire(blocking=False):
             with contextlib.suppress(OSError):  # The log may be on the disk that is full.
                 note(f"warning: {self._name} gets no more updates: {cause}. Training and metrics.jsonl go on")

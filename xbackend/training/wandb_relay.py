@@ -3,7 +3,7 @@
 The relay reads each update's metrics from standard input, as a line of JSON, and logs them to a W&B run.
 
 `tracker_wandb.py` starts it from rank 0, which is called the worker here. FOLDER is the run's W&B folder, METRICS its
-metrics.jsonl, EARLIER the folder of runs that were set aside, and FIRST_STEP the worker's first update.
+metrics.jsonl, EARLIER the folder of archived earlier runs, and FIRST_STEP the worker's first update.
 A point is one step's metrics, as a dict.
 
 A W&B run's history is append-only: rewinding is a beta feature that needs the server. So if training resumes from a
@@ -16,7 +16,6 @@ import fcntl
 import itertools
 import json
 import os
-import secrets
 import select
 import signal
 import sys
@@ -34,6 +33,7 @@ from xbackend.messages import note
 from xbackend.rundir.metrics import Metrics
 from xbackend.rundir.redaction import known_secrets, redacted_text
 from xbackend.training.tracker_points import read_tracker_points
+from xbackend.training.wandb_ids import NO_STEP, WandbRunIds
 
 if TYPE_CHECKING:
     import wandb
@@ -48,69 +48,9 @@ CONFIG_FILE = "job.json"
 _STDIN = 0
 _STDOUT = 1
 _STDERR = 2
-#: The last update of a W&B run that has had none. Step 0 holds what was measured before training.
-_NO_STEP = -1
 _DISK_PROBE_SECONDS = 1
 _DISK_PROBE_BYTES = 4096
 _MAX_CAUSE_CHARACTERS = 300
-
-
-class _RunIds:
-    """The ids of the W&B runs that a folder has logged to.
-
-    A file lists the ids, oldest first. Beside it, `ID.step` holds the last update that each W&B run was given.
-    """
-
-    def __init__(self, id_file: TextIO, folder: Path) -> None:
-        self._id_file = id_file
-        self._folder = folder
-        id_file.seek(0)
-        listed_ids = id_file.read().split()
-
-        #: The id that the user has chosen, or that the folder was given. Its successors add a suffix to it.
-        self.original = _original_id(listed_ids)
-        self._successor_prefix = f"{self.original}-again-"
-
-        lineage = []
-        for run_id in listed_ids:
-            if run_id == self.original or run_id.startswith(self._successor_prefix):
-                lineage.append(run_id)
-
-        #: The id of the W&B run to log to.
-        self.current = self.original
-        if lineage:
-            self.current = lineage[-1]
-        else:
-            self._append(self.original)
-
-    @property
-    def step_file(self) -> Path:
-        return self._folder / f"{self.current}.step"
-
-    def last_step(self) -> int:
-        """Return the last update that was logged to the current W&B run, or `_NO_STEP` if there was none."""
-        if not self.step_file.exists():
-            return _NO_STEP
-        return int(self.step_file.read_bytes() or _NO_STEP)
-
-    def begin_successor(self) -> None:
-        """Create a successor's id, append it to the file, and make it `current`."""
-        successor = self._successor_prefix + secrets.token_hex(3)
-        self._append(successor)
-        self.current = successor
-
-    def _append(self, run_id: str) -> None:
-        print(run_id, file=self._id_file, flush=True)
-
-
-def _original_id(listed_ids: list[str]) -> str:
-    """Return the user's WANDB_RUN_ID, or else the first id that the folder has used, or else a new one."""
-    chosen_id = os.environ.get("WANDB_RUN_ID")
-    if chosen_id:
-        return chosen_id
-    if listed_ids:
-        return listed_ids[0]
-    return secrets.token_hex(6)
 
 
 class _Relay:
@@ -140,12 +80,12 @@ class _Relay:
             with (self._folder / "run-id").open("a+") as id_file:
                 with contextlib.suppress(OSError):
                     fcntl.flock(id_file, fcntl.LOCK_EX)  # The relay of a worker that was killed may still be closing.
-                self._relay(_RunIds(id_file, self._folder), lines)
+                self._relay(WandbRunIds(id_file, self._folder), lines)
         except BaseException as error:  # W&B raises SystemExit too.
-            self._exit(f"W&B gets no more updates: {_describe(error)}. Training and metrics.jsonl go on")
+            self._exit(f"W&B gets no more updates: {_describe_error(error)}. Training and metrics.jsonl go on")
         self._exit()
 
-    def _relay(self, ids: _RunIds, lines: TextIO) -> None:
+    def _relay(self, ids: WandbRunIds, lines: TextIO) -> None:
         """Open a W&B run, give it any history that it lacks and then the worker's updates, and close it."""
         import wandb
 
@@ -160,37 +100,37 @@ class _Relay:
         wandb_run.finish(exit_code=0 if self._training_succeeded else 1)
         wandb.teardown()
 
-    def _open_run_without_later_updates(self, ids: _RunIds) -> "wandb.Run":
+    def _open_run_without_later_updates(self, ids: WandbRunIds) -> "wandb.Run":
         """Open the current W&B run, or a successor if that run already has updates that are about to be made again."""
-        if self._was_set_aside(ids) or ids.last_step() >= self._first_step:
+        if self._was_used_by_archived_run(ids) or ids.read_last_step() >= self._first_step:
             self._begin_successor(ids)
         wandb_run = self._open_run(ids)
 
         # Another folder may have logged to this id.
-        if wandb_run.resumed and _last_step_on_server(wandb_run) >= self._first_step:
+        if wandb_run.resumed and _read_last_step_on_server(wandb_run) >= self._first_step:
             wandb_run.finish()
             self._begin_successor(ids)
             wandb_run = self._open_run(ids)
         return wandb_run
 
-    def _was_set_aside(self, ids: _RunIds) -> bool:
-        """Return whether a run that has since been set aside logged to the current id.
+    def _was_used_by_archived_run(self, ids: WandbRunIds) -> bool:
+        """Return whether an earlier run, now archived in `earlier/`, logged to the current id.
 
         That happens when the user fixes WANDB_RUN_ID, and starts training afresh in the same folder.
         """
         earlier_wandb_folders = self._earlier_folder.glob(f"*/{self._folder.name}")
         return any((folder / ids.step_file.name).exists() for folder in earlier_wandb_folders)
 
-    def _begin_successor(self, ids: _RunIds) -> None:
+    def _begin_successor(self, ids: WandbRunIds) -> None:
         """Switch to a new W&B run, and tell the user why."""
         superseded = ids.current
         ids.begin_successor()
         self._note(
-            f"the W&B run {superseded} has values from update {self._first_step} on that no longer count, and cannot "
-            f"take them back. The run {ids.current} succeeds it, with all the history that counts"
+            f"the W&B run {superseded} has outdated values from update {self._first_step} on, which W&B cannot delete. "
+            f"Logging continues in the run {ids.current}, which also gets the earlier updates"
         )
 
-    def _open_run(self, ids: _RunIds) -> "wandb.Run":
+    def _open_run(self, ids: WandbRunIds) -> "wandb.Run":
         """Open the W&B run with the current id. If W&B cannot go online, the relay starts again offline."""
         import wandb
 
@@ -207,7 +147,7 @@ class _Relay:
         except (wandb.errors.UsageError, wandb.errors.CommError) as error:
             if self._initial_environment.get("WANDB_MODE") == "offline":
                 raise
-            self._note(f"warning: W&B is offline, for `wandb sync` to upload later: {_describe(error)}")
+            self._note(f"warning: W&B is offline, for `wandb sync` to upload later: {_describe_error(error)}")
             self._restart_offline()
 
     def _read_points(self, lines: TextIO) -> Iterator[Metrics]:
@@ -244,7 +184,7 @@ class _Relay:
         with contextlib.suppress(OSError), contextlib.redirect_stderr(self._run_log):
             note(redacted_text(text, known_secrets({})))
 
-    def _exit(self, warning: str = "") -> None:
+    def _exit(self, warning: str | None = None) -> None:
         """End the process and W&B's services. Of two threads that call this, only the first gives its warning."""
         with self._exiting:
             if warning:
@@ -253,18 +193,18 @@ class _Relay:
             os._exit(0)
 
 
-def _last_step_on_server(wandb_run: "wandb.Run") -> int:
+def _read_last_step_on_server(wandb_run: "wandb.Run") -> int:
     """Return the last update of a resumed W&B run. In wandb 0.32, `Run.step` is only right after the first `log`."""
-    last_step: int = wandb_run.summary.get("_step", _NO_STEP)  # type: ignore[no-untyped-call]
+    last_step: int = wandb_run.summary.get("_step", NO_STEP)  # type: ignore[no-untyped-call]
     return last_step
 
 
-def _log_points(wandb_run: "wandb.Run", ids: _RunIds, points: Iterable[Metrics]) -> None:
+def _log_points(wandb_run: "wandb.Run", ids: WandbRunIds, points: Iterable[Metrics]) -> None:
     """Log the points that the W&B run has not had yet, and keep its step file up to date.
 
     No update may be logged twice: `wandb sync` (0.32) would renumber it, and all that follow.
     """
-    last_step = ids.last_step()
+    last_step = ids.read_last_step()
     last_probe_time = time.monotonic()
     ids.step_file.touch()
     with ids.step_file.open("r+b", buffering=0) as step_file:
@@ -297,7 +237,7 @@ def _require_disk_space(folder: str) -> None:
         probe.write(bytes(_DISK_PROBE_BYTES))
 
 
-def _describe(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     """Return an error's message as one short line without a full stop, or its type if it has no message."""
     message = str(getattr(error, "strerror", None) or error)
     one_line = " ".join(message.split()).rstrip(".")
