@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from tests.faults.injected import events, history
 from tests.harness import run_trace, wrap
 from tests.jobs import SEQ_LEN, column, exhaustive, layout, write_job
 from tests.reference import assert_parity, samples_for
-from xbackend.engines.base import Engine
+from xbackend.engines.base import Engine, StepResult
 from xbackend.engines.stage import Stage
+from xbackend.errors import RunError
+from xbackend.training.finite import NonFiniteGuard
 from xbackend.training.loop import Trainer
 
 
@@ -122,3 +125,18 @@ def test_a_rank_whose_tokens_are_all_masked_gives_the_one_process_gradients(para
 
     trace = run_trace(layout(**parallel), "llama", samples)
     assert_parity("llama", samples, trace)
+
+
+def test_a_gradient_norm_of_zero_is_not_reported_as_nan():
+    settings = SimpleNamespace(micro_batch_size=1, skip_nonfinite=0, precision="fp32")
+    job = SimpleNamespace(dp=1, micro_batches=1, global_batch_size=1, train=settings)
+    guard = NonFiniteGuard(
+        job,
+        engine=SimpleNamespace(layout=SimpleNamespace(stages=[SimpleNamespace(losses=[])])),
+        backend=SimpleNamespace(device="cpu", all_reduce=lambda tensor: tensor),
+        dataset=SimpleNamespace(origin=lambda position: "a.txt"),
+        on_skip=print,
+    )
+
+    with pytest.raises(RunError, match=r"loss inf, gradient norm 0\.0"):
+        guard.check(step=1, first_sample=0, loss=math.inf, result=StepResult(grad_norm=0.0))

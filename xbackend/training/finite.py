@@ -45,7 +45,7 @@ class NonFiniteGuard:
             return
 
         self._nonfinite_in_a_row += 1
-        gradient_norm = result.grad_norm or math.nan
+        gradient_norm = math.nan if result.grad_norm is None else result.grad_norm
         samples = self._describe_suspect_samples(first_sample)
         problem = f"update {step} is not finite (loss {loss}, gradient norm {gradient_norm}). {samples}"
 
