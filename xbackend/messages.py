@@ -122,5 +122,5 @@ class _ProgressLines:
         self._done += count
         line_is_due = time.monotonic() - self._last_line_at > _PROGRESS_LINE_SECONDS
         if line_is_due and _is_first_process_on_machine():
-            print(f"xb: {self._label}: {self._done:,} of {self._total:,}", file=sys.stderr, flush=True)
+            FailSafeStream(sys.stderr).write(f"xb: {self._label}: {self._done:,} of {self._total:,}\n")
             self._last_line_at = time.monotonic()
