@@ -43,18 +43,18 @@ class Curves:
     #: The path that the user gave for the run.
     name: str
     #: The series of each metric, by its key in the log.
-    series_by_metric: dict[str, Series]
+    figures: dict[str, Series]
     #: The steps at which a loss or the gradient norm was ever logged as not finite, in ascending order.
-    nonfinite_steps: list[int]
+    not_finite: list[int]
     #: fp32, tf32, bf16 or fp16, or None for a log that has no job beside it.
-    number_format: str | None
+    arithmetic: str | None
     #: The numbers of the lines that `read_curves(forgiving=True)` skipped as damaged.
     damaged: list[int]
 
     def __getitem__(self, metric: str) -> Series:
         """Return the series of `metric`, which is empty if the run never logged it."""
-        if metric in self.series_by_metric:
-            return self.series_by_metric[metric]
+        if metric in self.figures:
+            return self.figures[metric]
         return Series(steps=np.empty(0, np.int64), values=np.empty(0))
 
     @property
@@ -88,20 +88,20 @@ def read_curves(path: Path, *, forgiving: bool = False) -> Curves:
     if log.damaged_lines and not may_skip_damage:
         raise InputError(f"{file}:{log.damaged_lines[0]}: {log.first_problem}.")
 
-    series_by_metric = {}
-    nonfinite_steps: set[int] = set()
+    figures = {}
+    not_finite: set[int] = set()
     for metric, column in log.columns():
-        series_by_metric[metric] = _keep_last_value_per_step(column)
+        figures[metric] = _keep_last_value_per_step(column)
         if metric == "grad_norm":
-            nonfinite_steps.update(_find_nonfinite_steps(column, ignored_lines=log.skipped_update_lines))
+            not_finite.update(_find_nonfinite_steps(column, ignored_lines=log.skipped_update_lines))
         elif metric in COMPARED_METRICS:
-            nonfinite_steps.update(_find_nonfinite_steps(column, ignored_lines=[]))
+            not_finite.update(_find_nonfinite_steps(column, ignored_lines=[]))
 
     return Curves(
         name=str(path),
-        series_by_metric=series_by_metric,
-        nonfinite_steps=sorted(nonfinite_steps),
-        number_format=_read_number_format(RunFolder(file.parent)),
+        figures=figures,
+        not_finite=sorted(not_finite),
+        arithmetic=_read_number_format(RunFolder(file.parent)),
         damaged=log.damaged_lines,
     )
 
@@ -153,7 +153,7 @@ def compare_curves(first: Curves, second: Curves, tolerance: float | None) -> Ve
     if tolerance:
         basis = "as given"
     else:
-        number_formats = {run.number_format or "an unknown precision" for run in (first, second)}
+        number_formats = {run.arithmetic or "an unknown precision" for run in (first, second)}
         basis = "for " + " and ".join(sorted(number_formats))
         tolerance = _FP32_TOLERANCE if number_formats == {"fp32"} else _DEFAULT_TOLERANCE
 
@@ -194,8 +194,8 @@ def _explain_why_not_comparable(first: Curves, second: Curves, common_steps: Ste
             return f"{run.name} has no updates"
 
     for run in (first, second):
-        if run.nonfinite_steps:
-            return f"{run.name} is not finite at update {run.nonfinite_steps[0]}"
+        if run.not_finite:
+            return f"{run.name} is not finite at update {run.not_finite[0]}"
 
         grad_norms = run["grad_norm"]
         skipped_steps = grad_norms.steps[np.isnan(grad_norms.values)]
