@@ -17,7 +17,7 @@ from tests.jobs import LORA, SEQ_LEN, column, write_job
 from tests.reference import scattered
 
 
-def loss_of(model):
+def compute_loss(model):
     """Return a stock model's loss on the one training sample, which is TEXT and the end token 0."""
     tokens = torch.tensor([[*TEXT.encode(), 0]])
     assert tokens.shape[1] == SEQ_LEN + 1
@@ -36,7 +36,7 @@ def test_stock_transformers_loads_what_was_trained(xb, model):
     stock = load("out")
     assert stock.get_input_embeddings().weight.shape[0] == VOCABULARY_SIZE
     # The third update reports the loss of the weights that the second one left.
-    assert loss_of(stock) == pytest.approx(column("loss")[2], rel=1e-5)
+    assert compute_loss(stock) == pytest.approx(column("loss")[2], rel=1e-5)
     weights = {name: tensor for name, tensor in stored(step=2).items() if not name.startswith("optimizer.")}
     assert_identical(dict(stock.named_parameters()), weights)
 
@@ -64,15 +64,15 @@ def test_an_adapter_and_its_merge_compute_what_the_trainer_did(xb, model, lora):
     job_on(model, lora=lora, parallel={"tp": 2}, checkpoint={"every_steps": 2})
     train(xb)
     first_loss, _, trained_loss = column("loss")
-    assert first_loss == pytest.approx(loss_of(load("base")), rel=1e-5)
+    assert first_loss == pytest.approx(compute_loss(load("base")), rel=1e-5)
     assert trained_loss < 0.99 * first_loss
 
     export(xb, "run", "adapter", "--step", 2)
     export(xb, "run", "merged", "--step", 2, "--merge")
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
     assert_identical(peft.get_peft_model_state_dict(adapted), load_file("adapter/adapter_model.safetensors"))
-    assert loss_of(adapted) == pytest.approx(trained_loss, rel=1e-5)
-    assert loss_of(load("merged")) == pytest.approx(trained_loss, rel=1e-5)
+    assert compute_loss(adapted) == pytest.approx(trained_loss, rel=1e-5)
+    assert compute_loss(load("merged")) == pytest.approx(trained_loss, rel=1e-5)
 
 
 def test_a_merge_finds_a_moved_base_and_refuses_another(xb):
@@ -99,7 +99,7 @@ def test_a_merge_draws_a_random_base_again(xb):
     write_job(data={"path": "text.txt"}, lora=LORA, checkpoint={"every_steps": 2})
     train(xb)
     export(xb, "run/checkpoints/step-00000002", "out", "--merge")
-    assert loss_of(load("out")) == pytest.approx(column("loss")[2], rel=1e-5)
+    assert compute_loss(load("out")) == pytest.approx(column("loss")[2], rel=1e-5)
 
 
 def write_peft_adapter(**options):
@@ -114,7 +114,7 @@ def test_training_goes_on_from_an_adapter_that_peft_wrote(xb):
     job_on("llama", lora={"adapter": "adapter"}, parallel={"tp": 2, "pp": 2})
     adapted = write_peft_adapter()
     train(xb)
-    assert column("loss")[0] == pytest.approx(loss_of(adapted), rel=1e-5)
+    assert column("loss")[0] == pytest.approx(compute_loss(adapted), rel=1e-5)
 
     export(xb, "run", "out")
     config = json.loads(Path("out/adapter_config.json").read_text())

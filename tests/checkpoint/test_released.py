@@ -52,7 +52,7 @@ def test_a_checkpoint_of_format_1_still_refuses_other_weights(xb):
 
 
 def resumed_job_file(*settings):
-    """Return ./job.toml with `settings` applied, and with the settings that ./run carries over from its release."""
+    """Return ./job.toml with `settings` applied, and with the settings that ./run inherits from its checkpoint."""
     file = open_job("job.toml", ["output.dir=run", *settings])
     resumed_file, _ = with_carried_settings(file)
     return resumed_file
@@ -81,7 +81,7 @@ def test_only_the_job_changes_a_runs_batch(settings, batch):
     assert resumed_job(*settings).train.global_batch_size == batch
 
 
-def has_its_samples(*settings):
+def samples_match_checkpoint(*settings):
     """Return whether the resumed job's samples have the digest that the release stored."""
     file = resumed_job_file(*settings)
     model = resolve_model(file)
@@ -106,8 +106,8 @@ def test_a_run_goes_on_with_the_text_files_that_it_began_with(names):
     write_documents("corpus", "more.parquet", "more.jsonl.zst")
     write("corpus/more.csv", "text\n" + "one more row\n" * 99)
 
-    assert has_its_samples()
-    assert has_its_samples("eval.path=corpus")
+    assert samples_match_checkpoint()
+    assert samples_match_checkpoint("eval.path=corpus")
 
 
 def test_a_run_is_told_of_held_out_files_that_it_trains_on():
@@ -115,21 +115,21 @@ def test_a_run_is_told_of_held_out_files_that_it_trains_on():
     os.rename("corpus/b.jsonl", "corpus/test.jsonl")
 
     with collected_notes() as notes:
-        assert has_its_samples()
+        assert samples_match_checkpoint()
     assert "warning: data.file_rules = 1 trains on test.jsonl" in "\n".join(notes)
-    assert not has_its_samples("data.file_rules=2")
+    assert not samples_match_checkpoint("data.file_rules=2")
 
 
 @pytest.mark.parametrize("folder", ["test", "masks"])
 def test_a_run_goes_on_with_the_pictures_that_it_began_with(folder):
     copy_fixture("v1-released-diffusion")
-    for ending in ("png", "txt"):
-        os.renames(f"clips/3_stripes/red.{ending}", f"clips/{folder}/bar.{ending}")
+    for extension in ("png", "txt"):
+        os.renames(f"clips/3_stripes/red.{extension}", f"clips/{folder}/bar.{extension}")
     Image.new("RGB", (32, 32)).save("clips/unread.tga")
     Path("clips/unread.txt").write_text("in a format that the release passed over")
 
-    assert has_its_samples()
-    assert has_its_samples(f"eval.path=clips/{folder}")
+    assert samples_match_checkpoint()
+    assert samples_match_checkpoint(f"eval.path=clips/{folder}")
 
 
 def test_a_run_keeps_filling_the_last_batch_of_its_buckets():

@@ -40,7 +40,7 @@ LAYOUTS = {
 
 
 #: The layouts that one run passes through, in this order.
-TOUR = [
+LAYOUT_SEQUENCE = [
     "megatron-tp2-pp2",
     "deepspeed-dp3-zero3",
     "mesh-dp2-tp2",
@@ -63,9 +63,9 @@ def test_a_run_passes_from_every_engine_to_every_other(xb, lora):
     write_job(model={"config": GPT2}, train={"global_batch_size": 6, "steps": 14}, optimizer={"lr": 1e-3}, **tables)
     train(xb, output="straight")
 
-    tour = TOUR[:4] if lora else TOUR
+    sequence = LAYOUT_SEQUENCE[:4] if lora else LAYOUT_SEQUENCE
     steps = 0
-    for name in tour:
+    for name in sequence:
         should_resume = steps > 0
         steps += 2
         result = train_as(xb, name, f"train.steps={steps}")
@@ -76,7 +76,7 @@ def test_a_run_passes_from_every_engine_to_every_other(xb, lora):
     for metric in ("loss", "grad_norm"):
         assert column(metric) == pytest.approx(column(metric, "straight")[:steps], rel=1e-4)
 
-    # Only the full tour ends at the same update as the straight run.
+    # Only the full sequence ends at the same update as the straight run.
     if not lora:
         tensors = stored()
         expected = stored("straight")
@@ -85,7 +85,7 @@ def test_a_run_passes_from_every_engine_to_every_other(xb, lora):
             assert (tensors[name] - tensor).norm() <= 1e-3 * tensor.norm(), name
 
 
-def only_save():
+def replace_training_with_a_save():
     """Replace training by saving the restored state as the last update's, and then ending the run with an error."""
 
     def save_without_training(self, start, steps, report, save):
@@ -99,15 +99,15 @@ def only_save():
 def test_loading_into_another_layout_and_saving_changes_no_bit(xb, name):
     write_job(model={"config": GPT2}, train={"global_batch_size": 6})
     train_as(xb, "megatron-dp2")
-    train_as(xb, name, "train.steps=4", fault=only_save, status=2)
+    train_as(xb, name, "train.steps=4", fault=replace_training_with_a_save, status=2)
     assert_identical(stored(step=4), stored(step=3))
 
 
 def die_in_update_10():
-    def update_or_exit(update, trainer, end, *arguments):
-        if end.step >= 10:
+    def update_or_exit(update, trainer, position, *arguments):
+        if position.step >= 10:
             os._exit(9)
-        return update(trainer, end, *arguments)
+        return update(trainer, position, *arguments)
 
     wrap(loop.Trainer, "_update", update_or_exit)
 

@@ -22,7 +22,7 @@ from xbackend.training.loop import Trainer
 STOPPED = 75
 
 
-def twenty_minutes_an_update():
+def make_updates_take_twenty_minutes():
     """Advance the clock of the saving code by twenty minutes with each update."""
     skipped_seconds = 0
 
@@ -35,14 +35,14 @@ def twenty_minutes_an_update():
     saving.time = SimpleNamespace(monotonic=lambda: time.monotonic() + skipped_seconds)
 
 
-def killed_after_hours():
+def kill_in_eighth_slow_update():
     """Kill the run in its eighth slow update. Every save is waited for, so that the kill interrupts none."""
 
     def save_and_wait(save, saver, *arguments, **keywords):
         save(saver, *arguments, **keywords)
         saver.wait()
 
-    twenty_minutes_an_update()
+    make_updates_take_twenty_minutes()
     wrap(saving.Saver, "save", save_and_wait)
     install_kill = in_update(8, kill_self, signal.SIGKILL, rank=0)
     install_kill()
@@ -50,7 +50,7 @@ def killed_after_hours():
 
 def test_a_job_with_no_checkpoint_table_loses_little_and_keeps_two(xb):
     write_job(train={"steps": 9})
-    train(xb, fault=killed_after_hours, status=1)
+    train(xb, fault=kill_in_eighth_slow_update, status=1)
     assert steps_saved() == [4, 6]
 
     assert "after update 6" in train(xb).err
@@ -71,7 +71,7 @@ def test_a_job_with_no_checkpoint_table_loses_little_and_keeps_two(xb):
 )
 def test_the_default_timer_displaces_no_checkpoint_that_was_asked_for(xb, table, expected):
     write_job(train={"steps": 9}, checkpoint=table)
-    train(xb, fault=twenty_minutes_an_update)
+    train(xb, fault=make_updates_take_twenty_minutes)
     assert steps_saved() == expected
 
 
@@ -87,14 +87,14 @@ def test_the_checkpoints_of_stops_do_not_pile_up(xb, table, expected):
     assert steps_saved() == expected
 
 
-def no_memory_for_a_copy():
+def forbid_host_buffers():
     """Make the run fail if it tries to allocate the buffers of a background save."""
     saving.host_tensors = None
 
 
 def test_a_short_job_takes_no_memory_for_the_default_timer(xb):
     write_job()
-    train(xb, fault=no_memory_for_a_copy)
+    train(xb, fault=forbid_host_buffers)
     assert steps_saved() == [3]
 
 
@@ -108,7 +108,7 @@ class SmallDisk:
         self.total_bytes = total_bytes
 
     def __call__(self):
-        twenty_minutes_an_update()
+        make_updates_take_twenty_minutes()
         shutil.disk_usage = lambda _: SimpleNamespace(total=self.total_bytes, free=self.free_bytes())
         wrap(writer, "_complete", self.complete_if_it_fits)
 
@@ -171,7 +171,7 @@ def write_format_1_manifest(step, data="same", **length):
     (folder / "checkpoint.json").write_text(json.dumps(manifest))
 
 
-def test_a_checkpoint_of_format_1_goes_only_if_its_run_is_known_to_have_been_longer():
+def test_a_format_1_checkpoint_is_deleted_only_if_its_run_is_known_to_have_been_longer():
     write_format_1_manifest(1, steps=2)
     write_format_1_manifest(2, steps=2)
     write_format_1_manifest(3, epochs=1.0)

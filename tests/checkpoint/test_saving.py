@@ -55,15 +55,15 @@ def kill_this_rank(*_arguments):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def killed_while_writing():
+def kill_while_writing():
     wrap(tensors._SavePlanner, "resolve_data", kill_this_rank)
 
 
-def killed_before_completing():
+def kill_before_completing():
     checkpoints.complete_checkpoint = kill_this_rank
 
 
-def one_disk_full():
+def fill_one_ranks_disk():
     """Make rank 1's writes fail once a file has reached 20 kB."""
     if os.environ["LOCAL_RANK"] == "1":
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -72,7 +72,7 @@ def one_disk_full():
 
 @pytest.mark.parametrize(
     ("fault", "steps"),
-    [(killed_while_writing, 4), (killed_before_completing, 4), (one_disk_full, 4), (one_disk_full, 6)],
+    [(kill_while_writing, 4), (kill_before_completing, 4), (fill_one_ranks_disk, 4), (fill_one_ranks_disk, 6)],
 )
 def test_a_failed_save_never_costs_the_last_checkpoint(xb, fault, steps):
     """The save after update 4 fails. If the run has more steps than that, the save is in the background."""
@@ -81,7 +81,7 @@ def test_a_failed_save_never_costs_the_last_checkpoint(xb, fault, steps):
 
     failed = train(xb, f"train.steps={steps}", "checkpoint.every_steps=4", fault=fault, status=1)
     reports_write_error = "cannot write the checkpoint" in failed.err
-    assert reports_write_error == (fault is one_disk_full)
+    assert reports_write_error == (fault is fill_one_ranks_disk)
     assert steps_saved() == [3]
 
     resumed = train(xb, "train.steps=5")
@@ -91,7 +91,7 @@ def test_a_failed_save_never_costs_the_last_checkpoint(xb, fault, steps):
     assert column("step") == [1, 2, 3, 4, 5]
 
 
-def writing_only_after_update_3_has_failed():
+def delay_writing_until_update_3_fails():
     """Hold back the writing of a checkpoint until update 3 has changed the weights, and then fail that update."""
     has_updated = threading.Event()
 
@@ -119,7 +119,7 @@ def test_a_save_in_the_background_has_the_state_of_its_own_update_and_outlasts_a
     write_job(train={"steps": 4}, cluster={"devices_per_node": 2})
     train(xb, *settings, "output.dir=unbroken")
 
-    failed = train(xb, *settings, "checkpoint.every_steps=2", fault=writing_only_after_update_3_has_failed, status=1)
+    failed = train(xb, *settings, "checkpoint.every_steps=2", fault=delay_writing_until_update_3_fails, status=1)
     assert "update 3 failed" in failed.err
     assert steps_saved() == [2]
 
@@ -133,17 +133,17 @@ def forbid_background_saves():
     saving.ThreadPoolExecutor = None
 
 
-def little_memory():
+def limit_host_memory():
     psutil.virtual_memory = lambda: SimpleNamespace(total=2**40, available=1000)
     forbid_background_saves()
 
 
-def little_memory_in_a_container():
+def limit_container_memory():
     host_memory._OWN_PROCESS = lay_out_cgroups(2, "/job/task", {"job": {"memory.max": 2000, "memory.current": 1000}})
     forbid_background_saves()
 
 
-@pytest.mark.parametrize("fault", [little_memory, little_memory_in_a_container])
+@pytest.mark.parametrize("fault", [limit_host_memory, limit_container_memory])
 def test_saving_blocks_where_the_host_has_no_room_for_a_copy(xb, fault):
     write_job(checkpoint={"every_steps": 2})
     train(xb, fault=fault)

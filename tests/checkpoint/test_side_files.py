@@ -206,7 +206,7 @@ def test_a_tokenizer_whose_class_only_its_own_model_tells_reads_the_same_in_the_
 
 
 @pytest.mark.parametrize(
-    ("generation_ends", "config_ends", "job_ends", "expected_generation", "expected_config"),
+    ("generation_eos", "config_eos", "job_eos", "expected_generation", "expected_config"),
     [
         ([3, 1], 1, [], [3, 1], 1),
         ([3, 1], [1, 3], [], [3, 1], [1, 3]),
@@ -218,18 +218,18 @@ def test_a_tokenizer_whose_class_only_its_own_model_tells_reads_the_same_in_the_
     ],
 )
 def test_the_end_tokens_are_the_tokenizers_and_those_that_someone_chose(
-    generation_ends, config_ends, job_ends, expected_generation, expected_config
+    generation_eos, config_eos, job_eos, expected_generation, expected_config
 ):
-    """The tokenizer's end token is 1. Token 3 is another special one, 50 and 60 are ordinary, and 9000 is none."""
+    """The tokenizer's end token is 1. Token 3 is another special one, 50 and 60 are ordinary, and 9000 is unknown."""
     published.write_bpe_tokenizer("tokenizer")
     tokenizer = AutoTokenizer.from_pretrained("tokenizer")
 
-    generation = sync_eos_token_ids({"eos_token_id": generation_ends}, tokenizer, job_ends)
-    ends = generation["eos_token_id"]
-    assert ends == expected_generation
+    generation = sync_eos_token_ids({"eos_token_id": generation_eos}, tokenizer, job_eos)
+    eos = generation["eos_token_id"]
+    assert eos == expected_generation
 
-    listed_ends = ends if isinstance(ends, list) else [ends]
-    config = sync_config_token_ids({"eos_token_id": config_ends}, tokenizer, listed_ends)
+    eos_list = eos if isinstance(eos, list) else [eos]
+    config = sync_config_token_ids({"eos_token_id": config_eos}, tokenizer, eos_list)
     assert config["eos_token_id"] == expected_config
 
 

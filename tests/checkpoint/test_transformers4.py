@@ -63,7 +63,7 @@ def transformers4():
     return run
 
 
-def differences(found, expected):
+def find_differences(found, expected):
     """Return the keys in which one reading of a folder differs from another, or the error that ended the reading."""
     if "error" in found:
         return [found["error"]]
@@ -119,12 +119,12 @@ def test_transformers_4_reads_exports_as_it_reads_their_sources_and_as_we_do(xb,
 
     comparisons = {}
     for name in exports:
-        comparisons[f"{name} in both versions"] = differences(in_version_4[name], in_version_5[name])
+        comparisons[f"{name} in both versions"] = find_differences(in_version_4[name], in_version_5[name])
     for name in VARIANTS:
-        comparisons[f"{name} as trained"] = differences(in_version_5[name], as_trained[name])
+        comparisons[f"{name} as trained"] = find_differences(in_version_5[name], as_trained[name])
     for name in chat_exports:
-        comparisons[f"{name} as its source"] = differences(in_version_4[name], in_version_4["moved"])
+        comparisons[f"{name} as its source"] = find_differences(in_version_4[name], in_version_4["moved"])
 
     failures = {comparison: keys for comparison, keys in comparisons.items() if keys}
     assert failures == {}
-    assert in_version_4["byte-level"]["ends"] == 0
+    assert in_version_4["byte-level"]["eos_token_id"] == 0

@@ -33,7 +33,7 @@ def read_folder(folder):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", attn_implementation="eager")
         reading["logits"] = logits_of(model)
         reading["dtype"] = str(model.dtype)
-        reading["ends"] = model.generation_config.eos_token_id
+        reading["eos_token_id"] = model.generation_config.eos_token_id
 
     if Path(folder, "tokenizer_config.json").is_file():
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

@@ -26,7 +26,7 @@ from xbackend.training import post_step, run
 
 TIMEOUT = 4
 #: For each kind of long work: the module and the function that do it, and the rank that meets the fault.
-PLACES = {
+LONG_WORK_KINDS = {
     "export": (post_step, "export", 0),
     "save": (writer, "write_pieces", 1),
     "encoding": (run, "load_data", 1),
@@ -34,30 +34,30 @@ PLACES = {
 }
 
 
-def one_long_call():
+def sleep_past_timeout():
     """Outlast the timeout in a single call, which long work may do."""
     time.sleep(1.5 * TIMEOUT)
 
 
-def writing_in_one_line():
+def write_without_changing_stack():
     """Outlast the timeout with a stack that never changes, so that only the bytes written show progress."""
     watchdog._MIN_LONG_WORK_SECONDS = 0
     with open(os.devnull, "wb", buffering=0) as file:
         [(file.write(bytes(1 << 16)), time.sleep(0.1)) for _ in range(15 * TIMEOUT)]  # This must stay one line.
 
 
-def asleep():
+def hang():
     """Hang, with the allowance for a long call taken away so that the test need not wait for it."""
     watchdog._MIN_LONG_WORK_SECONDS = 0
     time.sleep(1000)
 
 
-def suspended():
+def suspend():
     kill_self(signal.SIGSTOP)
 
 
-def _install(place, action):
-    module, function_name, rank = PLACES[place]
+def _install(kind, action):
+    module, function_name, rank = LONG_WORK_KINDS[kind]
     is_due = int(os.environ["LOCAL_RANK"]) == rank
 
     def act_first(original, *args, **kwargs):
@@ -70,9 +70,9 @@ def _install(place, action):
     wrap(module, function_name, act_first)
 
 
-def during(place, action):
-    """Return a `fault` for `train` that calls `action` once, on one rank, as the long work `place` begins."""
-    return functools.partial(_install, place, action)
+def inject_during(kind, action):
+    """Return a `fault` for `train` that calls `action` once, on one rank, as the long work `kind` begins."""
+    return functools.partial(_install, kind, action)
 
 
 def write_two_rank_job(**tables):
@@ -80,19 +80,19 @@ def write_two_rank_job(**tables):
 
 
 @pytest.mark.parametrize(
-    ("place", "action", "every_steps"),
+    ("kind", "action", "every_steps"),
     [
-        ("export", one_long_call, None),
-        exhaustive("export", writing_in_one_line, None),
-        exhaustive("save", one_long_call, None),
-        exhaustive("save", one_long_call, 2),
-        exhaustive("encoding", one_long_call, None),
+        ("export", sleep_past_timeout, None),
+        exhaustive("export", write_without_changing_stack, None),
+        exhaustive("save", sleep_past_timeout, None),
+        exhaustive("save", sleep_past_timeout, 2),
+        exhaustive("encoding", sleep_past_timeout, None),
     ],
 )
-def test_long_work_of_one_rank_does_not_end_the_run(xb, place, action, every_steps):
+def test_long_work_of_one_rank_does_not_end_the_run(xb, kind, action, every_steps):
     """With `every_steps`, the save is in the background."""
     write_two_rank_job(checkpoint={"every_steps": every_steps})
-    train(xb, fault=during(place, action))
+    train(xb, fault=inject_during(kind, action))
     assert steps_saved() == ([2, 3] if every_steps else [3])
     assert Path("run/exports/step-00000003/model.safetensors").is_file()
 
@@ -101,7 +101,7 @@ def test_long_work_of_one_rank_does_not_end_the_run(xb, place, action, every_ste
 def test_a_sample_that_takes_long_to_decode_does_not_end_the_run(xb, pipelines):  # noqa: F811
     sample = {"prompts": ["red"], "every_steps": 2, "steps": 1}
     write_media_job("cogvideox", pipelines, sample=sample, backend={"timeout_seconds": TIMEOUT})
-    train(xb, devices=2, fault=during("decoding", one_long_call))
+    train(xb, devices=2, fault=inject_during("decoding", sleep_past_timeout))
 
     videos = sorted(Path("run/samples").glob("*/1.mp4"))
     assert [video.parent.name for video in videos] == ["step-00000002", "step-00000003"]
@@ -139,7 +139,7 @@ def test_a_working_rank_answers_on_its_own_device(simulated, platform):
     assert result.stdout == "[0, 1]\n", result.stderr
 
 
-def slow_passes():
+def slow_down_passes():
     """Slow down each forward pass, and make the stack look the same throughout, as when a device does the work."""
 
     def slowly(original, *args):
@@ -156,29 +156,29 @@ def test_many_denoising_steps_and_a_long_evaluation_do_not_end_the_run(xb, pipel
     sample = {"prompts": ["red"], "steps": 6, "guidance_scale": 1.0}
     tables = {"eval": {"path": "media", "noise_levels": [0.2, 0.5, 0.8]}, "train": {"steps": 1}}
     write_media_job("cogvideox", pipelines, sample=sample, backend={"timeout_seconds": TIMEOUT}, **tables)
-    train(xb, fault=slow_passes)
+    train(xb, fault=slow_down_passes)
     assert history()[-1] == ("finish", 1)
     assert Path("run/samples/step-00000001/1.mp4").is_file()
 
 
 @pytest.mark.parametrize(
-    ("place", "action", "every_steps", "message"),
+    ("kind", "action", "every_steps", "message"),
     [
-        ("export", asleep, None, "(?s)rank 0 stalled after update 3.*in asleep"),
-        exhaustive("export", suspended, None, "rank 0 died or froze"),
-        exhaustive("save", asleep, None, "(?s)rank 1 stalled after update 3.*in asleep"),
-        exhaustive("save", asleep, 2, "(?s)stalled after update 3.*Its thread checkpoint.*in asleep"),
-        exhaustive("encoding", asleep, None, "(?s)rank 1 stalled while starting.*in asleep"),
+        ("export", hang, None, "(?s)rank 0 stalled after update 3.*in hang"),
+        exhaustive("export", suspend, None, "rank 0 died or froze"),
+        exhaustive("save", hang, None, "(?s)rank 1 stalled after update 3.*in hang"),
+        exhaustive("save", hang, 2, "(?s)stalled after update 3.*Its thread checkpoint.*in hang"),
+        exhaustive("encoding", hang, None, "(?s)rank 1 stalled while starting.*in hang"),
     ],
 )
-def test_a_rank_that_freezes_in_long_work_is_found(xb, place, action, every_steps, message):
+def test_a_rank_that_freezes_in_long_work_is_found(xb, kind, action, every_steps, message):
     write_two_rank_job(checkpoint={"every_steps": every_steps})
-    error = train(xb, fault=during(place, action), status=1).err
+    error = train(xb, fault=inject_during(kind, action), status=1).err
     assert re.search(message, error), error
     assert history()[-1][0] == "failure"
 
 
-def test_a_poll_that_ends_after_the_work_makes_no_stall_of_a_slow_start(tmp_path):
+def test_a_late_poll_does_not_turn_a_slow_start_into_a_stall(tmp_path):
     stalls = []
     with watchdog.Watchdog(tmp_path, RankInfo(), timeout_seconds=0.2, abort=stalls.append) as rank_watchdog:
         with rank_watchdog.long_work():

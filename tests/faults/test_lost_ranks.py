@@ -38,45 +38,45 @@ LAYOUTS_OF_EVERY_ENGINE = [
 ]
 
 
-def asleep():
+def hang():
     time.sleep(1000)
 
 
-def spinning():
+def spin():
     while True:
         time.sleep(0.001)
 
 
-def holding_the_gil():
+def hang_with_the_gil():
     time.sleep(1)  # As in the faults below, this lets a heartbeat record the stack first.
     ctypes.PyDLL(None).sleep(1000)
 
 
-def suspended():
+def suspend():
     time.sleep(1)
     kill_self(signal.SIGSTOP)
 
 
-def killed():
+def die():
     time.sleep(1)
     kill_self(signal.SIGKILL)
 
 
-def raising():
+def raise_error():
     raise ZeroDivisionError("the cause")
 
 
 @pytest.mark.parametrize(
     ("parallel", "action", "message"),
     [
-        ({"pp": 2}, asleep, "rank 1 stalled after update 2"),
-        ({"engine": "deepspeed", "zero": 3}, suspended, "rank 1 died or froze.*That was after update 2"),
-        ({"engine": "mesh", "tp": 2}, killed, "rank 1 was killed by SIGKILL. That was after update 2"),
-        ({}, raising, "rank 1 failed after update 2"),
-        exhaustive({}, holding_the_gil, "rank 1 died or froze.*That was after update 2"),
-        *[exhaustive(parallel, spinning, "rank 1 stalled after update 2") for parallel in LAYOUTS_OF_EVERY_ENGINE],
-        exhaustive({"cp": 2}, asleep, "rank 1 stalled after update 2"),
-        exhaustive({"engine": "mesh", "zero": 3}, asleep, "rank 1 stalled after update 2"),
+        ({"pp": 2}, hang, "rank 1 stalled after update 2"),
+        ({"engine": "deepspeed", "zero": 3}, suspend, "rank 1 died or froze.*That was after update 2"),
+        ({"engine": "mesh", "tp": 2}, die, "rank 1 was killed by SIGKILL. That was after update 2"),
+        ({}, raise_error, "rank 1 failed after update 2"),
+        exhaustive({}, hang_with_the_gil, "rank 1 died or froze.*That was after update 2"),
+        *[exhaustive(parallel, spin, "rank 1 stalled after update 2") for parallel in LAYOUTS_OF_EVERY_ENGINE],
+        exhaustive({"cp": 2}, hang, "rank 1 stalled after update 2"),
+        exhaustive({"engine": "mesh", "zero": 3}, hang, "rank 1 stalled after update 2"),
     ],
 )
 def test_a_dead_or_stalled_rank_is_named_with_its_step_and_stack_and_ends_the_job(xb, parallel, action, message):
@@ -92,18 +92,18 @@ def test_a_dead_or_stalled_rank_is_named_with_its_step_and_stack_and_ends_the_jo
 
 def test_a_lone_rank_that_is_frozen_is_noticed_too(xb):
     write_job(backend={"timeout_seconds": 3})
-    error = train(xb, fault=in_update(2, suspended, rank=0), status=1).err
+    error = train(xb, fault=in_update(2, suspend, rank=0), status=1).err
     assert "rank 0 died or froze" in error
-    assert "in suspended\n" in error
+    assert "in suspend\n" in error
     assert not any(map(psutil.pid_exists, worker_ids()))
 
 
-def data_that_never_comes():
+def hang_the_data_reader():
     """Hang the thread that reads ahead, when it comes to the data of update 2."""
 
     def read_or_hang(read, *args, **kwargs):
         if args[-1] == 2:
-            asleep()
+            hang()
         return read(*args, **kwargs)
 
     wrap(loop, micro_batches.__name__, read_or_hang)
@@ -111,11 +111,11 @@ def data_that_never_comes():
 
 def test_a_stall_in_reading_data_shows_the_readers_stack(xb):
     write_job(backend={"timeout_seconds": 3})
-    error = train(xb, fault=data_that_never_comes, status=1).err
-    assert re.search("(?s)rank 0 stalled after update 1.*Its thread prefetch.*in asleep", error), error
+    error = train(xb, fault=hang_the_data_reader, status=1).err
+    assert re.search("(?s)rank 0 stalled after update 1.*Its thread prefetch.*in hang", error), error
 
 
-def slow_but_moving():
+def slow_down_without_heartbeats():
     """Slow down every update, and write no heartbeat after update 1, as on a disk that has no room for them."""
 
     def write_early_ones(write, folder, heartbeat):
@@ -130,22 +130,22 @@ def slow_but_moving():
     wrap(loop.Trainer, "_update", slow_update)
 
 
-def test_slow_updates_are_no_stall_even_where_no_heartbeat_can_be_written(xb, monkeypatch):
+def test_slow_updates_are_not_a_stall_even_if_no_heartbeat_can_be_written(xb, monkeypatch):
     monkeypatch.setattr(monitor, "is_writable", lambda folder: is_writable(folder / "absent"))
     write_job(train={"steps": 8}, backend={"timeout_seconds": 3})
-    train(xb, fault=slow_but_moving)
+    train(xb, fault=slow_down_without_heartbeats)
     assert steps_saved() == [8]
 
 
-def waiting_heartbeat(rank, *, stack, step=7):
+def make_waiting_heartbeat(rank, *, stack, step=7):
     return Heartbeat(
         rank=rank, host="node", pid=100 + rank, count=1, step=step, is_training=True, stack=stack, is_waiting=True
     )
 
 
-def test_once_all_are_gone_the_first_to_fall_silent_is_named():
-    heartbeats = {rank: waiting_heartbeat(rank, stack=f"stack {rank}") for rank in range(4)}
-    heartbeats[2] = waiting_heartbeat(2, stack="stack 2", step=6)
+def test_after_the_job_has_ended_the_first_silent_rank_is_named():
+    heartbeats = {rank: make_waiting_heartbeat(rank, stack=f"stack {rank}") for rank in range(4)}
+    heartbeats[2] = make_waiting_heartbeat(2, stack="stack 2", step=6)
 
     text = diagnose_ended_job(heartbeats, silent_since={0: 130.0, 1: 130.5, 2: 100.0, 3: 129.0})
     assert text.startswith("rank 2 fell silent")
@@ -153,9 +153,9 @@ def test_once_all_are_gone_the_first_to_fall_silent_is_named():
     assert text.endswith("stack 2")
 
 
-def test_where_all_wait_nobody_is_blamed_and_each_stack_stands_once():
-    before = {rank: waiting_heartbeat(rank, stack="stack of most") for rank in range(64)}
-    before[5] = waiting_heartbeat(5, stack="stack of one")
+def test_if_all_ranks_wait_none_is_blamed_and_each_stack_is_shown_once():
+    before = {rank: make_waiting_heartbeat(rank, stack="stack of most") for rank in range(64)}
+    before[5] = make_waiting_heartbeat(5, stack="stack of one")
     after = {rank: replace(heartbeat, count=2) for rank, heartbeat in before.items()}
 
     text = diagnose(before, after, "a timeout")
@@ -164,7 +164,7 @@ def test_where_all_wait_nobody_is_blamed_and_each_stack_stands_once():
     assert re.findall("stack .*", text) == ["stack of one", "stack of most"]
 
 
-def test_epochs_that_end_unevenly_hang_no_stage(xb):
+def test_uneven_epochs_do_not_hang_a_pipeline_stage(xb):
     characters = "".join(chr(code) for code in range(33, 127))
     Path("text.txt").write_text(characters * 3)  # This makes 17 samples, which are split into 11, 3 and 3.
     tables = {"data": {"path": "text.txt", "split": [11, 3, 3]}, "eval": {"every_epochs": 1}}
@@ -178,7 +178,7 @@ def test_epochs_that_end_unevenly_hang_no_stage(xb):
 @pytest.mark.parametrize("resume", [True, False])
 def test_with_restarts_allowed_a_run_goes_on_by_itself(xb, resume):
     write_job(train={"steps": 5}, checkpoint={"every_steps": 2, "background": False}, cluster={"max_restarts": 1})
-    result = train(xb, f"checkpoint.resume={str(resume).lower()}", devices=2, fault=in_update(4, raising))
+    result = train(xb, f"checkpoint.resume={str(resume).lower()}", devices=2, fault=in_update(4, raise_error))
     assert "restart 1 of 1" in result.err
     assert "the cause" in result.err
     assert history() == [("start", 0), ("failure", 3), ("start", 2), ("finish", 5)]
@@ -188,7 +188,7 @@ def test_with_restarts_allowed_a_run_goes_on_by_itself(xb, resume):
 
 def test_restarts_run_out_and_the_history_is_kept(xb):
     write_job(cluster={"max_restarts": 2})
-    train(xb, fault=in_update(2, raising, rank=0, once=False), status=1)
+    train(xb, fault=in_update(2, raise_error, rank=0, once=False), status=1)
     assert history() == [("start", 0), ("failure", 1)] * 3
 
 

@@ -47,7 +47,7 @@ def _inject_nan(what, steps):
     wrap(Stage, "forward", forward)
 
 
-def nan_in(what, *steps):
+def make_nan_fault(what, *steps):
     """Return a `fault` for `train` that puts NaN into rank 1's second micro-batch of these updates.
 
     `what` is "loss", "gradient" or "both".
@@ -71,12 +71,12 @@ def nan_in(what, *steps):
 def test_a_nan_on_one_rank_stops_or_is_skipped_on_all_and_reaches_no_checkpoint(xb, parallel, what, samples):
     cluster = {"devices_per_node": 2, "max_restarts": 1}
     write_job(parallel=parallel, checkpoint={"every_steps": 1}, ema={}, cluster=cluster)
-    error = train(xb, fault=nan_in(what, 2), status=1).err
+    error = train(xb, fault=make_nan_fault(what, 2), status=1).err
     assert re.search(rf"update 2 is not finite \(.*nan.*{samples}\(builtin:rehearsal at token \d+\)", error), error
     assert steps_saved() == [1]
     assert history() == [("start", 0), ("failure", 1)]
 
-    train(xb, "train.skip_nonfinite=1", fault=nan_in(what, 2))
+    train(xb, "train.skip_nonfinite=1", fault=make_nan_fault(what, 2))
     assert history()[2:] == [("start", 1), ("skip", 2), ("finish", 3)]
     assert re.search(samples, events()[3]["message"])
     has_loss = column("loss")[1] is not None
@@ -87,15 +87,15 @@ def test_a_nan_on_one_rank_stops_or_is_skipped_on_all_and_reaches_no_checkpoint(
     assert math.isfinite(column("loss")[2] + column("grad_norm")[2])
 
 
-def test_only_so_many_in_a_row_are_skipped(xb):
+def test_skip_nonfinite_limits_consecutive_skips(xb):
     write_job(train={"steps": 7, "skip_nonfinite": 1}, cluster={"devices_per_node": 2})
-    error = train(xb, fault=nan_in("both", 1, 3, 4), status=1).err
+    error = train(xb, fault=make_nan_fault("both", 1, 3, 4), status=1).err
     assert "update 4 is not finite" in error
     assert "number 2 in a row" in error
     assert [step for kind, step in history() if kind == "skip"] == [1, 3]
 
 
-def infinite_weight_after_update_2():
+def make_a_weight_infinite_after_update_2():
     def step(original, engine, lr):
         result = original(engine, lr)
         if engine.optimizer_steps == 2:
@@ -106,9 +106,9 @@ def infinite_weight_after_update_2():
     wrap(Engine, "step", step)
 
 
-def test_weights_that_finite_gradients_have_spoilt_displace_no_checkpoint(xb):
+def test_a_checkpoint_with_infinite_weights_does_not_replace_a_good_one(xb):
     write_job(train={"steps": 2}, checkpoint={"every_steps": 1, "keep": 1})
-    assert "weight is not finite" in train(xb, fault=infinite_weight_after_update_2, status=1).err
+    assert "weight is not finite" in train(xb, fault=make_a_weight_infinite_after_update_2, status=1).err
     assert steps_saved() == [1]
 
 

@@ -20,7 +20,7 @@ from xbackend.training import run
 
 
 def signal_the_command(*numbers):
-    """From a worker, send these signals to `xb train`, far enough apart that none is taken for an echo."""
+    """From a worker, send these signals to `xb train`, far enough apart that none is ignored as a duplicate."""
     for number in numbers:
         os.kill(multiprocessing.parent_process().pid, number)
         time.sleep(0.7)
@@ -34,7 +34,7 @@ def signal_the_command(*numbers):
         ("mesh", kill_self, signal.SIGUSR1),
     ],
 )
-def test_a_signal_finishes_the_update_saves_and_says_so(xb, engine, send, number):
+def test_a_signal_finishes_the_update_saves_and_reports_the_stop(xb, engine, send, number):
     write_job(parallel={"engine": engine}, train={"steps": 4}, cluster={"devices_per_node": 2, "max_restarts": 1})
     result = train(xb, fault=in_update(2, send, number), status=75)
     assert f"Stopped by {number.name}. Saved update 2 of 4" in result.out
@@ -60,13 +60,13 @@ def test_the_time_limit_stops_a_run_and_the_next_start_makes_up_the_export(xb):
     assert sorted(os.listdir("run/exports")) == ["step-00000001", "step-00000002"]
 
 
-def killed_before_exporting():
+def kill_before_exporting():
     wrap(run.PostStepActions, "_export", lambda *_: kill_self(signal.SIGKILL))
 
 
 def test_a_kill_after_the_last_checkpoint_does_not_cost_the_export(xb):
     write_job(export={})
-    train(xb, fault=killed_before_exporting, status=1)
+    train(xb, fault=kill_before_exporting, status=1)
     assert "Nothing to train" in train(xb).out
     assert os.listdir("run/exports") == ["step-00000003"]
 
@@ -80,20 +80,20 @@ def test_a_second_ctrl_c_ends_the_run_at_once(xb):
     assert not any(map(psutil.pid_exists, worker_ids()))
 
 
-def signalled_while_loading():
+def signal_while_loading():
     wrap(run, "load_engine", lambda *_: signal_the_command(*[signal.SIGTERM] * 100))
 
 
 def test_a_signal_before_the_first_update_ends_the_run_at_once(xb):
     write_job(cluster={"max_restarts": 2})
-    assert "ended by SIGTERM at the start" in train(xb, fault=signalled_while_loading, status=143).err
+    assert "ended by SIGTERM at the start" in train(xb, fault=signal_while_loading, status=143).err
     assert not Path("run/metrics.jsonl").exists()
 
 
 @pytest.mark.parametrize(
     "number", [signal.SIGINT, exhaustive(signal.SIGTERM), exhaustive(signal.SIGUSR1), exhaustive(signal.SIGHUP)]
 )
-def test_a_signal_to_every_process_saves_though_it_has_ended_the_logs_reader(xb, number):
+def test_a_signal_to_every_process_saves_even_if_the_output_pipe_is_closed(xb, number):
     write_job(train={"steps": 10**6}, cluster={"devices_per_node": 2})
     command = subprocess.Popen(
         [sys.executable, "-m", "xbackend", "train", "job.toml", "--platform", "cpu"],

@@ -21,7 +21,7 @@ from xbackend.rundir.start import begin_run
 EXPORT = Path("run/exports/step-00000003")
 
 
-def contents(folder):
+def read_files(folder):
     """Return the bytes of every file under `folder`, by path."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
@@ -43,11 +43,11 @@ def test_the_refusal_of_a_second_run_names_the_first():
 def test_a_source_in_the_runs_own_folder_stays_usable_and_so_does_a_loras_base(xb):
     write_job(export={})
     train(xb)
-    base = contents(EXPORT)
+    base = read_files(EXPORT)
 
     write_job(model={"source": str(EXPORT), "config": None}, lora=LORA, export={})
     train(xb, "checkpoint.resume=false")
-    assert contents(EXPORT) == base
+    assert read_files(EXPORT) == base
     assert Path("run/exports/step-00000003.2/adapter_config.json").is_file()
     assert "Nothing to train" in train(xb).out
     assert sorted(os.listdir("run/exports")) == ["step-00000003", "step-00000003.2"]
@@ -55,7 +55,7 @@ def test_a_source_in_the_runs_own_folder_stays_usable_and_so_does_a_loras_base(x
     # This job does not read the export, but the LoRA that it sets aside refers to it.
     write_job(train={"steps": 1})
     train(xb, "checkpoint.resume=false")
-    assert contents(EXPORT) == base
+    assert read_files(EXPORT) == base
     assert os.listdir("run/earlier/2/exports") == ["step-00000003.2"]
     assert xb("export", "run/earlier/2", "merged", "--merge").status == 0
 
@@ -63,12 +63,12 @@ def test_a_source_in_the_runs_own_folder_stays_usable_and_so_does_a_loras_base(x
 def test_starting_again_spares_an_export_while_a_lora_in_another_folder_needs_it(xb):
     write_job(export={})
     train(xb)
-    base = contents(EXPORT)
+    base = read_files(EXPORT)
     write_job(model={"source": str(EXPORT), "config": None}, lora=LORA)
     train(xb, output="adapter")
 
     start_afresh(Job())
-    assert contents(EXPORT) == base
+    assert read_files(EXPORT) == base
     assert xb("export", "adapter", "merged", "--merge").status == 0
 
     shutil.rmtree("adapter")
@@ -76,7 +76,7 @@ def test_starting_again_spares_an_export_while_a_lora_in_another_folder_needs_it
     assert not EXPORT.exists()
 
 
-def job_reading(key, path):
+def make_job_reading(key, path):
     """Return a job whose only setting is the dotted `key`, which names `path`."""
     value = str(Path(path).absolute())
     if key == "sample.images":
@@ -107,23 +107,23 @@ def test_whatever_the_job_reads_stays_and_the_rest_is_set_aside(key, named):
     Path("put together/transformer").mkdir(parents=True)
     Path("put together/transformer/file").symlink_to((EXPORT / "part/file").absolute())
 
-    start_afresh(job_reading(key, named))
+    start_afresh(make_job_reading(key, named))
     assert os.listdir("run/exports") == ["step-00000003"]
     assert os.listdir("run/earlier/1/exports") == ["step-00000002"]
 
 
 @pytest.mark.parametrize(("data", "stays"), [("run/samples", True), ("run", False), (".", False)])
-def test_a_folder_of_data_holds_what_is_in_it_but_not_a_whole_run(data, stays):
+def test_a_data_folder_protects_its_results_unless_it_contains_the_whole_run(data, stays):
     Path("run/samples/step-00000003").mkdir(parents=True)
-    start_afresh(job_reading("data.path", data))
+    start_afresh(make_job_reading("data.path", data))
     assert Path("run/samples/step-00000003").exists() == stays
 
 
-def test_a_source_that_the_user_has_put_into_a_checkpoint_stays_without_it():
+def test_a_source_inside_a_checkpoint_stays_when_the_checkpoint_is_archived():
     checkpoint = Path("run/checkpoints/step-00000003")
     (checkpoint / "hf").mkdir(parents=True)
     (checkpoint / "checkpoint.json").write_text("{}")
-    start_afresh(job_reading("model.source", checkpoint / "hf"))
+    start_afresh(make_job_reading("model.source", checkpoint / "hf"))
     assert os.listdir(checkpoint) == ["hf"]
     assert steps_saved("run/earlier/1") == [3]
 

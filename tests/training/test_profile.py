@@ -33,7 +33,7 @@ def _count_flops_on_rank(rank_info, job):
         return float(engine.flops)
 
 
-def counted_flops(job):
+def count_flops(job):
     """Return the arithmetic that the engine counts for one update of the job, over all ranks."""
     return spawn(job.world_size, _count_flops_on_rank, job)[0]
 
@@ -57,12 +57,12 @@ def test_every_layout_counts_what_torch_counts_in_the_stock_model(options):
     # Half of causal attention is masked.
     expected = counts[torch.ops.aten.mm] + counts[torch.ops.aten.bmm] / 2
 
-    assert counted_flops(layout(**options)) == pytest.approx(expected, rel=1e-3)
+    assert count_flops(layout(**options)) == pytest.approx(expected, rel=1e-3)
 
 
 def test_frozen_weights_count_no_gradient():
-    full = counted_flops(layout(lora=None))
-    with_lora = counted_flops(layout(lora=LORA | {"rank": 1}))
+    full = count_flops(layout(lora=None))
+    with_lora = count_flops(layout(lora=LORA | {"rank": 1}))
     assert 0.6 * full < with_lora < 0.8 * full
 
 

@@ -49,7 +49,7 @@ def server(tmp_path):
         server.shutdown()
 
 
-def job_with(*names):
+def make_job(*names):
     """Return a job that has these trackers on, and a secret both in `[env]` and in a URL."""
     output = {name: name in names for name in ("tensorboard", "wandb", "visualdl")}
     model = {"source": f"https://me:{SECRET}@models.invalid/llama"}
@@ -57,7 +57,7 @@ def job_with(*names):
     return job.with_values(model=model)
 
 
-def log(name, steps, shift=0.0, fails=False):
+def log_updates(name, steps, shift=0.0, fails=False):
     """Record these updates in ./run with the tracker `name`, as a run would, and end in a failure if `fails`.
 
     An update's loss is its number plus `shift`. Update 1 comes with an initial validation loss, and update 2 has no
@@ -65,7 +65,7 @@ def log(name, steps, shift=0.0, fails=False):
     """
     Path("run").mkdir(exist_ok=True)
     folder = RunFolder(Path("run"))
-    job = job_with(name)
+    job = make_job(name)
     if steps[0] > 1:
         begin_run(folder, job, rehearsal=False, resumed_step=steps[0] - 1)
 
@@ -113,7 +113,7 @@ def wandb_sync():
     subprocess.run(command, env=variables, check=True, capture_output=True, timeout=60)
 
 
-def wandb_processes():
+def find_wandb_processes():
     """Return the relay and the W&B services that this test has started, if they are still running."""
     run_folder = str(Path("run").absolute())
     found = []
@@ -140,9 +140,9 @@ def wait_until(condition):
 
 @pytest.mark.parametrize(("name", "read"), [("tensorboard", read_tensorboard), ("visualdl", read_visualdl)])
 def test_a_resumed_run_replaces_the_updates_that_it_makes_again(name, read, capfd):
-    log(name, range(1, 6), fails=True)
+    log_updates(name, range(1, 6), fails=True)
     append_torn_record(name, b"\x40\0\0\0\0\0\0\0torn")
-    log(name, range(4, 8), shift=0.5)
+    log_updates(name, range(4, 8), shift=0.5)
     assert read("loss") == [(1, 1), (2, 2), (3, 3), (4, 4.5), (5, 5.5), (6, 6.5), (7, 7.5)]
     assert [step for step, _ in read("grad_norm")] == [1, 3, 4, 5, 6, 7]
     assert read("eval_loss") == [(0, 9)]
@@ -151,8 +151,8 @@ def test_a_resumed_run_replaces_the_updates_that_it_makes_again(name, read, capf
 
 def test_tensorboards_files_hold_no_value_that_was_replaced():
     """Most readers go through the records one by one, and know no mark of a restart."""
-    log("tensorboard", range(1, 6), fails=True)
-    log("tensorboard", range(3, 5), shift=0.5)
+    log_updates("tensorboard", range(1, 6), fails=True)
+    log_updates("tensorboard", range(3, 5), shift=0.5)
 
     losses = []
     for path in sorted(Path("run/tensorboard").iterdir()):
@@ -162,9 +162,9 @@ def test_tensorboards_files_hold_no_value_that_was_replaced():
 
 
 def test_visualdl_cuts_off_a_torn_record():
-    log("visualdl", range(1, 3))
+    log_updates("visualdl", range(1, 3))
     append_torn_record("visualdl", b"\x40\0\0")
-    log("visualdl", range(3, 4))
+    log_updates("visualdl", range(3, 4))
     assert read_visualdl("loss") == [(1, 1), (2, 2), (3, 3)]
 
 
@@ -172,13 +172,13 @@ def test_a_folder_is_one_wandb_run_with_each_update_once_and_no_secret(server, c
     os.environ.update(WANDB_MODE="online", WANDB_API_KEY=KEY, WANDB_PROJECT="mine")
     monkeypatch.setattr(trackers_module, "_CLOSING_SECONDS_AFTER_FAILURE", 60)
 
-    def hooks():
+    def read_hooks():
         """Return what importing wandb, or starting a W&B run, would replace in this process."""
         return sys.excepthook, sys.stderr.write, [signal.getsignal(number) for number in signal.valid_signals()]
 
-    before = hooks()
-    log("wandb", range(1, 6), fails=True)
-    log("wandb", range(6, 8), shift=0.5)
+    before = read_hooks()
+    log_updates("wandb", range(1, 6), fails=True)
+    log_updates("wandb", range(6, 8), shift=0.5)
     assert read_wandb(server, "loss") == [(1, 1), (2, 2), (3, 3), (4, 4), (5, 5), (6, 6.5), (7, 7.5)]
     assert read_wandb(server, "eval_loss") == [(0, 9)]
     assert server.exit_codes == [1, 0]
@@ -188,18 +188,18 @@ def test_a_folder_is_one_wandb_run_with_each_update_once_and_no_secret(server, c
     assert "'mine'" in str(server.requests)
     assert SECRET not in str(server.requests)
     assert capfd.readouterr() == ("", f"xb: W&B has this run at {server.url}/team/project/runs/{name}\n" * 2)
-    assert hooks() == before
-    assert wandb_processes() == []
+    assert read_hooks() == before
+    assert find_wandb_processes() == []
 
 
 @pytest.mark.parametrize("mode", ["online", exhaustive("offline")])
 def test_wandb_shows_the_updates_that_were_made_again_after_a_crash(mode, server, monkeypatch):
     os.environ.update(WANDB_MODE=mode, WANDB_API_KEY=KEY)
     monkeypatch.setattr(trackers_module, "_CLOSING_SECONDS_AFTER_FAILURE", 60)
-    log("wandb", range(1, 7), fails=True)
-    log("wandb", range(4, 6), shift=0.5)
+    log_updates("wandb", range(1, 7), fails=True)
+    log_updates("wandb", range(4, 6), shift=0.5)
     if mode == "offline":
-        log("wandb", range(6, 7), shift=0.25)
+        log_updates("wandb", range(6, 7), shift=0.25)
         wandb_sync()
     assert read_wandb(server, "loss")[:5] == [(1, 1), (2, 2), (3, 3), (4, 4.5), (5, 5.5)]
     assert read_wandb(server, "loss")[5:] == ([(6, 6.25)] if mode == "offline" else [])
@@ -212,12 +212,12 @@ def test_wandb_shows_the_updates_that_were_made_again_after_a_crash(mode, server
 @pytest.mark.parametrize("how", ["set aside", "deleted"])
 def test_a_run_that_starts_again_under_the_users_own_id_shows_its_own_values(how, server):
     os.environ.update(WANDB_MODE="online", WANDB_API_KEY=KEY, WANDB_RUN_ID="mine")
-    log("wandb", range(1, 4))
+    log_updates("wandb", range(1, 4))
     if how == "deleted":
         shutil.rmtree("run")
     else:
-        begin_run(RunFolder(Path("run")), job_with(), rehearsal=False)
-    log("wandb", range(1, 3), shift=0.5)
+        begin_run(RunFolder(Path("run")), make_job(), rehearsal=False)
+    log_updates("wandb", range(1, 3), shift=0.5)
     assert read_wandb(server, "loss") == [(1, 1.5), (2, 2.5)]
     assert len(server.histories["mine"]) == 4
 
@@ -229,10 +229,10 @@ def test_wandb_that_cannot_go_online_goes_offline_and_can_be_synced(key, server,
         os.environ.update(WANDB_MODE="online", WANDB_API_KEY=key)
         patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
         patch.setenv("WANDB_INIT_TIMEOUT", "2")
-        log("wandb", range(1, 4))
+        log_updates("wandb", range(1, 4))
     (warning,) = capfd.readouterr().err.splitlines()
     assert "W&B is offline" in warning
-    assert wandb_processes() == []
+    assert find_wandb_processes() == []
     wandb_sync()
     assert read_wandb(server, "loss") == [(1, 1), (2, 2), (3, 3)]
 
@@ -240,8 +240,8 @@ def test_wandb_that_cannot_go_online_goes_offline_and_can_be_synced(key, server,
 def test_a_rehearsal_never_goes_online(server):
     os.environ.update(WANDB_MODE="online", WANDB_API_KEY=KEY, WANDB_RUN_ID="real")
     Path("run").mkdir()
-    begin_run(RunFolder(Path("run")), job_with(), rehearsal=True)
-    log("wandb", range(1, 3))
+    begin_run(RunFolder(Path("run")), make_job(), rehearsal=True)
+    log_updates("wandb", range(1, 3))
     (written,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert not server.requests
     assert "real" not in written.name
@@ -250,8 +250,8 @@ def test_a_rehearsal_never_goes_online(server):
 
 
 def test_the_offline_parts_of_a_resumed_run_sync_to_one(server):
-    log("wandb", range(1, 6))
-    log("wandb", range(6, 8))
+    log_updates("wandb", range(1, 6))
+    log_updates("wandb", range(6, 8))
     assert not server.requests
     wandb_sync()
     assert len(server.runs) == 1
@@ -272,8 +272,8 @@ def test_wandb_closes_the_run_of_a_killed_worker_and_leaves_no_process(server):
             os.kill(os.getpid(), signal.SIGKILL)
     """
     assert subprocess.run([sys.executable, "-c", worker]).returncode == -signal.SIGKILL
-    assert wandb_processes()
-    wait_until(lambda: not wandb_processes())
+    assert find_wandb_processes()
+    wait_until(lambda: not find_wandb_processes())
     assert read_wandb(server, "loss") == [(1, 2.5)]
     assert server.exit_codes == [1]
 
@@ -282,18 +282,18 @@ def test_wandb_closes_the_run_of_a_killed_worker_and_leaves_no_process(server):
 @pytest.mark.parametrize("victim", ["wandb_relay", "wandb-core"])
 def test_a_wandb_process_that_dies_is_one_warning(victim, capfd):
     Path("run").mkdir()
-    with open_trackers(job_with("wandb"), RunFolder(Path("run")), 1) as (record,):
+    with open_trackers(make_job("wandb"), RunFolder(Path("run")), 1) as (record,):
         wait_until(lambda: list(Path("run/wandb").glob("offline-run-*/*.wandb")))
-        (target,) = [process for process in wandb_processes() if victim in " ".join(process.info["cmdline"][:4])]
+        (target,) = [process for process in find_wandb_processes() if victim in " ".join(process.info["cmdline"][:4])]
         target.kill()
         for step in range(1, 2000):
             record({"step": step, "loss": 1.0})
-    wait_until(lambda: not wandb_processes())
+    wait_until(lambda: not find_wandb_processes())
     (warning,) = capfd.readouterr().err.splitlines()
     assert "W&B gets no more updates" in warning
 
 
-def test_wandb_looks_for_room_itself(monkeypatch):
+def test_the_wandb_relay_detects_a_full_disk(monkeypatch):
     wandb_relay._require_disk_space(".")
     monkeypatch.setattr("tempfile.TemporaryFile", lambda buffering, dir: open("/dev/full", "wb", buffering))  # noqa: SIM115
     with pytest.raises(OSError, match="No space"):
@@ -312,7 +312,7 @@ def test_a_disk_that_fills_is_one_warning(name, capfd, monkeypatch):
 
     monkeypatch.setattr(Path, "open", open_and_remember)
     Path("run").mkdir()
-    with open_trackers(job_with(name), RunFolder(Path("run")), 1) as (record,), open("/dev/full", "wb") as full:
+    with open_trackers(make_job(name), RunFolder(Path("run")), 1) as (record,), open("/dev/full", "wb") as full:
         for step in range(1, 200):
             if step == 100:
                 log_file = next(file for file in opened_files if name in Path(file.name).parts)
@@ -328,19 +328,19 @@ def test_a_disk_that_fills_is_one_warning(name, capfd, monkeypatch):
 def test_a_tracker_that_cannot_start_is_one_warning(name, capfd):
     Path("run").mkdir()
     Path("run", name).touch()
-    log(name, range(1, 4))
+    log_updates(name, range(1, 4))
     assert capfd.readouterr().err.count("gets no more updates: File exists") == 1
 
 
 @pytest.mark.parametrize(("updates", "cause"), [(500, "100 updates behind"), (5, "has not finished")])
-def test_a_tracker_that_hangs_holds_up_nothing_and_hoards_nothing(updates, cause, capfd, monkeypatch):
+def test_a_hanging_tracker_neither_blocks_training_nor_grows_its_backlog(updates, cause, capfd, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(
         trackers_module, "open_tensorboard", lambda *_: contextlib.nullcontext(lambda _: release.wait())
     )
     monkeypatch.setattr(trackers_module, "_MAX_BACKLOG", 100)
     monkeypatch.setattr(trackers_module, "_CLOSING_SECONDS", 0.05)
-    with open_trackers(job_with("tensorboard"), RunFolder(Path("run")), 1) as (record,):
+    with open_trackers(make_job("tensorboard"), RunFolder(Path("run")), 1) as (record,):
         for step in range(updates):
             record({"step": step})
         assert record.__self__._backlog.qsize() <= 100
@@ -350,7 +350,7 @@ def test_a_tracker_that_hangs_holds_up_nothing_and_hoards_nothing(updates, cause
 
 
 @pytest.mark.exhaustive
-def test_training_feeds_all_three(xb, server):
+def test_training_logs_to_all_three_trackers(xb, server):
     write_job(output={"wandb": True, "visualdl": True}, env={"WANDB_MODE": "online", "WANDB_API_KEY": KEY})
     del os.environ["WANDB_MODE"]
     train(xb, devices=2)
@@ -360,5 +360,5 @@ def test_training_feeds_all_three(xb, server):
     assert read_tensorboard("loss") == read_visualdl("loss") == read_wandb(server, "loss") == losses
     assert len(server.runs) == 1
     assert server.exit_codes == [0, 0]
-    assert wandb_processes() == []
+    assert find_wandb_processes() == []
     assert KEY not in str(server.requests)

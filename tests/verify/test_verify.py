@@ -155,7 +155,7 @@ def test_an_injected_fault_fails_and_its_layer_is_named(xb, fault, model, cause)
     assert re.search(f"FAIL: .*{cause}", result.out), result.out
 
 
-def test_an_idle_optimizer_fails_in_bf16_too_and_its_trace_vouches_for_nothing(xb):
+def test_an_idle_optimizer_fails_in_bf16_too_and_its_trace_is_marked_as_failed(xb):
     write_model_job(train={"precision": "bf16"})
 
     result = verify(xb, "--record", "bad.json", fault=zero_the_learning_rate)
@@ -215,7 +215,7 @@ def test_a_trace_from_one_platform_and_layout_checks_another(xb):
         assert message in refused.err
 
 
-def test_compare_names_the_layer_where_traces_part_though_their_losses_are_close(xb):
+def test_compare_names_the_layer_where_traces_differ_although_their_losses_are_close(xb):
     write_model_job(train={"precision": "bf16"})
     assert verify(xb, "--record", "sound.json").status == 0
     assert xb("compare", "sound.json", "sound.json").status == 0
