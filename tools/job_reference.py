@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from xbackend.job.diffusion_tables import DiffusionData
 from xbackend.job.problems import table_class
 from xbackend.job.schema import Job
-from xbackend.spec.table import default_in_words
+from xbackend.spec.table import describe_default
 
 PAGE = Path(__file__).parents[1] / "docs" / "job-file.md"
 #: Only the part of the page between these two lines is generated.
@@ -58,7 +58,7 @@ def _data_keys(fields: Mapping[str, FieldInfo]) -> list[str]:
 def _markdown_table(fields: Mapping[str, FieldInfo]) -> str:
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in fields.items():
-        row = f"| `{key}` | {default_in_words(field)} | {_description(key, field)} |"
+        row = f"| `{key}` | {describe_default(field)} | {_description(key, field)} |"
         rows.append(row.replace("|  |", "| |"))
     return "\n".join(rows)
 

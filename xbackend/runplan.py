@@ -2,10 +2,6 @@
 
 `plan_setup` prepares the data and fetches the weights, and returns a `Setup`. `plan_run` then inspects the run's folder
 and returns a `RunPlan`, which adds the checkpoint to resume and the last update. Every worker gets that plan.
-
-These types come from `xbackend.rundir`. A `Position` is how far a run has come, in updates (`step`) and in `samples`. A
-`ModelRecord` is the description of the model that checkpoints store. `Damaged` is the exception for an unreadable
-checkpoint. `Carried` holds the settings that a resumed run takes over from its checkpoint.
 """
 
 import math
@@ -48,7 +44,7 @@ class Setup:
     data_digest: str
     #: A digest of every byte of the training data.
     data_fingerprint: str
-    #: The settings that the run's checkpoints store for the next resume.
+    #: The settings that the run's checkpoints store, so that a resumed run keeps them.
     carried: Carried = field(default_factory=Carried)
 
 
@@ -57,17 +53,20 @@ class RunPlan:
     """Everything that a worker needs for a run: the setup, the folder, and the updates at which it starts and ends."""
 
     setup: Setup
+    #: Whether this is a toy run (`--rehearse`).
     rehearsal: bool
     #: How the run's checkpoints describe its model.
     record: ModelRecord
     folder: RunFolder
+    #: The checkpoint to resume, or None to start from the beginning.
     resume: Checkpoint | None
     #: Whether `resume` is this folder's own checkpoint, and not another run's.
     in_place: bool
+    #: The updates and samples that are already done when the run starts.
     start: Position
     #: The number of the run's last update.
     steps: int
-    #: The checkpoints that are newer than `resume`, and are passed over because they are damaged.
+    #: The checkpoints that are newer than `resume`, and are skipped because they are damaged.
     damaged: tuple[Damaged, ...] = ()
     profile: bool = False
     #: When to stop and save, as `time.time()` counts.
@@ -75,7 +74,7 @@ class RunPlan:
 
 
 def plan_setup(
-    file: JobFile, model: ResolvedModel, platform: str, emulate: bool, no_zeros: bool, carried: Carried | None = None
+    file: JobFile, model: ResolvedModel, platform: str, emulate: bool, *, no_zeros: bool, carried: Carried | None = None
 ) -> Setup:
     """Prepare the data and fetch the weights. The job's engine, devices and batch size must be filled in."""
     job = file.job
@@ -91,7 +90,7 @@ def plan_setup(
         weights = fetch_weights(model.family, model.location)
 
     return Setup(
-        job=_self_contained_job(file, model),
+        job=_make_self_contained(file, model),
         platform=platform,
         emulate=emulate,
         model=model,
@@ -107,8 +106,8 @@ def plan_setup(
 
 def plan_run(
     setup: Setup,
-    rehearsal: bool,
     *,
+    rehearsal: bool,
     damaged: tuple[Damaged, ...] = (),
     profile: bool = False,
     deadline: float | None = None,
@@ -128,7 +127,7 @@ def plan_run(
     job = setup.job
     folder = RunFolder(Path(str(job.output.dir)))
     require_usable_folder(folder, rehearsal=rehearsal)
-    record = _model_record(setup, FORMAT_VERSION)
+    record = _record_model(setup, FORMAT_VERSION)
 
     own_checkpoints = None if folder.holds_a_rehearsal else folder.checkpoints
     resume_point = find_resume(job, own_checkpoints, damaged)
@@ -136,9 +135,9 @@ def plan_run(
     in_place = resume is not None and resume.folder.parent == folder.checkpoints
     start = Position()
     if resume:
-        start = _resumed_position(setup, resume, record, in_place=in_place)
+        start = _find_resume_position(setup, resume, record, in_place=in_place)
 
-    steps = _last_step(setup, start)
+    steps = _find_last_step(setup, start)
     epochs = (start.samples + (steps - start.step) * job.global_batch_size) / setup.samples_per_epoch
     note(f"{setup.samples_per_epoch:,} training samples: the run is {epochs:.3g} epochs")
 
@@ -165,25 +164,29 @@ def plan_without_checkpoint(plan: RunPlan, damage: Damaged) -> RunPlan:
     if not plan.in_place:
         raise damage
     return plan_run(
-        plan.setup, plan.rehearsal, damaged=(*plan.damaged, damage), profile=plan.profile, deadline=plan.deadline
+        plan.setup,
+        rehearsal=plan.rehearsal,
+        damaged=(*plan.damaged, damage),
+        profile=plan.profile,
+        deadline=plan.deadline,
     )
 
 
-def _model_record(setup: Setup, format_version: int) -> ModelRecord:
+def _record_model(setup: Setup, format_version: int) -> ModelRecord:
     """Describe the model as a checkpoint of `format_version` does. The formats fingerprint weights differently."""
     return record_model(
         setup.model, setup.weights, seed=setup.job.train.seed, no_zeros=setup.no_zeros, format_version=format_version
     )
 
 
-def _resumed_position(setup: Setup, resume: Checkpoint, record: ModelRecord, *, in_place: bool) -> Position:
+def _find_resume_position(setup: Setup, resume: Checkpoint, record: ModelRecord, *, in_place: bool) -> Position:
     """Return the position from which the run resumes. Raises InputError if the checkpoint does not match the job.
 
     `in_place` is true if the checkpoint is in the run's own folder.
     """
     manifest = resume.manifest
     if manifest.format_version != FORMAT_VERSION:
-        record = _model_record(setup, manifest.format_version)
+        record = _record_model(setup, manifest.format_version)
     check_resume(resume, setup.job, record, setup.carried)
 
     is_same_data = manifest.has_data(digest=setup.data_digest, fingerprint=setup.data_fingerprint)
@@ -194,22 +197,22 @@ def _resumed_position(setup: Setup, resume: Checkpoint, record: ModelRecord, *, 
     return replace(start, samples=setup.data.aligned(setup.job, start.samples))
 
 
-def _last_step(setup: Setup, start: Position) -> int:
+def _find_last_step(setup: Setup, start: Position) -> int:
     """Return the update at which the first of the job's limits, in steps or in epochs, is reached."""
     train = setup.job.train
-    ends = []
+    last_steps = []
     if train.steps:
-        ends.append(train.steps)
+        last_steps.append(train.steps)
     for epochs in (train.epochs, train.max_epochs):
         if epochs:
             remaining_samples = epochs * setup.samples_per_epoch - start.samples
-            # Without the rounding, 0.1 epochs of 30 samples would be a shade over 3, and cost one more update.
+            # Without the rounding, 0.1 epochs of 30 samples would be slightly more than 3, and cost one more update.
             remaining_updates = round(remaining_samples / setup.job.global_batch_size, 9)
-            ends.append(start.step + math.ceil(remaining_updates))
-    return min(ends)
+            last_steps.append(start.step + math.ceil(remaining_updates))
+    return min(last_steps)
 
 
-def _self_contained_job(file: JobFile, model: ResolvedModel) -> Job:
+def _make_self_contained(file: JobFile, model: ResolvedModel) -> Job:
     """Return the job in the form that workers get and checkpoints store.
 
     Its paths are absolute, the resolved model and LoRA settings are written out, and secrets are removed from `[env]`.

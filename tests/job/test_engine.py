@@ -58,8 +58,8 @@ def test_what_an_engine_changes_or_drops_is_said(capsys):
 
 @pytest.mark.parametrize("complete", [False, True])
 def test_an_empty_lora_table_survives_rendering(complete):
-    with_table = dump_job(parse_job("[lora]", "job"), complete)
-    without_table = dump_job(job(), complete)
+    with_table = dump_job(parse_job("[lora]", "job"), complete=complete)
+    without_table = dump_job(job(), complete=complete)
 
     assert parse_job(with_table, "job").lora is not None
     assert parse_job(without_table, "job").lora is None

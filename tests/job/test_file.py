@@ -34,7 +34,7 @@ from xbackend.job.schema import Job
             r"x.toml:2: unknown key data.path.wieght. Did you mean weight\?",
         ),
         ("[data]\npath = [{ weight = 1 }]", "data.path.path is missing"),
-        ('[env]\n"A B" = "1"', "no variable name"),
+        ('[env]\n"A B" = "1"', "not a variable name"),
         ('[env]\nRANK = "1"', "the launcher sets"),
         ("[env]\nA = [1]", "env.A must be text"),
         ("model = 3", "must be a table"),
@@ -107,7 +107,7 @@ def test_a_file_saved_on_windows_reads_the_same(encoding):
 @pytest.mark.parametrize("name", example_names())
 def test_a_dumped_job_reads_back_the_same(name, complete):
     job = parse_job(example_text(name), name, ["model.config.rope_parameters.rope_theta=5.0", "env.A=a\n'\"\\"])
-    read_back = parse_job(dump_job(job, complete), "dump")
+    read_back = parse_job(dump_job(job, complete=complete), "dump")
     assert read_back.model_dump() == job.model_dump()
 
 

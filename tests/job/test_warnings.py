@@ -3,7 +3,7 @@
 import pytest
 
 from xbackend.job.schema import Job
-from xbackend.job.warnings import long_intervals
+from xbackend.job.warnings import find_long_intervals
 
 
 @pytest.mark.parametrize(("every_epochs", "loses_everything"), [(None, True), (1, False)])
@@ -11,6 +11,6 @@ def test_a_crash_is_said_to_lose_everything_only_if_no_interval_saves(every_epoc
     checkpoint = {"every_steps": 1000, "every_epochs": every_epochs, "every_minutes": 0}
     job = Job.model_validate({"model": {"source": "base"}, "train": {"steps": 100}, "checkpoint": checkpoint})
 
-    warning = next(long_intervals(job))
+    warning = next(find_long_intervals(job))
     assert warning.startswith("checkpoint.every_steps = 1,000 is longer")
     assert ("a crash loses everything" in warning) == loses_everything

@@ -15,7 +15,7 @@ ACCELERATORS = ["cuda", "ascend"]
 def start_method(monkeypatch):
     """Return a function that makes the choice anew, for a command that asks for forks where torch has no device."""
     monkeypatch.setattr(processes, "_preloaded_modules", ["json"])
-    monkeypatch.setattr(processes, "_fork_server_answers", lambda: True)
+    monkeypatch.setattr(processes, "_can_fork_from_server", lambda: True)
     for platform in ACCELERATORS:
         monkeypatch.setattr(type(backend_spec(platform)), "is_present", lambda spec: False)
     return lambda: processes._multiprocessing_context.__wrapped__().get_start_method()

@@ -127,7 +127,7 @@ def single_file(alphas=(), **settings):
     ("contents", "message"),
     [
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
-        ({"alphas": [8.0]}, "no one rank and alpha"),
+        ({"alphas": [8.0]}, "no single rank and alpha"),
         ({"alphas": [8.0, 8.0], "lora_alpha": 3}, "another in its config"),
     ],
     ids=str,

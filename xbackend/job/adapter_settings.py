@@ -28,16 +28,12 @@ _ALLOWED_VALUES: Mapping[str, tuple[object, ...]] = {
 }
 
 
-def unknown_settings(config: Mapping[str, object]) -> list[str]:
+def find_unsupported_peft_settings(config: Mapping[str, object]) -> list[str]:
     """Return the unsupported settings of a PEFT config, each as `key = value`.
 
     For example, `{"r": 8, "use_dora": True}` gives `["use_dora = true"]`.
     """
-    unknown = []
-    for key, value in config.items():
-        if not _is_plain_lora_setting(key, value):
-            unknown.append(f"{key} = {json.dumps(value)}")
-    return unknown
+    return [f"{key} = {json.dumps(value)}" for key, value in config.items() if not _is_plain_lora_setting(key, value)]
 
 
 def _is_plain_lora_setting(key: str, value: object) -> bool:

@@ -1,12 +1,8 @@
 """Compute the sizes, lengths and frame rates of a diffusion job's training buckets and generated samples.
 
-Images and clips are batched by shape, and a "bucket" is one such shape: frames, height and width. The functions here
-combine two inputs. `data` is the job's `[data]` table. `rules` holds the constraints of the model:
-
-- `native` is the model's default shape, and `fps` is its default frame rate.
-- `side_multiple` is the number that both width and height must be a multiple of.
-- `size_is_fixed` is true for a model that supports only one size.
-- `stock_bounds` is the largest (width, height) that the stock diffusers pipeline accepts, if it has a limit.
+Images and clips are batched by shape, and a bucket is one such shape: frames, height and width. The buckets follow from
+the job's `[data]` table (`data`), and from the model's constraints and defaults (`rules`): its native shape, the number
+that must divide both sides, and the largest size that its diffusers pipeline accepts.
 """
 
 import functools
@@ -123,7 +119,7 @@ def frame_choices(data: DiffusionData, rules: DiffusionRules) -> list[int]:
 
 
 def shape_choices(data: DiffusionData, rules: DiffusionRules) -> list[Shape]:
-    """Return the job's buckets, without the smaller ones that small files get where the job states no size."""
+    """Return the job's buckets. The smaller buckets that small files may get are not included."""
     stated = stated_shapes(data)
     if stated:
         return stated

@@ -1,8 +1,6 @@
 """The schema of the job file's tables and keys that apply only to diffusion models.
 
-Each class is a pydantic model of one TOML table. `setting(default, description, if_absent=...)` declares a key. The
-description is published in the docs, and `if_absent` describes there what a default of None means. A "bucket" is one of
-the shapes (size and frame count) that images and clips are fitted to, so that they can be batched.
+Images and clips are resized to a fixed set of shapes (aspect-ratio buckets), so that they can be batched.
 """
 
 import re
@@ -13,13 +11,15 @@ from pydantic import AfterValidator, Field, ValidationError, ValidatorFunctionWr
 from xbackend.spec.table import Count, Natural, NonNegative, Positive, Share, Table, Text, setting
 
 
-def _checked_size(text: str) -> str:
+def _validate_size(text: str) -> str:
+    """Accept WIDTHxHEIGHT, where each number is from 1 to 99999."""
     if not re.fullmatch(r"[1-9]\d{0,4}x[1-9]\d{0,4}", text):
         raise ValueError(f'has "{text}", but a size is WIDTHxHEIGHT, such as "1360x768"')
     return text
 
 
-def _checked_bucket(text: str) -> str:
+def _validate_bucket(text: str) -> str:
+    """Accept WIDTHxHEIGHT or WIDTHxHEIGHTxFRAMES, where each number is from 1 to 99999."""
     if not re.fullmatch(r"[1-9]\d{0,4}(x[1-9]\d{0,4}){1,2}", text):
         raise ValueError(
             f'has "{text}", but a size is WIDTHxHEIGHT or WIDTHxHEIGHTxFRAMES, such as "1360x768" or "1360x768x81"'
@@ -27,8 +27,8 @@ def _checked_bucket(text: str) -> str:
     return text
 
 
-Size = Annotated[str, AfterValidator(_checked_size)]
-Bucket = Annotated[str, AfterValidator(_checked_bucket)]
+Size = Annotated[str, AfterValidator(_validate_size)]
+Bucket = Annotated[str, AfterValidator(_validate_bucket)]
 FrameRate = Annotated[float, Field(gt=0, le=1000)]
 #: What happens to the samples that are left over in a bucket after its last full batch of an epoch.
 LastBatch = Literal["carry", "fill", "drop"]
@@ -40,7 +40,7 @@ class PixelSize(NamedTuple):
 
 
 def width_and_height(size: str) -> PixelSize:
-    """Parse a size such as "1360x768". A length in frames after it is left out."""
+    """Parse a size such as "1360x768". A trailing frame count, as in "1360x768x81", is ignored."""
     width, height, *_ = size.split("x")
     return PixelSize(int(width), int(height))
 
@@ -156,11 +156,11 @@ class DiffusionData(Table):
     )
     max_skipped: Share = setting(0.1, "The job is refused if more than this share of its files is unusable.")
 
-    _one_or_many = field_validator("sizes", "resolutions", "aspect_ratios", "frames", mode="before")(_as_list)
+    _wrap_single_values = field_validator("sizes", "resolutions", "aspect_ratios", "frames", mode="before")(_as_list)
 
     @field_validator("fps", mode="wrap")
     @classmethod
-    def _rate_or_source(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    def _validate_fps(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
         """Give one message, where pydantic would give one for each member of the union."""
         try:
             return validate(value)
@@ -248,4 +248,4 @@ class SampleSettings(GenerationSettings):
     )
     at_start: bool = setting(False, "With true, samples are also generated before the first update.")
 
-    _one_or_many = field_validator("prompts", "images", mode="before")(_as_list)
+    _wrap_single_values = field_validator("prompts", "images", mode="before")(_as_list)

@@ -22,8 +22,8 @@ def nearest(value: int, valid: Iterable[int]) -> str:
     return " or ".join(str(option) for option in below[-1:] + above[:1])
 
 
-def nearest_multiples(value: int, of: int) -> str:
-    """Return the positive multiples of `of` just below and above `value` as text, such as "8 or 12" for 10 and 4."""
-    lower = max(value // of, 1) * of
-    upper = (value // of + 1) * of
+def nearest_multiples(value: int, factor: int) -> str:
+    """Return the positive multiples of `factor` around `value` as text, such as "8 or 12" for 10 and 4."""
+    lower = max(value // factor, 1) * factor
+    upper = (value // factor + 1) * factor
     return nearest(value, [lower, upper])

@@ -1,12 +1,8 @@
-"""Choose the engine that runs a job.
-
-An engine implements the parallel training step: megatron, deepspeed, mesh or a plug-in. Each has an `EngineSpec`, whose
-`lacks(job)` lists the job's settings that the engine does not support.
-"""
+"""Choose the engine (megatron, deepspeed, mesh or a plug-in) that runs a job's parallel training step."""
 
 from xbackend.errors import InputError
 from xbackend.job.engine_spec import EngineSpec, engine_names, engine_spec
-from xbackend.job.optimizer import settle_optimizer
+from xbackend.job.optimizer import resolve_optimizer
 from xbackend.job.schema import Job, Parallel
 from xbackend.messages import note
 
@@ -19,13 +15,13 @@ def choose_engine(job: Job) -> Job:
 
     Raises InputError if the named engine cannot run the job, or if no engine can.
     """
-    job = settle_optimizer(job)
-    # The engines are in order of preference. An empty string means that the engine supports the whole job.
-    unsupported_by_engine = {name: " or ".join(engine_spec(name).lacks(job)) for name in engine_names()}
+    job = resolve_optimizer(job)
+    # The engines are in order of preference.
+    unsupported_by_engine = {name: list(engine_spec(name).lacks(job)) for name in engine_names()}
     capable = [name for name, settings in unsupported_by_engine.items() if not settings]
     if not capable:
-        reasons = "; ".join(f"{name} cannot run {settings}" for name, settings in unsupported_by_engine.items())
-        raise InputError(f"no engine can run this job: {reasons}. Give up one of these.")
+        reasons = "; ".join(_explain_rejection(name, settings) for name, settings in unsupported_by_engine.items())
+        raise InputError(f"no engine can run this job: {reasons}. Remove one of these settings.")
 
     engine = job.parallel.engine
     if engine is None:
@@ -34,22 +30,26 @@ def choose_engine(job: Job) -> Job:
         job = job.with_values(parallel={"engine": engine})
     elif engine not in capable:
         others = " or ".join(f'"{other}"' for other in capable)
-        raise InputError(
-            f"the {engine} engine cannot run {unsupported_by_engine[engine]}. Use parallel.engine = {others}."
-        )
+        unsupported = " or ".join(unsupported_by_engine[engine])
+        raise InputError(f"the {engine} engine cannot run {unsupported}. Use parallel.engine = {others}.")
 
     spec = engine_spec(engine)
     job = _drop_ignored_settings(job, spec)
     return spec.adjust(job)
 
 
-def _note_choice(chosen: str, unsupported_by_engine: dict[str, str]) -> None:
-    """Say which engine the job gets, and why each more preferred one was passed over."""
+def _explain_rejection(engine: str, unsupported_settings: list[str]) -> str:
+    """Return text such as "mesh cannot run parallel.cp = 2 or memory.offload_optimizer"."""
+    return f"{engine} cannot run {' or '.join(unsupported_settings)}"
+
+
+def _note_choice(chosen: str, unsupported_by_engine: dict[str, list[str]]) -> None:
+    """Print which engine the job gets, and why each more preferred one was rejected."""
     message = f"parallel.engine is not set: using {chosen}"
     for name, settings in unsupported_by_engine.items():
         if name == chosen:
             break
-        message += f"; {name} cannot run {settings}"
+        message += f"; {_explain_rejection(name, settings)}"
     note(message)
 
 

@@ -43,7 +43,7 @@ class EngineSpec(ABC):
 
     @staticmethod
     def _offloading(job: "Job") -> Iterator[str]:
-        """Yield the job's offloading settings. This is a helper for `lacks` in an engine that cannot offload."""
+        """Yield the job's offloading settings, for an engine that must report them as unsupported."""
         if job.memory.offload_optimizer:
             yield "memory.offload_optimizer"
         if job.memory.offload_parameters:
@@ -51,13 +51,13 @@ class EngineSpec(ABC):
 
     @staticmethod
     def _half_gradients(job: "Job") -> Iterator[str]:
-        """Yield the job's bf16-gradient setting. This is a helper for `lacks` in an engine with only fp32 gradients."""
+        """Yield the job's setting for bf16 gradients, for an engine that supports only fp32 gradients."""
         if not job.train.fp32_gradients:
             yield "train.fp32_gradients = false"
 
     @staticmethod
     def _frozen_storage_with_zero_3(job: "Job") -> Iterator[str]:
-        """Yield the frozen-weight settings that conflict with ZeRO-3. This is a helper for `lacks`."""
+        """Yield the job's frozen-weight settings if it uses ZeRO-3, for an engine that cannot combine the two."""
         if job.parallel.zero != 3:
             return
         if job.memory.frozen_dtype:
@@ -93,7 +93,7 @@ class EngineSpec(ABC):
         return engine
 
 
-@functools.cache  # The planner asks for each of thousands of layouts.
+@functools.cache  # The planner calls this for each of thousands of layouts.
 def _footprint_function(spec_module: str) -> "FootprintFunction":
     """Import the function `footprint` from the `footprint` module in the same package as `spec_module`."""
     package = spec_module.rpartition(".")[0]
@@ -103,7 +103,7 @@ def _footprint_function(spec_module: str) -> "FootprintFunction":
 
 def engine_spec(name: str | None) -> EngineSpec:
     """Return the spec of the engine `name`. Raises InputError if it is not installed, or is broken."""
-    assert name is not None, "choose_engine comes first"
+    assert name is not None, "parallel.engine is not set: call choose_engine first"
     spec: EngineSpec = find_plugin(ENGINES, name)
     return spec
 

@@ -1,11 +1,10 @@
 """Load a job from TOML, apply the command line to it, and write a job back as TOML.
 
-Commands call `open_job`. A job comes from a file, from the built-in demo, or from an environment variable. The last is
-how a "rendered script" (a launch script that `xb render` wrote) passes the job that is embedded in it.
+Commands call `open_job`. A job comes from a file, from the built-in demo, or from an environment variable, which is how
+a launch script from `xb render` passes its embedded job.
 
-A "dotted key" is a key with its table, such as `train.steps`. The command line changes keys in two ways. `options` are
-the values of dedicated flags such as `--devices`, and `overrides` are the `key=value` strings of `--set`. `tables` is
-the parsed TOML, before validation. A `Place` is a file name and line number, for messages.
+The command line changes keys in two ways, which are applied in this order: `options` are the values of dedicated flags
+such as `--devices`, and `overrides` are the `key=value` strings of `--set`.
 """
 
 import itertools
@@ -22,19 +21,19 @@ from xbackend.errors import InputError, suggest
 from xbackend.files.documents import DocumentTable, parse_toml, read_document
 from xbackend.job.credentials import REFUSAL, keys_with_credentials
 from xbackend.job.findings import Place
-from xbackend.job.limits import job_excesses
+from xbackend.job.limits import find_limit_violations
 from xbackend.job.overrides import apply_override, echo, set_key
 from xbackend.job.problems import Locate, validate
 from xbackend.job.schema import PLANNABLE_KEYS, Job
-from xbackend.job.toml_source import explain_syntax_error, keep_variables_as_written, key_lines
+from xbackend.job.toml_source import explain_syntax_error, find_key_lines, restore_env_spelling
 from xbackend.messages import note
 
 DEFAULT_FILE = "xb.toml"
-#: A JOB argument that starts with this names a variable that holds the job. Rendered scripts pass theirs so.
-FROM_VARIABLE = "env:"
-_MOST_REPORTED_EXCESSES = 20
-#: These tables turn a feature on by being there, so they are written even when they are empty.
-_TABLES_THAT_COUNT_EMPTY = ("lora", "ema", "export")
+#: A JOB argument such as `env:XB_JOB` names an environment variable that contains the job's TOML.
+ENV_PREFIX = "env:"
+_MAX_REPORTED_VIOLATIONS = 20
+#: The presence of one of these tables enables a feature, so it is written even when it is empty.
+_FEATURE_TABLES = ("lora", "ema", "export")
 
 #: The values that a command's flags, such as `--devices`, give to dotted keys of the job.
 Options = Mapping[str, object]
@@ -50,30 +49,30 @@ class JobFile:
     #: The folder where the job's relative paths start.
     root: Path
     is_demo: bool = False
-    #: For a job from a rendered script, the job as the script has it, before options and overrides. Otherwise None.
-    rendered: Job | None = None
+    #: If a script from `xb render` passed the job: that job before options and overrides. Otherwise None.
+    script_job: Job | None = None
     #: The file and line of each dotted key. A key that was set on the command line maps to None.
     places: Mapping[str, Place | None] = field(default_factory=dict)
     #: For an imported script, the keys that the importer sets to match the other trainer, and that the script does not
     #: set itself.
     implied: frozenset[str] = frozenset()
-    #: For a rendered script, the keys that it sets only to preserve the values that its run was started with.
+    #: For a script from `xb render`, the keys that it sets only to preserve the defaults that its run started with.
     kept: frozenset[str] = frozenset()
     #: Whether the job resumes a run that an earlier release started, in checkpoint format 1. The model's files are then
     #: interpreted as that release did, so that the run continues with the same model.
     began_in_format_1: bool = False
 
-    def place_of(self, key: str) -> Place | None:
+    def find_key_location(self, key: str) -> Place | None:
         """Return the file and line of a dotted key, or of its nearest enclosing table. Return None if it has none."""
         return self.places.get(_nearest_known_key(key, self.places))
 
     def path(self, text: str) -> Path:
-        """Return the path that the job means by `text`, which may be relative or begin with `~`."""
+        """Resolve a path from the job against `root`, and expand a leading `~`."""
         return self.root / os.path.expanduser(text)
 
     @property
     def output(self) -> str:
-        """The run's folder, as the job would write it."""
+        """The run's folder: `output.dir`, or else `runs/NAME`. Pass it to `path` to resolve it."""
         return self.job.output.dir or f"runs/{self.name}"
 
 
@@ -109,8 +108,8 @@ def open_job(argument: str | None, overrides: Sequence[str] = (), options: Optio
         if not Path(DEFAULT_FILE).exists():
             return _open_demo(overrides, options)
         note(f"using ./{DEFAULT_FILE}")
-    elif argument.startswith(FROM_VARIABLE):
-        return _open_variable(argument.removeprefix(FROM_VARIABLE), overrides, options)
+    elif argument.startswith(ENV_PREFIX):
+        return _open_variable(argument.removeprefix(ENV_PREFIX), overrides, options)
     return _open_file(Path(argument or DEFAULT_FILE), overrides, options)
 
 
@@ -123,20 +122,20 @@ def _open_demo(overrides: Sequence[str], options: Options) -> JobFile:
 def _open_variable(variable: str, overrides: Sequence[str], options: Options) -> JobFile:
     """Load the job whose TOML a rendered script has exported in the environment variable `variable`.
 
-    The script lists the keys for `JobFile.kept`, separated by spaces, in a second variable with the suffix `_KEPT`.
+    A second variable, with the suffix `_KEPT`, lists `JobFile.kept`, separated by spaces.
     """
     if variable not in os.environ:
-        raise InputError(f"{FROM_VARIABLE}{variable}: the variable {variable} is not set. Export the job's TOML in it.")
+        raise InputError(f"{ENV_PREFIX}{variable}: the variable {variable} is not set. Export the job's TOML in it.")
     text = os.environ[variable]
     source = f"${variable}"
 
     overrides = [_expand_override(assignment) for assignment in overrides]
     job = parse_job(text, source, overrides, options)
-    rendered = parse_job(text, source)
+    script_job = parse_job(text, source)
 
     kept_by_script = frozenset(os.environ.get(f"{variable}_KEPT", "").split())
     kept = kept_by_script.difference(command_line_places(overrides, {}))
-    return JobFile(job, name="job", root=Path.cwd(), rendered=rendered, kept=kept)
+    return JobFile(job, name="job", root=Path.cwd(), script_job=script_job, kept=kept)
 
 
 def _expand_override(assignment: str) -> str:
@@ -144,8 +143,8 @@ def _expand_override(assignment: str) -> str:
 
     Launchers log their command lines, so a rendered script passes `--set env.NAME=VALUE` in a variable too.
     """
-    if assignment.startswith(FROM_VARIABLE):
-        return os.environ.get(assignment.removeprefix(FROM_VARIABLE), assignment)
+    if assignment.startswith(ENV_PREFIX):
+        return os.environ.get(assignment.removeprefix(ENV_PREFIX), assignment)
     return assignment
 
 
@@ -160,7 +159,7 @@ def _open_file(path: Path, overrides: Sequence[str], options: Options) -> JobFil
 
     lines = text.split("\n")
     places: dict[str, Place | None] = {}
-    for key, number in key_lines(text).items():
+    for key, number in find_key_lines(text).items():
         places[key] = Place(str(path), number, source=lines[number - 1])
     places.update(command_line_places(overrides, options))
     return JobFile(job, name=path.stem, root=root, places=places)
@@ -180,10 +179,10 @@ def parse_job(
         tables = parse_toml(text, source)
     except tomllib.TOMLDecodeError as error:
         raise InputError(explain_syntax_error(text, source, error)) from None
-    keep_variables_as_written(tables, text)
+    restore_env_spelling(tables, text)
 
     def locate(key: str) -> str:
-        lines = key_lines(text)
+        lines = find_key_lines(text)
         written_key = _nearest_known_key(key, lines)
         if written_key:
             return f"{source}:{lines[written_key]}"
@@ -193,13 +192,13 @@ def parse_job(
 
 
 def validate_job(
-    tables: DocumentTable, overrides: Sequence[str], options: Options, in_file: Locate, *, root: Path = Path()
+    tables: DocumentTable, overrides: Sequence[str], options: Options, locate_in_file: Locate, *, root: Path = Path()
 ) -> Job:
     """Apply `options` and then `overrides` to `tables` in place, and build the job from the result.
 
-    `in_file` returns the location of a dotted key for error messages, such as "job.toml:3". An error in an overridden
-    key quotes the `--set` instead. Raises InputError if the job violates the schema, exceeds a numeric limit, or has a
-    credential in a path.
+    `locate_in_file` returns the location of a dotted key for error messages, such as "job.toml:3". An error in an
+    overridden key quotes the `--set` instead. Raises InputError if the job violates the schema, exceeds a numeric
+    limit, or has a credential in a path.
     """
     for key, value in options.items():
         set_key(tables, key, value)
@@ -210,41 +209,41 @@ def validate_job(
 
     def locate(key: str) -> str:
         for overridden_key, override in override_by_key.items():
-            if _one_contains_other(key, overridden_key):
+            if _keys_overlap(key, overridden_key):
                 return override
-        return in_file(key)
+        return locate_in_file(key)
 
-    automatic_keys = _remove_automatic_keys(tables)
+    auto_keys = _pop_auto_keys(tables)
     job = validate(Job, tables, locate)
     _require_limits(tables, locate)
     _refuse_credentials(tables, root, locate)
-    job._automatic = automatic_keys
+    job._auto_keys = auto_keys
     return job
 
 
-def _one_contains_other(first_key: str, second_key: str) -> bool:
+def _keys_overlap(first_key: str, second_key: str) -> bool:
     """Return whether two dotted keys are the same, or one is a table around the other."""
     first = f"{first_key}."
     second = f"{second_key}."
     return first.startswith(second) or second.startswith(first)
 
 
-def _remove_automatic_keys(tables: DocumentTable) -> tuple[str, ...]:
+def _pop_auto_keys(tables: DocumentTable) -> tuple[str, ...]:
     """Delete the keys whose value is "auto" from `tables`, and return their names for the planner to choose."""
-    automatic_keys = []
+    auto_keys = []
     for key in PLANNABLE_KEYS:
         table_name, _, name = key.partition(".")
         table = tables.get(table_name)
         if isinstance(table, dict) and table.get(name) == "auto":
-            automatic_keys.append(key)
+            auto_keys.append(key)
             del table[name]
-    return tuple(automatic_keys)
+    return tuple(auto_keys)
 
 
 def _require_limits(tables: DocumentTable, locate: Locate) -> None:
     """Raise InputError if a number in the job exceeds its limit in `job.limits`."""
-    excesses = itertools.islice(job_excesses(tables), _MOST_REPORTED_EXCESSES)
-    messages = [f"{locate(excess.key)}: {excess}" for excess in excesses]
+    violations = itertools.islice(find_limit_violations(tables), _MAX_REPORTED_VIOLATIONS)
+    messages = [f"{locate(violation.key)}: {violation}" for violation in violations]
     if messages:
         raise InputError("\n".join(messages))
 
@@ -256,24 +255,21 @@ def _refuse_credentials(tables: DocumentTable, root: Path, locate: Locate) -> No
         raise InputError("\n".join(messages))
 
 
-def dump_job(job: Job, complete: bool = False) -> str:
+def dump_job(job: Job, *, complete: bool = False) -> str:
     """Serialize the job as TOML that `parse_job` can read. Unset keys are written only with `complete`."""
     tables = job.model_dump(exclude_unset=not complete, exclude_none=True)
-    _shorten_single_path(tables.get("data", {}))
+
+    # The schema normalizes `path = "a"` to `path = [{ path = "a" }]`. Write the short form again.
+    paths = tables.get("data", {}).get("path", [])
+    if len(paths) == 1 and list(paths[0]) == ["path"]:
+        tables["data"]["path"] = paths[0]["path"]
 
     document = tomlkit.document()
     for name, values in tables.items():
         written = {key: inline(value) for key, value in values.items() if value != {}}
-        if written or name in _TABLES_THAT_COUNT_EMPTY:
+        if written or name in _FEATURE_TABLES:
             document[name] = written
     return tomlkit.dumps(document)
-
-
-def _shorten_single_path(data: DocumentTable) -> None:
-    """Turn `path = [{ path = "a" }]` back into `path = "a"`, in place."""
-    entries = data.get("path", [])
-    if len(entries) == 1 and list(entries[0]) == ["path"]:
-        data["path"] = entries[0]["path"]
 
 
 def inline(value: object) -> object:

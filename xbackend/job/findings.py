@@ -10,9 +10,9 @@ Severity = Literal["error", "warning", "note"]
 #: The order in which findings are listed. The worst come first.
 _LISTING_ORDER = ("error", "warning", "note")
 #: A finding's message and fix are each truncated to this many characters.
-_LONGEST_TEXT = 2000
+_MAX_TEXT_LENGTH = 2000
 #: The quoted source line is truncated to this many characters.
-_LONGEST_QUOTED_LINE = 110
+_MAX_QUOTED_LINE_LENGTH = 110
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Finding:
     fix: str = ""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "message", _masked_and_cut(self.message))
-        object.__setattr__(self, "fix", _masked_and_cut(self.fix))
+        object.__setattr__(self, "message", _mask_and_truncate(self.message))
+        object.__setattr__(self, "fix", _mask_and_truncate(self.fix))
 
     def as_json(self) -> dict[str, object]:
         return {
@@ -54,7 +54,7 @@ class Finding:
         }
 
     def lines(self) -> Iterator[str]:
-        """Yield the finding as a compiler would print it: the message, the place, the quoted line and the fix."""
+        """Yield the finding as a compiler would print it: the message, its location, the quoted line and the fix."""
         yield f"{self.severity}: {self.message}"
 
         margin = ""
@@ -63,17 +63,17 @@ class Finding:
             margin = " " * len(line_number)
             yield f"{margin}--> {self.place}"
             if self.place.source and self.severity != "note":
-                quoted = printable(_masked_and_cut(self.place.source.strip()))
-                yield f"{self.place.line} | {quoted[:_LONGEST_QUOTED_LINE]}"
+                quoted = printable(_mask_and_truncate(self.place.source.strip()))
+                yield f"{self.place.line} | {quoted[:_MAX_QUOTED_LINE_LENGTH]}"
         if self.fix:
             yield f"{margin} = fix: {self.fix}"
 
 
-def _masked_and_cut(text: str) -> str:
-    """Mask the secrets in `text`, and truncate it to `_LONGEST_TEXT` characters."""
-    # The final cut comes after the masking, since half a secret might not be known as one.
-    masked = without_secrets(text[: 2 * _LONGEST_TEXT])
-    return masked[:_LONGEST_TEXT]
+def _mask_and_truncate(text: str) -> str:
+    """Mask the secrets in `text`, and truncate it to `_MAX_TEXT_LENGTH` characters."""
+    # Truncate only after masking, because a secret that is cut in half might not be recognized.
+    masked = without_secrets(text[: 2 * _MAX_TEXT_LENGTH])
+    return masked[:_MAX_TEXT_LENGTH]
 
 
 def printable(text: str) -> str:
@@ -84,9 +84,9 @@ def printable(text: str) -> str:
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
     """Return each finding once, sorted by severity and then by line."""
     distinct = dict.fromkeys(findings)
-    return sorted(distinct, key=_listing_position)
+    return sorted(distinct, key=_sort_key)
 
 
-def _listing_position(finding: Finding) -> tuple[int, int]:
+def _sort_key(finding: Finding) -> tuple[int, int]:
     line = finding.place.line if finding.place else None
     return _LISTING_ORDER.index(finding.severity), line or 0

@@ -1,7 +1,6 @@
 """Compute a fingerprint that identifies a set of weights, regardless of how they are sharded into files.
 
-Checkpoints and traces store the fingerprint of the pretrained weights, to detect later that those have changed. A
-`StoredTensor` is a tensor's entry in a safetensors header, and its `span` is the range of its bytes in the file.
+Checkpoints and traces store the fingerprint of the pretrained weights, to detect later that those have changed.
 """
 
 import hashlib
@@ -31,7 +30,7 @@ def fingerprint(tensors: Mapping[str, StoredTensor]) -> str:
 
 
 def has_fingerprint(tensors: Mapping[str, StoredTensor], stored: str) -> bool:
-    """Return whether the tensors have the fingerprint that a checkpoint or a trace has `stored`, in either form."""
+    """Return whether the tensors match `stored`, a full or sampled fingerprint from a checkpoint or a trace."""
     if stored.startswith(_PREFIX):
         return fingerprint(tensors) == stored
     return sampled_fingerprint(tensors) == stored

@@ -1,13 +1,13 @@
 """The records in which an engine reports its memory use and communication volume to the planner (`xb plan`).
 
 The planner passes `RankWeights` to an engine's `footprint` function, gets a `Footprint` back, and adds the activations
-itself. A "block" is one transformer layer. The "input and output" layers are those before the first block and after the
-last, such as the embedding and the output head. `numel` is a number of elements, as in torch.
+itself. It accounts separately for the transformer blocks, and for the input and output layers around them, such as the
+embedding and the output head.
 """
 
 from dataclasses import dataclass
 
-from xbackend.job.optimizer import KAHAN, has_master_weights
+from xbackend.job.optimizer import KAHAN_OPTIMIZERS, has_master_weights
 from xbackend.job.schema import Job
 
 _FP32_BYTES = 4
@@ -108,11 +108,11 @@ def gradient_bytes(job: Job) -> int:
 def state_bytes(job: Job) -> float:
     """Return the bytes of optimizer state for each trained element, without its master weight.
 
-    An optimizer that is no AdamW is taken to keep as much as AdamW's two moments.
+    Other optimizers are assumed to keep as much state as AdamW's two moments.
     """
     name = job.optimizer.name
     element_bytes = _FP32_BYTES if has_master_weights(job) else working_bytes(job)
     state = _STATE_BYTES_OF_8_BIT.get(name, 2 * element_bytes)
-    if name in KAHAN and not has_master_weights(job):
-        state += element_bytes  # The compensation of Kahan's summation.
+    if name in KAHAN_OPTIMIZERS and not has_master_weights(job):
+        state += element_bytes  # The compensation buffer of Kahan summation.
     return state

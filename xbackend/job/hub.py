@@ -15,6 +15,11 @@ def is_hub_name(text: str) -> bool:
     return re.fullmatch(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?", text) is not None
 
 
+def is_local(location: str) -> bool:
+    """Return whether `location` is a local path instead of a hub name. Local locations are always absolute paths."""
+    return Path(location).is_absolute()
+
+
 def read_json(path: Path) -> DocumentTable:
     """Return the JSON object in a file. Raises InputError if the file cannot be read, or holds anything else."""
     try:
@@ -27,36 +32,37 @@ def read_json(path: Path) -> DocumentTable:
     return content
 
 
-def fetch(key: str, location: str, *patterns: str) -> Path:
+def fetch(job_key: str, location: str, *patterns: str) -> Path:
     """Return the local path of `location`, which is an absolute path or a hub name.
 
-    Of a hub model, the files that match `patterns` are downloaded. `key` is the job's key to name if that fails.
+    For a hub model, the files that match `patterns` are downloaded first. If that fails, the InputError names
+    `job_key`, which is the job key that `location` came from.
     """
-    if Path(location).is_absolute():
+    if is_local(location):
         return Path(location)
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(location, allow_patterns=list(patterns)))
     except Exception as error:  # The client's errors have no common base.
-        raise InputError(f"{key}: {location} is no folder, and could not be downloaded: {error}") from None
+        raise InputError(f"{job_key}: {location} is not a folder, and could not be downloaded: {error}") from None
 
 
-def cached_file(name: str, inside: str) -> Path | None:
-    """Return the cached copy of a file of the hub model `name`, or None. This never uses the network.
+def cached_file(hub_name: str, filename: str) -> Path | None:
+    """Return the cached copy of a file of the hub model `hub_name`, or None. This never uses the network.
 
-    `inside` is the file's path within the repository, such as "vae/config.json".
+    `filename` is the file's path within the repository, such as "vae/config.json".
     """
     from huggingface_hub import constants
 
     # Importing `try_to_load_from_cache` takes about 0.2 s, so first check cheaply whether the model is cached at all.
-    model_folder = "--".join(["models", *name.split("/")])
+    model_folder = "--".join(["models", *hub_name.split("/")])
     if not Path(constants.HF_HUB_CACHE, model_folder).is_dir():
         return None
 
     from huggingface_hub import try_to_load_from_cache
 
-    found = try_to_load_from_cache(name, inside)
+    found = try_to_load_from_cache(hub_name, filename)
     # Anything but a path means that the file is not cached, or is known not to exist.
     if isinstance(found, str):
         return Path(found)

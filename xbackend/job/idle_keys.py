@@ -7,9 +7,9 @@ from xbackend.job.schema import Job
 
 def changed_keys(job: Job, table: str, keys: Iterable[str]) -> list[str]:
     """Return the dotted names of those `keys` of `table` that do not have their default values."""
-    stated = getattr(job, table)
+    actual = getattr(job, table)
     defaults = getattr(Job(), table)
-    return [f"{table}.{key}" for key in keys if getattr(stated, key) != getattr(defaults, key)]
+    return [f"{table}.{key}" for key in keys if getattr(actual, key) != getattr(defaults, key)]
 
 
 def no_effect(keys: Sequence[str], reason: str) -> Iterator[str]:

@@ -1,8 +1,6 @@
-"""The schema of the job file's `[model]`, `[data]` and `[eval]` tables.
+"""The schema of the job file's `[model]`, `[data]` and `[eval]` tables, as one pydantic model per table.
 
-Each class is a pydantic model of one TOML table. `setting(default, description, if_absent=...)` declares a key. The
-description is published in the docs, and `if_absent` describes there what a default of None means. The message of a
-validator's ValueError is printed after the name of its key, so it begins with a verb.
+The message of a validator's ValueError is printed after the name of its table or key, so it begins with a verb.
 """
 
 from typing import Annotated, Literal, Self
@@ -102,14 +100,14 @@ class Data(DiffusionData):
 
     @field_validator("encoding")
     @classmethod
-    def _known_encoding(cls, label: str) -> str:
+    def _validate_encoding(cls, label: str) -> str:
         if not is_encoding(label):
             raise ValueError(f'is "{label}", which names no encoding. Use one such as "gbk", "big5" or "windows-1252"')
         return label
 
     @field_validator("path", mode="before")
     @classmethod
-    def _as_list(cls, value: object) -> object:
+    def _normalize_path(cls, value: object) -> object:
         """Normalize `path` to a list of tables. For example, `"a"` and `["a"]` both become `[{"path": "a"}]`."""
         entries = value if isinstance(value, list) else [value]
         if not all(isinstance(entry, str | dict) for entry in entries):
@@ -118,7 +116,7 @@ class Data(DiffusionData):
 
     @field_validator("path")
     @classmethod
-    def _all_or_no_weights(cls, entries: list[WeightedPath]) -> list[WeightedPath]:
+    def _validate_path_weights(cls, entries: list[WeightedPath]) -> list[WeightedPath]:
         weighted = [entry for entry in entries if entry.weight is not None]
         if 0 < len(weighted) < len(entries):
             raise ValueError("gives only some paths a weight. Give one to all of them, or to none")
@@ -126,13 +124,13 @@ class Data(DiffusionData):
 
     @field_validator("split")
     @classmethod
-    def _something_to_train_on(cls, shares: list[float]) -> list[float]:
+    def _validate_split(cls, shares: list[float]) -> list[float]:
         if shares[0] == 0:
             raise ValueError("leaves nothing for training. The shares are [training, validation, test]")
         return shares
 
     @model_validator(mode="after")
-    def _one_kind_of_bucket(self) -> Self:
+    def _reject_sizes_with_resolutions(self) -> Self:
         if self.sizes and self.resolutions:
             raise ValueError("gives both sizes and resolutions. Keep one")
         return self

@@ -16,7 +16,7 @@ from xbackend.job.limits import JOB_LIMITS
 from xbackend.job.problems import table_class
 from xbackend.job.schema import LAUNCHER_VARIABLES, PLANNABLE_KEYS, SCRIPT_VARIABLES, Job
 from xbackend.spec.registry import backend_specs
-from xbackend.spec.table import IF_ABSENT, default_in_words
+from xbackend.spec.table import IF_ABSENT, describe_default
 
 Schema: TypeAlias = DocumentTable
 #: A function that takes the schema of a key's type, and returns it with one of the loader's extra rules added.
@@ -38,7 +38,7 @@ _MARKDOWN_LINK = re.compile(r"\[(?P<text>[^\[\]]*)\]\([^)]*\)")
 def job_schema() -> Schema:
     """Return the JSON Schema of a job file. A test checks, for every key, that it agrees with the loader."""
     from_pydantic = Job.model_json_schema()
-    schema = _for_toml(from_pydantic, from_pydantic["$defs"])
+    schema = _convert_for_toml(from_pydantic, from_pydantic["$defs"])
 
     tables = schema["properties"]
     for table_name, table_field in Job.model_fields.items():
@@ -51,11 +51,11 @@ def job_schema() -> Schema:
     return {"$schema": _DRAFT, "title": "An xbackend job", **schema}
 
 
-def _for_toml(schema: Schema, definitions: dict[str, Schema]) -> Schema:
+def _convert_for_toml(schema: Schema, definitions: dict[str, Schema]) -> Schema:
     """Return a copy of pydantic's schema with each `$ref` inlined, and with null removed, since TOML has no null."""
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
-        return _for_toml(definitions[name], definitions)
+        return _convert_for_toml(definitions[name], definitions)
 
     result = {keyword: value for keyword, value in schema.items() if keyword not in _DROPPED_KEYWORDS}
     if result.get("default") is None:
@@ -63,14 +63,16 @@ def _for_toml(schema: Schema, definitions: dict[str, Schema]) -> Schema:
 
     for keyword in ("items", "additionalProperties"):
         if isinstance(result.get(keyword), dict):
-            result[keyword] = _for_toml(result[keyword], definitions)
+            result[keyword] = _convert_for_toml(result[keyword], definitions)
     if "properties" in result:
-        result["properties"] = {key: _for_toml(value, definitions) for key, value in result["properties"].items()}
+        result["properties"] = {
+            key: _convert_for_toml(value, definitions) for key, value in result["properties"].items()
+        }
 
     members = []
     for member in result.pop("anyOf", ()):
         if member.get("type") != "null":
-            members.append(_for_toml(member, definitions))
+            members.append(_convert_for_toml(member, definitions))
     if len(members) == 1:
         result |= members[0]
     elif members:
@@ -85,29 +87,29 @@ def _complete_schema(key: str, schema: Schema, field: FieldInfo) -> Schema:
         annotations["default"] = schema.pop("default")
 
     if key in JOB_LIMITS:
-        schema = _at_most(JOB_LIMITS[key], schema)
+        schema = _add_maximum(JOB_LIMITS[key], schema)
     if key in _EXTRA_RULES:
         schema = _EXTRA_RULES[key](schema)
     if key in PLANNABLE_KEYS:
-        schema = _or_auto(schema)
+        schema = _allow_auto(schema)
     return annotations | schema
 
 
 def _description(key: str, field: FieldInfo) -> str:
     """Return a key's default and description as plain text, which is all that editors show."""
     sentences = []
-    default = default_in_words(field)
+    default = describe_default(field)
     if default:
         sentences.append(f"Default: {default}.")
     sentences.append(field.description or "")
     if key.startswith("backend."):
-        sentences += _variables_of_intent(key.removeprefix("backend."))
+        sentences += _describe_platform_variables(key.removeprefix("backend."))
 
     markdown = " ".join(sentences)
     return _MARKDOWN_LINK.sub(r"\g<text>", markdown).replace("`", "")
 
 
-def _variables_of_intent(intent: str) -> list[str]:
+def _describe_platform_variables(intent: str) -> list[str]:
     """Return sentences such as "On cuda, this is NCCL_DEBUG." for the key of `[backend]` that `intent` names."""
     sentences = []
     for platform in backend_specs():
@@ -117,14 +119,14 @@ def _variables_of_intent(intent: str) -> list[str]:
     return sentences
 
 
-def _at_most(limit: int, schema: Schema) -> Schema:
+def _add_maximum(limit: int, schema: Schema) -> Schema:
     """Bound a number, or each entry of a list."""
     if "items" in schema:
-        return schema | {"items": _at_most(limit, schema["items"])}
+        return schema | {"items": _add_maximum(limit, schema["items"])}
     return schema | {"maximum": limit}
 
 
-def _or_auto(schema: Schema) -> Schema:
+def _allow_auto(schema: Schema) -> Schema:
     """Allow the string "auto" as well, which leaves the value to the planner."""
     if "enum" in schema:
         return schema | {"enum": [*schema["enum"], "auto"]}
@@ -135,30 +137,30 @@ def _any_of(*schemas: Schema) -> Schema:
     return {"anyOf": list(schemas)}
 
 
-def _adding(rule: Schema) -> Refinement:
+def _add_rule(rule: Schema) -> Refinement:
     """Return the refinement that adds `rule` to a schema."""
     return lambda schema: schema | rule
 
 
-def _not_both(*keys: str) -> Refinement:
+def _forbid_together(*keys: str) -> Refinement:
     """Return the refinement that forbids a table to have all of `keys`."""
-    return _adding({"not": {"required": list(keys)}})
+    return _add_rule({"not": {"required": list(keys)}})
 
 
-def _one_or_many(array: Schema) -> Schema:
+def _allow_single_item(array: Schema) -> Schema:
     """Allow a single entry in place of a list."""
     return _any_of(array["items"], array)
 
 
-def _one_or_many_buckets(array: Schema) -> Schema:
-    return _one_or_many(array | {"items": array["items"] | _BUCKET})
+def _refine_sizes(array: Schema) -> Schema:
+    return _allow_single_item(array | {"items": array["items"] | _BUCKET})
 
 
-def _words_or_list(array: Schema) -> Schema:
+def _allow_comma_separated(array: Schema) -> Schema:
     return _any_of(_WORDS_WITH_COMMAS, array)
 
 
-def _known_encodings(schema: Schema) -> Schema:
+def _restrict_to_known_encodings(schema: Schema) -> Schema:
     """List the usual spellings. The loader takes a label in any letter case, which a pattern here has no flag for."""
     upper_case_labels = [label.upper() for label in webencodings.LABELS]
     labels = sorted({*webencodings.LABELS, *upper_case_labels})
@@ -171,7 +173,7 @@ def _refine_data_path(array: Schema) -> Schema:
     entry = _any_of(table["properties"]["path"], table)
     weighted = {"type": "object", "required": ["weight"]}
     all_or_none_weighted = _any_of({"items": weighted}, {"items": {"not": weighted}})
-    return _one_or_many(array | {"items": entry} | all_or_none_weighted)
+    return _allow_single_item(array | {"items": entry} | all_or_none_weighted)
 
 
 def _refine_env_table(table: Schema) -> Schema:
@@ -186,21 +188,21 @@ def _refine_env_table(table: Schema) -> Schema:
 
 #: The loader's extra rules, by the name of the table or dotted key that they apply to.
 _EXTRA_RULES: dict[str, Refinement] = {
-    "data": _not_both("sizes", "resolutions"),
-    "data.encoding": _known_encodings,
+    "data": _forbid_together("sizes", "resolutions"),
+    "data.encoding": _restrict_to_known_encodings,
     "data.path": _refine_data_path,
-    "data.split": _adding({"allOf": [{"items": [{"exclusiveMinimum": 0}]}]}),  # The first share is above 0.
-    "data.sizes": _one_or_many_buckets,
-    "data.resolutions": _one_or_many,
-    "data.aspect_ratios": _one_or_many,
-    "data.frames": _one_or_many,
-    "sample.prompts": _one_or_many,
-    "sample.images": _one_or_many,
-    "sample.size": _adding(_SIZE),
-    "train": _not_both("steps", "epochs"),
-    "schedule": _not_both("warmup_steps", "warmup_ratio"),
-    "lora.targets": _words_or_list,
-    "cluster.master_addr": _adding({"not": {"pattern": "^[^:]*:[^:]*$"}}),  # The address has no port.
-    "backend.visible_devices": _adding({"uniqueItems": True}),
+    "data.split": _add_rule({"allOf": [{"items": [{"exclusiveMinimum": 0}]}]}),  # The first share is above 0.
+    "data.sizes": _refine_sizes,
+    "data.resolutions": _allow_single_item,
+    "data.aspect_ratios": _allow_single_item,
+    "data.frames": _allow_single_item,
+    "sample.prompts": _allow_single_item,
+    "sample.images": _allow_single_item,
+    "sample.size": _add_rule(_SIZE),
+    "train": _forbid_together("steps", "epochs"),
+    "schedule": _forbid_together("warmup_steps", "warmup_ratio"),
+    "lora.targets": _allow_comma_separated,
+    "cluster.master_addr": _add_rule({"not": {"pattern": "^[^:]*:[^:]*$"}}),  # The address has no port.
+    "backend.visible_devices": _add_rule({"uniqueItems": True}),
     "env": _refine_env_table,
 }

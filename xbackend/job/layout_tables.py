@@ -1,8 +1,4 @@
-"""The schema of the job file's `[parallel]`, `[memory]` and `[cluster]` tables.
-
-Each class is a pydantic model of one TOML table. `setting(default, description, if_absent=...)` declares a key. The
-description is published in the docs, and `if_absent` describes there what a default of None means.
-"""
+"""The schema of the job file's `[parallel]`, `[memory]` and `[cluster]` tables, as one pydantic model per table."""
 
 from typing import Annotated, Literal
 
@@ -123,7 +119,7 @@ class Cluster(Table):
 
     @field_validator("master_addr")
     @classmethod
-    def _no_port(cls, address: str | None) -> str | None:
+    def _reject_port(cls, address: str | None) -> str | None:
         # An IPv6 address has several colons.
         if address and address.count(":") == 1:
             raise ValueError("must be a host alone. Put the port in cluster.master_port")

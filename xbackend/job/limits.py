@@ -55,17 +55,22 @@ JOB_LIMITS: Mapping[str, int] = {
 #: The limits by a pattern for a key's name, at any depth of a model's config. The first pattern that matches applies.
 #: A config may also have keys that no model reads, such as a count of parameters, so only sizes are listed.
 MODEL_LIMITS: Mapping[str, int] = {
+    # Depths and expert counts, such as num_hidden_layers.
     r"num_\w*(?:layers|blocks|experts)|n_layer|layers_per_block|\w+_layers_per_block": 2**11,
+    # Head counts, such as num_key_value_heads.
     r"\w*_heads|n_head": 2**12,
+    # Lengths of tables and sequences, such as max_text_seq_length.
     r"vocab_size|n_positions|\w*seq_len(?:gth)?|num_train_timesteps": 2**24,
+    # Widths, such as hidden_size, head_dim and in_channels.
     r"(?:hidden|intermediate|patch)_size\w*|n_embd|n_inner|d_(?:model|ff|kv)|\w*_dim|\w*_channels": 2**20,
+    # Resolutions and position grids of diffusion models, such as sample_width.
     r"sample_(?:size|width|height|frames)|max_resolution|axes_dims_rope|dim_mult|\w*_num_buckets": 2**16,
     r"max_position_embeddings": 2**31,
 }
 
 
 @dataclass(frozen=True)
-class Excess:
+class LimitViolation:
     """A number that violates its limit. `str()` gives the error message. Only `MIN_EPOCHS` is a lower limit."""
 
     key: str
@@ -80,22 +85,22 @@ class Excess:
         return f"{self.key} is {value}, beyond its limit of {limit}. Use a smaller value."
 
 
-def job_excesses(tables: Mapping[str, object]) -> Iterator[Excess]:
+def find_limit_violations(tables: Mapping[str, object]) -> Iterator[LimitViolation]:
     """Yield the numbers in a job's tables that are beyond their limits, `model.config` included."""
-    for key, value in _keys_and_numbers(tables):
+    for key, value in _iter_numbers(tables):
         limit = _job_limit(key, value)
         if abs(value) > limit:
-            yield Excess(key, value, limit)
+            yield LimitViolation(key, value, limit)
         elif key.endswith("epochs") and 0 < value < MIN_EPOCHS:
-            yield Excess(key, value, MIN_EPOCHS)
+            yield LimitViolation(key, value, MIN_EPOCHS)
 
 
 def require_model_limits(config: Mapping[str, object], source: object) -> None:
     """Raise InputError if a size in a model's `config` is beyond its limit. `source` names the config."""
-    for key, value in _keys_and_numbers(config):
+    for key, value in _iter_numbers(config):
         limit = _model_size_limit(key)
         if limit is not None and abs(value) > limit:
-            raise InputError(f"{source}: {Excess(key, value, limit)}")
+            raise InputError(f"{source}: {LimitViolation(key, value, limit)}")
 
 
 def _job_limit(key: str, value: float) -> float:
@@ -109,7 +114,7 @@ def _job_limit(key: str, value: float) -> float:
 
 
 def _model_size_limit(key: str) -> int | None:
-    """Return the limit of a dotted key of a model's config, or None if the key names no size."""
+    """Return the limit of a dotted key of a model's config, or None if the key is not a size."""
     name = key.rpartition(".")[2]
     for pattern, limit in MODEL_LIMITS.items():
         if re.fullmatch(pattern, name):
@@ -117,15 +122,15 @@ def _model_size_limit(key: str) -> int | None:
     return None
 
 
-def _keys_and_numbers(content: object, key: str = "") -> Iterator[tuple[str, float]]:
+def _iter_numbers(content: object, key: str = "") -> Iterator[tuple[str, float]]:
     """Yield each number in nested tables with its dotted key. The entries of a list share the list's key."""
     if isinstance(content, Mapping):
         prefix = f"{key}." if key else ""
         for name, value in content.items():
-            yield from _keys_and_numbers(value, f"{prefix}{name}")
+            yield from _iter_numbers(value, f"{prefix}{name}")
     elif isinstance(content, list | tuple):
         for value in content:
-            yield from _keys_and_numbers(value, key)
+            yield from _iter_numbers(value, key)
     elif isinstance(content, int | float):
         yield key, content
 

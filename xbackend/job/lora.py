@@ -1,11 +1,7 @@
 """Resolve a job's `[lora]` table to concrete settings, and validate the adapter that the job continues, if any.
 
 A job either starts a new adapter, or continues the one in `lora.adapter` and takes its rank, alpha and target layers
-from it. Only a "plain LoRA" can be continued: one rank and one alpha for all layers, and no variant such as DoRA.
-
-`format_1` is true when resuming a run that an earlier release started, in checkpoint format 1. That release read
-adapters less strictly, and the run must continue with the same settings. In the private functions, `subject` is the
-start of an error message, which names the job key and the file.
+from it. A continued adapter must have one rank and one alpha for all layers, and use no variant such as DoRA.
 """
 
 import math
@@ -14,7 +10,7 @@ from pathlib import Path
 
 from xbackend.errors import InputError
 from xbackend.files.documents import DocumentTable
-from xbackend.job.adapter_settings import unknown_settings
+from xbackend.job.adapter_settings import find_unsupported_peft_settings
 from xbackend.job.adapters import (
     FORMS,
     LORA_MATRIX_SUFFIXES,
@@ -28,7 +24,7 @@ from xbackend.job.file import JobFile
 from xbackend.job.hub import fetch, is_hub_name
 from xbackend.job.limits import JOB_LIMITS
 from xbackend.job.schema import Lora
-from xbackend.job.stored import StoredTensor, read_scalar
+from xbackend.job.stored import read_scalar
 
 DEFAULT_RANK = 16
 #: A folder with one of these files has a tokenizer.
@@ -69,10 +65,18 @@ class _TensorSummary:
     #: The adapted layers, sorted.
     targets: tuple[str, ...]
     ranks: set[int]
-    #: The values of the layers' `.alpha` scalars, which ComfyUI's form has.
+    #: The values of the layers' `.alpha` scalars, which ComfyUI's format has.
     alphas: set[float]
+    #: Whether some layers have an `.alpha` scalar and others do not.
+    some_layers_lack_alpha: bool
     #: The names of the tensors that are neither such a scalar nor a low-rank matrix.
     other_tensors: list[str]
+
+    @property
+    def rank(self) -> int:
+        """The rank of every layer. Only valid once `_require_plain_lora` has found that there is a single one."""
+        (rank,) = self.ranks
+        return rank
 
 
 def resolve_lora(file: JobFile) -> LoraSettings | None:
@@ -82,8 +86,11 @@ def resolve_lora(file: JobFile) -> LoraSettings | None:
         return None
 
     if table.adapter is not None:
-        weights = _find_adapter_file(file, table.adapter)
-        adapter = read_adapter("lora.adapter", weights, format_1=file.began_in_format_1)
+        adapter_file = _find_adapter_file(file, table.adapter)
+        if file.began_in_format_1:
+            adapter = _read_adapter_as_format_1("lora.adapter", adapter_file)
+        else:
+            adapter = read_adapter("lora.adapter", adapter_file)
         return continue_adapter(table, adapter)
 
     rank = table.rank or DEFAULT_RANK
@@ -102,7 +109,7 @@ def _find_adapter_file(file: JobFile, adapter: str) -> Path:
     if file.path(adapter).exists() or not is_hub_name(adapter):
         location = str(file.path(adapter))
 
-    usual_names = [form.file for form in FORMS.values()]
+    usual_names = [adapter_format.file for adapter_format in FORMS.values()]
     path = fetch("lora.adapter", location, PEFT_CONFIG, *usual_names, *VOCABULARY_FILES, *_TOKENIZER_SETTINGS)
     if path.is_file():
         return path
@@ -110,8 +117,8 @@ def _find_adapter_file(file: JobFile, adapter: str) -> Path:
         if (path / name).is_file():
             return path / name
     raise InputError(
-        f"lora.adapter: {path} is no safetensors file, and has no {FORMS['peft'].file} or {FORMS['diffusers'].file}. "
-        "Name what `xb export`, PEFT or diffusers wrote."
+        f"lora.adapter: {path} is not a safetensors file, and has no {FORMS['peft'].file} or "
+        f"{FORMS['diffusers'].file}. Name what `xb export`, PEFT or diffusers wrote."
     )
 
 
@@ -121,77 +128,85 @@ def continue_adapter(table: Lora, adapter: LoraSettings) -> LoraSettings:
     Raises InputError if the table sets `targets`, or a rank, alpha or rslora that differs from the adapter's.
     """
     for key in ("rank", "alpha", "rslora"):
-        stated = getattr(table, key)
-        own = getattr(adapter, key)
-        if stated not in (None, own):
-            raise InputError(f"lora.{key} is {stated}, but the adapter's is {own} ({adapter.adapter}). Leave it out.")
+        job_value = getattr(table, key)
+        adapter_value = getattr(adapter, key)
+        if job_value not in (None, adapter_value):
+            raise InputError(
+                f"lora.{key} is {job_value}, but the adapter's is {adapter_value} ({adapter.adapter}). Leave it out."
+            )
     if table.targets:
-        raise InputError(f"lora.targets is set, but the adapter brings its own ({adapter.adapter}). Leave it out.")
+        raise InputError(f"lora.targets is set, but the adapter has its own targets ({adapter.adapter}). Leave it out.")
     return replace(adapter, dropout=table.dropout)
 
 
-def read_adapter(key: str, weights: Path, format_1: bool = False) -> LoraSettings:
-    """Read the settings of the adapter in the safetensors file `weights`.
+def read_adapter(job_key: str, adapter_file: Path) -> LoraSettings:
+    """Read and validate the settings of the adapter in a safetensors file.
 
     The rank and the target layers come from the tensors. Alpha comes from the `.alpha` tensors if there are any, then
     from the PEFT config or the export's metadata. If the adapter has none of these, alpha equals the rank.
 
     Args:
-        key: The job key that refers to the file, for error messages.
-        weights: The adapter's file.
-        format_1: Whether to skip the checks of the config, as the release that wrote checkpoint format 1 did.
+        job_key: The job key that refers to the file, for error messages.
+        adapter_file: The adapter's safetensors file.
 
     Raises:
         InputError: If the adapter is not a plain LoRA, or its scale is ambiguous.
     """
-    subject = f"{key}: {weights}"
-    config = peft_config(weights, any_name=not format_1)
-    tensors = adapter_tensors(weights)
-    _refuse_text_encoder_adapter(subject, tensors)
+    error_prefix = f"{job_key}: {adapter_file}"
+    config = peft_config(adapter_file)
+    summary = _summarize_tensors(error_prefix, adapter_file)
+    if summary.some_layers_lack_alpha:
+        # A layer without an alpha has the scale 1, as if its alpha were its rank.
+        summary = replace(summary, alphas=summary.alphas | summary.ranks)
 
-    summary = _summarize(tensors, format_1)
-    _require_plain_lora(subject, summary, settings=[] if format_1 else unknown_settings(config))
-    (rank,) = summary.ranks
-    highest_rank = JOB_LIMITS["lora.rank"]
-    if not 1 <= rank <= highest_rank:
-        raise InputError(f"{subject} has the rank {rank:,}, but a rank must be from 1 to {highest_rank:,}.")
+    _require_plain_lora(error_prefix, summary, unsupported_settings=find_unsupported_peft_settings(config))
+    _require_one_scale(error_prefix, adapter_file, config, summary)
+    return _build_settings(job_key, adapter_file, config, summary)
 
-    if format_1:
-        config = {"lora_alpha": rank} | config
+
+def _read_adapter_as_format_1(job_key: str, adapter_file: Path) -> LoraSettings:
+    """Read an adapter as the release that wrote checkpoint format 1 did, so that its runs resume unchanged.
+
+    Unlike `read_adapter`, this does not validate the PEFT config, and a config without `lora_alpha` means the scale 1.
+    """
+    error_prefix = f"{job_key}: {adapter_file}"
+    config = peft_config(adapter_file, allow_renamed_file=False)
+    summary = _summarize_tensors(error_prefix, adapter_file)
+
+    _require_plain_lora(error_prefix, summary, unsupported_settings=[])
+    return _build_settings(job_key, adapter_file, {"lora_alpha": summary.rank} | config, summary)
+
+
+def _build_settings(job_key: str, adapter_file: Path, config: DocumentTable, summary: _TensorSummary) -> LoraSettings:
+    """Combine a validated adapter's PEFT config and tensors. Raises InputError if its alpha is not a number."""
+    # If an export multiplied the scale into the tensors, its metadata has the alpha that the run was trained with.
+    config = config | folded_scale(adapter_file)
+
+    alpha: float
+    if summary.alphas:
+        (alpha,) = summary.alphas
+    elif config:
+        alpha = config.get("lora_alpha", _PEFT_DEFAULT_ALPHA)
     else:
-        _require_one_scale(subject, weights, config, rank=rank, alphas=summary.alphas)
-    config |= folded_scale(weights)
-
-    alpha = _stored_alpha(summary, config, rank)
+        alpha = summary.rank
     if type(alpha) not in (int, float):
-        raise InputError(f"{key}: the lora_alpha of {weights} must be a number.")
+        raise InputError(f"{job_key}: the lora_alpha of {adapter_file} must be a number.")
 
     rslora = bool(config.get("use_rslora"))
-    return LoraSettings(rank=rank, alpha=alpha, rslora=rslora, targets=summary.targets, adapter=weights)
+    return LoraSettings(rank=summary.rank, alpha=alpha, rslora=rslora, targets=summary.targets, adapter=adapter_file)
 
 
-def _stored_alpha(summary: _TensorSummary, config: DocumentTable, rank: int) -> float:
-    """Return the adapter's alpha from its tensors, or else from its config. With neither, alpha is the rank."""
-    if summary.alphas:
-        (tensor_alpha,) = summary.alphas
-        return tensor_alpha
-    if config:
-        config_alpha: float = config.get("lora_alpha", _PEFT_DEFAULT_ALPHA)
-        return config_alpha
-    return rank
-
-
-def _refuse_text_encoder_adapter(subject: str, tensors: dict[str, StoredTensor]) -> None:
+def _summarize_tensors(error_prefix: str, adapter_file: Path) -> _TensorSummary:
+    """Collect the layers, ranks and alphas of an adapter's tensors. Raises InputError if it adapts a text encoder."""
+    tensors = adapter_tensors(adapter_file)
     for name in tensors:
         if name.startswith(_TEXT_ENCODER_PREFIXES):
             raise InputError(
-                f"{subject} also adapts a text encoder ({name}), which a job keeps frozen. Merge that part into the "
-                "encoder with diffusers, name the result in model.components, and save the transformer's part alone."
+                f"{error_prefix} also adapts a text encoder ({name}), which a job keeps frozen. Merge that part into "
+                "the encoder with diffusers, name the result in model.components, and save the transformer's part "
+                "alone."
             )
 
-
-def _summarize(tensors: dict[str, StoredTensor], format_1: bool) -> _TensorSummary:
-    """Sort an adapter's tensors, given by upstream name, into layers, ranks and alphas."""
     layers = set()
     ranks = set()
     layer_alphas = []
@@ -200,37 +215,55 @@ def _summarize(tensors: dict[str, StoredTensor], format_1: bool) -> _TensorSumma
         if name.endswith(".alpha"):
             layer_alphas.append(read_scalar(tensor))
             continue
-        layers.add(name.rsplit(".", 2)[0])
+        layers.add(name.rsplit(".", 2)[0])  # "q_proj.lora_A.weight" belongs to the layer "q_proj".
         if not name.endswith(LORA_MATRIX_SUFFIXES):
             other_tensors.append(name)
-        # The first matrix has the shape (rank, input features).
+        # The matrix A has the shape (rank, input features).
         if name.endswith(LORA_MATRIX_SUFFIXES[0]) and tensor.shape:
             ranks.add(tensor.shape[0])
 
-    alphas = set(layer_alphas)
-    only_some_layers_have_alpha = 0 < len(layer_alphas) < len(layers)
-    if only_some_layers_have_alpha and not format_1:
-        alphas |= ranks  # A layer without an alpha has the scale 1, as if its alpha were its rank.
-    return _TensorSummary(targets=tuple(sorted(layers)), ranks=ranks, alphas=alphas, other_tensors=other_tensors)
+    return _TensorSummary(
+        targets=tuple(sorted(layers)),
+        ranks=ranks,
+        alphas=set(layer_alphas),
+        some_layers_lack_alpha=0 < len(layer_alphas) < len(layers),
+        other_tensors=other_tensors,
+    )
 
 
-def _require_plain_lora(subject: str, summary: _TensorSummary, settings: list[str]) -> None:
-    """Raise InputError if the adapter has non-LoRA tensors, unsupported config `settings`, or mixed ranks or alphas."""
-    unsupported = [*summary.other_tensors, *settings]
+def _require_plain_lora(error_prefix: str, summary: _TensorSummary, *, unsupported_settings: list[str]) -> None:
+    """Raise InputError for non-LoRA tensors, unsupported settings, mixed ranks or alphas, or a rank out of range."""
+    unsupported = [*summary.other_tensors, *unsupported_settings]
     if len(summary.ranks) != 1 or len(summary.alphas) > 1:
-        unsupported.append("no one rank and alpha for all its layers")
+        unsupported.append("no single rank and alpha for all its layers")
     if unsupported:
         raise InputError(
-            f"{subject} is not a plain LoRA: it has {unsupported[0]}. "
+            f"{error_prefix} is not a plain LoRA: it has {unsupported[0]}. "
             "Merge it into its model with PEFT, save that in a folder of its own, and name it in model.source."
         )
 
+    max_rank = JOB_LIMITS["lora.rank"]
+    if not 1 <= summary.rank <= max_rank:
+        raise InputError(f"{error_prefix} has the rank {summary.rank:,}, but a rank must be from 1 to {max_rank:,}.")
 
-def _require_one_scale(subject: str, weights: Path, config: DocumentTable, *, rank: int, alphas: set[float]) -> None:
+
+def _require_one_scale(error_prefix: str, adapter_file: Path, config: DocumentTable, summary: _TensorSummary) -> None:
     """Raise InputError if the config and the tensors disagree on rank or alpha, or a PEFT adapter lacks its config."""
-    if config.get("r", rank) != rank:
-        raise InputError(f"{subject} has the rank {rank}, but its config says {config['r']!r}. Give it its own config.")
-    if config and alphas and (config.get("use_rslora") or {config.get("lora_alpha")} != alphas):
-        raise InputError(f"{subject} has one scale in its alpha tensors, and another in its config. Remove one.")
-    if not config and not alphas and is_saved_by_peft(weights):
-        raise InputError(f"{subject} was saved by PEFT, which keeps its scale in {PEFT_CONFIG}. Put that beside it.")
+    if config.get("r", summary.rank) != summary.rank:
+        raise InputError(
+            f"{error_prefix} has the rank {summary.rank}, but its config says {config['r']!r}. "
+            "Use the config that was saved with this adapter."
+        )
+
+    if config and summary.alphas:
+        has_same_alpha = summary.alphas == {config.get("lora_alpha")}
+        if config.get("use_rslora") or not has_same_alpha:
+            raise InputError(
+                f"{error_prefix} has one scale in its alpha tensors, and another in its config. Remove one."
+            )
+
+    if not config and not summary.alphas and is_saved_by_peft(adapter_file):
+        raise InputError(
+            f"{error_prefix} was saved by PEFT, which keeps its scale in {PEFT_CONFIG}. "
+            "Put that file in the same folder."
+        )

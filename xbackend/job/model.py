@@ -1,14 +1,10 @@
-"""Resolve a job's `[model]` table to a model family and a config, without importing torch or loading weights.
+"""Resolve a job's `[model]` table to a model family (such as llama) and a config, without importing torch.
 
-A "family" is the plug-in for one architecture, such as llama, and a "preset" is a config that a family ships under a
-name. There are three entry points, which need more and more of the model's files:
+There are three entry points, which need more and more of the model's files:
 
 - `resolve_model_offline` reads only a config that is already on this machine.
 - `resolve_model` downloads the config and the LoRA adapter, and inspects the weights if they are already here.
-- `with_weights_read` downloads the weights too. They can change the config, as they do in `from_pretrained`.
-
-"Format 1" is the checkpoint format of an earlier release, which interpreted some model files differently. A run that
-was started in that format keeps the old interpretation, so that it resumes with the same model.
+- `fetch_and_inspect_weights` downloads the weights too. They can change the config, as they do in `from_pretrained`.
 """
 
 import json
@@ -18,10 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xbackend.errors import InputError
-from xbackend.job.adapters import FORMS, PEFT_CONFIG, base_overrides, require_fitting_base
+from xbackend.job.adapters import FORMS, PEFT_CONFIG, read_base_overrides, require_matching_base_model
 from xbackend.job.diffusion_tables import Diffusion
 from xbackend.job.file import JobFile
-from xbackend.job.hub import read_json
+from xbackend.job.hub import is_local, read_json
 from xbackend.job.limits import require_model_limits
 from xbackend.job.lora import VOCABULARY_FILES, LoraSettings, continue_adapter, read_adapter, resolve_lora
 from xbackend.job.model_formats import format_of
@@ -40,7 +36,7 @@ class ResolvedModel:
     family: FamilySpec
     #: The source's config with the job's overrides applied.
     config: Config
-    #: The folder, file or hub name that has the trained model. None for a preset or a bare config.
+    #: The folder, file or hub name that has the trained model. None if the model is only a config.
     location: str | None
     #: Whether the weights start as those at `location`, and not as random ones.
     pretrained: bool
@@ -51,12 +47,13 @@ class ResolvedModel:
     components: Mapping[str, str] = field(default_factory=dict)
     #: The job's `[diffusion]` table.
     objective: Diffusion = field(default_factory=Diffusion)
-    #: The job's `model.config`, as it was typed.
+    #: The job's `model.config`, as the user wrote it.
     overrides: Config = field(default_factory=dict)
-    #: Whether the run was started in checkpoint format 1, so that its source is interpreted as it was then.
+    #: Whether the run was started by the earlier release that wrote checkpoint format 1. That release interpreted some
+    #: model files differently, and the run keeps the old interpretation so that it resumes with the same model.
     format_1: bool = False
     #: Whether `with_weights_read` has downloaded and inspected the weights.
-    weights_are_read: bool = False
+    weights_inspected: bool = False
     #: The config keys that were changed to match the stored tensors, each with its new value and the reason.
     changed_by_weights: Mapping[str, ConfigChange] = field(default_factory=dict)
     #: A PEFT adapter in the source's folder, which is merged into the weights because the job has no `[lora]`.
@@ -92,8 +89,8 @@ def resolve_model(file: JobFile) -> ResolvedModel:
     lora = resolve_lora(file)
     if lora and lora.adapter:
         base_name = model.location or file.job.model.source or "model.config"
-        require_fitting_base(lora.adapter, base_name, model.sizes)
-        _require_the_adapters_overrides(model, lora.adapter)
+        require_matching_base_model(lora.adapter, base_name, model.sizes)
+        _require_adapter_config_overrides(model, lora.adapter)
     model = replace(model, lora=lora)
 
     if model.format_1:
@@ -116,13 +113,13 @@ def _resolve_config(file: JobFile, *, download: bool) -> ResolvedModel | None:
     Returns None if `download` is false and the config is not on this machine.
     """
     table = file.job.model
-    named_family = family_spec(table.family) if table.family else None
-    source = read_source(file, named_family, download=download)
+    explicit_family = family_spec(table.family) if table.family else None
+    source = read_source(file, explicit_family, download=download)
     if source is None:
         return None
 
-    family = find_family(source.config, table.config, named_family)
-    _require_fitting_task(file.job.train.objective, family)
+    family = find_family(source.config, table.config, explicit_family)
+    _require_task_supports_family(file.job.train.objective, family)
     stored = format_of(family).with_components(source, file, download=download)
     if stored.location is None and table.init == "pretrained":
         raise InputError(
@@ -150,7 +147,7 @@ def _resolve_config(file: JobFile, *, download: bool) -> ResolvedModel | None:
     )
 
 
-def _require_fitting_task(task_name: str | None, family: FamilySpec) -> None:
+def _require_task_supports_family(task_name: str | None, family: FamilySpec) -> None:
     """Raise InputError if `train.objective` names a task that cannot train models of this family."""
     if task_name is None:
         return
@@ -162,31 +159,35 @@ def _require_fitting_task(task_name: str | None, family: FamilySpec) -> None:
         )
 
 
-def _require_the_adapters_overrides(model: ResolvedModel, adapter: Path) -> None:
+def _require_adapter_config_overrides(model: ResolvedModel, adapter: Path) -> None:
     """Raise InputError if the adapter was trained with a `model.config` override that the job omits.
 
     An omitted key is accepted if it makes no difference to the base model. A key that the job sets is accepted with any
     value, since that is a deliberate choice.
     """
-    left_out = {key: value for key, value in base_overrides(adapter).items() if key not in model.overrides}
-    if not left_out:
+    missing_overrides = {
+        key: value for key, value in read_base_overrides(adapter).items() if key not in model.overrides
+    }
+    if not missing_overrides:
         return
 
     family = model.family
-    with_left_out_keys = family.merge(model.config, left_out)
-    adapters_base = family.merge(with_left_out_keys, model.overrides)
-    if family.base_identity(adapters_base) != family.base_identity(model.config):
-        settings = ", ".join(f"model.config.{key} = {json.dumps(value)}" for key, value in left_out.items())
+    with_missing_overrides = family.merge(model.config, missing_overrides)
+    adapter_base_config = family.merge(with_missing_overrides, model.overrides)
+    if family.base_identity(adapter_base_config) != family.base_identity(model.config):
+        settings = ", ".join(f"model.config.{key} = {json.dumps(value)}" for key, value in missing_overrides.items())
         raise InputError(f"lora.adapter: {adapter} was trained with {settings}, which the job lacks. Set that too.")
 
 
 def _warn_if_new_run_would_differ(file: JobFile, resumed: ResolvedModel) -> None:
     """Warn if a new run of this job would get a different model than the resumed format-1 run, or would be rejected."""
-    opening = "warning: the run goes on with the model that an earlier release made of its source. A new run would"
+    message_start = (
+        "warning: the run resumes with the model as an earlier release read it from model.source. A new run would"
+    )
     try:
         new = resolve_model(replace(file, began_in_format_1=False))
     except InputError as error:
-        note(f"{opening} be refused: {error}")
+        note(f"{message_start} be refused: {error}")
         return
 
     differences = []
@@ -202,7 +203,7 @@ def _warn_if_new_run_would_differ(file: JobFile, resumed: ResolvedModel) -> None
         differences.append(f"the weights that the stock library reads, which are other files of {weights}")
 
     if differences:
-        note(f"{opening} have {', '.join(differences)}")
+        note(f"{message_start} have {', '.join(differences)}")
 
 
 def fetch_weights(family: FamilySpec, location: str) -> Path:
@@ -212,11 +213,11 @@ def fetch_weights(family: FamilySpec, location: str) -> Path:
 
 def with_weights_read(file: JobFile, model: ResolvedModel) -> ResolvedModel:
     """Download the pretrained weights if needed, and return the model adjusted to them. Call this before training."""
-    if model.weights_are_read or not model.pretrained or model.location is None:
+    if model.weights_inspected or not model.pretrained or model.location is None:
         return model
     weights = fetch_weights(model.family, model.location)
     model = _adjust_to_weights(file, model, weights)
-    return replace(model, weights_are_read=True)
+    return replace(model, weights_inspected=True)
 
 
 def weights_on_this_machine(model: ResolvedModel) -> Path | None:
@@ -224,7 +225,7 @@ def weights_on_this_machine(model: ResolvedModel) -> Path | None:
     if not model.pretrained or model.location is None:
         return None
     try:
-        if Path(model.location).is_absolute():
+        if is_local(model.location):
             weights = fetch_weights(model.family, model.location)
         else:
             config_file = cached_config_file(model.location)
@@ -249,7 +250,7 @@ def _adjust_to_weights(file: JobFile, model: ResolvedModel, weights: Path) -> Re
     config = dict(model.config)
     changes = model.family.changes_by_weights(model.config, stored_weights(weights))
     for key, change in changes.items():
-        # If the source's own config agrees with its weights, only the job's override can be at odds with them.
+        # If the source's own config agrees with its weights, the conflict comes from the job's override.
         if key in model.overrides and read_json(weights / "config.json").get(key) == change.value:
             raise InputError(f"model.config.{key} cannot apply to {model.location}: {change.reason}. Leave it out.")
         config[key] = change.value
@@ -292,7 +293,7 @@ def _with_source_adapter(file: JobFile, model: ResolvedModel, adapter_file: Path
 
 
 class PresetModel(NamedTuple):
-    """A preset that stands in for a model whose files are not on this machine."""
+    """A built-in config (a preset) that substitutes for a model whose files are not on this machine."""
 
     preset: str
     model: ResolvedModel
@@ -306,7 +307,7 @@ def guess_preset_model(file: JobFile) -> PresetModel | None:
     table = file.job.model
     if not table.family:
         return None
-    preset = format_of(family_spec(table.family)).preset_by_name(table)
+    preset = format_of(family_spec(table.family)).guess_preset(table)
     if preset is None:
         return None
 

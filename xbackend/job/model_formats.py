@@ -1,8 +1,7 @@
 """The two storage formats of pretrained models: a transformers folder, and a diffusers pipeline of components.
 
-`job.model` calls `format_of(family)` and uses the result, so that it does not have to distinguish language models from
-diffusion models. A "location" is an absolute path or a hub name. A "preset" is a config that a model family ships under
-a name.
+`ModelFormat` hides the difference, so that the code that resolves a model treats language and diffusion models alike.
+Throughout, `location` is an absolute path or a hub name.
 """
 
 from abc import ABC, abstractmethod
@@ -11,10 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from xbackend.errors import InputError
-from xbackend.job import components
 from xbackend.job.adapters import FORMS, PEFT_CONFIG
+from xbackend.job.component_configs import (
+    read_component_config,
+    read_pipeline_config,
+    read_single_file_tensors,
+    require_supported_format,
+)
+from xbackend.job.components import find_component_locations, locate
 from xbackend.job.file import JobFile
-from xbackend.job.hub import cached_file, fetch, read_json
+from xbackend.job.hub import cached_file, fetch, is_local, read_json
 from xbackend.job.presets import preset_for
 from xbackend.job.schema import Model
 from xbackend.spec.diffusion import RANDOM, TRANSFORMER, DiffusionSpec
@@ -59,8 +64,8 @@ class ModelFormat(ABC):
     def stored_config(self, location: str) -> Config | None:
         """Return the unmodified config at `location`, or None if it does not exist or is not available."""
 
-    def preset_by_name(self, table: Model) -> str | None:
-        """Guess a preset from the paths and names in the `[model]` table, or return None. No file is read."""
+    def guess_preset(self, table: Model) -> str | None:
+        """Guess a built-in config (a preset) from the names in `[model]`, without reading files. None if none fits."""
         return None
 
 
@@ -75,7 +80,7 @@ class TransformersFolder(ModelFormat):
     def with_components(self, source: StoredModel, file: JobFile, *, download: bool) -> StoredModel:
         if file.job.model.components:
             raise InputError(
-                f"model.components is for diffusion models, and {self._family.name} is none. Leave it out."
+                f"model.components is for diffusion models, but {self._family.name} is not one. Leave it out."
             )
         return source
 
@@ -102,14 +107,19 @@ class DiffusersPipeline(ModelFormat):
         self._family = family
 
     def with_components(self, source: StoredModel, file: JobFile, *, download: bool) -> StoredModel:
-        locations = components.locations(file, self._family, source.location)
+        locations = find_component_locations(file, self._family, source.location)
         for name in file.job.model.components:
-            path = Path(locations[name])
-            if path.is_absolute():
-                components.refuse_foreign(f"model.components.{name}", path, [self._family])
+            if is_local(locations[name]):
+                path = Path(locations[name])
+                tensors = read_single_file_tensors(path)
+                require_supported_format(f"model.components.{name}", path, tensors, [self._family])
 
-        config = components.with_stored_configs(
-            self._family, source.config, components=locations, source=source.location, download=download
+        config = read_pipeline_config(
+            self._family,
+            fallback_config=source.config,
+            locations=locations,
+            source_location=source.location,
+            download=download,
         )
         transformer = locations.get(TRANSFORMER)
         if transformer == RANDOM:
@@ -117,23 +127,23 @@ class DiffusersPipeline(ModelFormat):
         return StoredModel(config=config, location=transformer, components=locations)
 
     def fetch_weights(self, location: str) -> Path:
-        return components.locate(self._family, TRANSFORMER, {TRANSFORMER: location})
+        return locate(self._family, TRANSFORMER, {TRANSFORMER: location})
 
     def stored_config(self, location: str) -> Config | None:
-        return components.stored_config(self._family, TRANSFORMER, location, download=False)
+        return read_component_config(self._family, TRANSFORMER, location, download=False)
 
-    def preset_by_name(self, table: Model) -> str | None:
+    def guess_preset(self, table: Model) -> str | None:
         names = [table.components.get(TRANSFORMER, ""), table.source or ""]
         return preset_for(self._family, names)
 
 
 def format_of(family: FamilySpec) -> ModelFormat:
-    """Return the form in which the family's models are stored."""
+    """Return the format in which the family's models are stored."""
     if isinstance(family, DiffusionSpec):
         return DiffusersPipeline(family)
     return TransformersFolder(family)
 
 
-def pipeline_families(families: list[FamilySpec]) -> list[DiffusionSpec]:
-    """Return those of the families whose models are pipelines."""
+def select_diffusion_families(families: list[FamilySpec]) -> list[DiffusionSpec]:
+    """Return the diffusion families among `families`."""
     return [family for family in families if isinstance(family, DiffusionSpec)]

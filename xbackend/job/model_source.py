@@ -1,27 +1,39 @@
-"""Read the config that `model.source` refers to, and find the model family that can train it.
+"""Read the config that `model.source` refers to, and find the model family (such as llama) that can train it.
 
-The source is a local folder, a single safetensors file, a hub name, or a "preset": a config that a family ships under a
-name, without weights. A "family" is the plug-in for one architecture, such as llama. `named_family` is the family that
-`model.family` names, or None if the job does not set that key.
+The source is a local folder, a single safetensors file, a hub name, or the name of a preset, which is a built-in config
+without weights.
 """
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from xbackend.errors import InputError, suggest
-from xbackend.job import components
 from xbackend.job.adapters import PEFT_CONFIG
+from xbackend.job.component_configs import infer_transformer_config, read_single_file_tensors, require_supported_format
+from xbackend.job.components import resolve_location
 from xbackend.job.file import JobFile
 from xbackend.job.hub import cached_file, read_json
-from xbackend.job.model_formats import StoredModel, pipeline_families
+from xbackend.job.model_formats import StoredModel, select_diffusion_families
 from xbackend.spec.diffusion import TRANSFORMER, DiffusionSpec
 from xbackend.spec.family import Config, FamilySpec
-from xbackend.spec.registry import family_specs, family_with, unloaded_families
+from xbackend.spec.registry import describe_broken_families, family_specs, family_with
 
 
-def read_source(file: JobFile, named_family: FamilySpec | None, *, download: bool) -> StoredModel | None:
+class ModelSourceError(InputError):
+    """`model.source` does not exist, cannot be downloaded, or is not a model in a supported format."""
+
+
+def read_source(file: JobFile, explicit_family: FamilySpec | None, *, download: bool) -> StoredModel | None:
     """Return the config and the location of the job's `model.source`. A job without one has an empty config.
 
-    Without `download`, the result is None if the config is not on this machine. With it, that is an InputError.
+    Args:
+        file: The job.
+        explicit_family: The family that `model.family` names, or None if the job does not set that key.
+        download: Whether to use the network. If false, the result is None when the config is not on this machine.
+
+    Raises:
+        ModelSourceError: If the source has an unsupported format, or if `download` is true and it has no config.
     """
     table = file.job.model
     if table.source is None:
@@ -33,49 +45,50 @@ def read_source(file: JobFile, named_family: FamilySpec | None, *, download: boo
         return StoredModel(config={}, location=None)
 
     # A model's folder wins over a preset of the same name.
-    if _config_in_folder(file.path(table.source)) is None:
-        preset = _find_preset(table.source, named_family)
+    if _find_config_file(file.path(table.source)) is None:
+        preset = _find_preset(table.source, explicit_family)
         if preset is not None:
             return StoredModel(config=preset, location=None)
 
-    location = components.place(file, table.source)
-    config = _config_at(location, file, named_family, download=download)
+    location = resolve_location(file, table.source)
+    config = _read_config(location, file, explicit_family, download=download)
     if config is None:
         return None
     return StoredModel(config=config, location=location)
 
 
-def _config_at(location: str, file: JobFile, named_family: FamilySpec | None, *, download: bool) -> Config | None:
+def _read_config(location: str, file: JobFile, explicit_family: FamilySpec | None, *, download: bool) -> Config | None:
     """Return the config at `location`, which is an absolute path or a hub name.
 
     If there is no config, this raises InputError with `download`, and returns None without it. A checkpoint in another
     trainer's format always raises InputError.
     """
     path = Path(location)
-    candidates = pipeline_families([named_family] if named_family else family_specs())
+    families = select_diffusion_families([explicit_family] if explicit_family else family_specs())
     if not path.is_file():
-        components.refuse_foreign("model.source", path, candidates)
+        with _as_model_source_error():
+            require_supported_format("model.source", path, {}, families)
 
     if path.is_absolute():
-        config = _local_config(path, candidates)
+        config = _read_local_config(path, families)
         if config is None and download:
-            raise _no_model_at(path)
+            raise _missing_config_error(path)
         return config
     if download:
         return _download_config(location, file)
-    return _offline_config(location)
+    return _read_cached_config(location)
 
 
-def _config_files() -> list[str]:
+def _list_config_paths() -> list[str]:
     """Return the relative paths at which a model may have its config, such as "transformer/config.json", in order."""
     folders = [TRANSFORMER]
-    for family in pipeline_families(family_specs()):
+    for family in select_diffusion_families(family_specs()):
         folders += family.folders_of(TRANSFORMER)
     return ["config.json", *(f"{folder}/config.json" for folder in dict.fromkeys(folders))]
 
 
-def _config_in_folder(folder: Path) -> Path | None:
-    for name in _config_files():
+def _find_config_file(folder: Path) -> Path | None:
+    for name in _list_config_paths():
         if (folder / name).is_file():
             return folder / name
     return None
@@ -83,7 +96,7 @@ def _config_in_folder(folder: Path) -> Path | None:
 
 def cached_config_file(hub_name: str) -> Path | None:
     """Return the file with the trained model's config in the hub's cache, if it has been downloaded."""
-    for name in _config_files():
+    for name in _list_config_paths():
         path = cached_file(hub_name, name)
         if path is not None:
             return path
@@ -97,52 +110,63 @@ def _all_presets() -> dict[str, Config]:
     return presets
 
 
-def _find_preset(name: str, named_family: FamilySpec | None) -> Config | None:
+def _find_preset(name: str, explicit_family: FamilySpec | None) -> Config | None:
     """Return the preset of that name, from the job's own family before any other."""
-    if named_family is not None and name in named_family.presets:
-        return named_family.presets[name]
+    if explicit_family is not None and name in explicit_family.presets:
+        return explicit_family.presets[name]
     family = family_with("presets", name)
     if family is None:
         return None
     return family.presets[name]
 
 
-def _local_config(path: Path, candidates: list[DiffusionSpec]) -> Config | None:
+def _read_local_config(path: Path, families: list[DiffusionSpec]) -> Config | None:
     """Return the config in a local folder, or None if it has none.
 
-    For a single safetensors file, the families in `candidates` try to infer the config from the tensor shapes.
+    For a single safetensors file, `families` try to infer the config from the tensor shapes.
     """
-    config_file = _config_in_folder(path)
+    config_file = _find_config_file(path)
     if config_file is not None:
         return read_json(config_file)
     if path.is_file():
-        components.refuse_foreign("model.source", path, candidates)
-        return components.config_of_file("model.source", path, candidates)
+        tensors = read_single_file_tensors(path)
+        with _as_model_source_error():
+            require_supported_format("model.source", path, tensors, families)
+            return infer_transformer_config("model.source", path, tensors, families)
     return None
 
 
-def _no_model_at(path: Path) -> InputError:
+@contextlib.contextmanager
+def _as_model_source_error() -> Iterator[None]:
+    """Re-raise an InputError from the block, such as a family's rejection of a file, as a ModelSourceError."""
+    try:
+        yield
+    except InputError as error:
+        raise ModelSourceError(str(error)) from None
+
+
+def _missing_config_error(path: Path) -> ModelSourceError:
     """Return the error for a path without a model's config, with advice that fits what is there instead."""
     if (path / PEFT_CONFIG).is_file():
         base = read_json(path / PEFT_CONFIG).get("base_model_name_or_path") or "its base model"
-        return InputError(
+        return ModelSourceError(
             f"model.source: {path} is an adapter. Set model.source to {base}, and lora.adapter to {path}."
         )
 
     advice = "Name a folder that save_pretrained wrote."
     if not path.exists():
-        return InputError(f"model.source: there is no {path}. {advice}")
+        return ModelSourceError(f"model.source: there is no {path}. {advice}")
     if (path / "checkpoints").is_dir():
         advice = "It is a run: `xb export` it, or use checkpoint.start_from."
-    return InputError(f"model.source: {path} has no config.json. {advice}")
+    return ModelSourceError(f"model.source: {path} has no config.json. {advice}")
 
 
-def _offline_config(hub_name: str) -> Config | None:
+def _read_cached_config(hub_name: str) -> Config | None:
     """Return a hub model's config from the cache, or else the preset that a family lists for that name."""
     config_file = cached_config_file(hub_name)
     if config_file is not None:
         return read_json(config_file)
-    for family in pipeline_families(family_specs()):
+    for family in select_diffusion_families(family_specs()):
         preset = family.published.get(hub_name)
         if preset:
             return _all_presets()[preset]
@@ -153,46 +177,46 @@ def _download_config(hub_name: str, file: JobFile) -> Config:
     """Download a hub model's config. Raises InputError if the hub gives none of the possible config files."""
     from huggingface_hub import hf_hub_download
 
-    for name in _config_files():
+    for name in _list_config_paths():
         try:
             return read_json(Path(hf_hub_download(hub_name, name)))
         except Exception as error:  # The client's errors have no common base.
             cause = type(error).__name__
-    raise InputError(
+    raise ModelSourceError(
         f"model.source: {file.path(hub_name)} has no config.json, and the hub did not give one for {hub_name} "
-        f"({cause}). If the folder has moved, name its new place. Else check the name, the network and "
+        f"({cause}). If the folder has moved, give its new path. Otherwise check the name, the network and "
         f"`hf auth login`. Or was a preset meant? {suggest(hub_name, _all_presets())}"
     )
 
 
-def find_family(stored: Config, overrides: Config, named_family: FamilySpec | None) -> FamilySpec:
+def find_family(stored: Config, overrides: Config, explicit_family: FamilySpec | None) -> FamilySpec:
     """Return the family that trains the model type in the `stored` config, or in `overrides` if they set one.
 
-    A config without a model type needs `named_family`. Raises InputError if no family is found, or if the one that is
-    found is not `named_family`.
+    A config without a model type needs `explicit_family`. Raises InputError if no family is found, or if the one that
+    is found is not `explicit_family`.
     """
     # transformers calls it `model_type`, and diffusers `_class_name`.
     stored_type = stored.get("model_type", stored.get("_class_name"))
     model_type = overrides.get("model_type", stored_type)
     if model_type is None:
-        if named_family is not None:
-            return named_family
+        if explicit_family is not None:
+            return explicit_family
         names = ", ".join(family.name for family in family_specs())
-        raise InputError(f"the model's config does not tell its family. Set model.family to one of: {names}.")
+        raise InputError(f"the model's config does not identify its family. Set model.family to one of: {names}.")
 
-    # A value from a config may be unhashable, so it is sought in a list.
-    if named_family is not None and model_type in list(named_family.model_types):
-        return named_family
+    # A value from a config may be unhashable, so search a list instead of a set or a dict.
+    if explicit_family is not None and model_type in list(explicit_family.model_types):
+        return explicit_family
 
     found = family_with("model_types", model_type)
     if found is None:
         known = ", ".join(_all_model_types())
         raise InputError(
-            f"no family trains the model_type {model_type!r}. These are known: {known}.{unloaded_families()}"
+            f"no family trains the model_type {model_type!r}. These are known: {known}.{describe_broken_families()}"
         )
-    if named_family is not None:
+    if explicit_family is not None:
         raise InputError(
-            f"model.family is {named_family.name}, but the model is a {model_type}. "
+            f"model.family is {explicit_family.name}, but the model is a {model_type}. "
             f"Set model.family to {found.name}, or leave it out."
         )
     return found

@@ -1,7 +1,7 @@
 """Validate a job's optimizer against its precision and parallel layout, and fill in the optimizer's defaults.
 
-"Master weights" are the fp32 copies that the optimizer updates in mixed-precision training. Only plain `adamw` with
-master weights can have its state sharded. Any other choice needs `zero = 0`, `tp = 1` and `cp = 1`.
+Only plain `adamw` with fp32 master weights can have its state sharded. Any other choice needs `zero = 0`, `tp = 1` and
+`cp = 1`.
 """
 
 from typing import NamedTuple
@@ -13,13 +13,13 @@ from xbackend.messages import note
 #: The AdamW variants. They update each element independently, so the parallel layout does not change their results.
 ADAMWS = ("adamw", "adamw_optimi", "adamw8bit", "adamw8bit_kahan")
 #: These optimizers compensate for bf16 rounding with Kahan summation, and so need no master weights.
-KAHAN = ("adamw_optimi", "adamw8bit_kahan")
+KAHAN_OPTIMIZERS = ("adamw_optimi", "adamw8bit_kahan")
 #: These optimizers keep an average of the weights that they train, and that average is the resulting model.
 AVERAGING = ("schedulefreeadamw", "schedulefreeradam", "schedulefreesgd", "splus")
 
 _DEFAULT_BETAS = (0.9, 0.95)
 _DEFAULT_EPS = 1e-8
-#: The values of `[parallel]` under which every rank has whole tensors.
+#: The values of `[parallel]` under which every rank has unsharded tensors.
 _UNSHARDED_LAYOUT = {"zero": 0, "tp": 1, "cp": 1}
 
 
@@ -40,7 +40,7 @@ def has_master_weights(job: Job) -> bool:
         return True
     if job.train.master_weights is not None:
         return job.train.master_weights
-    return job.optimizer.name not in KAHAN
+    return job.optimizer.name not in KAHAN_OPTIMIZERS
 
 
 def reason_for_unsharded_state(job: Job) -> str | None:
@@ -59,12 +59,12 @@ def state_kind(job: Job) -> str:
     return f"{job.optimizer.name} without master weights"
 
 
-def settle_optimizer(job: Job) -> Job:
+def resolve_optimizer(job: Job) -> Job:
     """Return the job with AdamW's defaults filled in, and with ZeRO off if the optimizer needs that.
 
     Raises InputError if the optimizer cannot work in the job's precision or layout.
     """
-    _require_workable_precision(job)
+    _require_supported_precision(job)
     if job.optimizer.name in ADAMWS:
         job = _with_adamw_defaults(job)
 
@@ -72,11 +72,11 @@ def settle_optimizer(job: Job) -> Job:
     if reason is not None:
         return _with_unsharded_state(job, reason)
     if job.optimizer.options:
-        raise InputError("optimizer.options is for the other optimizers: adamw has none. Leave it out.")
+        raise InputError("optimizer.options is set, but adamw takes no further options. Leave it out.")
     return job
 
 
-def _require_workable_precision(job: Job) -> None:
+def _require_supported_precision(job: Job) -> None:
     """Raise InputError if an fp16 job turns off master weights or fp32 gradients."""
     if job.train.precision != "fp16":
         return

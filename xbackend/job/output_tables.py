@@ -1,8 +1,4 @@
-"""The schema of the job file's `[checkpoint]`, `[export]` and `[output]` tables.
-
-Each class is a pydantic model of one TOML table. `setting(default, description, if_absent=...)` declares a key. The
-description is published in the docs, and `if_absent` describes there what a default of None means.
-"""
+"""The schema of the job file's `[checkpoint]`, `[export]` and `[output]` tables, as one pydantic model per table."""
 
 from typing import Literal
 

@@ -15,11 +15,11 @@ from xbackend.job.schema import ALTERNATIVES, Job
 from xbackend.secrets import HIDDEN, is_secret, masked
 
 #: An assignment that is quoted in a message is truncated to this many characters.
-_LONGEST_ECHO = 200
+_MAX_SHOWN_LENGTH = 200
 #: For each of two keys that say the same thing, such as `train.steps` and `train.epochs`, the other one.
 _ALTERNATIVE_OF = dict(ALTERNATIVES) | {second: first for first, second in ALTERNATIVES}
 #: Setting a key removes its own entry from `[unsettled]`, and also the entry that it maps to here.
-_ALSO_SETTLES = _ALTERNATIVE_OF | {"model.init": "model.source", "model.source": "model.config.vocab_size"}
+_ALSO_RESOLVED_BY = _ALTERNATIVE_OF | {"model.init": "model.source", "model.source": "model.config.vocab_size"}
 #: Numbers such as .001 and 1., which command lines have and TOML does not.
 _BARE_POINT_NUMBER = re.compile(r"(\.\d+|\d+\.)(e-?\d+)?")
 
@@ -52,8 +52,8 @@ def echo(assignment: str) -> str:
         assignment = f"{key}={HIDDEN}"
 
     shown = masked(assignment)
-    if len(shown) > _LONGEST_ECHO:
-        shown = f"{shown[:_LONGEST_ECHO]}..."
+    if len(shown) > _MAX_SHOWN_LENGTH:
+        shown = f"{shown[:_MAX_SHOWN_LENGTH]}..."
     return f"--set {shown}"
 
 
@@ -66,7 +66,7 @@ def set_key(tables: DocumentTable, key: str, value: object) -> None:
     unsettled = tables.get("unsettled")
     if isinstance(unsettled, dict):
         unsettled.pop(key, None)
-        unsettled.pop(_ALSO_SETTLES.get(key), None)
+        unsettled.pop(_ALSO_RESOLVED_BY.get(key), None)
 
     if key.startswith("unsettled."):
         # The names in that table are dotted keys themselves.

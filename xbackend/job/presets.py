@@ -11,7 +11,7 @@ from pathlib import PurePath
 from xbackend.spec.diffusion import DiffusionSpec
 
 #: Only the end of a longer name is searched, which bounds the time that a family's patterns can take.
-_LONGEST_NAME = 500
+_MAX_NAME_LENGTH = 500
 
 
 def preset_for(spec: DiffusionSpec, names: Sequence[str]) -> str | None:
@@ -20,18 +20,18 @@ def preset_for(spec: DiffusionSpec, names: Sequence[str]) -> str | None:
     `names` are paths, hub names or values of command-line flags. Returns None if the match is a model without a preset.
     If no name matches, returns the family's largest preset.
     """
-    presets_by_pattern = spec.name_patterns or _patterns_of_own_names(spec)
+    presets_by_pattern = spec.name_patterns or _patterns_from_preset_names(spec)
     for name in names:
         # A file's own name counts before those of the folders above it.
         for text in (PurePath(name).name, name):
-            searched = text[-_LONGEST_NAME:].lower()
+            searched = text[-_MAX_NAME_LENGTH:].lower()
             for pattern, preset in presets_by_pattern.items():
                 if re.search(pattern, searched):
                     return preset
     return max(spec.presets, key=lambda preset: _relative_size(spec, preset), default=None)
 
 
-def _patterns_of_own_names(spec: DiffusionSpec) -> dict[str, str]:
+def _patterns_from_preset_names(spec: DiffusionSpec) -> dict[str, str]:
     """Return a pattern for each preset's name, the longest first, since one name may begin with another."""
     longest_first = sorted(spec.presets, key=len, reverse=True)
     return {re.escape(preset): preset for preset in longest_first}

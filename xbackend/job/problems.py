@@ -48,7 +48,7 @@ def validate(table: type[TableT], values: Mapping[str, DocumentValue], locate: L
             key = _dotted_key(values, problem["loc"])
             # Each member of a union reports the same bad value, and the first report is enough.
             if key not in message_by_key:
-                message_by_key[key] = f"{locate(key)}: {_explain(table, key, problem)}"
+                message_by_key[key] = f"{locate(key)}: {_format_problem(table, key, problem)}"
         raise InputError("\n".join(message_by_key.values())) from None
 
 
@@ -67,7 +67,7 @@ def _dotted_key(values: DocumentValue, path: Sequence[str | int]) -> str:
     return ".".join(names)
 
 
-def _explain(table: type[BaseModel], key: str, problem: "ErrorDetails") -> str:
+def _format_problem(table: type[BaseModel], key: str, problem: "ErrorDetails") -> str:
     """Return one of pydantic's errors as a sentence about `key`."""
     kind = problem["type"]
     value = problem["input"]
@@ -76,8 +76,8 @@ def _explain(table: type[BaseModel], key: str, problem: "ErrorDetails") -> str:
         value = HIDDEN
 
     if kind == "extra_forbidden":
-        what = "table" if isinstance(value, dict) else "key"
-        return f"unknown {what} {key}. {_suggest_key(table, key)}"
+        noun = "table" if isinstance(value, dict) else "key"
+        return f"unknown {noun} {key}. {_suggest_key(table, key)}"
     if kind == "value_error":
         return f"{key} {context['error']}."
     if kind == "missing":

@@ -9,9 +9,10 @@ import re
 from dataclasses import replace
 
 from xbackend.errors import InputError
-from xbackend.job.checks import model_problems, require_settled, unsettled_keys
+from xbackend.job.checks import require_settled
 from xbackend.job.divisors import divisors
 from xbackend.job.file import JobFile
+from xbackend.job.layout_problems import find_model_problems
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.schema import Job, Lora, Model, WeightedPath
 from xbackend.job.task_spec import task_of
@@ -23,7 +24,7 @@ from xbackend.spec.registry import family_spec
 STEPS = 3
 #: The `data.path` for which a task's reader generates its samples.
 GENERATED_DATA = "builtin:rehearsal"
-#: The shares for training and validation, where the real job holds any data out.
+#: The training and validation shares of the toy data, if the real job has held-out data.
 TOY_SPLIT = (3, 1)
 
 # The toy model's depth and head count, and the toy batch size. Every layout up to TP x CP = 4 and PP = 4 divides
@@ -33,7 +34,7 @@ _HEADS = 12
 _GLOBAL_BATCH = 24
 
 #: The highest initial fp16 loss scale. From the usual 65536, all three updates could be skipped for overflow.
-_MOST_LOSS_SCALE = 256.0
+_MAX_LOSS_SCALE = 256.0
 
 #: The keys of `[backend]` that a rehearsal keeps. The others tie a job to one site's network.
 _KEPT_BACKEND_KEYS = {
@@ -69,26 +70,33 @@ def toy_job(file: JobFile) -> JobFile:
     """
     job = file.job
     require_settled(job, only="model.family")
-    unsettled = unsettled_keys(job)
+    unsettled = job.unsettled_keys
     if unsettled:
-        note(f"a rehearsal goes past what is unsettled: {', '.join(unsettled)}")
+        note(f"the rehearsal ignores these unsettled keys: {', '.join(unsettled)}")
 
     toy_model = _toy_model(file)
     family = family_spec(str(toy_model.family))
     toy_sizes = family.sizes(family.merge({}, toy_model.config))
     job = task_of(job, toy_sizes).with_toy_data(job, toy_sizes)
+    job = _with_toy_run(job)
+    job = _without_network_settings(job)
+    job = job.model_copy(update={"model": toy_model, "lora": _toy_lora(job.lora), "unsettled": {}})
+    return replace(file, job=job)
 
+
+def _with_toy_run(job: Job) -> Job:
+    """Return the job shortened to `STEPS` updates on generated data, without resuming from any checkpoint."""
     if job.eval.path:
         job = job.with_values(data={"split": list(TOY_SPLIT)})
     if job.schedule.warmup_steps or job.schedule.warmup_ratio:
         job = job.with_values(schedule={"warmup_steps": 1, "warmup_ratio": None})
-    job = job.with_values(
+    return job.with_values(
         data={"path": [WeightedPath(path=GENERATED_DATA)], "text_key": "text", "cache": None},
         train={
             "steps": STEPS,
             "epochs": None,
             "max_epochs": None,
-            "loss_scale": min(job.train.loss_scale, _MOST_LOSS_SCALE),
+            "loss_scale": min(job.train.loss_scale, _MAX_LOSS_SCALE),
         },
         eval={"max_samples": _GLOBAL_BATCH, "path": None, "captions": None},
         memory={"swap_blocks": min(job.memory.swap_blocks, _LAYERS // 2)},
@@ -96,16 +104,13 @@ def toy_job(file: JobFile) -> JobFile:
         output={"dir": None, "log_every_steps": 1},
     )
 
+
+def _without_network_settings(job: Job) -> Job:
+    """Return the job without the `[backend]` keys and variables that fit only one site's network."""
     # Default to one thread: at toy size, more threads only add waiting, above all on a busy machine.
     intents = {"threads": 1} | job.backend.model_dump(include=_KEPT_BACKEND_KEYS, exclude_unset=True)
-    whole_tables = {
-        "model": toy_model,
-        "unsettled": {},
-        "lora": _toy_lora(job.lora),
-        "backend": Intents.model_validate(intents),
-        "env": {name: value for name, value in job.env.items() if not is_network_variable(name)},
-    }
-    return replace(file, job=job.model_copy(update=whole_tables))
+    env = {name: value for name, value in job.env.items() if not is_network_variable(name)}
+    return job.model_copy(update={"backend": Intents.model_validate(intents), "env": env})
 
 
 def with_toy_devices(job: Job, devices: int | None, available: int | None) -> Job:
@@ -121,16 +126,16 @@ def with_toy_devices(job: Job, devices: int | None, available: int | None) -> Jo
         devices = _default_toy_devices(job, available)
     replicas = max(devices // ranks_per_replica, 1)
 
-    # An interleaved pipeline takes its micro-batches in rounds of one per stage.
-    micro_batches_per_round = parallel.pp if parallel.virtual_stages > 1 else 1
-    global_batch = math.lcm(_GLOBAL_BATCH, replicas * micro_batches_per_round)
+    # An interleaved pipeline needs a number of micro-batches that is a multiple of `pp`.
+    micro_batch_multiple = parallel.pp if parallel.virtual_stages > 1 else 1
+    global_batch = math.lcm(_GLOBAL_BATCH, replicas * micro_batch_multiple)
 
     # At toy size, the time of a pass hardly depends on its batch size. So choose the largest micro-batch that still
     # leaves enough passes to exercise gradient accumulation and to fill the pipeline.
-    fewest_micro_batches = max(2, parallel.pp)
+    min_micro_batches = max(2, parallel.pp)
     micro_batch = 1
-    for size in divisors(global_batch // (replicas * micro_batches_per_round)):
-        if size * replicas * fewest_micro_batches <= global_batch:
+    for size in divisors(global_batch // (replicas * micro_batch_multiple)):
+        if size * replicas * min_micro_batches <= global_batch:
             micro_batch = size
 
     return job.with_values(
@@ -159,7 +164,7 @@ def is_network_variable(name: str) -> bool:
 
 
 def _toy_lora(lora: Lora | None) -> Lora | None:
-    """Return the `[lora]` table without what fits only the real model: an adapter, and layer numbers in targets."""
+    """Return the `[lora]` table for the toy model: no adapter to continue, and `*` for layer numbers in targets."""
     if lora is None:
         return None
     targets = None
@@ -171,16 +176,16 @@ def _toy_lora(lora: Lora | None) -> Lora | None:
 def _toy_model(file: JobFile) -> Model:
     """Return the `[model]` table of the job's architecture at toy size, with random weights throughout."""
     job = file.job
-    real = resolve_model_offline(file)
+    real_model = resolve_model_offline(file)
 
     # Check the layout against the real model too. Otherwise the rehearsal could pass although the real job cannot run.
-    problems = list(model_problems(job, real.sizes if real else None))
+    problems = list(find_model_problems(job, real_model.sizes if real_model else None))
     if problems:
         raise InputError("\n".join(problems))
 
-    if real:
-        family = real.family
-        config = real.config
+    if real_model:
+        family = real_model.family
+        config = real_model.config
     elif job.model.family:
         family = family_spec(job.model.family)
         config = job.model.config

@@ -1,9 +1,4 @@
-"""The report of `xb check`, and those of its checks that need only the job's keys, and no data or weights.
-
-A `Finding` is one error, warning or note, and its `Place` is the file and line that it refers to. A `BackendSpec`
-describes a platform such as CUDA. Its `environment` method translates the job's `[backend]` table (an `Intents` object)
-to that platform's environment variables.
-"""
+"""The report of `xb check`, and those of its checks that need only the job's keys, and no data or weights."""
 
 import contextlib
 import os
@@ -13,20 +8,25 @@ from dataclasses import dataclass, field
 
 from xbackend.errors import InputError
 from xbackend.job.check_records import BucketRecord, CorpusRecord, MediaRecord, SampleRecord
-from xbackend.job.checks import settle_layout, unsettled_keys
+from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile
 from xbackend.job.findings import Finding, Place, Severity, in_order
 from xbackend.job.schema import Job
-from xbackend.job.warnings import job_warnings, long_intervals
+from xbackend.job.warnings import find_long_intervals, job_warnings
 from xbackend.messages import collected_notes
 from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.family import ModelSizes
 from xbackend.spec.intents import Intents
 
 #: Matches a dotted key in a message, such as `train.steps`, but not a file name such as `train.csv`.
-_KEY = re.compile(r"(?<![\w/.-])[a-z]+\.(?!(?:csv|tsv|jsonl?|txt|parquet|arrow|bin|idx|zip)\b)[a-z_0-9.]*\w")
+_KEY = re.compile(
+    r"(?<![\w/.-])"  # Not in the middle of a word or a path.
+    r"[a-z]+\."  # The table.
+    r"(?!(?:csv|tsv|jsonl?|txt|parquet|arrow|bin|idx|zip)\b)"  # Not a file extension.
+    r"[a-z_0-9.]*\w"  # The key, without a full stop that ends the sentence.
+)
 #: Matches a file and line at the start of a message, such as "job.toml:3: " or "my jobs/run.sh:3: ".
-_LEADING_PLACE = re.compile(r"(?P<file>\S.*?\.(?:toml|sh)):(?P<line>\d+): ")
+_LEADING_LOCATION = re.compile(r"(?P<file>\S.*?\.(?:toml|sh)):(?P<line>\d+): ")
 
 
 @dataclass
@@ -59,21 +59,21 @@ class CheckReport:
         for message in messages.split("\n"):
             if not message.strip():
                 continue
-            leading = _LEADING_PLACE.match(message)
+            leading = _LEADING_LOCATION.match(message)
             if leading and _is_path(leading["file"]):
-                place = Place(leading["file"], int(leading["line"]))
-                self.findings.append(Finding(severity, message[leading.end() :], place))
+                location = Place(leading["file"], int(leading["line"]))
+                self.findings.append(Finding(severity, message[leading.end() :], location))
             else:
-                self.findings.append(Finding(severity, message, self._place_of_first_key(message)))
+                self.findings.append(Finding(severity, message, self._locate_first_key(message)))
 
-    def _place_of_first_key(self, message: str) -> Place | None:
-        """Return the place of the first key in the message that the job's file has."""
+    def _locate_first_key(self, message: str) -> Place | None:
+        """Return the location of the first key in the message that the job's file contains."""
         if self.file is None:
             return None
         for key in _KEY.findall(message):
-            place = self.file.place_of(key)
-            if place is not None:
-                return place
+            location = self.file.find_key_location(key)
+            if location is not None:
+                return location
         return None
 
     @contextlib.contextmanager
@@ -107,7 +107,7 @@ class CheckReport:
 
 
 def _is_path(text: str) -> bool:
-    """Tell a path such as "my job.toml" from prose such as "it is set in job.toml". With a space, it must exist."""
+    """Return whether `text` is a path, not prose like "it is set in job.toml". A path with a space must exist."""
     return " " not in text or os.path.isfile(text)
 
 
@@ -123,7 +123,7 @@ def review_layout(file: JobFile, sizes: ModelSizes | None, report: CheckReport) 
 
     for warning in job_warnings(job or file.job, sizes):
         report.add("warning", warning)
-    for warning in long_intervals(file.job):
+    for warning in find_long_intervals(file.job):
         report.add("warning", warning)
 
     if job and file.job.cluster.devices_per_node:
@@ -137,7 +137,7 @@ def review_layout(file: JobFile, sizes: ModelSizes | None, report: CheckReport) 
 def review_platform(job: Job, spec: BackendSpec, report: CheckReport) -> None:
     """Add findings on how the platform applies `[backend]`, and on features whose kernels it may not have."""
     with report.step():
-        _review_intents(job, spec, report)
+        _review_backend_table(job, spec, report)
 
     for key in _keys_that_need_special_kernels(job):
         caveat = spec.caveats.get(key)
@@ -147,7 +147,7 @@ def review_platform(job: Job, spec: BackendSpec, report: CheckReport) -> None:
             report.add("note", f"on {spec.name}, {key} is kept as it is")
 
 
-def _review_intents(job: Job, spec: BackendSpec, report: CheckReport) -> None:
+def _review_backend_table(job: Job, spec: BackendSpec, report: CheckReport) -> None:
     """Add notes on the `[backend]` keys that the platform changes or drops, and on the variables that each key sets."""
     default_variables = spec.environment(Request(Intents())).variables
     for text in spec.environment(Request(job.backend, job.env)).notes:
@@ -180,10 +180,10 @@ def unsettled_errors(file: JobFile, findings: dict[str, Finding]) -> list[Findin
     reason that the job file gives.
     """
     errors = []
-    for key in unsettled_keys(file.job):
+    for key in file.job.unsettled_keys:
         if key in findings:
             errors.append(findings[key])
         else:
             reason = str(file.job.unsettled[key])
-            errors.append(Finding("error", reason, file.place_of(f"unsettled.{key}")))
+            errors.append(Finding("error", reason, file.find_key_location(f"unsettled.{key}")))
     return errors

@@ -42,7 +42,7 @@ __all__ = [
     "WeightedPath",
 ]
 
-#: Keys that say the same thing in two ways. Setting one with --set removes the other.
+#: Pairs of keys that express the same setting in different units. Setting one with --set removes the other.
 ALTERNATIVES = (
     ("train.steps", "train.epochs"),
     ("train.global_batch_size", "train.accumulation_steps"),
@@ -63,12 +63,12 @@ PLANNABLE_KEYS = (
 )
 #: The variables that a launcher sets for each worker, and that `[env]` therefore must not have.
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-#: A rendered script keeps the variables that begin like these for itself.
+#: Variables with these prefixes are reserved for the launch scripts that `xb render` writes.
 SCRIPT_VARIABLES = ("XB_JOB", "XB_STATUS")
 
 
 class Job(Table):
-    """A whole job file. `settle_layout` fills in the devices, the batch and the length that it leaves open."""
+    """A whole job file. `resolve_layout` fills in the devices, the batch and the length that it leaves open."""
 
     model: Model = setting(Model(), "This table names the model, and says how its weights start.")
     data: Data = setting(Data(), "This table names the data, and says how it becomes samples.")
@@ -132,12 +132,17 @@ class Job(Table):
     )
 
     #: The keys that the file gave as "auto". The loader sets this.
-    _automatic: tuple[str, ...] = PrivateAttr(())
+    _auto_keys: tuple[str, ...] = PrivateAttr(())
 
     @property
     def automatic(self) -> tuple[str, ...]:
         """The keys that are "auto". Until the planner has chosen them, they have their defaults."""
-        return tuple(key for key in self._automatic if not self.states(key))
+        return tuple(key for key in self._auto_keys if not self.states(key))
+
+    @property
+    def unsettled_keys(self) -> list[str]:
+        """The keys of `[unsettled]` that are still open. The user closes one by deleting it or setting it to false."""
+        return [key for key, reason in self.unsettled.items() if reason]
 
     def states(self, key: str) -> bool:
         """Return whether the dotted key has been given a value, even its default one."""
@@ -145,17 +150,17 @@ class Job(Table):
         return name in getattr(self, table).model_fields_set
 
     def without_secrets(self) -> Self:
-        """Return the job as a run may record it: of `[env]`, only the platforms' own variables are left."""
+        """Return a copy that is safe to store: `[env]` keeps only known platform settings, such as `NCCL_DEBUG`."""
         return self.model_copy(update={"env": platform_variables(self.env)})
 
     @field_validator("env")
     @classmethod
-    def _usable_variables(cls, variables: dict[str, str]) -> dict[str, str]:
+    def _validate_env(cls, variables: dict[str, str]) -> dict[str, str]:
         for name, value in variables.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 # Such a name may be a whole NAME=VALUE, whose value may be a secret.
                 shown = re.sub(r"[=:].*", f"={HIDDEN}", name, flags=re.DOTALL)
-                raise ValueError(f"has {shown!r}, which is no variable name. Use letters, digits and underscores")
+                raise ValueError(f"has {shown!r}, which is not a variable name. Use letters, digits and underscores")
             if name in LAUNCHER_VARIABLES or name.startswith(SCRIPT_VARIABLES):
                 raise ValueError(f"has {name}, which the launcher sets for each worker. Use the [cluster] table")
             if "\0" in value:
@@ -170,7 +175,7 @@ class Job(Table):
             changed_tables[name] = table.model_copy(update=values)
         return self.model_copy(update=changed_tables)
 
-    # The properties below hold once `settle_layout` has filled in the devices and the batch.
+    # The properties below are valid once `resolve_layout` has filled in the devices and the batch.
 
     @property
     def world_size(self) -> int:

@@ -1,9 +1,4 @@
-"""Find and inspect the weights in safetensors files and `save_pretrained` folders, without importing torch.
-
-A tensor's "upstream name" is its name in the stock transformers or diffusers model. `format_1` is true when resuming a
-run that an earlier release started, in checkpoint format 1. That release chose among a folder's weight files in a
-different order, and the run must keep reading the same files.
-"""
+"""Find and inspect the weights in safetensors files and `save_pretrained` folders, without importing torch."""
 
 import json
 import re
@@ -30,13 +25,13 @@ _TRANSFORMERS_FILE = f"{TRANSFORMERS_STEM}.safetensors"
 _TRANSFORMERS_INDEX = f"{_TRANSFORMERS_FILE}.index.json"
 _DIFFUSERS_FILE = f"{DIFFUSERS_STEM}.safetensors"
 _DIFFUSERS_INDEX = f"{_DIFFUSERS_FILE}.index.json"
-#: With `format_1`, the first of these files that exists is read, regardless of the folder's config.
-_FILES_OF_FORMAT_1 = (_TRANSFORMERS_FILE, _TRANSFORMERS_INDEX, _DIFFUSERS_FILE, _DIFFUSERS_INDEX)
+#: The release that wrote checkpoint format 1 read the first of these files that exists, regardless of the config.
+_FORMAT_1_SEARCH_ORDER = (_TRANSFORMERS_FILE, _TRANSFORMERS_INDEX, _DIFFUSERS_FILE, _DIFFUSERS_INDEX)
 
 #: A safetensors file begins with the length of its JSON header.
 _HEADER_LENGTH = struct.Struct("<Q")
 #: At most this much of a header is read, because a damaged file can claim any header length.
-_MOST_HEADER_BYTES = 2**27
+_MAX_HEADER_BYTES = 2**27
 #: Matches the names of tensors that quantized checkpoints have, such as `weight_scale`. Their weights cannot be loaded
 #: as plain floats.
 _QUANTIZATION_SCALE = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale(_inv)?|comfy_quant|absmax|SCB|qweight)$")
@@ -45,7 +40,7 @@ _FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _NUMBER_TYPES = _FLOAT_TYPES | {"I64": "<i8", "I32": "<i4"}
 _ELEMENTS_PER_READ = 2**22
 #: The number of tensor names that `unused_tensors_warning` lists at most.
-_MOST_LISTED_TENSORS = 12
+_MAX_LISTED_TENSORS = 12
 
 
 @dataclass(frozen=True)
@@ -67,13 +62,13 @@ def without_prefix(name: str) -> str:
     return name.removeprefix("model.diffusion_model.").removeprefix("diffusion_model.")
 
 
-def metadata_of(file: Path) -> dict[str, str]:
+def read_metadata(file: Path) -> dict[str, str]:
     """Return the free-form entries of a safetensors file's header."""
     try:
         with safe_open(file, framework="numpy") as opened:
             return opened.metadata() or {}
     except (OSError, SafetensorError) as error:
-        raise _unreadable(file, error) from None
+        raise _unreadable_file_error(file, error) from None
 
 
 def tensors_in(file: Path) -> dict[str, StoredTensor]:
@@ -84,7 +79,7 @@ def tensors_in(file: Path) -> dict[str, StoredTensor]:
     try:
         with file.open("rb") as stream:
             (header_bytes,) = _HEADER_LENGTH.unpack(stream.read(_HEADER_LENGTH.size))
-            header = json.loads(stream.read(min(header_bytes, _MOST_HEADER_BYTES)))
+            header = json.loads(stream.read(min(header_bytes, _MAX_HEADER_BYTES)))
         header.pop("__metadata__", None)
 
         data_start = _HEADER_LENGTH.size + header_bytes
@@ -95,25 +90,25 @@ def tensors_in(file: Path) -> dict[str, StoredTensor]:
             tensors[key] = StoredTensor(file, key, dtype=entry["dtype"], shape=tuple(entry["shape"]), span=span)
         return tensors
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, struct.error) as error:
-        raise _unreadable(file, error) from None
+        raise _unreadable_file_error(file, error) from None
 
 
-def _unreadable(file: Path, error: Exception) -> InputError:
+def _unreadable_file_error(file: Path, error: Exception) -> InputError:
     return InputError(f"{file} cannot be read ({error}). Download or copy it again.")
 
 
 def stored_weights(path: Path, *, format_1: bool = False) -> dict[str, StoredTensor]:
-    """Return the tensors of a single file, or of a folder that `save_pretrained` wrote, by their upstream names.
+    """Return the tensors of a single file, or of a folder that `save_pretrained` wrote, keyed by parameter name.
 
-    `format_1` is for a run that began in that checkpoint format, and goes on with the files that it began with.
-    Raises InputError for quantized weights.
+    Set `format_1` when resuming a run that was started in checkpoint format 1. That release chose among a folder's
+    files in a different order, and the run must keep reading the same ones. Raises InputError for quantized weights.
     """
     tensors = {}
     if path.is_file():
         for name, tensor in tensors_in(path).items():
             tensors[without_prefix(name)] = tensor
     else:
-        for file in _weight_files(path, format_1):
+        for file in _find_weight_files(path, format_1=format_1):
             tensors.update(tensors_in(file))
 
     for name in tensors:
@@ -122,19 +117,19 @@ def stored_weights(path: Path, *, format_1: bool = False) -> dict[str, StoredTen
     return tensors
 
 
-def _weight_files(folder: Path, format_1: bool) -> list[Path]:
+def _find_weight_files(folder: Path, *, format_1: bool) -> list[Path]:
     """Return the weight files that transformers or diffusers would load from `folder`.
 
     A folder that was saved into twice can also contain stale files, which must not be read.
     """
     if format_1:
-        for name in _FILES_OF_FORMAT_1:
+        for name in _FORMAT_1_SEARCH_ORDER:
             if (folder / name).exists():
-                return _shards_or_file(folder / name)
+                return _expand_shard_index(folder / name)
 
-    files = _files_that_transformers_reads(folder)
+    files = _find_transformers_files(folder)
     if files is None:
-        files = _files_that_diffusers_reads(folder)
+        files = _find_diffusers_files(folder)
     if files is None:
         raise InputError(
             f"{folder} has no {_TRANSFORMERS_FILE} or {_DIFFUSERS_FILE}, nor an index of one. For weights in another "
@@ -144,7 +139,7 @@ def _weight_files(folder: Path, format_1: bool) -> list[Path]:
     return files
 
 
-def _files_that_transformers_reads(folder: Path) -> list[Path] | None:
+def _find_transformers_files(folder: Path) -> list[Path] | None:
     """Return the files that transformers would load, or None if the folder has none.
 
     A file that the config names in `transformers_weights` comes first, then the single file, then the shard index.
@@ -153,15 +148,15 @@ def _files_that_transformers_reads(folder: Path) -> list[Path] | None:
     if config.is_file():
         named_file = read_json(config).get("transformers_weights")
         if named_file:
-            return _shards_or_file(folder / str(named_file))
+            return _expand_shard_index(folder / str(named_file))
 
     for name in (_TRANSFORMERS_FILE, _TRANSFORMERS_INDEX):
         if (folder / name).exists():
-            return _shards_or_file(folder / name)
+            return _expand_shard_index(folder / name)
     return None
 
 
-def _files_that_diffusers_reads(folder: Path) -> list[Path] | None:
+def _find_diffusers_files(folder: Path) -> list[Path] | None:
     """Return the files that diffusers would load, or None if the folder has none.
 
     The shard index comes before the single file, unless all its shards are gone, which means that it is stale.
@@ -169,7 +164,7 @@ def _files_that_diffusers_reads(folder: Path) -> list[Path] | None:
     single_file = folder / _DIFFUSERS_FILE
     index = folder / _DIFFUSERS_INDEX
     if index.exists():
-        shards = _shards_or_file(index)
+        shards = _expand_shard_index(index)
         if not single_file.exists() or any(shard.exists() for shard in shards):
             return shards
     if single_file.exists():
@@ -177,7 +172,7 @@ def _files_that_diffusers_reads(folder: Path) -> list[Path] | None:
     return None
 
 
-def _shards_or_file(path: Path) -> list[Path]:
+def _expand_shard_index(path: Path) -> list[Path]:
     """Return the shards that `path` lists if it is an index, or else the file itself."""
     if path.suffix != ".json":
         return [path]
@@ -189,11 +184,11 @@ def _shards_or_file(path: Path) -> list[Path]:
 
 
 def unread_files(path: Path, *, format_1: bool = False) -> list[Path]:
-    """Return the safetensors files of a folder that hold none of its `stored_weights`."""
+    """Return the safetensors files in a model's folder that `stored_weights` ignores, such as stale shards."""
     if path.is_file():
         return []
     present = set(path.glob("[!.]*.safetensors"))
-    return sorted(present.difference(_weight_files(path, format_1)))
+    return sorted(present.difference(_find_weight_files(path, format_1=format_1)))
 
 
 def have_same_values(first: StoredTensor, second: StoredTensor) -> bool:
@@ -238,6 +233,7 @@ def _read_values(tensor: StoredTensor) -> Iterator["NDArray[np.number]"]:
 
 
 def unread_files_warning(folder: Path, files: Collection[Path]) -> str:
+    """Return a warning that the safetensors `files` in `folder` are not loaded."""
     names = ", ".join(file.name for file in files)
     return f"{folder} also has weights that are not read: {names}"
 
@@ -253,7 +249,7 @@ def unused_tensors_warning(path: object, names: Collection[str], key: str) -> st
         kind = re.sub(r"\d+", "", name)
         example_by_kind.setdefault(kind, name)
 
-    examples = list(example_by_kind.values())[:_MOST_LISTED_TENSORS]
+    examples = list(example_by_kind.values())[:_MAX_LISTED_TENSORS]
     listed = ", ".join(examples)
     if len(names) > len(examples):
         listed += f", and {len(names) - len(examples)} more"

@@ -6,8 +6,6 @@ are imported separately, so that each command loads only what it uses:
 - this spec, which `xb import` and `xb render` need;
 - a `DataReader` (xbackend/data/reader.py), which finds, checks and prepares the data before any worker starts;
 - a `Task` (xbackend/task.py), which runs in the workers and writes exports.
-
-A "family" is the plug-in for one model architecture, and `ModelSizes` holds a model's dimensions.
 """
 
 from abc import ABC, abstractmethod
@@ -42,15 +40,15 @@ class TaskSpec(ABC):
         """Return whether this task's batches fit the models of `family`."""
 
     def problems(self, job: Job, sizes: ModelSizes) -> Iterable[str]:
-        """Give a message for each key of the job that this task or the model cannot take."""
+        """Return an error message for each key of the job that this task or the model does not support."""
         return ()
 
     def layout_problems(self, job: Job) -> Iterable[str]:
-        """Give a message for each way in which the job's parallel degrees do not divide its samples."""
+        """Return an error message for each parallel degree that cannot split the job's samples evenly."""
         return ()
 
     def warnings(self, job: Job, sizes: ModelSizes) -> Iterable[str]:
-        """Give a message for each key that this task can run with, but that the user probably does not mean."""
+        """Return a warning for each key that is valid for this task, but is probably unintended."""
         return ()
 
     @abstractmethod

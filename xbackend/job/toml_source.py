@@ -12,7 +12,7 @@ from xbackend.files.documents import DocumentTable, DocumentValue
 from xbackend.secrets import HIDDEN, masked
 
 #: A line that is quoted in a message is truncated to this many characters.
-_LONGEST_QUOTE = 200
+_MAX_QUOTED_LINE_LENGTH = 200
 _TABLE_HEADER = re.compile(r"\s*\[+\s*(?P<table>[\w.-]+)\s*\]")
 _KEY_AND_EQUALS_SIGN = re.compile(r"""\s*["']?(?P<key>[\w.-]+)["']?\s*=""")
 _TOMLLIB_MESSAGE = re.compile(r"(?P<cause>.*) \(at line (?P<line>\d+), column \d+\)")
@@ -22,7 +22,7 @@ _ENV_HEADER = re.compile(r"""\[+\s*["']?env\b""")
 _VARIABLE_NAME = re.compile(r"""(?:export +)?[\w."'-]+ *[=:](?=.*[^=]) *""")
 
 
-def key_lines(text: str) -> dict[str, int]:
+def find_key_lines(text: str) -> dict[str, int]:
     """Return the 1-based line number at which each table and each dotted key first appears.
 
     For example, a `[train]` header followed by `steps = 3` gives `{"train": 1, "train.steps": 2}`.
@@ -64,10 +64,10 @@ def _quote_line(text: str, number: int) -> str:
     if is_in_env_table or re.match(r"(?:env|export)\b", line):
         name = _VARIABLE_NAME.match(line)
         line = name[0] + HIDDEN if name else HIDDEN
-    return masked(line)[:_LONGEST_QUOTE]
+    return masked(line)[:_MAX_QUOTED_LINE_LENGTH]
 
 
-def keep_variables_as_written(tables: DocumentTable, text: str) -> None:
+def restore_env_spelling(tables: DocumentTable, text: str) -> None:
     """Replace each unquoted value of `[env]` by its text, in place. `X = 1.10` means "1.10", and not "1.1"."""
     variables = tables.get("env")
     if not isinstance(variables, dict):

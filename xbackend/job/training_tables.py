@@ -1,8 +1,6 @@
 """The schema of the job file's `[train]`, `[optimizer]`, `[ema]`, `[schedule]` and `[lora]` tables.
 
-Each class is a pydantic model of one TOML table. `setting(default, description, if_absent=...)` declares a key. The
-description is published in the docs, and `if_absent` describes there what a default of None means. The message of a
-validator's ValueError is printed after the name of its table or key, so it begins with a verb.
+The message of a validator's ValueError is printed after the name of its table or key, so it begins with a verb.
 """
 
 from typing import Annotated, Literal, Self
@@ -73,7 +71,7 @@ class Train(Table):
     seed: Natural = setting(42, "The seed decides the random weights, the data's order, the noise and the dropout.")
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _reject_steps_with_epochs(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("gives both steps and epochs. Keep one")
         return self
@@ -108,7 +106,7 @@ class Optimizer(Table):
 
     @field_validator("name")
     @classmethod
-    def _one_spelling(cls, name: str) -> str:
+    def _normalize_name(cls, name: str) -> str:
         return _OPTIMIZER_ALIASES.get(name.lower(), name.lower())
 
 
@@ -160,20 +158,20 @@ class Schedule(Table):
     min_lr: NonNegative = setting(0.0, "The decay ends at this learning rate.")
 
     @model_validator(mode="after")
-    def _one_warmup(self) -> Self:
+    def _reject_two_warmup_lengths(self) -> Self:
         if self.warmup_steps is not None and self.warmup_ratio is not None:
             raise ValueError("gives both warmup_steps and warmup_ratio. Keep one")
         return self
 
     @model_validator(mode="after")
-    def _one_decay(self) -> Self:
+    def _reject_two_decay_lengths(self) -> Self:
         if self.decay_steps and self.decay_epochs:
             raise ValueError("gives both decay_steps and decay_epochs. Keep one")
         return self
 
 
 class Lora(Table):
-    """The `[lora]` table. None is the continued adapter's own value where there is one, and else the default."""
+    """The `[lora]` table. A key that is None takes the value of `adapter` if that is set, or else its default."""
 
     rank: Count | None = setting(
         None, "Each adapted layer gets two matrices of this rank.", if_absent="16, or the continued adapter's"
@@ -196,7 +194,7 @@ class Lora(Table):
 
     @field_validator("targets", mode="before")
     @classmethod
-    def _as_list(cls, value: object) -> object:
+    def _split_targets(cls, value: object) -> object:
         """Split a comma-separated string, so that `"q_proj, v_proj"` means `["q_proj", "v_proj"]`."""
         if isinstance(value, str):
             return [word.strip() for word in value.split(",")]

@@ -1,20 +1,20 @@
-"""Warnings about settings that a job can run with, but that do not go together as their author probably meant."""
+"""Warn about combinations of settings that are valid but probably unintended."""
 
 from collections.abc import Iterator
 
 from xbackend.job.likely_mistakes import likely_mistakes
-from xbackend.job.optimizer import ADAMWS, KAHAN, has_master_weights
+from xbackend.job.optimizer import ADAMWS, KAHAN_OPTIMIZERS, has_master_weights
 from xbackend.job.schema import Job
 from xbackend.job.task_spec import task_of
 from xbackend.spec.family import ModelSizes
 
-#: Optimizers whose names begin like these find their own learning rate, and only multiply it by `optimizer.lr`.
+#: Optimizers whose names have these prefixes estimate their own learning rate, and only multiply it by `optimizer.lr`.
 _SELF_TUNING_OPTIMIZERS = ("prodigy", "dadapt")
 _LOWEST_SELF_TUNING_LR = 0.1
 
 
 def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
-    """Yield a warning for each setting that is probably not meant. `sizes` is None for an unknown model."""
+    """Yield a warning for each setting that is probably unintended. `sizes` is None for an unknown model."""
     yield from likely_mistakes(job, sizes)
     if sizes:
         yield from task_of(job, sizes).warnings(job, sizes)
@@ -27,11 +27,14 @@ def _optimizer_warnings(job: Job) -> Iterator[str]:
     name = job.optimizer.name
     if job.parallel.pp > 1 and name not in ADAMWS:
         yield (
-            f"each pipeline stage has a {name} of its own: statistics that it takes over all the weights "
+            f"each pipeline stage runs its own {name} optimizer, so any statistics that it computes across weights "
             "depend on parallel.pp, and a checkpoint resumes only with the same stages"
         )
-    if name in ADAMWS and name not in KAHAN and not has_master_weights(job):
-        yield f"without master weights, {name} loses the updates that bf16 rounds away; Kahan's do not"
+    if name in ADAMWS and name not in KAHAN_OPTIMIZERS and not has_master_weights(job):
+        yield (
+            f"without master weights, {name} loses updates that are smaller than bf16's rounding. "
+            f"Use {' or '.join(KAHAN_OPTIMIZERS)}, which compensate for that with Kahan summation"
+        )
     if name.startswith(_SELF_TUNING_OPTIMIZERS) and job.optimizer.lr < _LOWEST_SELF_TUNING_LR:
         yield f"optimizer.lr is {job.optimizer.lr:g}, but {name} finds its own rate, and expects lr = 1"
 
@@ -52,7 +55,7 @@ def _schedule_warnings(job: Job) -> Iterator[str]:
         yield "schedule.decay_steps falls within the warm-up: the learning rate will drop straight to schedule.min_lr"
 
 
-def long_intervals(job: Job) -> Iterator[str]:
+def find_long_intervals(job: Job) -> Iterator[str]:
     """Yield a warning for each `every_steps` or `every_epochs` that is longer than the whole run.
 
     A job states its length in steps or in epochs, and only the interval in that unit can be compared with it. If the

@@ -37,18 +37,18 @@ def write_calibration(path: Path, spec: BackendSpec, devices: int | None) -> Non
     if known:
         row = {"like": known.name, "matches": known.matches} | row
 
-    text = tomlkit.dumps({path.stem: {key: inline(_rounded(value)) for key, value in row.items()}})
+    text = tomlkit.dumps({path.stem: {key: inline(_round_floats(value)) for key, value in row.items()}})
     try:
         path.write_text(text, encoding="utf-8")
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. It was to hold:\n{text}") from None
+        raise InputError(f"cannot write {path}: {error.strerror}. These are the results:\n{text}") from None
     print(f"{text}\nWrote {path}. Use it with --hardware {path}.")
 
 
-def _rounded(value: object) -> object:
+def _round_floats(value: object) -> object:
     """Round a float, or each float in a nested table, to three significant digits."""
     if isinstance(value, dict):
-        return {key: _rounded(inner) for key, inner in value.items()}
+        return {key: _round_floats(inner) for key, inner in value.items()}
     if isinstance(value, float):
         return float(f"{value:.3g}")
     return value

@@ -1,19 +1,17 @@
 """`xb check`: run the checks that `xb train` makes before launch, and report every failure instead of the first.
 
-Each check runs inside `report.step()`, which records an InputError as a finding and continues. An "unsettled" key is a
-setting that `xb import` could not translate from another trainer's script. A "preset" is a model config that is built
-in under a name. "Carried settings" are those that a resumed run takes over from its checkpoint.
+Each check runs inside `report.step()`, which records an InputError as a finding and continues.
 """
 
 import contextlib
 import os
 from dataclasses import replace
-from pathlib import Path
 
 from xbackend.data.reader import load_reader
 from xbackend.errors import InputError
-from xbackend.job.checks import settle_layout, unsettled_keys
+from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile
+from xbackend.job.hub import is_local
 from xbackend.job.lora import resolve_lora
 from xbackend.job.model import (
     ResolvedModel,
@@ -27,7 +25,8 @@ from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.review import CheckReport, review_layout
 from xbackend.job.schema import Job
 from xbackend.job.stored import stored_weights
-from xbackend.launch.fitting import ESTIMATE_WORKER, fit_warnings, hardware_for, with_chosen_layout
+from xbackend.launch.fitting import hardware_for, resolve_auto_keys
+from xbackend.launch.memory_advice import find_memory_warnings
 from xbackend.launch.resolve import try_optimizer
 from xbackend.rundir.carried import with_carried_settings
 from xbackend.spec.backend import BackendSpec
@@ -37,15 +36,16 @@ from xbackend.spec.registry import load_object
 def check_job(file: JobFile, report: CheckReport, platform: BackendSpec | None) -> None:
     """Check the job's model, weights, layout and data, and add the findings to `report`.
 
-    The caller has already reported the unsettled keys, so checks that depend on them are skipped. `platform` is the
-    platform that the job will run on, or None if that is unknown. As a side effect, the job's `[env]` is set in this
-    process.
+    The caller has already reported the keys in `[unsettled]`, which `xb import` could not translate, so checks that
+    depend on them are skipped. `platform` is the platform that the job will run on, or None if that is unknown. As a
+    side effect, the job's `[env]` is set in this process.
     """
     report.file = file
-    unsettled = unsettled_keys(file.job)
+    unsettled = file.job.unsettled_keys
     # The job's variables can say where the caches are.
     os.environ.update(file.job.env)
     with report.step():
+        # A job that resumes a run keeps that run's batch size and defaults.
         file, _ = with_carried_settings(file)
 
     model = None
@@ -55,14 +55,14 @@ def check_job(file: JobFile, report: CheckReport, platform: BackendSpec | None) 
     if model:
         _check_weights(file, model, report)
     elif "model.family" not in unsettled:
-        model = _substitute_model(file, report)
+        model = _find_substitute_model(file, report)
 
     if model is None:
         _check_layout(file, None, platform, report)
         return
 
     with report.step():
-        file = with_chosen_layout(file, platform, is_toy=platform is None, model=model)
+        file = resolve_auto_keys(file, platform, is_toy=platform is None, model=model)
     job = _check_layout(file, model, platform, report)
 
     if not any(key.startswith("data.") for key in unsettled):
@@ -71,10 +71,10 @@ def check_job(file: JobFile, report: CheckReport, platform: BackendSpec | None) 
             load_reader(model).check(file, model, global_batch_size, report)
 
 
-def _substitute_model(file: JobFile, report: CheckReport) -> ResolvedModel | None:
+def _find_substitute_model(file: JobFile, report: CheckReport) -> ResolvedModel | None:
     """Return a substitute for a model that could not be resolved, so that the layout and data can still be checked.
 
-    The substitute is the model's own config if that is on this machine, or else the preset that its name suggests.
+    The substitute is the model's own config if that is on this machine, or else a built-in one that fits its name.
     Returns None if there is neither.
     """
     with contextlib.suppress(InputError):
@@ -85,20 +85,19 @@ def _substitute_model(file: JobFile, report: CheckReport) -> ResolvedModel | Non
     with contextlib.suppress(InputError):
         guessed = guess_preset_model(file)
         if guessed:
-            preset, model = guessed
-            report.add("note", f"checking the rest against the preset {preset}")
-            return model
+            report.add("note", f"checking the rest against the preset {guessed.preset}")
+            return guessed.model
     return None
 
 
 def _check_weights(file: JobFile, model: ResolvedModel, report: CheckReport) -> None:
     """Check the safetensors headers of any local weights against the model. No weights are downloaded."""
-    if model.pretrained and model.location and Path(model.location).is_absolute():
+    if model.pretrained and model.location and is_local(model.location):
         with report.step():
             stored_weights(fetch_weights(model.family, model.location))
 
     weights = weights_on_this_machine(model)
-    if weights or _needs_the_library(model):
+    if weights or _needs_model_library(model):
         # This import loads torch and takes seconds, so it happens only if there is something to check.
         from xbackend.modeling.loading import load_family, report_source
 
@@ -109,7 +108,7 @@ def _check_weights(file: JobFile, model: ResolvedModel, report: CheckReport) -> 
         load_reader(model).check_models(file, model, report)
 
 
-def _needs_the_library(model: ResolvedModel) -> bool:
+def _needs_model_library(model: ResolvedModel) -> bool:
     """Return whether the job names layers or settings that can be checked only with transformers or diffusers."""
     if model.lora and (model.lora.adapter or model.lora.targets):
         return True
@@ -147,9 +146,10 @@ def _memory_warnings(file: JobFile, job: Job, model: ResolvedModel, platform: Ba
     if hardware and not hardware.is_memory_shared and file.job.cluster.devices_per_node is None:
         job = settle_layout(file.job, model.sizes, hardware.devices_per_node, warn=False)
 
-    def estimate(*arguments: object) -> list[str]:
-        warnings: list[str] = load_object(ESTIMATE_WORKER)(None, *arguments)
-        return warnings
-
     model = replace(model, lora=model.lora or resolve_lora(file))
-    return fit_warnings(job, model, hardware, estimate)
+    return find_memory_warnings(job, model, hardware, _run_in_this_process)
+
+
+def _run_in_this_process(function: str, *arguments: object) -> object:
+    """Call a worker's `module:function` directly, without rank info. Unlike `xb train`, this command may load torch."""
+    return load_object(function)(None, *arguments)

@@ -1,19 +1,18 @@
 """Compute and set the environment variables of a job's workers.
 
-A job's `[backend]` table (`Intents`) has vendor-neutral settings. A `Request` bundles them with the job's `[env]` table
-(`given`), and the platform's `BackendSpec` translates that to an `Environment`: variables to set, variables to unset,
-and notes for the user. When sources disagree, the order of precedence is:
+The platform's `BackendSpec` translates the job's vendor-neutral `[backend]` table to its own variables. When sources
+disagree, the order of precedence is:
 
 1. The job's `[env]`.
 2. The variables that the backend derives from `[backend]`.
 3. The variables that are inherited from the shell.
 4. The backend's defaults.
 
-A "rendered script" is a launch script that `xb render` wrote. It exports the variables itself. The variable
-`UNRECORDED_NAMES` lists the variables whose values may be secret, so that every process masks them in its messages.
+A launch script from `xb render` exports the variables itself, so under such a script only later changes are applied.
 """
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 
 from xbackend.job.engine_spec import engine_spec
@@ -46,9 +45,9 @@ def plan_environment(spec: BackendSpec, request: Request) -> Environment:
         environment.set("OMP_NUM_THREADS", request.intents.threads)
 
     for name, value in request.given.items():
-        backends_value = environment.variables.get(name, value)
-        if backends_value != value:
-            environment.notes.append(f"[env] sets {name}={value} in place of {backends_value}")
+        backend_value = environment.variables.get(name, value)
+        if backend_value != value:
+            environment.notes.append(f"[env] sets {name}={value} in place of {backend_value}")
         environment.variables[name] = value
 
     environment.unset = [name for name in environment.unset if name not in request.given]
@@ -62,14 +61,14 @@ def apply_job_variables(file: JobFile) -> None:
     Under a rendered script, only the variables that a `--set` has changed are set.
     """
     custom_variables = {name: value for name, value in file.job.env.items() if not is_platform_variable(name, value)}
-    os.environ[UNRECORDED_NAMES] = " ".join(custom_variables)
+    _mark_as_secret(custom_variables)
 
     for name, value in custom_variables.items():
-        if file.rendered is None:
+        if file.script_job is None:
             text = _set_variable(name, value, may_show_values=False)
             if text:
                 note(text)
-        elif file.rendered.env.get(name) != value:
+        elif file.script_job.env.get(name) != value:
             os.environ[name] = value
 
 
@@ -80,9 +79,8 @@ def apply_environment(spec: BackendSpec, request: Request, rendered: Request | N
     differences from it are applied. Returns notes for the user on the values that were replaced, kept or dropped.
     """
     environment = plan_environment(spec, request)
-    # Messages and events hide the values of these variables, since any of them could be a secret.
-    unrecorded = [name for name, value in request.given.items() if not is_platform_variable(name, value)]
-    os.environ[UNRECORDED_NAMES] = " ".join(unrecorded)
+    custom_names = [name for name, value in request.given.items() if not is_platform_variable(name, value)]
+    _mark_as_secret(custom_names)
 
     if rendered is not None:
         return _apply_changes_since(plan_environment(spec, rendered), environment)
@@ -90,7 +88,7 @@ def apply_environment(spec: BackendSpec, request: Request, rendered: Request | N
     notes = list(environment.notes)
     for name in environment.unset:
         if os.environ.pop(name, None) is not None:
-            notes.append(f"dropped the shell's {name}, which {spec.name} cannot take with this job's")
+            notes.append(f"dropped the shell's {name}, which conflicts with this job's settings on {spec.name}")
 
     defaults = spec.environment(replace(request, intents=Intents(), given={})).variables
     for name, value in environment.variables.items():
@@ -99,10 +97,15 @@ def apply_environment(spec: BackendSpec, request: Request, rendered: Request | N
         if inherited != value and is_only_a_default and name not in SEARCH_PATHS:
             notes.append(f"kept the shell's {name}={inherited} in place of the default {value}")
             continue
-        text = _set_variable(name, value, may_show_values=name not in unrecorded)
+        text = _set_variable(name, value, may_show_values=name not in custom_names)
         if text:
             notes.append(text)
     return notes
+
+
+def _mark_as_secret(names: Iterable[str]) -> None:
+    """Make this process and its children mask the values of these variables in messages, as any could be a secret."""
+    os.environ[UNRECORDED_NAMES] = " ".join(names)
 
 
 def _set_variable(name: str, value: str, *, may_show_values: bool) -> str | None:

@@ -17,7 +17,7 @@ from xbackend.libraries.extensions import hide_extensions
 
 
 def _import_all(modules: list[str]) -> None:
-    """Import these modules, and pass over any that fail. A worker that needs one fails in its turn, and says why."""
+    """Import these modules, and ignore failures. A worker that needs such a module reports the error itself."""
     for module in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(module)

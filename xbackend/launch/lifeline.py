@@ -1,7 +1,7 @@
 """Make a worker exit when its launcher (such as torchrun) dies, so that no orphaned worker keeps holding a device.
 
 A worker that has received a stop signal first gets time to save a checkpoint, because the same signal often kills the
-launcher. `seconds_to_save()` returns how much time the worker should get.
+launcher.
 """
 
 import contextlib
@@ -113,6 +113,6 @@ def _exit_after_any(launchers: list[psutil.Process]) -> None:
         time.sleep(_POLL_SECONDS)
 
     try:
-        messages.error("the launcher has ended, so its workers end too. The checkpoints are whole.")
+        messages.error("the launcher has ended, so its workers end too. The checkpoints are intact.")
     finally:
         os._exit(1)  # An orderly exit would wait for collectives that can no longer finish.

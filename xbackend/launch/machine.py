@@ -1,8 +1,7 @@
 """Prepare this machine for a job's workers, and run a function on them.
 
 There are two modes. Normally this process starts one worker process per rank. If an external launcher such as torchrun
-started this process, it is already one of the workers, and runs the function itself. `RankInfo` holds a process's rank
-and world size. `emulate` runs an accelerator's backend on the CPU.
+started this process, it is already one of the workers, and runs the function itself.
 """
 
 from dataclasses import dataclass
@@ -27,11 +26,11 @@ class Machine:
     """The machine that this command runs on, and the function that its workers run."""
 
     #: `module:function` of the worker. The function's first argument is its `RankInfo`.
-    worker: str
+    worker_function: str
     #: This process's rank, if a launcher such as torchrun started it. If None, `run` starts the workers itself.
     rank_info: RankInfo | None
     #: The number of visible devices. None if there is no limit (on a CPU or emulated), or under a launcher.
-    available: int | None
+    visible_device_count: int | None
 
     @property
     def is_first_rank(self) -> bool:
@@ -43,9 +42,16 @@ class Machine:
 
         Under a launcher, this process is one of the workers, so it runs the function itself.
         """
+        return self._run_function(self.worker_function, ranks, arguments)
+
+    def run_on_one_rank(self, function: str, *arguments: object) -> Any:
+        """Like `run`, but call another `module:function` on one rank. This keeps torch out of the workers' parent."""
+        return self._run_function(function, 1, arguments)
+
+    def _run_function(self, function: str, ranks: int, arguments: tuple[object, ...]) -> Any:
         if self.rank_info is None:
-            return run_workers(ranks, self.worker, *arguments)[0]
-        return load_object(self.worker)(self.rank_info, *arguments)
+            return run_workers(ranks, function, *arguments)[0]
+        return load_object(function)(self.rank_info, *arguments)
 
 
 def open_machine(file: JobFile, model: ResolvedModel, options: LaunchOptions, *, worker: str) -> Machine:
@@ -57,9 +63,9 @@ def open_machine(file: JobFile, model: ResolvedModel, options: LaunchOptions, *,
     job = file.job
     request = job_request(job)
     rendered_request = None
-    if file.rendered:
-        engine = file.rendered.parallel.engine or job.parallel.engine
-        rendered_request = job_request(file.rendered.with_values(parallel={"engine": engine}))
+    if file.script_job:
+        engine = file.script_job.parallel.engine or job.parallel.engine
+        rendered_request = job_request(file.script_job.with_values(parallel={"engine": engine}))
     for text in apply_environment(options.platform, request, rendered_request):
         note(text)
 
@@ -67,8 +73,8 @@ def open_machine(file: JobFile, model: ResolvedModel, options: LaunchOptions, *,
     prepare_workers(options.platform, options.emulate, runtimes)
 
     rank_info = launcher_rank_info()
-    available = available_devices(options.platform, request.intents, options.emulate, rank_info)
-    return Machine(worker=worker, rank_info=rank_info, available=available)
+    device_count = available_devices(options.platform, request.intents, options.emulate, rank_info)
+    return Machine(worker_function=worker, rank_info=rank_info, visible_device_count=device_count)
 
 
 def prepare_workers(spec: BackendSpec, emulate: bool, objects: list[str]) -> None:
@@ -93,7 +99,7 @@ def available_devices(spec: BackendSpec, intents: Intents, emulate: bool, rank_i
     if emulate or not spec.is_accelerator:
         return None
 
-    # A worker counts them, since a process that has touched a device holds memory on it from then on.
+    # Count the devices in a worker, since a process that has touched a device holds memory on it afterwards.
     count: int | None = run_workers(1, f"{__name__}:count_devices", spec.name, intents)[0]
     return count
 

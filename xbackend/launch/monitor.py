@@ -70,7 +70,9 @@ class WorkerMonitor:
             previous = heartbeats
 
             if silent_seconds >= self._timeout_seconds - _MARGIN_INTERVALS * self._interval:
-                symptom = f"nothing has been heard for nearly backend.timeout_seconds, {self._timeout_seconds:g} s"
+                symptom = (
+                    f"no rank has sent a heartbeat for nearly backend.timeout_seconds, {self._timeout_seconds:g} s"
+                )
                 self.diagnosis = diagnose(before=heartbeats, after=heartbeats, symptom=symptom)
                 signal_workers(signal.SIGKILL)
                 return

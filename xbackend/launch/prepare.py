@@ -16,7 +16,7 @@ from xbackend.job.variables import platform_variables
 from xbackend.launch.environment import apply_job_variables
 from xbackend.launch.machine import open_machine
 from xbackend.launch.options import LaunchOptions
-from xbackend.launch.resolve import fit_to_machine
+from xbackend.launch.resolve import adapt_job_to_machine
 from xbackend.ranks import launcher_rank_info
 from xbackend.rundir.carried import with_carried_settings
 
@@ -43,15 +43,16 @@ def _prepare_on_devices(file: JobFile, model: ResolvedModel, reader: DataReader,
         raise InputError("\n".join(problems))
     require_settled(file.job)
 
-    job = fit_to_machine(file.job, options, launcher_rank_info())
+    job = adapt_job_to_machine(file.job, options, launcher_rank_info())
     file = replace(file, job=job)
     machine = open_machine(file, model, options, worker=str(reader.encoding_worker))
     data = reader.prepare(file, model)
 
     # On a CPU, one rank uses every core.
-    ranks = options.devices or machine.available or 1
-    if machine.available and ranks > machine.available:
-        raise InputError(f"--devices is {ranks}, but this machine has {machine.available} visible. Use that or less.")
+    visible = machine.visible_device_count
+    ranks = options.devices or visible or 1
+    if visible and ranks > visible:
+        raise InputError(f"--devices is {ranks}, but this machine has {visible} visible. Use that or less.")
 
     # Under a launcher, run even with nothing to encode: other ranks may have work, and wait for this one to join.
     unencoded = reader.count_unencoded(job, data)

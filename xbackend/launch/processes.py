@@ -72,7 +72,7 @@ def _start_resource_tracker() -> None:
 @functools.cache
 def _multiprocessing_context() -> ForkServerContext | SpawnContext:
     """Choose, once for this process, between forking workers and starting each as a new interpreter."""
-    if _preloaded_modules and not _may_have_devices() and _fork_server_answers():
+    if _preloaded_modules and not _may_have_devices() and _can_fork_from_server():
         return multiprocessing.get_context("forkserver")
     return multiprocessing.get_context("spawn")
 
@@ -86,7 +86,7 @@ def _may_have_devices() -> bool:
         return True
 
 
-def _fork_server_answers() -> bool:
+def _can_fork_from_server() -> bool:
     """Try one fork. The server exits without an answer if torch finds a device that no backend has detected."""
     start_fork_server()
     trial = multiprocessing.get_context("forkserver").Process()

@@ -1,11 +1,7 @@
 """`xb render`: turn a job into a self-contained launch script. This needs no torch, no hardware and no data.
 
 The script is generated from Jinja templates. It embeds the job's TOML, exports the platform's environment variables,
-and starts `xb train` through a "launcher" such as torchrun, Slurm or Kubernetes.
-
-A job is "settled" once its engine, devices and batch size are filled in. An "unsettled" key is a setting that `xb
-import` could not translate. "Carried settings" are those that a resumed run takes over from its checkpoint: its global
-batch size, and the defaults that it was started with.
+and starts `xb train` through a launcher such as torchrun, Slurm or Kubernetes.
 """
 
 import re
@@ -14,13 +10,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from xbackend.errors import InputError, suggest
-from xbackend.job.checks import note_layout_problems, require_settled, settle_layout, unsettled_keys
+from xbackend.job.checks import require_settled, settle_layout, warn_if_real_layout_is_invalid
 from xbackend.job.file import JobFile, dump_job
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.rehearsal import rehearsal
 from xbackend.job.schema import Job
 from xbackend.launch.environment import SEARCH_PATHS, job_request, plan_environment
-from xbackend.launch.fitting import with_chosen_layout
+from xbackend.launch.fitting import resolve_auto_keys
 from xbackend.launch.options import LaunchOptions
 from xbackend.launch.templates import launcher_names, open_templates, template_errors_as_input_errors
 from xbackend.messages import note
@@ -30,13 +26,13 @@ from xbackend.spec.backend import BackendSpec
 
 _ELASTIC = "torchrun-elastic"
 #: The longest job name for a scheduler. It leaves room for the suffixes that Kubernetes adds to pod names.
-_LONGEST_NAME = 40
+_MAX_NAME_LENGTH = 40
 
 
 def render(file: JobFile, options: LaunchOptions, *, launcher: str | None, own_templates: Path | None) -> str:
     """Return the job as a script for `launcher`, or by default for the platform's own launchers.
 
-    `own_templates` is a folder of the user's templates, which take the place of ours of the same names.
+    `own_templates` is a folder of the user's templates, which override built-in ones of the same names.
     """
     platform = options.platform
     templates = open_templates(own_templates, platform.templates)
@@ -44,8 +40,8 @@ def render(file: JobFile, options: LaunchOptions, *, launcher: str | None, own_t
         raise InputError(f"unknown launcher {launcher!r}. {suggest(launcher, launcher_names(templates))}")
 
     file = _resolve_for_script(file, options, launcher)
-    job = _settled_offline(file, platform)
-    job = _for_launcher(replace(file, job=job), launcher)
+    job = _resolve_layout_offline(file, platform)
+    job = _adapt_to_launcher(replace(file, job=job), launcher)
     context = _template_context(file, job, options, launcher)
 
     names = [launcher] if launcher else platform.launchers
@@ -58,14 +54,17 @@ def render(file: JobFile, options: LaunchOptions, *, launcher: str | None, own_t
         script = templates.get_template(platform.template).render(context, launchers=launchers)
 
         # A scheduler's template puts the whole script inside a batch file or a manifest.
-        around = getattr(launchers[names[0]], "around", None)
-        if around is None:
+        wrap_script = getattr(launchers[names[0]], "around", None)
+        if wrap_script is None:
             return script
-        return str(around(script))
+        return str(wrap_script(script))
 
 
 def _resolve_for_script(file: JobFile, options: LaunchOptions, launcher: str | None) -> JobFile:
-    """Return the job with its carried settings applied and its "auto" keys chosen. For a rehearsal, make it a toy."""
+    """Return the job with its "auto" keys chosen, and shrunk to toy size for a rehearsal.
+
+    If the job resumes a run, it also takes over the defaults that this run started with.
+    """
     if not options.rehearse:
         # Usually the workers read the batch size from the checkpoint when they start. An elastic script and the
         # planner need it now.
@@ -73,23 +72,26 @@ def _resolve_for_script(file: JobFile, options: LaunchOptions, launcher: str | N
         file, carried = with_carried_settings(file, with_batch=needs_fixed_batch)
         file = replace(file, kept=frozenset(carried.defaults))
 
-    file = with_chosen_layout(file, options.platform, is_toy=options.is_toy)
+    file = resolve_auto_keys(file, options.platform, is_toy=options.is_toy)
 
     if options.rehearse:
         if options.devices is None:
-            note_layout_problems(file.job)
+            warn_if_real_layout_is_invalid(file.job)
         file = rehearsal(file, options.devices)
     return file
 
 
-def _settled_offline(file: JobFile, platform: BackendSpec) -> Job:
-    """Return the settled job, using only files on this machine. Print notes on what can be checked only at launch."""
+def _resolve_layout_offline(file: JobFile, platform: BackendSpec) -> Job:
+    """Return the job with its engine, devices and batch size filled in, using only files on this machine.
+
+    This prints a note for each thing that can be checked only at launch.
+    """
     job = file.job
     require_settled(job, only="model.family")
     model = resolve_model_offline(file)
     if model is None:
         note(f"the config of {job.model.source} is not on this machine: its sizes are checked when the job starts")
-    for key in unsettled_keys(job):
+    for key in job.unsettled_keys:
         note(f"the script will refuse to train until it is passed a --set that settles {key}: {job.unsettled[key]}")
     if job.data.path is None and "data.path" not in job.unsettled:
         note("the job has no data.path: pass it to the script, as --set data.path=PATH")
@@ -97,18 +99,17 @@ def _settled_offline(file: JobFile, platform: BackendSpec) -> Job:
     available = None
     if platform.is_accelerator and job.backend.visible_devices:
         available = len(job.backend.visible_devices)
-    settled = settle_layout(job, model.sizes if model else None, available)
+    resolved = settle_layout(job, model.sizes if model else None, available)
     if job.cluster.devices_per_node is None:
-        devices = settled.cluster.devices_per_node
+        devices = resolved.cluster.devices_per_node
         note(f"the job gives no device count: rendering for {devices} per node (see --devices)")
-    return settled
+    return resolved
 
 
-def _for_launcher(file: JobFile, launcher: str | None) -> Job:
-    """Return the settled job without the keys that `launcher` cannot take, and with those that it needs.
+def _adapt_to_launcher(file: JobFile, launcher: str | None) -> Job:
+    """Return the job without the keys that `launcher` cannot apply, and with those that it needs.
 
-    This also prints a note for each key that has no effect under the launcher, and for a Kubernetes job whose output
-    would be lost with its pods.
+    This also prints a note for each key that has no effect under the launcher.
     """
     job = file.job
     if launcher in ("slurm", "kubernetes") and job.backend.visible_devices:
@@ -116,28 +117,31 @@ def _for_launcher(file: JobFile, launcher: str | None) -> Job:
         job = job.with_values(backend={"visible_devices": None})
 
     if launcher == _ELASTIC:
-        _require_elastic(job)
+        _require_elastic_compatible(job)
     elif job.cluster.min_nodes:
         note(f"cluster.min_nodes has no effect without --launcher {_ELASTIC}")
     elif job.cluster.max_restarts:
         note(f"cluster.max_restarts has no effect without --launcher {_ELASTIC}")
 
-    if launcher != "kubernetes":
-        return job
+    if launcher == "kubernetes":
+        _warn_if_output_is_not_persistent(file)
+        if job.cluster.image is None:
+            job = job.with_values(cluster={"image": f"xbackend:{version('xbackend')}"})
+            note(f"the job has no cluster.image: naming {job.cluster.image}, which you must build")
+    return job
 
-    if job.cluster.volume_claim is None:
+
+def _warn_if_output_is_not_persistent(file: JobFile) -> None:
+    """Print a note if a Kubernetes job writes outside its volume, so that its output is deleted with its pods."""
+    if file.job.cluster.volume_claim is None:
         note("the job has no cluster.volume_claim: the pods see only their image, and the run's folder ends with them")
     elif not file.path(file.output).is_relative_to(file.root):
         note(
             f"the run's folder is outside {file.root}, where cluster.volume_claim is mounted, so it ends with the pods"
         )
-    if job.cluster.image is None:
-        job = job.with_values(cluster={"image": f"xbackend:{version('xbackend')}"})
-        note(f"the job has no cluster.image: naming {job.cluster.image}, which you must build")
-    return job
 
 
-def _require_elastic(job: Job) -> None:
+def _require_elastic_compatible(job: Job) -> None:
     """Raise InputError if the job cannot run under the elastic launcher.
 
     It must resume after a restart, and its layout and global batch size must work on every number of nodes from
@@ -148,7 +152,7 @@ def _require_elastic(job: Job) -> None:
     if fewest_nodes > cluster.nodes:
         raise InputError(f"cluster.min_nodes is above cluster.nodes, which is {cluster.nodes}. Lower it.")
     if not job.checkpoint.resume:
-        raise InputError("a restart would begin again, since checkpoint.resume is false. Leave that key out.")
+        raise InputError("a restart would start over, since checkpoint.resume is false. Leave that key out.")
 
     for nodes in range(fewest_nodes, cluster.nodes):
         try:
@@ -158,20 +162,23 @@ def _require_elastic(job: Job) -> None:
 
 
 def _template_context(file: JobFile, job: Job, options: LaunchOptions, launcher: str | None) -> dict[str, object]:
-    """Return the values that templates see, which docs/launching.md lists. `job` is `file.job` once it is settled."""
+    """Return the values that templates see, which docs/launching.md lists.
+
+    `job` has its layout filled in, and `file.job` is the job before that.
+    """
     platform = options.platform
     secrets = [name for name, value in job.env.items() if value and is_secret(name, value)]
     if secrets:
-        note(f"the script holds no secret: {', '.join(secrets)} must be set where it runs")
+        note(f"secrets are left out of the script: {', '.join(secrets)} must be set where it runs")
     job = job.model_copy(update={"env": {name: value for name, value in job.env.items() if name not in secrets}})
 
     environment = plan_environment(platform, job_request(job))
     for text in environment.notes:
         note(text)
 
-    # The timeout is stated, since a reader of the script looks for it and not every platform has a variable for it.
+    # Always write the timeout into the script, since not every platform has a variable that would show it.
     job = job.with_values(output={"dir": None}, backend={"timeout_seconds": job.backend.timeout_seconds})
-    job_text = _job_text(job, stated=file.job, launcher=launcher)
+    job_text = _dump_embedded_job(job, user_job=file.job, launcher=launcher)
 
     resource = job.cluster.resource
     if resource is None and not options.emulate:
@@ -208,14 +215,14 @@ def _template_context(file: JobFile, job: Job, options: LaunchOptions, launcher:
     }
 
 
-def _job_text(job: Job, *, stated: Job, launcher: str | None) -> str:
-    """Return the TOML that the script embeds. `job` is the settled job, and `stated` is the job before settling.
+def _dump_embedded_job(job: Job, *, user_job: Job, launcher: str | None) -> str:
+    """Return the TOML that the script embeds. `user_job` is `job` before its layout was filled in.
 
     If the user set no global batch size, the script sets none either, so that a resume on a different number of devices
     keeps the run's own. An elastic script always sets it, so that it does not change with the number of nodes.
     """
     if launcher != _ELASTIC:
-        train = stated.train
+        train = user_job.train
         job = job.with_values(
             train={"global_batch_size": train.global_batch_size, "accumulation_steps": train.accumulation_steps}
         )
@@ -233,4 +240,4 @@ def _heredoc_delimiter(text: str) -> str:
 def _scheduler_name(job_name: str) -> str:
     """Return a job name that both Slurm and Kubernetes accept. For example, "My_Job" gives "xb-my-job"."""
     words = re.findall("[a-z0-9]+", job_name.lower())
-    return "-".join(["xb", *words])[:_LONGEST_NAME].rstrip("-")
+    return "-".join(["xb", *words])[:_MAX_NAME_LENGTH].rstrip("-")

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from xbackend.errors import InputError
-from xbackend.job.checks import note_layout_problems, require_settled, settle_layout
+from xbackend.job.checks import require_settled, settle_layout, warn_if_real_layout_is_invalid
 from xbackend.job.engine import choose_engine
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel, resolve_model
@@ -25,7 +25,7 @@ from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.rehearsal import is_network_variable, toy_job, with_toy_devices
 from xbackend.job.schema import Job
 from xbackend.launch.environment import apply_job_variables
-from xbackend.launch.fitting import with_chosen_layout
+from xbackend.launch.fitting import resolve_auto_keys
 from xbackend.launch.machine import Machine, open_machine
 from xbackend.launch.options import LaunchOptions
 from xbackend.messages import note
@@ -49,36 +49,35 @@ def resolve_job(
 ) -> ResolvedJob:
     """Resolve and check a job, and set this process's variables for it. Raises InputError if it cannot run here.
 
-    `worker` is the `module:function` that the ranks will run. `simplify` takes settings out of the job once its
+    `worker` is the `module:function` that the ranks will run. `simplify` removes settings from the job once its
     layout has been chosen, so that `xb verify` tests the layout that `xb train` would use.
     """
     rank_info = launcher_rank_info()
     apply_job_variables(file)
 
-    real_model = None
+    model = None
     if not options.rehearse:
         require_settled(file.job)
-        real_model = resolve_model(file)
+        model = resolve_model(file)
 
-    file = with_chosen_layout(file, options.platform, is_toy=options.is_toy, model=real_model)
+    file = resolve_auto_keys(file, options.platform, is_toy=options.is_toy, model=model)
     if simplify:
         file = replace(file, job=simplify(file.job))
-    file = replace(file, job=fit_to_machine(file.job, options, rank_info))
+    file = replace(file, job=adapt_job_to_machine(file.job, options, rank_info))
 
-    if real_model:
-        model = real_model
-    else:
-        file = _toy_version(file, options, rank_info)
+    if model is None:
+        # A rehearsal gets its layout as the real job would, and only now shrinks to toy size.
+        file = _start_rehearsal(file, options, rank_info)
         model = resolve_model(file)
 
     machine = open_machine(file, model, options, worker=worker)
-    job = _with_devices(file, options, machine)
-    job = settle_layout(job, model.sizes, machine.available)
+    job = _adapt_device_count(file, options, machine)
+    job = settle_layout(job, model.sizes, machine.visible_device_count)
 
     require_trackers(job)
     if reason_for_unsharded_state(job):
         # A worker tries the optimizer, so that the process that supervises the run loads no torch.
-        replace(machine, worker=f"{__name__}:try_optimizer").run(1, job)
+        machine.run_on_one_rank(f"{__name__}:try_optimizer", job)
     return ResolvedJob(file=replace(file, job=job), model=model, machine=machine)
 
 
@@ -87,13 +86,13 @@ def try_optimizer(rank_info: RankInfo | None, job: Job) -> None:
     load_object("xbackend.engines.optimizers.trial:try_optimizer")(job)
 
 
-def fit_to_machine(job: Job, options: LaunchOptions, rank_info: RankInfo | None) -> Job:
+def adapt_job_to_machine(job: Job, options: LaunchOptions, rank_info: RankInfo | None) -> Job:
     """Choose the job's engine, adopt the launcher's number of workers, and drop a network interface that is absent."""
     if not options.rehearse:
         job = _without_absent_interface(job)
     job = choose_engine(job)
     if rank_info:
-        job = _with_launchers_workers(job, rank_info, options.devices)
+        job = _adopt_launcher_world_size(job, rank_info, options.devices)
     return job
 
 
@@ -115,18 +114,18 @@ def _without_absent_interface(job: Job) -> Job:
     return job.with_values(backend={"interface": None})
 
 
-def _with_launchers_workers(job: Job, rank_info: RankInfo, typed_devices: int | None) -> Job:
+def _adopt_launcher_world_size(job: Job, rank_info: RankInfo, devices_flag: int | None) -> Job:
     """Set the job's nodes and devices to match the workers that the launcher has already started.
 
-    Raises InputError if this would override an explicit `--devices`, which is `typed_devices`.
+    Raises InputError if this would override `devices_flag`, the value of an explicit `--devices`.
     """
     world_size = rank_info.world_size
     if job.cluster.devices_per_node and job.world_size == world_size:
         return job
 
-    if typed_devices is not None:
+    if devices_flag is not None:
         raise InputError(
-            f"--devices is {typed_devices}, but the launcher started {world_size} workers. Leave --devices out."
+            f"--devices is {devices_flag}, but the launcher started {world_size} workers. Leave --devices out."
         )
     if job.cluster.devices_per_node:
         note(f"the launcher started {world_size} workers: using those in place of the job's {job.world_size}")
@@ -138,21 +137,21 @@ def _with_launchers_workers(job: Job, rank_info: RankInfo, typed_devices: int | 
     return job.with_values(cluster={"nodes": world_size // per_node, "devices_per_node": per_node, "min_nodes": None})
 
 
-def _toy_version(file: JobFile, options: LaunchOptions, rank_info: RankInfo | None) -> JobFile:
-    """Return the job at toy size, and take the site's network settings out of this process's variables."""
+def _start_rehearsal(file: JobFile, options: LaunchOptions, rank_info: RankInfo | None) -> JobFile:
+    """Return the job at toy size, and remove the site's network variables from `os.environ`."""
     if options.devices is None and rank_info is None:
-        note_layout_problems(file.job)
+        warn_if_real_layout_is_invalid(file.job)
     for name in list(os.environ):
         if is_network_variable(name):
             del os.environ[name]
     return toy_job(file)
 
 
-def _with_devices(file: JobFile, options: LaunchOptions, machine: Machine) -> Job:
+def _adapt_device_count(file: JobFile, options: LaunchOptions, machine: Machine) -> Job:
     """Adapt the device count of a rehearsal or of the demo to this machine. Return any other job unchanged."""
     if options.rehearse:
         devices = machine.rank_info.world_size if machine.rank_info else options.devices
-        return with_toy_devices(file.job, devices, machine.available)
-    if file.is_demo and machine.available == 1 and options.devices is None:
+        return with_toy_devices(file.job, devices, machine.visible_device_count)
+    if file.is_demo and machine.visible_device_count == 1 and options.devices is None:
         return file.job.with_values(cluster={"devices_per_node": 1})
     return file.job

@@ -19,7 +19,7 @@ _CHUNK_BYTES = 1 << 16
 _MAX_LINE_BYTES = 1 << 20
 
 
-def values_to_hide(recorded_names: list[str]) -> list[str]:
+def find_values_to_hide(recorded_names: list[str]) -> list[str]:
     """Return the shell's secrets, and the values of the job's `[env]` and of `--set env.NAME=VALUE`.
 
     The variables of `[env]` that are in `recorded_names` are left out.
@@ -75,4 +75,4 @@ def _byte_patterns(values: list[str]) -> list[bytes]:
 
 
 if __name__ == "__main__":
-    copy_masked(values_to_hide(recorded_names=sys.argv[1:]))
+    copy_masked(find_values_to_hide(recorded_names=sys.argv[1:]))

@@ -1,8 +1,7 @@
 """Supervise the workers that `xb train` starts: forward signals, explain a lost worker, and restart after failures.
 
-This runs in the parent process, and only without an external launcher. A `RunPlan` has everything that the workers
-need, including the checkpoint to resume. Each rank regularly writes a `Heartbeat` with its progress to the folder
-`plan.folder.ranks`. The workers return an `Outcome` when they finish, or when they stop early and save.
+This runs in the parent process, and only without an external launcher. It learns how far a failed attempt came from the
+heartbeat files, which each rank regularly writes to the folder `plan.folder.ranks`.
 """
 
 import contextlib
@@ -54,19 +53,19 @@ def supervise(machine: Machine, plan: RunPlan) -> Outcome:
         while True:
             try:
                 outcome = _run_once(machine, plan)
-                if outcome.stopped_by and signals.first:
+                if outcome.stopped_by and signals.first_signal:
                     # The workers know only of the SIGTERM that was forwarded to them.
-                    return replace(outcome, stopped_by=signals.first.name)
+                    return replace(outcome, stopped_by=signals.first_signal.name)
                 return outcome
             except (RankError, Interrupted) as failure:
                 heartbeats = read_heartbeats(plan.folder.ranks)
                 last_step = _last_trained_step(heartbeats)
 
-                # Until the workers train, a forwarded signal kills them. That is an interruption too, and no failure.
-                was_killed_by_signal = signals.first is not None and last_step is None
+                # Until the workers train, a forwarded signal kills them. That is an interruption too, not a failure.
+                was_killed_by_signal = signals.first_signal is not None and last_step is None
                 if isinstance(failure, Interrupted) or was_killed_by_signal:
-                    raise _record_interruption(plan, signals.first, last_step) from None
-                if restarts == max_restarts or signals.first:
+                    raise _record_interruption(plan, signals.first_signal, last_step) from None
+                if restarts == max_restarts or signals.first_signal:
                     raise
                 messages.error(str(record_failure(plan.folder, failure)))
 
@@ -85,8 +84,8 @@ class _SignalForwarder:
     def __init__(self, timeout_seconds: float) -> None:
         self._timeout_seconds = timeout_seconds
         #: The first signal that has arrived, if any has.
-        self.first: signal.Signals | None = None
-        self._first_time = 0.0
+        self.first_signal: signal.Signals | None = None
+        self._first_signal_time = 0.0
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -101,11 +100,11 @@ class _SignalForwarder:
     def _handle_signal(self, number: int, _frame: FrameType | None) -> None:
         """On the first signal, ask the workers to save and stop. On a later Ctrl-C, raise Interrupted."""
         received = signal.Signals(number)
-        if self.first is None:
-            self.first = received
-            self._first_time = time.monotonic()
+        if self.first_signal is None:
+            self.first_signal = received
+            self._first_signal_time = time.monotonic()
             self._ask_workers_to_stop(received)
-        elif received == signal.SIGINT and time.monotonic() - self._first_time > _DUPLICATE_SIGINT_SECONDS:
+        elif received == signal.SIGINT and time.monotonic() - self._first_signal_time > _DUPLICATE_SIGINT_SECONDS:
             raise Interrupted(f"ended by {received.name}.", received)
 
     def _ask_workers_to_stop(self, received: signal.Signals) -> None:
@@ -148,7 +147,7 @@ def _explain_lost_rank(lost: RankLost, plan: RunPlan, monitor: WorkerMonitor) ->
         if model_is_on_host:
             error_type = OutOfMemory  # This error gets advice on a layout that needs less memory.
         else:
-            headline += " checkpoint.background, offloading and block swapping all take some."
+            headline += " checkpoint.background, offloading and block swapping all use host memory."
 
     if lost.rank not in heartbeats:
         return error_type(headline)
@@ -171,7 +170,7 @@ def _record_interruption(plan: RunPlan, received: signal.Signals | None, last_st
     if last_step is None:
         return Interrupted(f"ended by {received.name} at the start.", received)
 
-    text = f"ended by {received.name} without saving. The checkpoints are whole."
+    text = f"ended by {received.name} without saving. The checkpoints are intact."
     record_event(plan.folder.events, "failure", last_step, text)
     return Interrupted(text, received)
 
@@ -184,7 +183,7 @@ def _plan_restart(plan: RunPlan, heartbeats: Mapping[int, Heartbeat]) -> RunPlan
     if 0 in heartbeats and heartbeats[0].is_training:
         setup = replace(setup, job=setup.job.with_values(checkpoint={"resume": True}))
 
-    return replace(plan_run(setup, plan.rehearsal), deadline=plan.deadline)
+    return replace(plan_run(setup, rehearsal=plan.rehearsal), deadline=plan.deadline)
 
 
 def _fit_to_remaining_devices(setup: Setup) -> Setup:
@@ -201,12 +200,12 @@ def _fit_to_remaining_devices(setup: Setup) -> Setup:
             "Resume with a lower parallel.tp, parallel.pp or parallel.cp."
         )
 
-    messages.note(f"only {available} of {world_size} devices are left: going on with {smaller_job.world_size}")
+    messages.note(f"only {available} of {world_size} devices are left: continuing with {smaller_job.world_size}")
     return replace(setup, job=smaller_job)
 
 
 def _largest_job_that_fits(setup: Setup, available: int) -> Job | None:
-    """Return the job on as many of the `available` devices as its layout and batch allow, or None if none will do."""
+    """Return the job on as many of the `available` devices as its layout and batch allow, or None if no count works."""
     for devices in range(available, 0, -1):
         with contextlib.suppress(InputError), messages.collected_notes():  # Notes on these trials are not shown.
             job = setup.job.with_values(cluster={"devices_per_node": devices})

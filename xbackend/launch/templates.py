@@ -29,7 +29,7 @@ _UNFIT_FOR_SINGLE_QUOTES = re.compile(r"['$`\\~]")
 
 
 class _FolderLoader(jinja2.FileSystemLoader):
-    """Loads templates from one folder, and decodes them as any other file of the user's is decoded."""
+    """Loads templates from one folder, with the same encoding detection as for job files."""
 
     def get_source(self, environment: jinja2.Environment, template: str) -> tuple[str, str, Callable[[], bool]]:
         """Return what Jinja asks of a loader: the text, its file, and a check that the text is still up to date."""
@@ -39,16 +39,13 @@ class _FolderLoader(jinja2.FileSystemLoader):
         return read_document(path), str(path), lambda: True
 
 
-def open_templates(folder: Path | None, platforms: Path | None = None) -> jinja2.Environment:
-    """Return an environment that looks for a template in `folder`, then in `platforms`, then among the built-in ones.
-
-    `folder` holds the user's templates, and `platforms` those that come with the platform's own package.
-    """
-    if folder and not folder.is_dir():
-        raise InputError(f"--templates: there is no folder {folder}.")
+def open_templates(user_folder: Path | None, platform_folder: Path | None = None) -> jinja2.Environment:
+    """Return a Jinja environment that searches `user_folder`, then `platform_folder`, then the built-in templates."""
+    if user_folder and not user_folder.is_dir():
+        raise InputError(f"--templates: there is no folder {user_folder}.")
 
     built_in = jinja2.FileSystemLoader(str(resources.files("xbackend.templates")))
-    loaders: list[jinja2.BaseLoader] = [_FolderLoader(path) for path in (folder, platforms) if path]
+    loaders: list[jinja2.BaseLoader] = [_FolderLoader(path) for path in (user_folder, platform_folder) if path]
     loaders.append(built_in)
     loaders.append(jinja2.PrefixLoader({_BUILT_IN_PREFIX: built_in}))
 

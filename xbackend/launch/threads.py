@@ -17,14 +17,14 @@ def drop_torchruns_thread_limit() -> None:
     if _WORKER_VARIABLE not in os.environ or os.environ.get(_THREADS_VARIABLE) != "1":
         return
 
-    torchrun_variables = _environment_of_torchrun()
+    torchrun_variables = _read_torchrun_environment()
     if torchrun_variables is None:
         return  # Who set the limit is unknown, so it stays.
     if _THREADS_VARIABLE not in torchrun_variables:
         del os.environ[_THREADS_VARIABLE]
 
 
-def _environment_of_torchrun() -> dict[str, str] | None:
+def _read_torchrun_environment() -> dict[str, str] | None:
     """Return the initial environment of torchrun, or None if it cannot be read.
 
     torchrun is taken to be the nearest ancestor process that does not have `_WORKER_VARIABLE`.

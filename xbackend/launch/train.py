@@ -1,13 +1,11 @@
 """`xb train`: resolve the job, plan the run, and then run it.
 
 Normally this process starts the workers and supervises them. If an external launcher such as torchrun started it, it is
-one of the workers instead, and `machine.rank_info` holds its rank. A "rehearsal" (`--rehearse`) runs the job at toy
-size. `Carried` holds the settings that a resumed run takes over from its checkpoint.
+one of the workers instead, and `machine.rank_info` holds its rank.
 """
 
 import atexit
 import contextlib
-import functools
 import os
 import signal
 import sys
@@ -20,7 +18,8 @@ from xbackend.faults.heartbeat import clear_heartbeats
 from xbackend.faults.outcome import Outcome, record_failure, report_outcome
 from xbackend.job.file import JobFile
 from xbackend.job.schema import Job
-from xbackend.launch.fitting import ESTIMATE_WORKER, REMEDIES_WORKER, fit_warnings, hardware_for, memory_advice
+from xbackend.launch.fitting import hardware_for
+from xbackend.launch.memory_advice import find_memory_warnings, find_out_of_memory_advice
 from xbackend.launch.options import LaunchOptions
 from xbackend.launch.resolve import ResolvedJob, resolve_job
 from xbackend.launch.supervisor import supervise
@@ -51,13 +50,13 @@ def train(file: JobFile, options: LaunchOptions, *, profile: bool) -> None:
     if not options.rehearse:
         # A job that resumes a run keeps that run's global batch, and the defaults that it began with.
         file, carried = with_carried_settings(file)
-    _require_fitting_launcher(file.job, options)
+    _require_compatible_launcher(file.job, options)
 
     resolved = resolve_job(file, options, worker=_WORKER)
     machine = resolved.machine
     file = resolved.file
     if options.rehearse:
-        file = _in_rehearsal_folder(resolved, options.output)
+        file = _with_rehearsal_folder(resolved, options.output)
     if machine.is_first_rank and not options.is_toy:
         _warn_if_memory_is_short(resolved, options.platform)
 
@@ -73,11 +72,11 @@ def train(file: JobFile, options: LaunchOptions, *, profile: bool) -> None:
         if machine.is_first_rank:
             stack.enter_context(lock_run_folder(folder))
 
-        plan = plan_run(setup, options.rehearse, profile=profile, deadline=deadline)
+        plan = plan_run(setup, rehearsal=options.rehearse, profile=profile, deadline=deadline)
         if machine.is_first_rank and file.job.checkpoint.resume:
             warn_of_renamed_checkpoints(folder, after_step=plan.start.step)
 
-        outcome = _run(plan, resolved, options.platform)
+        outcome = _run_plan(plan, resolved, options.platform)
         if outcome.stopped_by and not options.rehearse:
             outcome = _with_resume_advice(outcome, file.job)
 
@@ -86,7 +85,7 @@ def train(file: JobFile, options: LaunchOptions, *, profile: bool) -> None:
             sys.exit(status)
 
 
-def _require_fitting_launcher(job: Job, options: LaunchOptions) -> None:
+def _require_compatible_launcher(job: Job, options: LaunchOptions) -> None:
     """Raise InputError for a multi-node job without a launcher, or for a job that a torchrun restart would reset."""
     if job.cluster.nodes > 1 and not options.rehearse and launcher_rank_info() is None:
         raise InputError(
@@ -96,11 +95,11 @@ def _require_fitting_launcher(job: Job, options: LaunchOptions) -> None:
 
     torchrun_restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
     if torchrun_restarts and not job.checkpoint.resume:
-        raise InputError("torchrun would begin again at each restart, since checkpoint.resume is false. Leave it out.")
+        raise InputError("each torchrun restart would start over, since checkpoint.resume is false. Leave it out.")
 
 
-def _in_rehearsal_folder(resolved: ResolvedJob, output: str | None) -> JobFile:
-    """Return the toy job with its output and its cache in `output`, or else in a new temporary folder."""
+def _with_rehearsal_folder(resolved: ResolvedJob, output: str | None) -> JobFile:
+    """Return a rehearsal's job with its output and its cache in `output`, or else in a new temporary folder."""
     if not output:
         rank_info = resolved.machine.rank_info
         if rank_info and rank_info.world_size > 1:
@@ -113,13 +112,12 @@ def _in_rehearsal_folder(resolved: ResolvedJob, output: str | None) -> JobFile:
 
 def _warn_if_memory_is_short(resolved: ResolvedJob, platform: BackendSpec) -> None:
     """Have the planner estimate the job's memory, in a worker, so that this process loads no torch."""
-    estimate = functools.partial(replace(resolved.machine, worker=ESTIMATE_WORKER).run, 1)
     hardware = hardware_for(resolved.file, platform)
-    for text in fit_warnings(resolved.file.job, resolved.model, hardware, estimate):
+    for text in find_memory_warnings(resolved.file.job, resolved.model, hardware, resolved.machine.run_on_one_rank):
         note(text)
 
 
-def _run(plan: RunPlan, resolved: ResolvedJob, platform: BackendSpec) -> Outcome:
+def _run_plan(plan: RunPlan, resolved: ResolvedJob, platform: BackendSpec) -> Outcome:
     """Supervise the workers, or run as one of them under a launcher.
 
     A failure is recorded in the run's folder and raised again. An out-of-memory error gets the planner's advice added.
@@ -136,20 +134,19 @@ def _run(plan: RunPlan, resolved: ResolvedJob, platform: BackendSpec) -> Outcome
             clear_heartbeats(plan.folder.ranks)
         outcome: Outcome = machine.run(machine.rank_info.world_size, plan)
     except OutOfMemory as error:
-        find_remedies = functools.partial(replace(machine, worker=REMEDIES_WORKER).run, 1)
-        advice = memory_advice(resolved.file, plan.setup.model, platform, find_remedies)
+        advice = find_out_of_memory_advice(resolved.file, plan.setup.model, platform, machine.run_on_one_rank)
         raise record_failure(plan.folder, OutOfMemory("\n".join([str(error), *advice]))) from None
     except (InputError, RunError) as error:
         raise record_failure(plan.folder, error) from None
     return outcome
 
 
-def _with_resume_advice(outcome: Outcome, users_job: Job) -> Outcome:
+def _with_resume_advice(outcome: Outcome, user_job: Job) -> Outcome:
     """Add to the summary of a stopped run how to resume it.
 
-    `users_job` is the job as the user gave it. The workers' copy may differ, since a restart turns resuming on.
+    `user_job` is the job as the user gave it. The workers' copy may differ, since a restart turns resuming on.
     """
-    if users_job.checkpoint.resume:
+    if user_job.checkpoint.resume:
         advice = "Run the same command to go on."
     else:
         advice = "Run it without checkpoint.resume=false to go on."

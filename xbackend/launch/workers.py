@@ -1,8 +1,7 @@
 """Run a function in worker processes on this machine, one per rank, and kill all of them if one fails.
 
 Each worker sends one message to the parent through a pipe: either the function's result, or a `WorkerFailure` with the
-error and the time (`when`) at which it happened. The `RankInfo` that a worker gets has its rank, the world size, and
-the URL of a file store through which the ranks can form a process group.
+error and the time at which it happened. The ranks can form a process group through a file store in a temporary folder.
 """
 
 import contextlib

@@ -1,8 +1,8 @@
 """The interface that describes a backend (a platform such as CUDA, Ascend or the CPU) without importing torch.
 
-A job's `[backend]` table, the `Intents`, has vendor-neutral settings such as `log_level`. A `BackendSpec` translates
+A job's `[backend]` table (`Intents`) has vendor-neutral settings such as `log_level`. A `BackendSpec` translates
 them to the platform's environment variables, such as `NCCL_DEBUG`. Its table of `Variable`s translates the other way,
-for `xb import`. The "runtime" is the `Backend` object that drives the device, which `BackendSpec.load` imports.
+for `xb import`. The `Backend` object that drives the device is imported only by `BackendSpec.load`.
 """
 
 import re
@@ -40,7 +40,7 @@ class Request:
 
 @dataclass
 class Environment:
-    """The environment variables with which a platform answers a `Request`."""
+    """The environment variables that a platform needs for one job."""
 
     variables: dict[str, str] = field(default_factory=dict)
     #: Variables that must not be inherited from the shell.
@@ -56,12 +56,12 @@ class Environment:
     def drop(self, intents: Intents, reason: str, *keys: str) -> None:
         """Add a note that this platform ignores the `[backend]` `keys`, if the job changes any from its default."""
         defaults = Intents()
-        stated = []
+        changed_keys = []
         for key in keys:
             if getattr(intents, key) != getattr(defaults, key):
-                stated.append(f"backend.{key}")
-        if stated:
-            self.notes.append(f"dropped {', '.join(stated)}: {reason}")
+                changed_keys.append(f"backend.{key}")
+        if changed_keys:
+            self.notes.append(f"dropped {', '.join(changed_keys)}: {reason}")
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ class Variable:
 
 
 def _require_number_in(allowed: range, text: str) -> None:
+    """Raise a ValueError such as "0 to 252, in multiples of 4" unless `text` is a whole number in `allowed`."""
     if re.fullmatch("-?[0-9]{1,12}", text) and int(text) in allowed:
         return
     expected = f"{allowed[0]} to {allowed[-1]}"
@@ -106,7 +107,7 @@ def _require_number_in(allowed: range, text: str) -> None:
 
 
 def out_of_range(known: Mapping[str, Variable], variables: Mapping[str, str]) -> Iterator[str]:
-    """Yield a message for each of the `known` variables that is set to a value that it does not take."""
+    """Yield an error message for each of the `known` variables that has an invalid value in `variables`."""
     for name, variable in known.items():
         value = variables.get(name)
         if not value:
@@ -122,9 +123,10 @@ def one_of(key: str, meanings: Mapping[str, object]) -> Callable[[str], IntentVa
 
     For example, `one_of("log_level", {"warn": "warning"})` converts "WARN" to `{"log_level": "warning"}`.
     """
-    *first_words, expected = meanings
-    if first_words:
-        expected = f"{', '.join(first_words)} or {expected}"
+    words = list(meanings)
+    expected = words[-1]
+    if len(words) > 1:
+        expected = f"{', '.join(words[:-1])} or {words[-1]}"
 
     def read(text: str) -> IntentValues:
         if text.lower() not in meanings:
@@ -146,7 +148,7 @@ class BackendSpec(ABC):
     """The description of one platform. Each entry point in the group `xbackend.backends` refers to an instance."""
 
     name: str
-    #: Other names that users give the platform. They are not accepted, but lead to a suggestion of `name`.
+    #: Other names that users may try for the platform. They are not accepted, but lead to a suggestion of `name`.
     known_as: tuple[str, ...] = ()
     is_accelerator: bool = True
     #: `module:function`, which takes the intents and whether to emulate, and returns the `Backend`.
@@ -166,9 +168,9 @@ class BackendSpec(ABC):
 
     #: The platform's own environment variables, for reading scripts.
     variables: Mapping[str, Variable] = {}
-    #: A variable that begins with one of these is the platform's too, even if `variables` does not list it.
+    #: A variable with one of these prefixes also belongs to the platform, even if `variables` does not list it.
     variable_prefixes: tuple[str, ...] = ()
-    #: The name of the variable that chooses devices.
+    #: The name of the variable that selects devices, such as `CUDA_VISIBLE_DEVICES`.
     visible_devices: str | None = None
     #: Warnings about features that may not work on this platform, keyed by the job key that turns the feature on.
     caveats: Mapping[str, str] = {}
@@ -218,7 +220,7 @@ class BackendSpec(ABC):
 
     @abstractmethod
     def is_present(self) -> bool:
-        """Return whether this machine has the hardware, be it usable or not."""
+        """Return whether this machine has the hardware, even if it is not usable."""
 
     @abstractmethod
     def environment(self, request: Request) -> Environment:

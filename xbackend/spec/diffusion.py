@@ -1,9 +1,7 @@
 """The interface that describes a family of diffusion models, such as Wan or Flux, without importing torch.
 
-A diffusion model is a pipeline of "components". The transformer is trained, and the VAE and text encoders are frozen.
-The VAE compresses pixels to latents, and the transformer groups latents into patches, each of which is one token. A
-"preset" is a config that the family ships under a name. A "merged" config has the job's `model.config` applied. "Stock"
-means the unmodified diffusers or transformers code.
+A diffusion model is a pipeline of components. The transformer is trained, and the VAE and text encoders are frozen.
+The VAE compresses pixels to latents, and the transformer groups latents into patches, each of which is one token.
 """
 
 from abc import abstractmethod
@@ -53,7 +51,7 @@ class LogNormal(NamedTuple):
 class DiffusionRules:
     """The shapes that one diffusion model takes, and its defaults for generation."""
 
-    #: The shape that the model was published for. A job that states no shape gets it.
+    #: The shape that the model was published for. It is the default for a job that sets no shape.
     native: Shape
     fps: float
     guidance_scale: float
@@ -74,7 +72,7 @@ class DiffusionRules:
     image_noise: LogNormal | None = None
     #: Whether the model's positions are a learned table, which fits only the native size.
     size_is_fixed: bool = False
-    #: The largest (width, height) that the stock pipeline has position embeddings for. None if there is no such limit.
+    #: The largest (width, height) that the diffusers pipeline has position embeddings for. None if unlimited.
     stock_bounds: tuple[int, int] | None = None
     #: The number of channels in the latents.
     channels: int = 16
@@ -108,7 +106,7 @@ class DiffusionRules:
         return depth * rows * columns
 
     def frame_problems(self, key: str, frames: int) -> Iterator[str]:
-        """Yield a message if the model cannot take the number of frames that the job's `key` states."""
+        """Yield an error message if the model does not support `frames`, which is the value of the job's `key`."""
         if self.frame_step is None:
             if frames > 1:
                 yield f"{key} is {frames}, but the model takes images only. Leave it out."
@@ -121,7 +119,7 @@ class DiffusionRules:
             yield f"{key} has {frames}, but the VAE takes {self.frame_step}n + 1 frames. Use {fewer} or {more}."
 
     def size_problems(self, key: str, width: int, height: int) -> Iterator[str]:
-        """Yield a message if the model cannot take the size that the job's `key` states."""
+        """Yield an error message if the model does not support this size, which is the value of the job's `key`."""
         step = self.side_multiple
         is_native = width == self.native.width and height == self.native.height
         if self.size_is_fixed and not is_native:
@@ -166,10 +164,10 @@ class DiffusionSpec(FamilySpec):
     text_encoders: Mapping[str, TextEncoder]
     #: The name of the VAE's class.
     vae_class: str
-    #: The preset for each known hub name. It describes the model when its config cannot be downloaded.
+    #: The key of `presets` for each known hub name. That config is used when the real one cannot be downloaded.
     published: Mapping[str, str] = {}
-    #: Patterns for the lower-case name of a model whose files are absent, each with the preset that describes it,
-    #: or with None if no preset does. The first pattern that matches counts.
+    #: For a model whose files are absent: regular expressions for its lower-case name, each mapped to the key of
+    #: `presets` that describes it, or to None if no preset does. The first pattern that matches is used.
     name_patterns: Mapping[str, str | None] = {}
     #: This is part of each cached caption's key. Increase it when a change gives a caption different embeddings.
     caption_version = 1
@@ -192,18 +190,18 @@ class DiffusionSpec(FamilySpec):
 
     @abstractmethod
     def rules(self, config: Config) -> DiffusionRules:
-        """Return the shapes that a model with this merged config takes, and its defaults for generation."""
+        """Return the shapes that a model with this config takes, and its defaults for generation."""
 
     @abstractmethod
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
         """Return the config that the names and shapes of a file's tensors imply, or None for another family's file."""
 
     def folders_of(self, component: str) -> tuple[str, ...]:
-        """Return the folders that a component may have in the published model, best first."""
+        """Return the possible subfolder names of a component, in order of preference."""
         return self.folders.get(component, (component,))
 
     def config_for_size(self, config: Config, width: int, height: int) -> Config:
-        """Return the changes to the transformer's config that let the stock pipeline render up to this size."""
+        """Return the changes to the transformer's config that let the diffusers pipeline render up to this size."""
         return {}
 
     def comfyui_name(self, layer: str) -> str:

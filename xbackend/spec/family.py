@@ -1,8 +1,8 @@
 """The interface that describes a model family (one architecture, such as llama) without importing torch.
 
-A `FamilySpec` works on configs only. Its "runtime" is the `Family` class that builds the actual model, which
-`FamilySpec.load` imports. A "merged" config is the one from `model.source` with the job's `model.config` applied. The
-"stock loader" is `from_pretrained` of transformers or diffusers, whose behavior the family reproduces.
+A `FamilySpec` works on configs only, and reproduces how `from_pretrained` of transformers or diffusers interprets them.
+The `Family` class that builds the actual model is imported only by `FamilySpec.load`. A merged config is one that
+`merge` has returned, with the job's `model.config` applied.
 """
 
 from abc import ABC, abstractmethod
@@ -27,8 +27,8 @@ def without_login(config: Config) -> DocumentTable:
     """Return the config without any `*name_or_path` key whose value contains a token or a password."""
     kept = {}
     for key, value in config.items():
-        holds_login = key.endswith("name_or_path") and has_credential(str(value))
-        if not holds_login:
+        has_secret = key.endswith("name_or_path") and has_credential(str(value))
+        if not has_secret:
             kept[key] = value
     return kept
 
@@ -63,7 +63,7 @@ class ConfigChange:
     """The value that a model's weights force on a key of its config."""
 
     value: object
-    #: What in the weights calls for it, such as "its head differs from its embedding".
+    #: Why the weights require this value, such as "its head differs from its embedding".
     reason: str
 
 
@@ -95,7 +95,7 @@ class FamilySpec(ABC):
         return {}
 
     def read_config(self, stored: Config) -> Config:
-        """Return the contents of a config.json as the stock loader interprets them, before any override."""
+        """Return the contents of a config.json as `from_pretrained` interprets them, before any override."""
         return stored
 
     @abstractmethod
@@ -107,11 +107,11 @@ class FamilySpec(ABC):
         return self.merge(base, overrides)
 
     def config_warnings(self, config: Config) -> list[str]:
-        """Return warnings about keys of a merged config that the stock loader interprets in a surprising way."""
+        """Return warnings about keys of a merged config that `from_pretrained` interprets in a surprising way."""
         return []
 
     def changes_by_weights(self, config: Config, tensors: Mapping[str, "StoredTensor"]) -> Mapping[str, ConfigChange]:
-        """Return the config keys that the stock loader would change to match the stored `tensors`.
+        """Return the config keys that `from_pretrained` would change to match the stored `tensors`.
 
         For example, it does not tie the output head to the embedding if the file has different values for the two.
         """

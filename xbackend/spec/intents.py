@@ -1,7 +1,6 @@
 """The schema of the job file's `[backend]` table: vendor-neutral platform settings, called "intents".
 
 Each backend translates them to its own environment variables, such as `log_level` to `NCCL_DEBUG` on CUDA.
-`setting(default, description, if_absent=...)` declares a key, and `if_absent` documents what None means.
 """
 
 from typing import Annotated, Literal
@@ -76,7 +75,7 @@ class Intents(Table):
 
     @field_validator("visible_devices")
     @classmethod
-    def _each_device_once(cls, devices: list[int] | None) -> list[int] | None:
+    def _reject_duplicate_devices(cls, devices: list[int] | None) -> list[int] | None:
         if devices and len(set(devices)) < len(devices):
             raise ValueError("names a device twice. List each one once")
         return devices

@@ -36,28 +36,28 @@ class PluginGroup:
     #: The group's name in a package's metadata.
     name: str
     #: The word for a member of the group in messages, such as "platform".
-    what: str
+    label: str
     #: `module:class` of the specs' base class.
-    kind: str
+    base_class_path: str
     #: The attributes that every spec must set, besides `name`.
-    required: tuple[str, ...]
-    #: The attribute that lists a spec's other names, for suggestions.
-    other_names: str | None = None
+    required_attributes: tuple[str, ...]
+    #: The name of the spec attribute that lists alternative names, which are used to suggest the right one.
+    aliases_attribute: str | None = None
 
 
 _BACKENDS = PluginGroup(
     name="xbackend.backends",
-    what="platform",
-    kind="xbackend.spec.backend:BackendSpec",
-    required=("runtime",),
-    other_names="known_as",
+    label="platform",
+    base_class_path="xbackend.spec.backend:BackendSpec",
+    required_attributes=("runtime",),
+    aliases_attribute="known_as",
 )
 _FAMILIES = PluginGroup(
     name="xbackend.models",
-    what="model.family",
-    kind="xbackend.spec.family:FamilySpec",
-    required=("runtime", "model_types", "presets"),
-    other_names="model_types",
+    label="model.family",
+    base_class_path="xbackend.spec.family:FamilySpec",
+    required_attributes=("runtime", "model_types", "presets"),
+    aliases_attribute="model_types",
 )
 
 
@@ -68,10 +68,10 @@ class _LoadedEntryPoint:
     package: str
     #: The entry point's `module:name`.
     target: str
-    #: None if the entry point has a fault.
+    #: None if `load_error` is set.
     spec: Imported = None
     #: Why the entry point is unusable, as words that follow `target` in a sentence, or None if it is usable.
-    fault: str | None = None
+    load_error: str | None = None
 
 
 def load_object(path: str) -> Imported:
@@ -93,9 +93,9 @@ def load_runtime(name: str, path: str) -> Imported:
             return load_object(path)
     except InputError:
         raise
-    except Exception as error:  # Importing another's module can raise anything.
+    except Exception as error:  # Importing a third-party module can raise anything.
         raise InputError(
-            f"{name} cannot run here: {path} does not load ({_in_one_line(error)}). Check its package's install."
+            f"{name} cannot run here: {path} does not load ({_format_error(error)}). Check its package's install."
         ) from error
 
 
@@ -106,7 +106,7 @@ def is_built_in(path: str) -> bool:
 
 @functools.cache
 def installed_plugins(group: PluginGroup) -> dict[str, list[EntryPoint]]:
-    """Return the group's entry points by name, without loading any. Several packages may give one name."""
+    """Return the group's entry points by name, without loading any. Packages may register the same name."""
     points = sorted(entry_points(group=group.name), key=lambda point: (point.name, point.value))
     if not points:
         raise InputError(f"no entry points in the group {group.name}: xbackend must be installed. Run `pip install .`.")
@@ -124,26 +124,26 @@ def _load_entry_points(group: PluginGroup, name: str) -> list[_LoadedEntryPoint]
 
 
 def _load_entry_point(group: PluginGroup, point: EntryPoint) -> _LoadedEntryPoint:
-    """Import and validate one entry point. A failure is not raised, but is recorded in the result's `fault`."""
+    """Import and validate one entry point. A failure is recorded in the result's `load_error`, not raised."""
     package = point.dist.name if point.dist else point.module
     try:
         with extensions_visible_to(point.module):
             spec = point.load()
-        fault = _fault_of_spec(group, point.name, spec)
-    except (Exception, SystemExit) as error:  # Importing another's module can raise anything.
-        return _LoadedEntryPoint(package, point.value, fault=f"does not load ({_in_one_line(error)})")
+        load_error = _find_spec_error(group, point.name, spec)
+    except (Exception, SystemExit) as error:  # Importing a third-party module can raise anything.
+        return _LoadedEntryPoint(package, point.value, load_error=f"does not load ({_format_error(error)})")
 
-    if fault:
-        return _LoadedEntryPoint(package, point.value, fault=fault)
+    if load_error:
+        return _LoadedEntryPoint(package, point.value, load_error=load_error)
     return _LoadedEntryPoint(package, point.value, spec=spec)
 
 
-def _fault_of_spec(group: PluginGroup, name: str, spec: Imported) -> str | None:
-    """Return why the object that the entry point `name` gave is no usable spec, or None if it is one."""
-    base_class = load_object(group.kind)
+def _find_spec_error(group: PluginGroup, name: str, spec: Imported) -> str | None:
+    """Return why the object from the entry point `name` is not a usable spec, or None if it is usable."""
+    base_class = load_object(group.base_class_path)
     if not isinstance(spec, base_class):
         return f"is no instance of {base_class.__name__}"
-    for attribute in ("name", *group.required):
+    for attribute in ("name", *group.required_attributes):
         if not hasattr(spec, attribute):
             return f"has no `{attribute}`"
     if spec.name != name:
@@ -156,29 +156,30 @@ def _fault_of_spec(group: PluginGroup, name: str, spec: Imported) -> str | None:
     return None
 
 
-def _in_one_line(error: BaseException) -> str:
+def _format_error(error: BaseException) -> str:
     message = " ".join(str(error).split())
     return f"{type(error).__name__}: {message}"
 
 
-def _why_unusable(group: PluginGroup, name: str) -> str | None:
+def _find_plugin_problem(group: PluginGroup, name: str) -> str | None:
     """Return an error message if the installed plug-in `name` is broken or registered twice, and otherwise None."""
     entries = _load_entry_points(group, name)
     if len(entries) > 1:
         packages = " and ".join(f"{loaded.package} ({loaded.target})" for loaded in entries)
-        return f"{group.what} {name} is given by several packages: {packages}. Uninstall one, or rename its own."
+        return f"{group.label} {name} is given by several packages: {packages}. Uninstall one, or rename its plug-in."
 
     (loaded,) = entries
-    if loaded.fault:
-        return f"{group.what} {name} is broken: {loaded.target} {loaded.fault}. Mend or uninstall {loaded.package}."
+    if loaded.load_error:
+        advice = f"Fix or uninstall {loaded.package}."
+        return f"{group.label} {name} is broken: {loaded.target} {loaded.load_error}. {advice}"
     return None
 
 
 def usable_plugins(group: PluginGroup) -> list[Imported]:
-    """Return the group's specs that load, and whose names only one package gives."""
+    """Return the group's specs, except those that are broken or registered by several packages."""
     specs = []
     for name in installed_plugins(group):
-        if _why_unusable(group, name) is None:
+        if _find_plugin_problem(group, name) is None:
             specs.append(_load_entry_points(group, name)[0].spec)
     return specs
 
@@ -186,9 +187,9 @@ def usable_plugins(group: PluginGroup) -> list[Imported]:
 def find_plugin(group: PluginGroup, name: str) -> Imported:
     """Return the spec `name`. Raises InputError if it is unknown, broken, or given by several packages."""
     if name not in installed_plugins(group):
-        raise InputError(f"unknown {group.what} {name!r}. {_suggest_plugin(group, name)}")
+        raise InputError(f"unknown {group.label} {name!r}. {_suggest_plugin(group, name)}")
 
-    problem = _why_unusable(group, name)
+    problem = _find_plugin_problem(group, name)
     if problem:
         raise InputError(problem)
     return _load_entry_points(group, name)[0].spec
@@ -196,9 +197,9 @@ def find_plugin(group: PluginGroup, name: str) -> Imported:
 
 def _suggest_plugin(group: PluginGroup, name: str) -> str:
     """Suggest the spec that has `name` among its other names, or else the nearest name."""
-    if group.other_names:
+    if group.aliases_attribute:
         for spec in usable_plugins(group):
-            if name.lower() in getattr(spec, group.other_names):
+            if name.lower() in getattr(spec, group.aliases_attribute):
                 return f"Did you mean {spec.name}?"
     return suggest(name, installed_plugins(group))
 
@@ -207,7 +208,7 @@ def plugin_problems(*other_groups: PluginGroup) -> Iterator[str]:
     """Yield an error message for each unusable backend, model family, or member of `other_groups`."""
     for group in (_BACKENDS, _FAMILIES, *other_groups):
         for name in installed_plugins(group):
-            problem = _why_unusable(group, name)
+            problem = _find_plugin_problem(group, name)
             if problem:
                 yield problem
 
@@ -218,21 +219,21 @@ def platform_names() -> list[str]:
 
 
 def backend_spec(platform: str | None, emulate: bool = False) -> "BackendSpec":
-    """Return the spec of `platform`, or else that of this machine's accelerator, or else the host's."""
+    """Return the spec of `platform`. With None, detect this machine's accelerator, and fall back to the CPU."""
     if platform is None or platform == PADDLE:
         platform = _detect_platform()
     spec: BackendSpec = find_plugin(_BACKENDS, platform)
 
     if emulate and not spec.is_accelerator:
         accelerators = ", ".join(other.name for other in backend_specs() if other.is_accelerator)
-        raise InputError(f"--emulate stands in for an accelerator. Name one with --platform: {accelerators}.")
+        raise InputError(f"--emulate needs an accelerator. Name one with --platform: {accelerators}.")
     return spec
 
 
 def _detect_platform() -> str:
-    """Return the name of the platform that this machine has, an accelerator before the host.
+    """Return the name of a platform whose hardware this machine has, preferring an accelerator to the CPU.
 
-    Among equals a built-in platform wins, so that installing a package moves no job.
+    A tie goes to a built-in platform, so that installing a package never changes where existing jobs run.
     """
     present = []
     for name in installed_plugins(_BACKENDS):
@@ -245,14 +246,14 @@ def _detect_platform() -> str:
 
 
 def _has_hardware(name: str, loaded: _LoadedEntryPoint) -> bool:
-    """Ask a backend whether its hardware is here. A backend that cannot answer is passed over, with a note."""
-    if loaded.fault:
-        note_once(f"did not look for the platform {name}: {loaded.target} {loaded.fault}")
+    """Ask a backend whether its hardware is here. If the backend is broken, print a note and return False."""
+    if loaded.load_error:
+        note_once(f"did not look for the platform {name}: {loaded.target} {loaded.load_error}")
         return False
     try:
         return bool(loaded.spec.is_present())
     except Exception as error:  # A vendor's probe can raise anything.
-        note_once(f"did not look for the platform {name}: its is_present failed ({_in_one_line(error)})")
+        note_once(f"did not look for the platform {name}: its is_present failed ({_format_error(error)})")
         return False
 
 
@@ -283,11 +284,11 @@ def family_with(member: Literal["model_types", "presets"], value: object) -> "Fa
 
     Returns None if no family has it, and raises InputError if several do.
     """
-    # A family whose name is given twice counts too, so that `family_spec` can report that.
+    # A family that is registered twice counts too, so that `family_spec` can report that.
     names = []
     for name in installed_plugins(_FAMILIES):
         specs = [loaded.spec for loaded in _load_entry_points(_FAMILIES, name) if loaded.spec]
-        # A value from a config may be unhashable, so it is sought in a list.
+        # A value from a config may be unhashable, so search a list instead of a set or a dict.
         if any(value in list(getattr(spec, member)) for spec in specs):
             names.append(name)
 
@@ -298,13 +299,13 @@ def family_with(member: Literal["model_types", "presets"], value: object) -> "Fa
     return family_spec(names[0])
 
 
-def unloaded_families() -> str:
+def describe_broken_families() -> str:
     """Return a sentence about each broken family, or "" if there is none.
 
     This is appended to the error for a model without a family, since a broken one may be the one that is needed.
     """
     sentences = ""
     for name in installed_plugins(_FAMILIES):
-        if any(loaded.fault for loaded in _load_entry_points(_FAMILIES, name)):
-            sentences += f" The {_why_unusable(_FAMILIES, name)}"
+        if any(loaded.load_error for loaded in _load_entry_points(_FAMILIES, name)):
+            sentences += f" The {_find_plugin_problem(_FAMILIES, name)}"
     return sentences

@@ -34,7 +34,7 @@ def setting(default: object, description: str, *, if_absent: str = "") -> Any:
     return Field(default=default, description=description, json_schema_extra={IF_ABSENT: if_absent})
 
 
-def default_in_words(field: FieldInfo) -> str:
+def describe_default(field: FieldInfo) -> str:
     """Describe a key's default as Markdown: its `if_absent` text or its default value. Return "" if it has none."""
     extra = field.json_schema_extra
     if isinstance(extra, dict) and extra.get(IF_ABSENT):
