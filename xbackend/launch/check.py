@@ -4,7 +4,6 @@ Each check runs inside `report.step()`, which records an InputError as a finding
 """
 
 import contextlib
-import os
 from dataclasses import replace
 
 from xbackend.data.reader import load_reader
@@ -25,6 +24,7 @@ from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.review import CheckReport, review_layout
 from xbackend.job.schema import Job
 from xbackend.job.stored import stored_weights
+from xbackend.launch.environment import export_job_variables
 from xbackend.launch.fitting import hardware_for, resolve_auto_keys
 from xbackend.launch.memory_advice import find_memory_warnings
 from xbackend.launch.resolve import try_optimizer
@@ -43,7 +43,7 @@ def check_job(file: JobFile, report: CheckReport, platform: BackendSpec | None) 
     report.file = file
     unsettled = file.job.unsettled_keys
     # The job's variables can say where the caches are.
-    os.environ.update(file.job.env)
+    export_job_variables(file.job)
     with report.step():
         # A job that resumes a run keeps that run's batch size and defaults.
         file, _ = with_carried_settings(file)

@@ -69,7 +69,13 @@ def apply_job_variables(file: JobFile) -> None:
             if text:
                 note(text)
         elif file.script_job.env.get(name) != value:
-            os.environ[name] = value
+            _replace_exported_value(name, old=file.script_job.env.get(name), new=value)
+
+
+def export_job_variables(job: Job) -> None:
+    """Set every variable of the job's `[env]` in this process, without printing notes."""
+    for name, value in job.env.items():
+        _set_variable(name, value, may_show_values=False)
 
 
 def apply_environment(spec: BackendSpec, request: Request, rendered: Request | None = None) -> list[str]:
@@ -134,8 +140,24 @@ def _apply_changes_since(exported: Environment, wanted: Environment) -> list[str
     The script has exported the others, and its user may have edited them there.
     """
     for name in exported.variables | wanted.variables:
-        if exported.variables.get(name) != wanted.variables.get(name):
-            os.environ.pop(name, None)
-    for name, value in wanted.variables.items():
-        os.environ.setdefault(name, value)
+        old = exported.variables.get(name)
+        new = wanted.variables.get(name)
+        if old != new:
+            _replace_exported_value(name, old=old, new=new)
+        elif new is not None:
+            os.environ.setdefault(name, new)
     return [text for text in wanted.notes if text not in exported.notes]
+
+
+def _replace_exported_value(name: str, *, old: str | None, new: str | None) -> None:
+    """Replace the value `old` that a rendered script gave a variable by `new`. None means that the job sets no value.
+
+    In one of `SEARCH_PATHS`, only the job's entries at the front are replaced, and the inherited ones stay.
+    """
+    current = os.environ.pop(name, "")
+    if name in SEARCH_PATHS and current != old:
+        inherited = current.removeprefix(old + os.pathsep) if old else current
+        if inherited:
+            os.environ[name] = inherited
+    if new is not None:
+        _set_variable(name, new, may_show_values=False)
