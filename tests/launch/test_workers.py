@@ -10,7 +10,7 @@ import pytest
 
 from tests.harness import spawn
 from xbackend.errors import RunError
-from xbackend.launch.workers import run_workers
+from xbackend.launch.workers import RankLost, run_workers
 
 
 def _fail_on_rank_1(rank_info, how):
@@ -34,6 +34,10 @@ def test_a_failing_worker_is_named_and_ends_the_others(how, message):
         spawn(3, _fail_on_rank_1, how)
     pids = [int(file.read_text()) for file in Path().glob("pid*")]
     assert not any(psutil.pid_exists(pid) for pid in pids)
+
+
+def test_a_signal_without_a_name_is_reported_by_its_number():
+    assert str(RankLost(rank=1, status=-35)) == "rank 1 was killed by signal 35."
 
 
 def _sleep(rank_info):

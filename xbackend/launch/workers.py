@@ -49,9 +49,17 @@ class RankLost(RankError):
         if status >= 0:
             super().__init__(f"rank {rank} exited with status {status}.")
         else:
-            super().__init__(f"rank {rank} was killed by {signal.Signals(-status).name}.")
+            super().__init__(f"rank {rank} was killed by {_signal_name(-status)}.")
         self.rank = rank
         self.status = status
+
+
+def _signal_name(number: int) -> str:
+    """Return a name such as "SIGKILL", or "signal 35" for a real-time signal, which has no name."""
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
 
 
 def run_workers(count: int, function: str, *arguments: object, timeout: float | None = None) -> list[WorkerResult]:
