@@ -45,14 +45,13 @@ class OperatorCost:
     #: The bytes that matrix products read and write in the device's memory.
     matmul_bytes: float = 0
     #: The bytes that all other operators read and write there.
-    moved_bytes: float = 0
-    #: The number of operators that the host launches.
-    operators: float = 0
+    non_matmul_bytes: float = 0
+    kernel_launches: float = 0
     #: The bytes of attention's inputs and result, which context parallelism exchanges.
-    attention_bytes: float = 0
+    attention_io_bytes: float = 0
     #: A ring pass is an all-gather or a reduce-scatter under tensor parallelism, so an all-reduce is two passes.
-    #: Each pass adds the size of the unsharded tensor to `ring_bytes`.
-    ring_bytes: float = 0
+    #: Each pass adds the size of the unsharded tensor to `tensor_parallel_bytes`.
+    tensor_parallel_bytes: float = 0
     ring_passes: float = 0
 
     def __add__(self, other: "OperatorCost") -> "OperatorCost":
@@ -174,7 +173,7 @@ class Tracer(LiveTensors):
     def _add_cost(self, operator: Operator, args: _Args, result: OperatorValue) -> None:
         """Add an operator's launch, its memory traffic and, for a matrix product, its arithmetic to `cost`."""
         packet = operator.overloadpacket
-        self.cost.operators += 1
+        self.cost.kernel_launches += 1
 
         read = result if packet in _LOOKUPS else args
         touched_bytes = 0
@@ -186,7 +185,7 @@ class Tracer(LiveTensors):
             packet = aten.addmm  # torch has a formula for the out-of-place form only.
         count_flops = flop_registry.get(packet)
         if count_flops is None:
-            self.cost.moved_bytes += touched_bytes
+            self.cost.non_matmul_bytes += touched_bytes
         else:
             self.cost.matmul_flops += count_flops(*args, out_val=result)
             self.cost.matmul_bytes += touched_bytes

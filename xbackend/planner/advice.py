@@ -16,7 +16,7 @@ from xbackend.job.lora import resolve_lora
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import PLANNABLE_KEYS, Job, Lora
 from xbackend.planner.estimate import Estimate, Estimator
-from xbackend.planner.keys import set_flags, value_of
+from xbackend.planner.keys import format_set_flags, get_job_value
 from xbackend.planner.search import rank_layouts
 
 _MAX_CLUSTER_DOUBLINGS = 7
@@ -34,22 +34,22 @@ class _Remedy:
     estimator: Estimator
 
 
-def what_would_fit(
-    file: JobFile, model: ResolvedModel, estimator: Estimator, open_keys: Collection[str]
+def suggest_remedies(
+    file: JobFile, model: ResolvedModel, estimator: Estimator, searched_keys: Collection[str]
 ) -> Iterator[str]:
     """Yield a line for each remedy that makes the job fit, with its estimate and the flags that apply it.
 
-    `open_keys` are the layout keys that the failed search was free to change. The remedies may change the others too.
+    `searched_keys` are the layout keys that the failed search was free to change. The remedies may change the others too.
     """
     job = with_global_batch(file.job)
-    fixed_keys = [key for key in PLANNABLE_KEYS if key not in open_keys]
+    fixed_keys = [key for key in PLANNABLE_KEYS if key not in searched_keys]
 
     # Each kind of remedy has its variants from the mildest on, and only the first that fits is shown.
     for variants in _remedies(replace(file, job=job), model, estimator, has_fixed_keys=bool(fixed_keys)):
         for remedy in variants:
             best = _best_layout(remedy, model)
             if best is not None:
-                changed_keys = [key for key in fixed_keys if value_of(best.job, key) != value_of(job, key)]
+                changed_keys = [key for key in fixed_keys if get_job_value(best.job, key) != get_job_value(job, key)]
                 yield _describe(remedy, best, changed_keys)
                 break
 
@@ -129,9 +129,9 @@ def _best_layout(remedy: _Remedy, model: ResolvedModel) -> Estimate | None:
     """Return the fastest layout of the changed job that fits, or None if none fits or none is valid."""
     # Full recompute saves the most, so only that mode is tried, which keeps the search short.
     job = remedy.changed_job.with_values(memory={"recompute": "full"})
-    open_keys = [key for key in PLANNABLE_KEYS if key != "memory.recompute"]
+    searched_keys = [key for key in PLANNABLE_KEYS if key != "memory.recompute"]
     try:
-        return rank_layouts(job, model, remedy.estimator, open_keys).best
+        return rank_layouts(job, model, remedy.estimator, searched_keys).best
     except InputError:
         return None
 
@@ -139,7 +139,7 @@ def _best_layout(remedy: _Remedy, model: ResolvedModel) -> Estimate | None:
 def _describe(remedy: _Remedy, best: Estimate, changed_keys: list[str]) -> str:
     """Describe a remedy whose best layout differs from the job's in `changed_keys`, which the job had fixed."""
     title = remedy.title
-    flags = set_flags(best.job, PLANNABLE_KEYS)
+    flags = format_set_flags(best.job, PLANNABLE_KEYS)
     if remedy.flags:
         flags = f"{remedy.flags} {flags}"
         if changed_keys:

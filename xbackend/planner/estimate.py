@@ -18,7 +18,7 @@ from xbackend.job.footprint import Footprint
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.modeling.loading import load_family
-from xbackend.planner.memory import StageMemory, stage_memory
+from xbackend.planner.memory import StageMemory, estimate_stage_memory
 from xbackend.planner.stages import PlannedStage, StageSettings, plan_stages
 from xbackend.planner.timing import StepTime, step_time
 from xbackend.planner.trace import ModelTrace
@@ -65,12 +65,12 @@ class Estimate:
     @functools.cached_property
     def fits(self) -> bool:
         """Whether the estimated peak memory of every rank is within `capacity`."""
-        return self.fullest.total <= self.capacity
+        return self.fullest.total <= self.capacity_bytes
 
     @property
-    def is_tight(self) -> bool:
+    def barely_fits(self) -> bool:
         """Whether the layout fits, but with less than the margin to spare."""
-        return self.fits and self.fullest.total > (1 - MEMORY_MARGIN) * self.capacity
+        return self.fits and self.fullest.total > (1 - MEMORY_MARGIN) * self.capacity_bytes
 
     @functools.cached_property
     def time(self) -> StepTime:
@@ -82,15 +82,15 @@ class Estimate:
         """The model FLOPs utilization, in which recompute does not count as work."""
         micro_batch_flops = 0.0
         for stage in self.planned_stages:
-            for group in stage.groups:
-                micro_batch_flops += group.count * group.passes.model_flops
+            for group in stage.unit_groups:
+                micro_batch_flops += group.count * group.profile.model_flops
 
         flops_per_rank = micro_batch_flops * self.job.micro_batches / self.job.parallel.pp
         return flops_per_rank / self.time.total / self.hardware.peak_flops(self.job.train.precision)
 
     def _memory_of(self, rank: int) -> StageMemory:
         stage = self.planned_stages[rank]
-        return stage_memory(self.job, self.hardware, stage=stage, rank=rank, footprint=self.footprints[stage])
+        return estimate_stage_memory(self.job, self.hardware, stage=stage, rank=rank, footprint=self.footprints[stage])
 
 
 class _TraceSettings(NamedTuple):

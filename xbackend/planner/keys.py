@@ -13,13 +13,13 @@ from xbackend.job.schema import PLANNABLE_KEYS, Job
 KeyValue = Any
 
 
-def value_of(job: Job, key: str) -> KeyValue:
+def get_job_value(job: Job, key: str) -> KeyValue:
     """Return the job's value for a dotted key. For example, "parallel.tp" gives `job.parallel.tp`."""
     table, name = key.split(".")
     return getattr(getattr(job, table), name)
 
 
-def with_keys(job: Job, values: Mapping[str, KeyValue]) -> Job:
+def with_job_values(job: Job, values: Mapping[str, KeyValue]) -> Job:
     """Return a copy of the job with a new value for each dotted key."""
     tables: dict[str, dict[str, KeyValue]] = {}
     for key, value in values.items():
@@ -28,12 +28,12 @@ def with_keys(job: Job, values: Mapping[str, KeyValue]) -> Job:
     return job.with_values(**tables)
 
 
-def omitted_keys(job: Job) -> list[str]:
+def find_omitted_keys(job: Job) -> list[str]:
     """Return the layout keys that the job leaves out or calls "auto"."""
     return [key for key in PLANNABLE_KEYS if not job.states(key)]
 
 
-def set_flags(job: Job, keys: Collection[str]) -> str:
+def format_set_flags(job: Job, keys: Collection[str]) -> str:
     """Return the `--set` flags that reproduce the job's values of the layout `keys`, and its global batch size.
 
     For example, `["parallel.tp"]` may give "--set parallel.tp=2 --set train.global_batch_size=64".
@@ -42,6 +42,6 @@ def set_flags(job: Job, keys: Collection[str]) -> str:
     flags = []
     for key in [*ordered_keys, "train.global_batch_size"]:
         # TOML writes booleans in lower case.
-        value = str(value_of(job, key)).lower()
+        value = str(get_job_value(job, key)).lower()
         flags.append(f"--set {key}={value}")
     return " ".join(flags)

@@ -55,16 +55,18 @@ class _TransientBytes(NamedTuple):
     buffers: float
 
 
-def stage_memory(job: Job, hardware: Hardware, *, stage: PlannedStage, rank: int, footprint: Footprint) -> StageMemory:
+def estimate_stage_memory(
+    job: Job, hardware: Hardware, *, stage: PlannedStage, rank: int, footprint: Footprint
+) -> StageMemory:
     """Estimate the peak memory of pipeline rank `rank`. `footprint` is what the engine keeps for `stage`'s weights."""
-    weights = footprint.weight_bytes + sum(group.count * group.weights.buffer_bytes for group in stage.groups)
+    weights = footprint.weight_bytes + sum(group.count * group.weights.buffer_bytes for group in stage.unit_groups)
     if job.memory.frozen_dtype or job.memory.swap_blocks:
         # One block at a time is on the device in the working precision.
         weights += stage.rank_weights.largest_block_numel * working_bytes(job)
 
     # A micro-batch holds its data and the streams that pass through the units, whichever unit is running.
-    pass_through_bytes = max(group.passes.pass_through_bytes for group in stage.groups)
-    base_activations = stage.groups[0].passes.batch_bytes + pass_through_bytes
+    pass_through_bytes = max(group.profile.pass_through_bytes for group in stage.unit_groups)
+    base_activations = stage.unit_groups[0].passes.batch_bytes + pass_through_bytes
 
     in_flight = _micro_batches_in_flight(job, rank)
     moments = _candidate_peaks(job, stage, footprint, in_flight=in_flight, base_activations=base_activations)
@@ -82,7 +84,7 @@ def stage_memory(job: Job, hardware: Hardware, *, stage: PlannedStage, rank: int
         activations=peak.activations,
         buffers=buffers,
         overhead=_library_bytes(job, hardware) + _ALLOCATOR_SLACK * tensor_bytes,
-        validation=base_activations + max(group.passes.forward_peak_bytes for group in stage.groups),
+        validation=base_activations + max(group.profile.forward_peak_bytes for group in stage.unit_groups),
     )
 
 
@@ -102,8 +104,8 @@ def _candidate_peaks(
         in_flight: The most micro-batches that have run forward, but not yet backward, on this rank.
         base_activations: The bytes that each such micro-batch needs besides what its units save.
     """
-    saved_per_unit = [_saved_bytes(job, group) for group in stage.groups]
-    saved_per_group = [group.count * saved for group, saved in zip(stage.groups, saved_per_unit, strict=True)]
+    saved_per_unit = [_saved_bytes(job, group) for group in stage.unit_groups]
+    saved_per_group = [group.count * saved for group, saved in zip(stage.unit_groups, saved_per_unit, strict=True)]
     other_micro_batches = (in_flight - 1) * (base_activations + sum(saved_per_group))
 
     boundary_buffers = 0.0
@@ -116,7 +118,7 @@ def _candidate_peaks(
 
     saved_before_group = base_activations
     trained_from_group_on = stage.rank_weights.trainable_numel
-    for group, saved in zip(stage.groups, saved_per_unit, strict=True):
+    for group, saved in zip(stage.unit_groups, saved_per_unit, strict=True):
         weights = group.weights
         running = _running_bytes(job, group)
 
@@ -125,29 +127,31 @@ def _candidate_peaks(
 
             gradients = footprint.gradient_bytes
             if are_gradients_partial:
-                trained_from_unit_on = trained_from_group_on - position * weights.trained
+                trained_from_unit_on = trained_from_group_on - position * weights.trainable_numel
                 gradients *= trained_from_unit_on / (stage.rank_weights.trainable_numel or 1)
 
             if group.is_block:
                 buffers = (
                     boundary_buffers
                     + footprint.block_peak_extra_bytes
-                    + footprint.extra_bytes_per_block_weight * weights.total
+                    + footprint.extra_bytes_per_block_weight * weights.total_numel
                 )
-                buffers_in_backward = buffers + footprint.backward_bytes_per_block_gradient * weights.trained
-                buffers_after_backward = buffers + footprint.post_backward_bytes_per_block_gradient * weights.trained
+                buffers_in_backward = buffers + footprint.backward_bytes_per_block_gradient * weights.trainable_numel
+                buffers_after_backward = (
+                    buffers + footprint.post_backward_bytes_per_block_gradient * weights.trainable_numel
+                )
                 yield _TransientBytes(gradients, saved_activations + running, buffers_in_backward)
                 yield _TransientBytes(gradients, saved_activations, buffers_after_backward)
             else:
                 if are_gradients_partial:
                     # The unit's traced peak already holds the gradient that is being made.
-                    gradients -= min(weights.largest_trained_tensor * working_bytes(job), gradients)
+                    gradients -= min(weights.largest_trainable_numel * working_bytes(job), gradients)
                 yield _TransientBytes(
                     gradients, saved_activations + running, boundary_buffers + footprint.input_output_peak_extra_bytes
                 )
 
         saved_before_group += group.count * saved
-        trained_from_group_on -= group.count * weights.trained
+        trained_from_group_on -= group.count * weights.trainable_numel
 
     yield _TransientBytes(footprint.gradient_bytes, activations=0, buffers=footprint.optimizer_peak_extra_bytes)
 
@@ -166,7 +170,7 @@ def _micro_batches_in_flight(job: Job, rank: int) -> float:
 
 def _saved_bytes(job: Job, group: UnitGroup) -> float:
     """Return what one unit of the group holds from its forward pass until its backward pass."""
-    passes = group.passes
+    passes = group.profile
     if not group.is_recomputed:
         return passes.saved_bytes + _context_parallel_copy_bytes(job, group)
     if job.memory.recompute == "selective":
@@ -176,16 +180,16 @@ def _saved_bytes(job: Job, group: UnitGroup) -> float:
 
 def _running_bytes(job: Job, group: UnitGroup) -> float:
     """Return the most that one unit of the group holds while it runs forward or backward."""
-    forward_peak = group.passes.forward_peak_bytes
+    forward_peak = group.profile.forward_peak_bytes
     if group.is_recomputed:
-        forward_peak += group.passes.input_bytes
-    return max(forward_peak, group.passes.backward_peak_bytes) + _context_parallel_copy_bytes(job, group)
+        forward_peak += group.profile.input_bytes
+    return max(forward_peak, group.profile.backward_peak_bytes) + _context_parallel_copy_bytes(job, group)
 
 
 def _context_parallel_copy_bytes(job: Job, group: UnitGroup) -> float:
     """Return the second copy of attention's result. Context parallelism keeps it split by heads and by sequence."""
     if job.parallel.cp > 1:
-        return group.passes.attention_result_bytes
+        return group.profile.attention_result_bytes
     return 0
 
 

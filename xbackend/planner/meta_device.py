@@ -122,8 +122,8 @@ class MetaDeviceBackend(Backend):
         result_bytes = result_shape.numel() * source.dtype.itemsize
         return _KernelModel(
             tracer=self._tracer,
-            forward_cost=OperatorCost(moved_bytes=source.nbytes + result_bytes, operators=1),
-            backward_cost=OperatorCost(moved_bytes=2 * source.nbytes + result_bytes, operators=1),
+            forward_cost=OperatorCost(non_matmul_bytes=source.nbytes + result_bytes, kernel_launches=1),
+            backward_cost=OperatorCost(non_matmul_bytes=2 * source.nbytes + result_bytes, kernel_launches=1),
             result_shape=result_shape,
         )
 
@@ -148,7 +148,7 @@ class MetaDeviceBackend(Backend):
             is_fused = False
         if not is_fused:
             # On the meta device, torch's own attention takes the path with quadratic memory.
-            self._tracer.cost.attention_bytes += exchanged_bytes
+            self._tracer.cost.attention_io_bytes += exchanged_bytes
             return None
 
         log_sum_exp_bytes = torch.float32.itemsize * batch * heads * queries
@@ -158,8 +158,12 @@ class MetaDeviceBackend(Backend):
         backward_flops = forward_flops * _ATTENTION_BACKWARD_FLOPS_RATIO
         kernel = _KernelModel(
             tracer=self._tracer,
-            forward_cost=OperatorCost(attention_flops=forward_flops, attention_bytes=exchanged_bytes, operators=1),
-            backward_cost=OperatorCost(attention_flops=backward_flops, attention_bytes=exchanged_bytes, operators=1),
+            forward_cost=OperatorCost(
+                attention_flops=forward_flops, attention_io_bytes=exchanged_bytes, kernel_launches=1
+            ),
+            backward_cost=OperatorCost(
+                attention_flops=backward_flops, attention_io_bytes=exchanged_bytes, kernel_launches=1
+            ),
             result_shape=(batch, queries, heads, head_size),
             saves_result=True,
             statistics_shape=(batch, heads, queries),

@@ -95,7 +95,7 @@ class _MetaProcessGroup:
 
     def record_ring_passes(self, unsharded: Tensor, *, passes: int) -> None:
         """Add `passes` ring passes over a tensor of the size of `unsharded` to the tracer's cost."""
-        self._tracer.cost.ring_bytes += passes * unsharded.nbytes
+        self._tracer.cost.tensor_parallel_bytes += passes * unsharded.nbytes
         self._tracer.cost.ring_passes += passes
 
 

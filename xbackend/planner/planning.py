@@ -2,7 +2,7 @@
 
 A *layout* is a choice of engine, parallel degrees, ZeRO stage, micro-batch size and recompute mode. The *open keys* are
 the layout keys that the search may change, and a job is *settled* once they are all filled in. A `Ranking` has an
-estimate for each valid layout. Its `best` is the fastest that fits, and its `safest` is the fastest that fits with a
+estimate for each valid layout. Its `best` is the fastest that fits, and its `best_with_margin` is the fastest that fits with a
 margin, or else `best`. `estimate.fullest` is the memory of the rank that needs the most.
 """
 
@@ -18,10 +18,10 @@ from xbackend.job.model import ResolvedModel
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import Job
 from xbackend.messages import note
-from xbackend.planner.advice import what_would_fit
+from xbackend.planner.advice import suggest_remedies
 from xbackend.planner.estimate import Estimator
-from xbackend.planner.keys import omitted_keys, set_flags, value_of, with_keys
-from xbackend.planner.report import precision_warning
+from xbackend.planner.keys import find_omitted_keys, format_set_flags, get_job_value, with_job_values
+from xbackend.planner.report import format_precision_warning
 from xbackend.planner.search import Ranking, rank_layouts
 from xbackend.ranks import RankInfo
 
@@ -42,7 +42,7 @@ class Plan:
         """Return a line for each change that would make the job fit, or no lines if a layout fits already."""
         if self.ranking.best:
             return []
-        remedies = list(what_would_fit(self.file, self.model, self.estimator, self.ranking.open_keys))
+        remedies = list(suggest_remedies(self.file, self.model, self.estimator, self.ranking.searched_keys))
         return remedies or [_NO_REMEDY]
 
 
@@ -51,9 +51,9 @@ def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, *, only_auto: 
 
     With `only_auto`, an omitted key other than the engine keeps its default.
     """
-    open_keys = omitted_keys(file.job)
+    searched_keys = find_omitted_keys(file.job)
     if only_auto:
-        open_keys = [key for key in open_keys if key in file.job.automatic or key == "parallel.engine"]
+        searched_keys = [key for key in searched_keys if key in file.job.automatic or key == "parallel.engine"]
 
     job = _with_devices_and_batch(file.job, hardware)
     if reason_for_unsharded_state(job):
@@ -63,7 +63,7 @@ def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, *, only_auto: 
         model = replace(model, lora=resolve_lora(file))
 
     estimator = Estimator(job, model, hardware)
-    ranking = rank_layouts(job, model, estimator, open_keys)
+    ranking = rank_layouts(job, model, estimator, searched_keys)
     return Plan(file=replace(file, job=job), model=model, estimator=estimator, ranking=ranking)
 
 
@@ -82,17 +82,17 @@ def _with_devices_and_batch(job: Job, hardware: Hardware) -> Job:
 def choose_layout(file: JobFile, model: ResolvedModel, hardware: Hardware) -> Job:
     """Return the job with the best value for each key that it calls "auto". Raises InputError if no choice fits."""
     auto_plan = plan(file, model, hardware, only_auto=True)
-    chosen = auto_plan.ranking.safest
+    chosen = auto_plan.ranking.best_with_margin
     if chosen is None:
         remedies = ". Or: ".join(auto_plan.remedies())
         raise InputError(
             f'no layout that "auto" may choose is expected to fit on {hardware.name}. These would: {remedies}'
         )
 
-    open_keys = auto_plan.ranking.open_keys
-    note(f'"auto" chose, for {chosen.job.world_size} x {hardware.name}: {set_flags(chosen.job, open_keys)}')
-    chosen_values = {key: value_of(chosen.job, key) for key in open_keys}
-    return with_keys(with_global_batch(auto_plan.file.job), chosen_values)
+    searched_keys = auto_plan.ranking.searched_keys
+    note(f'"auto" chose, for {chosen.job.world_size} x {hardware.name}: {format_set_flags(chosen.job, searched_keys)}')
+    chosen_values = {key: get_job_value(chosen.job, key) for key in searched_keys}
+    return with_job_values(with_global_batch(auto_plan.file.job), chosen_values)
 
 
 def estimate_warnings(rank_info: RankInfo | None, job: Job, model: ResolvedModel, hardware: Hardware) -> list[str]:
@@ -103,13 +103,13 @@ def estimate_warnings(rank_info: RankInfo | None, job: Job, model: ResolvedModel
     estimator = Estimator(job, model, hardware)
     warnings = []
     if job.train.precision not in estimator.hardware.tflops:
-        warnings.append(precision_warning(job, estimator.hardware))
+        warnings.append(format_precision_warning(job, estimator.hardware))
 
     estimate = estimator(job)
-    if estimate.is_tight or not estimate.fits:
+    if estimate.barely_fits or not estimate.fits:
         verdict = "may not fit" if estimate.fits else "is not expected to fit"
         warnings.append(
             f"the job {verdict}: an estimated {estimate.fullest.total / GIB:.1f} GiB per rank, where "
-            f"{hardware.name} has {estimate.capacity / GIB:.1f}. `xb plan` shows what would"
+            f"{hardware.name} has {estimate.capacity_bytes / GIB:.1f}. `xb plan` shows what would"
         )
     return warnings

@@ -2,13 +2,13 @@
 
 The estimate may have said that the job fits, so asking the planner what fits is not enough. This module plans for a
 smaller imaginary device instead, so that each suggestion needs clearly less than the job that failed.
-`estimate.fullest` is the memory of the rank that needs the most, and `estimate.capacity` is what a rank may use.
+`estimate.fullest` is the memory of the rank that needs the most, and `estimate.capacity_bytes` is what a rank may use.
 """
 
 from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
-from xbackend.planner.advice import what_would_fit
+from xbackend.planner.advice import suggest_remedies
 from xbackend.planner.estimate import Estimate, Estimator
 from xbackend.ranks import RankInfo
 
@@ -26,12 +26,14 @@ def out_of_memory_advice(
     estimator = Estimator(file.job, model, hardware)
     estimate = estimator(file.job)
     needed_gib = estimate.fullest.total / GIB
-    summary = f"The estimate is {needed_gib:.1f} GiB per rank, where {hardware.name} has {estimate.capacity / GIB:.1f}."
-    if estimate.fits and not estimate.is_tight:
+    summary = (
+        f"The estimate is {needed_gib:.1f} GiB per rank, where {hardware.name} has {estimate.capacity_bytes / GIB:.1f}."
+    )
+    if estimate.fits and not estimate.barely_fits:
         summary += " So see whether another process holds memory."
 
     cautious_estimator = Estimator(file.job, model, _with_less_memory(hardware, estimate))
-    remedies = list(what_would_fit(file, model, cautious_estimator, open_keys=()))
+    remedies = list(suggest_remedies(file, model, cautious_estimator, searched_keys=()))
     if not remedies:
         return [f"{summary} No layout takes much less: shorten the samples, or take a smaller model."]
     indented_remedies = [f"  {remedy}" for remedy in remedies]
@@ -43,5 +45,5 @@ def _with_less_memory(hardware: Hardware, failed: Estimate) -> Hardware:
     # No layout can save the memory that the driver takes, so that part is not scaled down.
     reserved_allowance = (1 - _REMEDY_MEMORY_SHARE) * hardware.reserved_gib * GIB
     allowed_bytes = _REMEDY_MEMORY_SHARE * failed.fullest.total + reserved_allowance
-    share_of_device = min(allowed_bytes / failed.capacity, 1)
+    share_of_device = min(allowed_bytes / failed.capacity_bytes, 1)
     return hardware.model_copy(update={"memory_gib": hardware.memory_gib * share_of_device})

@@ -1,8 +1,8 @@
 """Formats the output of `xb plan`, as text and as JSON.
 
 A *layout* is a choice of engine, parallel degrees, ZeRO stage, micro-batch size and recompute mode. A `Ranking` lists
-an `Estimate` for each valid layout, best first, and its `open_keys` are the job keys that were searched. In an
-estimate, `fullest` is the memory of the pipeline rank that needs the most, and `is_tight` means that the layout fits
+an `Estimate` for each valid layout, best first, and its `searched_keys` are the job keys that were searched. In an
+estimate, `fullest` is the memory of the pipeline rank that needs the most, and `barely_fits` means that the layout fits
 with less than `MEMORY_MARGIN` to spare.
 """
 
@@ -13,7 +13,7 @@ from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.schema import PLANNABLE_KEYS, Job
 from xbackend.job.task_spec import task_of
 from xbackend.planner.estimate import MEMORY_MARGIN, Estimate, Estimator
-from xbackend.planner.keys import set_flags, value_of
+from xbackend.planner.keys import format_set_flags, get_job_value
 from xbackend.planner.search import Ranking
 from xbackend.spec.family import ModelSizes
 
@@ -75,14 +75,14 @@ def assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> Iterator[s
 def warnings(job: Job, estimator: Estimator) -> Iterator[str]:
     """Yield a warning for a precision that the device lacks, and for each part of the job that is not estimated."""
     if job.train.precision not in estimator.hardware.tflops:
-        yield precision_warning(job, estimator.hardware)
+        yield format_precision_warning(job, estimator.hardware)
     if job.sample.prompts:
         yield "the VAE's decoding of sample.prompts is not in the estimate"
     if job.memory.offload_optimizer or job.memory.swap_blocks:
         yield "the host's memory, which takes what is offloaded, is not checked"
 
 
-def precision_warning(job: Job, hardware: Hardware) -> str:
+def format_precision_warning(job: Job, hardware: Hardware) -> str:
     """Return the warning for a job whose precision the device lacks."""
     precision = job.train.precision
     supported = " or ".join(hardware.tflops)
@@ -98,7 +98,7 @@ def as_json(estimate: Estimate, ranking: Ranking, tokens: int) -> dict[str, obje
     layout = {}
     for key in PLANNABLE_KEYS:
         _, name = key.split(".")
-        layout[name] = value_of(job, key)
+        layout[name] = get_job_value(job, key)
 
     stages = []
     for memory in estimate.stages:
@@ -117,7 +117,7 @@ def as_json(estimate: Estimate, ranking: Ranking, tokens: int) -> dict[str, obje
         "stages": stages,
         "seconds": asdict(estimate.time),
         "lost_by": _why_not_first(estimate, ranking.estimates[0]),
-        "set": set_flags(job, ranking.open_keys),
+        "set": format_set_flags(job, ranking.searched_keys),
     }
 
 
@@ -195,15 +195,15 @@ def _next_steps(ranking: Ranking) -> Iterator[str]:
     """Yield the flags of the best layout, of a safer one if the best is tight, and a hint on the fixed keys."""
     first = ranking.estimates[0]
     if first.fits:
-        yield f"\nTo use it: {set_flags(first.job, ranking.open_keys)}"
+        yield f"\nTo use it: {format_set_flags(first.job, ranking.searched_keys)}"
 
-    if first.is_tight:
+    if first.barely_fits:
         yield f"It has under {MEMORY_MARGIN:.0%} of the memory to spare, so it may not fit."
-        safest = ranking.safest
-        if safest is not None and safest is not first:
-            yield f"The fastest with more: {set_flags(safest.job, ranking.open_keys)}"
+        best_with_margin = ranking.best_with_margin
+        if best_with_margin is not None and best_with_margin is not first:
+            yield f"The fastest with more: {format_set_flags(best_with_margin.job, ranking.searched_keys)}"
 
-    fixed_keys = [key for key in PLANNABLE_KEYS if key not in ranking.open_keys]
+    fixed_keys = [key for key in PLANNABLE_KEYS if key not in ranking.searched_keys]
     if fixed_keys:
         yield f"The job fixes {', '.join(fixed_keys)}. To search one as well: --set {fixed_keys[0]}=auto"
 
@@ -215,7 +215,7 @@ def _tokens_per_second(estimate: Estimate, tokens_per_sample: int) -> float:
 def _why_not_first(estimate: Estimate, first: Estimate) -> str:
     """Say by how much a layout is too large, or how much slower than `first` it is and where it loses the most."""
     if not estimate.fits:
-        excess_bytes = estimate.fullest.total - estimate.capacity
+        excess_bytes = estimate.fullest.total - estimate.capacity_bytes
         return f"{excess_bytes / GIB:.1f} GiB too much"
     if estimate is first:
         return ""

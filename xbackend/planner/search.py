@@ -22,7 +22,7 @@ from xbackend.job.schema import PLANNABLE_KEYS, Job
 from xbackend.job.task_spec import task_of
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimate, Estimator
-from xbackend.planner.keys import value_of
+from xbackend.planner.keys import get_job_value
 from xbackend.spec.family import ModelSizes
 
 _Value = TypeVar("_Value")
@@ -39,7 +39,7 @@ class Ranking:
     #: The layouts that fit come first, from the fastest on. The others follow, from the smallest on.
     estimates: list[Estimate]
     #: The dotted keys that were searched.
-    open_keys: Collection[str]
+    searched_keys: Collection[str]
 
     @property
     def best(self) -> Estimate | None:
@@ -48,19 +48,19 @@ class Ranking:
         return first if first.fits else None
 
     @property
-    def safest(self) -> Estimate | None:
+    def best_with_margin(self) -> Estimate | None:
         """The fastest layout with memory to spare, or else `best`."""
         for estimate in self.estimates:
-            if estimate.fits and not estimate.is_tight:
+            if estimate.fits and not estimate.barely_fits:
                 return estimate
         return self.best
 
 
-def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, open_keys: Collection[str]) -> Ranking:
-    """Estimate every valid choice for `open_keys`. The job must state its number of devices."""
+def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, searched_keys: Collection[str]) -> Ranking:
+    """Estimate every valid choice for `searched_keys`. The job must state its number of devices."""
     job = with_global_batch(job)
     space = _SearchSpace(
-        job=job, sizes=model.sizes, open_keys=open_keys, largest_tp=estimator.hardware.ranks_per_node(job)
+        job=job, sizes=model.sizes, searched_keys=searched_keys, largest_tp=estimator.hardware.ranks_per_node(job)
     )
     # Notes about individual candidates would flood the user, so they are collected and discarded.
     with collected_notes():
@@ -75,7 +75,7 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, open_keys
     fitting.sort(key=lambda estimate: estimate.time.total)
     too_large = [estimate for estimate in estimates if not estimate.fits]
     too_large.sort(key=lambda estimate: estimate.fullest.total)
-    return Ranking(fitting + too_large, open_keys)
+    return Ranking(fitting + too_large, searched_keys)
 
 
 class _Degrees(NamedTuple):
@@ -89,11 +89,11 @@ class _Degrees(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class _SearchSpace:
-    """The layouts that a job can have if its `open_keys` may change."""
+    """The layouts that a job can have if its `searched_keys` may change."""
 
     job: Job
     sizes: ModelSizes
-    open_keys: Collection[str]
+    searched_keys: Collection[str]
     #: Tensor parallelism stays within a node.
     largest_tp: int
 
@@ -107,7 +107,7 @@ class _SearchSpace:
                 continue
 
             # Two candidates may settle to the same layout.
-            choices = tuple(value_of(settled, key) for key in PLANNABLE_KEYS)
+            choices = tuple(get_job_value(settled, key) for key in PLANNABLE_KEYS)
             if choices not in seen:
                 seen.add(choices)
                 yield from self._with_each_recompute_mode(settled)
@@ -175,7 +175,7 @@ class _SearchSpace:
 
     def _with_each_recompute_mode(self, settled: Job) -> Iterator[Job]:
         """Yield a settled job under each mode of recompute. No check depends on the mode, so each stays valid."""
-        if "memory.recompute" not in self.open_keys:
+        if "memory.recompute" not in self.searched_keys:
             yield settled
             return
         for mode in _RECOMPUTE_MODES:
@@ -183,6 +183,6 @@ class _SearchSpace:
 
     def _values(self, key: str, if_open: Sequence[_Value]) -> Sequence[_Value]:
         """Return the values to try for a key: `if_open`, or only the job's own value if the key is fixed."""
-        if key in self.open_keys:
+        if key in self.searched_keys:
             return if_open
-        return [value_of(self.job, key)]
+        return [get_job_value(self.job, key)]

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from xbackend.engines.partition import partition_units, recomputed_blocks, swapped_blocks
 from xbackend.job.footprint import RankWeights
 from xbackend.job.schema import Job
-from xbackend.planner.trace import ModelTrace, PassesByKind
-from xbackend.planner.unit_costs import UnitPasses, UnitWeights
+from xbackend.planner.trace import ModelTrace, UnitProfiles
+from xbackend.planner.unit_costs import UnitProfile, WeightCounts
 
 
 class StageSettings(NamedTuple):
@@ -49,8 +49,8 @@ class UnitGroup:
     """`count` consecutive units that cost the same. `passes` and `weights` describe one of them."""
 
     count: int
-    passes: UnitPasses
-    weights: UnitWeights
+    passes: UnitProfile
+    weights: WeightCounts
     is_block: bool
     is_recomputed: bool
     is_swapped: bool
@@ -78,7 +78,7 @@ class PlannedStage:
     cached_seconds: dict[Hashable, MicroBatchSeconds] = field(default_factory=dict)
 
 
-class _UnitRole(NamedTuple):
+class _UnitKey(NamedTuple):
     """The properties that determine a unit's cost. Units with equal roles can share one estimate."""
 
     #: The index of the model's first unit with the same modules and shapes.
@@ -89,39 +89,39 @@ class _UnitRole(NamedTuple):
 
 def plan_stages(trace: ModelTrace, settings: StageSettings) -> list[PlannedStage]:
     """Return the stage of each pipeline rank. A rank's virtual stages are joined into one."""
-    passes_by_kind = trace.passes(settings.micro_batch_size, settings.cp)
-    unit_parameters = [weights.total for weights in trace.weights]
+    profiles = trace.passes(settings.micro_batch_size, settings.cp)
+    unit_parameters = [weights.total_numel for weights in trace.weights]
     stage_count = settings.pp * settings.virtual_stages
     unit_ranges = partition_units(unit_parameters, stage_count, by_parameters=settings.partitions_by_parameters)
 
-    stages_by_roles: dict[tuple[_UnitRole, ...], PlannedStage] = {}
+    stages_by_roles: dict[tuple[_UnitKey, ...], PlannedStage] = {}
     stages = []
     for rank in range(settings.pp):
         roles = _unit_roles(trace, settings, unit_ranges[rank :: settings.pp])
         if roles not in stages_by_roles:
-            stages_by_roles[roles] = _build_stage(trace, passes_by_kind, roles, is_only_stage=settings.pp == 1)
+            stages_by_roles[roles] = _build_stage(trace, profiles, roles, is_only_stage=settings.pp == 1)
         stages.append(stages_by_roles[roles])
     return stages
 
 
-def _unit_roles(trace: ModelTrace, settings: StageSettings, unit_ranges: list[range]) -> tuple[_UnitRole, ...]:
+def _unit_roles(trace: ModelTrace, settings: StageSettings, unit_ranges: list[range]) -> tuple[_UnitKey, ...]:
     """Return the role of each unit of one rank, whose virtual stages run `unit_ranges`."""
-    unit_count = len(trace.kinds)
+    unit_count = len(trace.representatives)
     swapped = swapped_blocks(unit_count, settings.swapped_blocks)
 
     roles = []
     for unit_range in unit_ranges:
         recomputed = recomputed_blocks(unit_range, unit_count, settings.recomputed_blocks)
         for index in unit_range:
-            roles.append(_UnitRole(trace.kinds[index], index in recomputed, index in swapped))
+            roles.append(_UnitKey(trace.representatives[index], index in recomputed, index in swapped))
     return tuple(roles)
 
 
 def _build_stage(
-    trace: ModelTrace, passes_by_kind: PassesByKind, roles: tuple[_UnitRole, ...], *, is_only_stage: bool
+    trace: ModelTrace, profiles: UnitProfiles, roles: tuple[_UnitKey, ...], *, is_only_stage: bool
 ) -> PlannedStage:
     """Group consecutive units of the same role, and total their weights."""
-    output_index = len(trace.kinds) - 1
+    output_index = len(trace.representatives) - 1
 
     groups = []
     for role, identical_units in itertools.groupby(roles):
@@ -130,7 +130,7 @@ def _build_stage(
             weights = weights.without_tied()
         group = UnitGroup(
             count=len(list(identical_units)),
-            passes=passes_by_kind[role.kind],
+            passes=profiles[role.kind],
             weights=weights,
             is_block=0 < role.kind < output_index,
             is_recomputed=role.is_recomputed,
@@ -138,7 +138,7 @@ def _build_stage(
         )
         groups.append(group)
 
-    first_block = passes_by_kind[trace.kinds[1]]
+    first_block = profiles[trace.representatives[1]]
     boundary_bytes = first_block.input_bytes + first_block.pass_through_bytes
     return PlannedStage(groups=groups, rank_weights=_total_weights(groups), boundary_bytes=boundary_bytes)
 
@@ -149,10 +149,10 @@ def _total_weights(groups: list[UnitGroup]) -> RankWeights:
     input_and_output = [group.weights for group in groups if not group.is_block]
     on_device = [group for group in groups if not group.is_swapped]
     return RankWeights(
-        trainable_numel=sum(group.count * group.weights.trained for group in groups),
+        trainable_numel=sum(group.count * group.weights.trainable_numel for group in groups),
         frozen_bytes=sum(group.count * group.weights.frozen_bytes for group in on_device),
-        largest_block_numel=max(weights.total for weights in blocks),
-        input_output_numel=sum(weights.total for weights in input_and_output),
-        input_output_trainable_numel=sum(weights.trained for weights in input_and_output),
-        largest_trainable_tensor_numel=max(group.weights.largest_trained_tensor for group in groups),
+        largest_block_numel=max(weights.total_numel for weights in blocks),
+        input_output_numel=sum(weights.total_numel for weights in input_and_output),
+        input_output_trainable_numel=sum(weights.trainable_numel for weights in input_and_output),
+        largest_trainable_tensor_numel=max(group.weights.largest_trainable_numel for group in groups),
     )

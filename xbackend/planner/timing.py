@@ -3,7 +3,7 @@
 - A *unit* is the model's input layers, one transformer block, or its output layers. A `PlannedStage` is the units of
   one pipeline rank, and a `UnitGroup` is `count` consecutive units of equal cost.
 - An `OperatorCost` is the traced work of one pass: FLOPs, bytes of memory traffic, launches, and the bytes that tensor
-  parallelism (`ring_bytes`) and context parallelism (`attention_bytes`) exchange.
+  parallelism (`tensor_parallel_bytes`) and context parallelism (`attention_io_bytes`) exchange.
 - A `Footprint` is the engine's estimate of its data-parallel traffic (`ring_bytes_*`) and its copies to and from the
   host (`host_bytes_*`).
 - An `AxisGroup` models the process group of one kind of parallelism, and turns bytes into seconds.
@@ -154,7 +154,7 @@ def _time_stages(
         busy = work.compute + work.recompute
         waiting = _PIPELINE_WAITING_SHARE * busy if parallel.pp > 1 else 0.0
 
-        collectives = _COLLECTIVES_PER_SHARDED_UNIT * sum(group.count for group in stage.groups)
+        collectives = _COLLECTIVES_PER_SHARDED_UNIT * sum(group.count for group in stage.unit_groups)
         gathering = replicas.collective_seconds(footprint.ring_bytes_per_micro_batch, collectives=collectives)
         host_transfers = _host_transfer_seconds(hardware, footprint.host_bytes_per_micro_batch)
 
@@ -182,11 +182,11 @@ def _time_micro_batch(hardware: Hardware, settings: _ComputeSettings, stage: Pla
     recompute = 0.0
     tensor_parallel = 0.0
     context_parallel = 0.0
-    for group in stage.groups:
-        forward = group.passes.forward_cost
-        backward = group.passes.backward_cost
+    for group in stage.unit_groups:
+        forward = group.profile.forward_cost
+        backward = group.profile.backward_cost
         second_forward = _recompute_cost(group, is_selective=settings.is_recompute_selective)
-        accumulation = OperatorCost(moved_bytes=group.weights.trained * settings.accumulation_bytes)
+        accumulation = OperatorCost(non_matmul_bytes=group.weights.trainable_numel * settings.accumulation_bytes)
 
         per_unit = sum(
             _device_seconds(hardware, settings.precision, cost) for cost in (forward, backward, accumulation)
@@ -198,9 +198,9 @@ def _time_micro_batch(hardware: Hardware, settings: _ComputeSettings, stage: Pla
         recompute += group.count * _device_seconds(hardware, settings.precision, second_forward)
 
         for cost in (forward, backward, second_forward):
-            rings = tp_group.collective_seconds(cost.ring_bytes, collectives=cost.ring_passes)
+            rings = tp_group.collective_seconds(cost.tensor_parallel_bytes, collectives=cost.ring_passes)
             all_to_alls = cp_group.collective_seconds(
-                cost.attention_bytes, collectives=_ALL_TO_ALLS_PER_ATTENTION, is_ring=False
+                cost.attention_io_bytes, collectives=_ALL_TO_ALLS_PER_ATTENTION, is_ring=False
             )
             tensor_parallel += group.count * rings
             context_parallel += group.count * all_to_alls
@@ -220,8 +220,8 @@ def _recompute_cost(group: UnitGroup, *, is_selective: bool) -> OperatorCost:
     if not group.is_recomputed:
         return OperatorCost()
     if is_selective:
-        return replace(group.passes.forward_cost, attention_flops=0)
-    return group.passes.forward_cost
+        return replace(group.profile.forward_cost, attention_flops=0)
+    return group.profile.forward_cost
 
 
 def _exposed_seconds(collective: float, *, overlapping_compute: float) -> float:
@@ -236,8 +236,8 @@ def _device_seconds(hardware: Hardware, precision: Precision, cost: OperatorCost
 
     products = max(cost.matmul_flops / (peak_flops * hardware.matmul_share), cost.matmul_bytes / bandwidth)
     attention = cost.attention_flops / (peak_flops * hardware.attention_share)
-    memory_bound = cost.moved_bytes / bandwidth
-    launching = cost.operators * hardware.launch_microseconds * 1e-6
+    memory_bound = cost.non_matmul_bytes / bandwidth
+    launching = cost.kernel_launches * hardware.launch_microseconds * 1e-6
     return max(products + attention + memory_bound, launching)
 
 

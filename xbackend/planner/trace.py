@@ -28,11 +28,11 @@ from xbackend.job.schema import Job, Memory
 from xbackend.kernels.tracer import OperatorCost, Tracer, tensors_in
 from xbackend.planner.meta_device import FusedDropout, MetaDeviceBackend
 from xbackend.planner.meta_tensor_parallel import MetaTensorParallel
-from xbackend.planner.unit_costs import UnitPasses, UnitWeights
+from xbackend.planner.unit_costs import UnitProfile, WeightCounts
 from xbackend.spec.registry import backend_spec
 
 #: Maps each kind, which is the index of the first unit of that kind, to its measurements.
-PassesByKind = dict[int, UnitPasses]
+UnitProfiles = dict[int, UnitProfile]
 
 #: For MFU, attention's backward pass counts as two forward passes, although its kernel does more.
 _ATTENTION_PASSES_FOR_MFU = 3
@@ -60,7 +60,7 @@ class _OutputStream:
 class _TracedUnit:
     """The measurements of one unit, and the inputs for tracing the next unit."""
 
-    passes: UnitPasses
+    passes: UnitProfile
     #: Fresh tensors like the unit's outputs, for the next unit to take.
     outputs: Streams
 
@@ -77,26 +77,26 @@ class ModelTrace:
         self._backend = MetaDeviceBackend(job, hardware, self._tracer)
         self._has_fused_dropout = backend_spec(hardware.platform).is_accelerator
         self._traced_size = micro_batch_size
-        self._passes_by_size_and_cp: dict[tuple[int, int], PassesByKind] = {}
+        self._passes_by_size_and_cp: dict[tuple[int, int], UnitProfiles] = {}
 
         layout = self._build_single_stage(job, family)
         self._units = layout.stages[0].units
         #: The weights of each unit.
         self.weights = _count_weights(job, family, layout.model, self._units)
         #: The kind of each unit.
-        self.kinds = _find_kinds(self._units, is_input_trained=self.weights[0].trained > 0)
+        self.representatives = _find_kinds(self._units, is_input_trained=self.weights[0].trainable_numel > 0)
 
         self._at_traced_size = self._trace_model(family.make_batch([sample] * micro_batch_size))
         self._at_double_size = self._trace_model(family.make_batch([sample] * (2 * micro_batch_size)))
 
-    def passes(self, micro_batch_size: int, cp: int) -> PassesByKind:
+    def passes(self, micro_batch_size: int, cp: int) -> UnitProfiles:
         """Return the passes of each kind of unit on one of `cp` context-parallel ranks."""
         key = (micro_batch_size, cp)
         if key not in self._passes_by_size_and_cp:
             self._passes_by_size_and_cp[key] = self._extrapolate(micro_batch_size, cp)
         return self._passes_by_size_and_cp[key]
 
-    def _extrapolate(self, micro_batch_size: int, cp: int) -> PassesByKind:
+    def _extrapolate(self, micro_batch_size: int, cp: int) -> UnitProfiles:
         """Derive the passes for any micro-batch size and CP degree, linearly from the two traced sizes.
 
         A context-parallel rank is treated as having `micro_batch_size / cp` samples. Attention's cost is then scaled up
@@ -113,11 +113,11 @@ class ModelTrace:
         samples_per_rank = micro_batch_size / cp
         fraction = samples_per_rank / self._traced_size - 1
 
-        passes_by_kind = {}
+        profiles = {}
         for kind, at_traced_size in self._at_traced_size.items():
             passes = at_traced_size.interpolate(self._at_double_size[kind], fraction)
-            passes_by_kind[kind] = passes.with_scaled_attention(query_factor=query_factor, bytes_factor=bytes_factor)
-        return passes_by_kind
+            profiles[kind] = passes.with_scaled_attention(query_factor=query_factor, bytes_factor=bytes_factor)
+        return profiles
 
     def _build_single_stage(self, job: Job, family: Family) -> RankLayout:
         """Build one tensor-parallel rank of the entire model, with no pipeline and no memory-saving options."""
@@ -129,20 +129,20 @@ class ModelTrace:
         plain_job = plain_job.model_copy(update={"memory": Memory()})
         return RankLayout(plain_job, family, self._backend, MeshCoordinates(), tensor_parallel)
 
-    def _trace_model(self, host_batch: Batch) -> PassesByKind:
+    def _trace_model(self, host_batch: Batch) -> UnitProfiles:
         """Trace the first unit of each kind in order, giving each the outputs of the one before."""
         batch = dict(host_batch)
         for name, value in host_batch.items():
             if isinstance(value, Tensor):
                 batch[name] = value.to("meta")
 
-        passes_by_kind = {}
+        profiles = {}
         streams: Streams = {}
-        for kind in dict.fromkeys(self.kinds):
+        for kind in dict.fromkeys(self.representatives):
             traced = self._trace_unit(self._units[kind], streams, batch)
-            passes_by_kind[kind] = traced.passes
+            profiles[kind] = traced.passes
             streams = traced.outputs
-        return passes_by_kind
+        return profiles
 
     def _trace_unit(self, unit: UnitModule, input_streams: Streams, batch: Batch) -> _TracedUnit:
         """Run one unit forward and backward, and measure its memory above what was alive before.
@@ -183,7 +183,7 @@ class ModelTrace:
         # Streams that only pass through belong to the stage, and would otherwise count once for every unit.
         excluded_bytes = baseline + pass_through_bytes
         matmul_flops = forward_cost.matmul_flops + backward_cost.matmul_flops
-        passes = UnitPasses(
+        passes = UnitProfile(
             input_bytes=input_bytes,
             pass_through_bytes=pass_through_bytes,
             saved_bytes=live_after_forward - excluded_bytes,
@@ -246,7 +246,7 @@ def _find_kinds(units: list[UnitModule], *, is_input_trained: bool) -> list[int]
     return kinds
 
 
-def _count_weights(job: Job, family: Family, model: nn.Module, units: list[UnitModule]) -> list[UnitWeights]:
+def _count_weights(job: Job, family: Family, model: nn.Module, units: list[UnitModule]) -> list[WeightCounts]:
     """Count the weights of each of the model's units."""
     names = {id(weight): name for name, weight in model.named_parameters()}
     input_unit = units[0]
@@ -268,7 +268,7 @@ def _count_weights(job: Job, family: Family, model: nn.Module, units: list[UnitM
             tied = sum(weight.numel() for weight in weights if id(weight) in input_weight_ids)
 
         counts.append(
-            UnitWeights(
+            WeightCounts(
                 trained=sum(trained_sizes),
                 frozen=sum(weight.numel() for weight in frozen_weights),
                 frozen_bytes=frozen_bytes,

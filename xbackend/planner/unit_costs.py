@@ -1,7 +1,7 @@
 """Records of the memory, work and weights of one unit of a model, which the planner fills in by tracing.
 
 A *unit* is the model's input layers, one transformer block, or its output layers. An `OperatorCost` adds up the FLOPs,
-memory traffic and launches of a pass. Its `attention_bytes` is the size of attention's inputs and result.
+memory traffic and launches of a pass. Its `attention_io_bytes` is the size of attention's inputs and result.
 """
 
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from xbackend.kernels.tracer import OperatorCost
 
 
 @dataclass(frozen=True, kw_only=True)
-class UnitPasses:
+class UnitProfile:
     """The memory and work of one unit's forward and backward pass over one micro-batch, without recompute."""
 
     #: The streams that the unit consumes. A stream is a tensor that goes from one unit to the next.
@@ -30,14 +30,14 @@ class UnitPasses:
     #: The arithmetic that counts for MFU.
     model_flops: float
 
-    def interpolate(self, other: "UnitPasses", fraction: float) -> "UnitPasses":
+    def interpolate(self, other: "UnitProfile", fraction: float) -> "UnitProfile":
         """Interpolate every field linearly: 0 gives `self`, 1 gives `other`, and a `fraction` beyond extrapolates."""
         figures = {}
         for name, value in vars(self).items():
             figures[name] = value * (1 - fraction) + getattr(other, name) * fraction
-        return UnitPasses(**figures)
+        return UnitProfile(**figures)
 
-    def with_scaled_attention(self, *, query_factor: float, bytes_factor: float) -> "UnitPasses":
+    def with_scaled_attention(self, *, query_factor: float, bytes_factor: float) -> "UnitProfile":
         """Return the passes with `query_factor` times the query heads, and `bytes_factor` times attention's bytes.
 
         This models context parallelism that pads or repeats heads. The extra bytes are added to the saved and the peak
@@ -48,10 +48,10 @@ class UnitPasses:
             return replace(
                 cost,
                 attention_flops=cost.attention_flops * query_factor,
-                attention_bytes=cost.attention_bytes * bytes_factor,
+                attention_io_bytes=cost.attention_io_bytes * bytes_factor,
             )
 
-        added_bytes = self.forward_cost.attention_bytes * (bytes_factor - 1)
+        added_bytes = self.forward_cost.attention_io_bytes * (bytes_factor - 1)
         return replace(
             self,
             saved_bytes=self.saved_bytes + added_bytes,
@@ -64,7 +64,7 @@ class UnitPasses:
 
 
 @dataclass(frozen=True, kw_only=True)
-class UnitWeights:
+class WeightCounts:
     """One unit's weights on one tensor-parallel rank. Figures that are not called bytes count elements."""
 
     trained: int
@@ -78,11 +78,11 @@ class UnitWeights:
 
     @property
     def total(self) -> int:
-        return self.trained + self.frozen
+        return self.trainable_numel + self.frozen
 
-    def without_tied(self) -> "UnitWeights":
+    def without_tied(self) -> "WeightCounts":
         """Return the weights less the tied ones, for a rank that already holds those in the input unit."""
-        if self.trained >= self.tied:
-            return replace(self, trained=self.trained - self.tied)
+        if self.trainable_numel >= self.tied:
+            return replace(self, trained=self.trainable_numel - self.tied)
         untied = self.frozen - self.tied
         return replace(self, frozen=untied, frozen_bytes=self.frozen_bytes * untied // self.frozen)
