@@ -63,7 +63,7 @@ def test_a_tight_fit_is_named_and_left_alone_by_auto(xb, first_layout):
     flags = as_set_flags(*all_but_micro_batch, "cluster.hardware=tight.toml")
 
     report = xb("plan", job, *flags).out
-    before_warning, _, after_warning = report.partition("may not fit.\nThe fastest with more: ")
+    before_warning, _, after_warning = report.partition("may not fit.\nThe fastest layout with more headroom: ")
     safer_flags, _, _ = after_warning.partition("\n")
     assert f"To use it: {fastest['set']}" in before_warning
     assert safer_flags not in ("", fastest["set"])

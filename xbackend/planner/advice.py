@@ -1,8 +1,6 @@
-"""Finds changes that would make a job fit in memory, by planning each changed job.
+"""Suggests changes, such as more devices, offloading or LoRA, for a job that does not fit in memory.
 
-A *layout* is a choice of values for `PLANNABLE_KEYS`: the engine, parallel degrees, ZeRO stage, micro-batch size and
-recompute mode. A *remedy* is a change beyond the search that failed, such as more devices, offloading or LoRA. An
-`Estimator` returns an `Estimate` of a layout's memory and time, whose `fullest` is the rank that needs most memory.
+Each change is checked by searching the changed job's parallel layouts, and is suggested only if one of them fits.
 """
 
 from collections.abc import Collection, Iterator
@@ -25,10 +23,10 @@ _SUGGESTED_LORA_RANK = 32
 
 @dataclass(frozen=True, kw_only=True)
 class _Remedy:
-    """A change to a job that may save memory."""
+    """A change to a job that may make it fit in memory."""
 
     title: str
-    #: The command-line flags that make the change. A remedy that only frees the layout has none.
+    #: The command-line flags that make the change. Empty if the remedy is only to choose another parallel layout.
     flags: str
     changed_job: Job
     estimator: Estimator
@@ -44,36 +42,36 @@ def suggest_remedies(
     job = with_global_batch(file.job)
     fixed_keys = [key for key in PLANNABLE_KEYS if key not in searched_keys]
 
-    # Each kind of remedy has its variants from the mildest on, and only the first that fits is shown.
-    for variants in _remedies(replace(file, job=job), model, estimator, has_fixed_keys=bool(fixed_keys)):
+    # The variants of a remedy are ordered by cost, such as 2, 4, 8 devices. Only the first that fits is shown.
+    for variants in _list_remedies(replace(file, job=job), model, estimator, has_fixed_keys=bool(fixed_keys)):
         for remedy in variants:
-            best = _best_layout(remedy, model)
+            best = _find_best_layout(remedy, model)
             if best is not None:
                 changed_keys = [key for key in fixed_keys if get_job_value(best.job, key) != get_job_value(job, key)]
-                yield _describe(remedy, best, changed_keys)
+                yield _format_remedy(remedy, best, changed_keys)
                 break
 
 
-def _remedies(
+def _list_remedies(
     file: JobFile, model: ResolvedModel, estimator: Estimator, *, has_fixed_keys: bool
 ) -> Iterator[list[_Remedy]]:
     """Yield the variants of each kind of remedy that applies to the job."""
     job = file.job
     if has_fixed_keys:
-        yield [_Remedy(title="Another layout than the job fixes", flags="", changed_job=job, estimator=estimator)]
-    yield _larger_clusters(job, estimator)
+        yield [_Remedy(title="Different parallel settings", flags="", changed_job=job, estimator=estimator)]
+    yield _add_devices(job, estimator)
 
     if estimator.hardware.is_memory_shared:
-        # The device is the host, so there is nowhere to move anything to.
+        # The device is the host, so offloading would free nothing.
         return
     if job.lora is None:
-        yield [_offloading_the_optimizer(job, estimator)]
-        yield [_adding_lora(file, model, estimator.hardware)]
+        yield [_offload_optimizer(job, estimator)]
+        yield [_add_lora(file, model, estimator.hardware)]
     else:
-        yield [_swapping_blocks(job, estimator, blocks=model.sizes.layers)]
+        yield [_swap_blocks(job, estimator, blocks=model.sizes.layers)]
 
 
-def _larger_clusters(job: Job, estimator: Estimator) -> list[_Remedy]:
+def _add_devices(job: Job, estimator: Estimator) -> list[_Remedy]:
     """Return the job on twice, four times, and so on, as many devices. Nodes are filled before more are added."""
     nodes = job.cluster.nodes
     devices_per_node = job.world_size // nodes
@@ -93,17 +91,17 @@ def _larger_clusters(job: Job, estimator: Estimator) -> list[_Remedy]:
     return remedies
 
 
-def _offloading_the_optimizer(job: Job, estimator: Estimator) -> _Remedy:
+def _offload_optimizer(job: Job, estimator: Estimator) -> _Remedy:
     """Return the remedy that moves the optimizer's state to host memory."""
     return _Remedy(
-        title="The optimizer on the host, which needs 16 bytes a weight",
+        title="The optimizer on the host, using 16 bytes of host memory per weight",
         flags="--set memory.offload_optimizer=true",
         changed_job=job.with_values(memory={"offload_optimizer": True}),
         estimator=estimator,
     )
 
 
-def _adding_lora(file: JobFile, model: ResolvedModel, hardware: Hardware) -> _Remedy:
+def _add_lora(file: JobFile, model: ResolvedModel, hardware: Hardware) -> _Remedy:
     """Return the job with LoRA. That changes the model's layers, so the remedy has an estimator of its own."""
     lora_job = file.job.model_copy(update={"lora": Lora(rank=_SUGGESTED_LORA_RANK)})
     lora_model = replace(model, lora=resolve_lora(replace(file, job=lora_job)))
@@ -115,7 +113,7 @@ def _adding_lora(file: JobFile, model: ResolvedModel, hardware: Hardware) -> _Re
     )
 
 
-def _swapping_blocks(job: Job, estimator: Estimator, *, blocks: int) -> _Remedy:
+def _swap_blocks(job: Job, estimator: Estimator, *, blocks: int) -> _Remedy:
     """Return the remedy that keeps the frozen weights of `blocks` transformer blocks in host memory."""
     return _Remedy(
         title="Frozen blocks on the host",
@@ -125,7 +123,7 @@ def _swapping_blocks(job: Job, estimator: Estimator, *, blocks: int) -> _Remedy:
     )
 
 
-def _best_layout(remedy: _Remedy, model: ResolvedModel) -> Estimate | None:
+def _find_best_layout(remedy: _Remedy, model: ResolvedModel) -> Estimate | None:
     """Return the fastest layout of the changed job that fits, or None if none fits or none is valid."""
     # Full recompute saves the most, so only that mode is tried, which keeps the search short.
     job = remedy.changed_job.with_values(memory={"recompute": "full"})
@@ -136,12 +134,12 @@ def _best_layout(remedy: _Remedy, model: ResolvedModel) -> Estimate | None:
         return None
 
 
-def _describe(remedy: _Remedy, best: Estimate, changed_keys: list[str]) -> str:
+def _format_remedy(remedy: _Remedy, best: Estimate, changed_keys: list[str]) -> str:
     """Describe a remedy whose best layout differs from the job's in `changed_keys`, which the job had fixed."""
     title = remedy.title
     flags = format_set_flags(best.job, PLANNABLE_KEYS)
     if remedy.flags:
         flags = f"{remedy.flags} {flags}"
         if changed_keys:
-            title += f", with another {' and '.join(changed_keys)}"
+            title += f", with a different {' and '.join(changed_keys)}"
     return f"{title}, at {best.fullest.total / GIB:.1f} GiB and {best.time.total:.3g} s per update: {flags}"

@@ -1,7 +1,7 @@
 """Measures this machine's devices for a few seconds, and describes them as a row of the hardware table.
 
 The result is a table for a hardware file, from which the planner estimates step times. The planner assumes that memory
-and links reach only `MEMORY_SHARE` and `LINK_SHARE` of their rated bandwidth. The measured bandwidths are therefore
+and links reach only `MEMORY_EFFICIENCY` and `LINK_EFFICIENCY` of their rated bandwidth. The measured bandwidths are therefore
 divided by those fractions before they are stored.
 """
 
@@ -15,8 +15,8 @@ from xbackend.backend import Backend
 from xbackend.family import DTYPES
 from xbackend.hardware.table import GIB
 from xbackend.kernels.timing import Action, matmul_flops_per_second, mean_seconds, seconds_of_each_call
-from xbackend.planner.network import LINK_SHARE
-from xbackend.planner.timing import MEMORY_SHARE
+from xbackend.planner.network import LINK_EFFICIENCY
+from xbackend.planner.timing import MEMORY_EFFICIENCY
 from xbackend.ranks import RankInfo
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
@@ -31,7 +31,7 @@ _ATTENTION_HEAD_SIZE = 64
 
 
 def measure(rank_info: RankInfo, platform: str) -> HardwareRow:
-    """Measure products, attention, memory, launches and links. All ranks measure at once, as they would train."""
+    """Benchmark matmuls, attention, memory, kernel launches and links on all ranks at once, as in training."""
     spec = backend_spec(platform)
     # The sizes are large enough to keep the device busy, and to overflow its caches.
     matrix_side = 8192 if spec.is_accelerator else 512
@@ -43,21 +43,21 @@ def measure(rank_info: RankInfo, platform: str) -> HardwareRow:
         tflops = {}
         for precision, dtype in DTYPES.items():
             if backend.supports(dtype):
-                tflops[precision] = _matmul_tflops(backend, dtype, side=matrix_side)
+                tflops[precision] = _measure_matmul_tflops(backend, dtype, side=matrix_side)
 
         usual_precision = "bf16" if spec.is_accelerator and "bf16" in tflops else "fp32"
-        attention_tflops = _attention_tflops(backend, DTYPES[usual_precision], tokens=matrix_side)
+        attention_tflops = _measure_attention_tflops(backend, DTYPES[usual_precision], tokens=matrix_side)
 
         buffer = torch.zeros(buffer_elements, device=backend.device)
-        memory_gbps = _rated_memory_gbps(backend, buffer)
-        launch_microseconds = _launch_microseconds(backend)
-        link_gbps = _rated_link_gbps(backend, buffer) if backend.world_size > 1 else memory_gbps
+        memory_gbps = _measure_memory_gbps(backend, buffer)
+        launch_microseconds = _measure_launch_microseconds(backend)
+        link_gbps = _measure_link_gbps(backend, buffer) if backend.world_size > 1 else memory_gbps
 
         return {
             "platform": platform,
             "source": f"Measured on {backend.describe()}",
             "tflops": tflops,
-            # The rates are what products have reached, and not a data sheet's peaks.
+            # `tflops` is measured and not a data sheet's peak, so it needs no further discount.
             "matmul_share": 1.0,
             "attention_share": min(attention_tflops / tflops[usual_precision], 1.0),
             "memory_gbps": memory_gbps,
@@ -68,42 +68,42 @@ def measure(rank_info: RankInfo, platform: str) -> HardwareRow:
         }
 
 
-def _matmul_tflops(backend: Backend, dtype: torch.dtype, *, side: int) -> float:
+def _measure_matmul_tflops(backend: Backend, dtype: torch.dtype, *, side: int) -> float:
     """Return the measured TFLOP/s of multiplying square matrices with `side` rows."""
     matrix = torch.randn(side, side, dtype=dtype, device=backend.device)
-    timer = functools.partial(_sustained_seconds, backend)
+    timer = functools.partial(_time_action, backend)
     return matmul_flops_per_second(backend, matrix, timer) / 1e12
 
 
-def _attention_tflops(backend: Backend, dtype: torch.dtype, *, tokens: int) -> float:
+def _measure_attention_tflops(backend: Backend, dtype: torch.dtype, *, tokens: int) -> float:
     """Return the measured TFLOP/s of non-causal attention's forward pass over `tokens` positions."""
     hidden = torch.randn(1, _ATTENTION_HEADS, tokens, _ATTENTION_HEAD_SIZE, dtype=dtype, device=backend.device)
-    seconds = _sustained_seconds(backend, lambda: backend.attention(hidden, hidden, hidden))
+    seconds = _time_action(backend, lambda: backend.attention(hidden, hidden, hidden))
     flops = 4 * _ATTENTION_HEADS * tokens * tokens * _ATTENTION_HEAD_SIZE
     return flops / seconds / 1e12
 
 
-def _rated_memory_gbps(backend: Backend, buffer: Tensor) -> float:
-    """Return the memory bandwidth of an in-place addition in GB/s, divided by `MEMORY_SHARE`."""
-    seconds = _sustained_seconds(backend, lambda: buffer.add_(1))
+def _measure_memory_gbps(backend: Backend, buffer: Tensor) -> float:
+    """Return the memory bandwidth of an in-place addition in GB/s, divided by `MEMORY_EFFICIENCY`."""
+    seconds = _time_action(backend, lambda: buffer.add_(1))
     read_and_written_bytes = 2 * buffer.nbytes
-    return read_and_written_bytes / seconds / MEMORY_SHARE / 1e9
+    return read_and_written_bytes / seconds / MEMORY_EFFICIENCY / 1e9
 
 
-def _rated_link_gbps(backend: Backend, buffer: Tensor) -> float:
-    """Return the bus bandwidth of an all-reduce among all ranks in GB/s, divided by `LINK_SHARE`."""
-    seconds = _sustained_seconds(backend, lambda: backend.all_reduce(buffer))
+def _measure_link_gbps(backend: Backend, buffer: Tensor) -> float:
+    """Return the bus bandwidth of an all-reduce among all ranks in GB/s, divided by `LINK_EFFICIENCY`."""
+    seconds = _time_action(backend, lambda: backend.all_reduce(buffer))
     bytes_per_link = 2 * buffer.nbytes * (1 - 1 / backend.world_size)
-    return bytes_per_link / seconds / LINK_SHARE / 1e9
+    return bytes_per_link / seconds / LINK_EFFICIENCY / 1e9
 
 
-def _launch_microseconds(backend: Backend) -> float:
+def _measure_launch_microseconds(backend: Backend) -> float:
     """Return the time of an operator that has next to no work."""
     one_element = torch.zeros(1, device=backend.device)
-    return 1e6 * _sustained_seconds(backend, lambda: one_element.add(1))
+    return 1e6 * _time_action(backend, lambda: one_element.add(1))
 
 
-def _sustained_seconds(backend: Backend, action: Action) -> float:
+def _time_action(backend: Backend, action: Action) -> float:
     """Return the mean seconds per call of `action`, over about half a second of calls."""
     (first_seconds,) = seconds_of_each_call(backend, action, calls=1)
     wanted_calls = int(_SECONDS_PER_MEASUREMENT / first_seconds)

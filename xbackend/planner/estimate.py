@@ -1,11 +1,7 @@
-"""The estimate of memory and time for one layout of a job, and the estimator that makes such estimates.
+"""Estimates the memory and step time of a job under one parallel layout.
 
-- A *layout* is a choice of engine, parallel degrees, ZeRO stage, micro-batch size and recompute mode. A job is
-  *settled* once these are all filled in and validated.
-- A *unit* is the model's input layers, one transformer block, or its output layers. A `ModelTrace` has each unit's
-  memory and work, measured on meta tensors.
-- A `PlannedStage` is the units of one pipeline rank, in `groups` of equal cost. `rank_weights` totals their weights.
-- A `Footprint` is the engine's estimate of its own memory and traffic for those weights.
+A layout is a choice of engine, parallel degrees, ZeRO stage, micro-batch size and recompute mode. A search estimates
+thousands of them, so `Estimator` traces the model once per tensor-parallel setting and caches what layouts share.
 """
 
 import functools
@@ -20,43 +16,44 @@ from xbackend.job.schema import Job
 from xbackend.modeling.loading import load_family
 from xbackend.planner.memory import StageMemory, estimate_stage_memory
 from xbackend.planner.stages import PlannedStage, StageSettings, plan_stages
-from xbackend.planner.timing import StepTime, step_time
+from xbackend.planner.timing import StepTime, StepTimeEstimator
 from xbackend.planner.trace import ModelTrace
 from xbackend.planner.workload import count_tokens, largest_sample
 from xbackend.spec.registry import backend_spec
 
-#: With less than this share of a device's memory to spare, the estimate's own error decides whether a layout fits.
+#: A layout that leaves less than this fraction of a device's memory free is within the estimate's error of not fitting.
 MEMORY_MARGIN = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """One layout's memory and time. Each figure is worked out when it is first asked for."""
+    """One layout's memory and time. Each figure is computed lazily."""
 
-    #: The job, with its layout settled.
+    #: The job, with every key of its layout filled in and validated.
     job: Job
     hardware: Hardware
     #: The stage of each pipeline rank. Ranks with identical units share one object.
     planned_stages: list[PlannedStage]
     #: What the engine keeps and sends for the weights of each distinct stage.
     footprints: dict[PlannedStage, Footprint]
+    time_estimator: StepTimeEstimator
 
     @property
     def stages(self) -> list[StageMemory]:
         """The peak memory of each pipeline rank."""
-        return [self._memory_of(rank) for rank in range(len(self.planned_stages))]
+        return [self._estimate_memory(rank) for rank in range(len(self.planned_stages))]
 
     @functools.cached_property
     def fullest(self) -> StageMemory:
         """The peak memory of the rank that needs the most."""
         # Among ranks with identical stages, the earliest has the most micro-batches in flight.
         earliest_ranks = [self.planned_stages.index(stage) for stage in self.footprints]
-        candidates = [self._memory_of(rank) for rank in earliest_ranks]
+        candidates = [self._estimate_memory(rank) for rank in earliest_ranks]
         return max(candidates, key=lambda memory: memory.total)
 
     @property
-    def capacity(self) -> float:
-        """The bytes that one rank may take."""
+    def capacity_bytes(self) -> float:
+        """The memory that is available to one rank."""
         device_bytes = self.hardware.memory_gib * GIB
         if self.hardware.is_memory_shared:
             return device_bytes / self.hardware.ranks_per_node(self.job)
@@ -64,18 +61,18 @@ class Estimate:
 
     @functools.cached_property
     def fits(self) -> bool:
-        """Whether the estimated peak memory of every rank is within `capacity`."""
+        """Whether the estimated peak memory of every rank is within `capacity_bytes`."""
         return self.fullest.total <= self.capacity_bytes
 
     @property
     def barely_fits(self) -> bool:
-        """Whether the layout fits, but with less than the margin to spare."""
+        """Whether the layout fits, but with less than `MEMORY_MARGIN` of the capacity to spare."""
         return self.fits and self.fullest.total > (1 - MEMORY_MARGIN) * self.capacity_bytes
 
     @functools.cached_property
     def time(self) -> StepTime:
         """The estimated seconds of one optimizer update, broken down by cause."""
-        return step_time(self.job, self.hardware, stages=self.planned_stages, footprints=self.footprints)
+        return self.time_estimator.estimate(self.job, self.planned_stages, self.footprints)
 
     @property
     def mfu(self) -> float:
@@ -88,13 +85,13 @@ class Estimate:
         flops_per_rank = micro_batch_flops * self.job.micro_batches / self.job.parallel.pp
         return flops_per_rank / self.time.total / self.hardware.peak_flops(self.job.train.precision)
 
-    def _memory_of(self, rank: int) -> StageMemory:
+    def _estimate_memory(self, rank: int) -> StageMemory:
         stage = self.planned_stages[rank]
         return estimate_stage_memory(self.job, self.hardware, stage=stage, rank=rank, footprint=self.footprints[stage])
 
 
 class _TraceSettings(NamedTuple):
-    """The keys of a layout that change the model's layers, and so call for a trace of their own."""
+    """The keys of a layout that change the model's layers, and so need a separate trace."""
 
     tp: int
     sequence_parallel: bool
@@ -105,6 +102,7 @@ class Estimator:
 
     def __init__(self, job: Job, model: ResolvedModel, hardware: Hardware) -> None:
         self.hardware = hardware.set_for(job)
+        self._time_estimator = StepTimeEstimator(self.hardware)
         self._backend_spec = backend_spec(hardware.platform)
         self._family = load_family(model, job.train.precision)
         self._sample = largest_sample(job, model, self._family)
@@ -115,24 +113,30 @@ class Estimator:
         self.tokens = count_tokens(self._family, self._sample)
 
     def __call__(self, job: Job) -> Estimate:
-        """Estimate `job`, which is the estimator's job with a settled layout."""
-        stages = self._stages_for(job)
+        """Estimate `job`, which may differ from the estimator's job only in its layout, devices and memory options."""
+        stages = self._get_stages(job)
         engine = engine_spec(job.parallel.engine)
         footprints = {}
         for stage in stages:
             if stage not in footprints:
                 footprints[stage] = engine.footprint(job, stage.rank_weights, self._backend_spec)
-        return Estimate(job=job, hardware=self.hardware, planned_stages=stages, footprints=footprints)
+        return Estimate(
+            job=job,
+            hardware=self.hardware,
+            planned_stages=stages,
+            footprints=footprints,
+            time_estimator=self._time_estimator,
+        )
 
-    def _stages_for(self, job: Job) -> list[PlannedStage]:
+    def _get_stages(self, job: Job) -> list[PlannedStage]:
         """Return the stage of each pipeline rank, cached across layouts that divide the model in the same way."""
-        trace = self._trace_for(job)
+        trace = self._get_trace(job)
         settings = StageSettings.from_job(job)
         if (trace, settings) not in self._stages:
             self._stages[trace, settings] = plan_stages(trace, settings)
         return self._stages[trace, settings]
 
-    def _trace_for(self, job: Job) -> ModelTrace:
+    def _get_trace(self, job: Job) -> ModelTrace:
         """Return the model's trace for the job's tensor and sequence parallelism, and trace it on first use."""
         settings = _TraceSettings(job.parallel.tp, job.parallel.sequence_parallel)
         if settings not in self._traces:

@@ -1,15 +1,11 @@
-"""Reading, setting and printing the job keys that make up a layout, by dotted names such as `parallel.tp`.
-
-A *layout* is a choice of values for `PLANNABLE_KEYS`, the keys that the planner may search: the engine, the parallel
-degrees, the ZeRO stage, sequence parallelism, the micro-batch size and the recompute mode.
-"""
+"""Reads, sets and prints the job keys that the planner may search, by dotted names such as `parallel.tp`."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from xbackend.job.schema import PLANNABLE_KEYS, Job
 
-#: A layout key's value is a number, a name or a boolean, depending on the key.
+#: A key's value is a number, a name or a boolean, depending on the key.
 KeyValue = Any
 
 
@@ -29,12 +25,12 @@ def with_job_values(job: Job, values: Mapping[str, KeyValue]) -> Job:
 
 
 def find_omitted_keys(job: Job) -> list[str]:
-    """Return the layout keys that the job leaves out or calls "auto"."""
+    """Return those of `PLANNABLE_KEYS` that the job omits or sets to "auto"."""
     return [key for key in PLANNABLE_KEYS if not job.states(key)]
 
 
 def format_set_flags(job: Job, keys: Collection[str]) -> str:
-    """Return the `--set` flags that reproduce the job's values of the layout `keys`, and its global batch size.
+    """Return the `--set` flags that reproduce the job's values of `keys`, and its global batch size.
 
     For example, `["parallel.tp"]` may give "--set parallel.tp=2 --set train.global_batch_size=64".
     """

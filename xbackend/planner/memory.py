@@ -1,11 +1,7 @@
-"""Estimates a stage's peak memory: the engine's state, and the activations of the micro-batches in flight.
+"""Estimates a pipeline rank's peak memory: the engine's state, and the activations of the micro-batches in flight.
 
-- A *unit* is the model's input layers, one transformer block, or its output layers. A *stream* is a tensor that one
-  unit passes to the next.
-- A `PlannedStage` is the units of one pipeline rank. Its `rank_weights` totals their weights, in elements.
-- A `UnitGroup` is `count` consecutive units of equal cost. Its `passes` has the traced bytes of one unit's forward and
-  backward pass, and its `weights` has that unit's element counts.
-- A `Footprint` is the engine's estimate of its own memory. Its docstring has the formula that this module evaluates.
+The engine's `Footprint` gives the bytes of weights, gradients, optimizer state and communication buffers. Activations
+come from the traced profile of each unit, which is the model's input layers, a transformer block, or its output layers.
 """
 
 from collections.abc import Iterator
@@ -35,7 +31,7 @@ class StageMemory:
     buffers: float
     #: Memory outside tensors: the driver, the collective library's buffers, and the allocator's slack.
     overhead: float
-    #: What an evaluation holds in place of the activations. This figure is no part of the total.
+    #: The activations of an evaluation. They never coexist with those of training, so `total` excludes them.
     validation: float
 
     @property
@@ -64,13 +60,13 @@ def estimate_stage_memory(
         # One block at a time is on the device in the working precision.
         weights += stage.rank_weights.largest_block_numel * working_bytes(job)
 
-    # A micro-batch holds its data and the streams that pass through the units, whichever unit is running.
+    # A micro-batch holds its data and the tensors that the units pass on unchanged, whichever unit is running.
     pass_through_bytes = max(group.profile.pass_through_bytes for group in stage.unit_groups)
     base_activations = stage.unit_groups[0].passes.batch_bytes + pass_through_bytes
 
     in_flight = _micro_batches_in_flight(job, rank)
-    moments = _candidate_peaks(job, stage, footprint, in_flight=in_flight, base_activations=base_activations)
-    peak = max(moments, key=sum)
+    candidates = _candidate_peaks(job, stage, footprint, in_flight=in_flight, base_activations=base_activations)
+    peak = max(candidates, key=sum)
 
     buffers = peak.buffers + footprint.persistent_buffer_bytes
     tensor_bytes = (
@@ -117,43 +113,46 @@ def _candidate_peaks(
     are_gradients_partial = footprint.allocates_gradients_in_backward and job.micro_batches <= in_flight
 
     saved_before_group = base_activations
-    trained_from_group_on = stage.rank_weights.trainable_numel
+    remaining_trainable = stage.rank_weights.trainable_numel
     for group, saved in zip(stage.unit_groups, saved_per_unit, strict=True):
-        weights = group.weights
-        running = _running_bytes(job, group)
-
         for position in {0, group.count - 1}:
-            saved_activations = other_micro_batches + saved_before_group + position * saved
-
             gradients = footprint.gradient_bytes
             if are_gradients_partial:
-                trained_from_unit_on = trained_from_group_on - position * weights.trainable_numel
-                gradients *= trained_from_unit_on / (stage.rank_weights.trainable_numel or 1)
+                allocated_numel = remaining_trainable - position * group.weights.trainable_numel
+                gradients *= allocated_numel / (stage.rank_weights.trainable_numel or 1)
+            if are_gradients_partial and not group.is_block:
+                # The unit's traced peak already includes the gradient that is being computed.
+                gradients -= min(group.weights.largest_trainable_numel * working_bytes(job), gradients)
 
-            if group.is_block:
-                buffers = (
-                    boundary_buffers
-                    + footprint.block_peak_extra_bytes
-                    + footprint.extra_bytes_per_block_weight * weights.total_numel
-                )
-                buffers_in_backward = buffers + footprint.backward_bytes_per_block_gradient * weights.trainable_numel
-                buffers_after_backward = (
-                    buffers + footprint.post_backward_bytes_per_block_gradient * weights.trainable_numel
-                )
-                yield _TransientBytes(gradients, saved_activations + running, buffers_in_backward)
-                yield _TransientBytes(gradients, saved_activations, buffers_after_backward)
-            else:
-                if are_gradients_partial:
-                    # The unit's traced peak already holds the gradient that is being made.
-                    gradients -= min(weights.largest_trainable_numel * working_bytes(job), gradients)
-                yield _TransientBytes(
-                    gradients, saved_activations + running, boundary_buffers + footprint.input_output_peak_extra_bytes
-                )
+            activations = other_micro_batches + saved_before_group + position * saved
+            outside_unit = _TransientBytes(gradients=gradients, activations=activations, buffers=boundary_buffers)
+            yield from _unit_peaks(job, group, footprint, outside_unit)
 
         saved_before_group += group.count * saved
-        trained_from_group_on -= group.count * weights.trainable_numel
+        remaining_trainable -= group.count * group.weights.trainable_numel
 
     yield _TransientBytes(footprint.gradient_bytes, activations=0, buffers=footprint.optimizer_peak_extra_bytes)
+
+
+def _unit_peaks(
+    job: Job, group: UnitGroup, footprint: Footprint, outside_unit: _TransientBytes
+) -> Iterator[_TransientBytes]:
+    """Add one unit's own memory to `outside_unit`: during its backward pass, and for a block also right after it."""
+    activations_in_backward = outside_unit.activations + _running_bytes(job, group)
+    if not group.is_block:
+        buffers = outside_unit.buffers + footprint.input_output_peak_extra_bytes
+        yield outside_unit._replace(activations=activations_in_backward, buffers=buffers)
+        return
+
+    weights = group.weights
+    gathered_weights = footprint.extra_bytes_per_block_weight * weights.total_numel
+    buffers = outside_unit.buffers + footprint.block_peak_extra_bytes + gathered_weights
+
+    buffers_in_backward = buffers + footprint.backward_bytes_per_block_gradient * weights.trainable_numel
+    yield outside_unit._replace(activations=activations_in_backward, buffers=buffers_in_backward)
+
+    buffers_after_backward = buffers + footprint.post_backward_bytes_per_block_gradient * weights.trainable_numel
+    yield outside_unit._replace(buffers=buffers_after_backward)
 
 
 def _micro_batches_in_flight(job: Job, rank: int) -> float:
@@ -170,12 +169,12 @@ def _micro_batches_in_flight(job: Job, rank: int) -> float:
 
 def _saved_bytes(job: Job, group: UnitGroup) -> float:
     """Return what one unit of the group holds from its forward pass until its backward pass."""
-    passes = group.profile
+    profile = group.profile
     if not group.is_recomputed:
-        return passes.saved_bytes + _context_parallel_copy_bytes(job, group)
+        return profile.saved_bytes + _context_parallel_copy_bytes(job, group)
     if job.memory.recompute == "selective":
-        return passes.input_bytes + passes.attention_result_bytes
-    return passes.input_bytes
+        return profile.input_bytes + profile.attention_result_bytes
+    return profile.input_bytes
 
 
 def _running_bytes(job: Job, group: UnitGroup) -> float:

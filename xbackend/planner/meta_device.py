@@ -1,14 +1,13 @@
 """The meta-device backend: its kernels compute nothing, but make tensors of the real sizes and record their cost.
 
-The planner runs the real model on this backend to measure it without a device or weights. A `Tracer` counts the bytes
-of live tensors, and adds up an `OperatorCost` (FLOPs, bytes moved, launches) in `tracer.cost`. The tracer sees torch's
-own operators by itself. This module models the fused kernels, which do not run on meta tensors. `Hardware` is the
-specification of the device that is planned for.
+The planner runs the real model on this backend to measure it without a device or weights. A `Tracer` records the memory
+and FLOPs of torch's own operators. Fused kernels do not run on meta tensors, so this module models them, and adds their
+cost to the same tracer.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +19,8 @@ from xbackend.hardware.table import Hardware
 from xbackend.job.schema import Job
 from xbackend.kernels.attention import attention_flops
 from xbackend.kernels.tracer import OperatorCost, OperatorValue, Tracer
+from xbackend.libraries.torch_compat import AutogradContext
 from xbackend.spec.registry import backend_spec
-
-#: torch's context of an autograd function, which takes any attribute.
-AutogradContext = Any
 
 #: Attention's backward pass computes the scores again and four more products, where the forward pass has two.
 _ATTENTION_BACKWARD_FLOPS_RATIO = 2.5
@@ -96,7 +93,7 @@ class MetaDeviceBackend(Backend):
         #: The bytes of fused attention's results so far, which selective recompute keeps.
         self.attention_result_bytes = 0
         #: The heads of the latest call of attention.
-        self.heads = AttentionHeads(query=1, key_value=1)
+        self.attention_heads = AttentionHeads(query=1, key_value=1)
 
         kernels: dict[str, Callable[..., Tensor]] = {
             "rms_norm": self._rms_norm,
@@ -132,6 +129,7 @@ class MetaDeviceBackend(Backend):
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        *,
         causal: bool,
         window: int | None,
         scale: float | None,
@@ -139,7 +137,7 @@ class MetaDeviceBackend(Backend):
     ) -> Tensor | None:
         """Model fused attention over (batch, heads, sequence, head size), or return None if the hardware has none."""
         batch, heads, queries, head_size = query.shape
-        self.heads = AttentionHeads(query=heads, key_value=key.shape[1])
+        self.attention_heads = AttentionHeads(query=heads, key_value=key.shape[1])
         # The result is as large as the queries, and the values are as large as the keys.
         exchanged_bytes = 2 * (query.nbytes + key.nbytes)
 
@@ -173,17 +171,18 @@ class MetaDeviceBackend(Backend):
     def _generator(self) -> torch.Generator:
         return torch.Generator()
 
-    def _needs_a_real_device(self, *args: object, **kwargs: object) -> NoReturn:
+    def _raise_no_device(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("the meta-device backend has no real device")
 
-    device_count = _needs_a_real_device
-    describe = _needs_a_real_device
-    synchronize = _needs_a_real_device
-    memory = _needs_a_real_device
-    memory_capacity = _needs_a_real_device
-    release_memory = _needs_a_real_device
-    _select_device = _needs_a_real_device
-    _join_group = _needs_a_real_device
+    # Tracing calls none of these abstract methods of Backend.
+    device_count = _raise_no_device
+    describe = _raise_no_device
+    synchronize = _raise_no_device
+    memory = _raise_no_device
+    memory_capacity = _raise_no_device
+    release_memory = _raise_no_device
+    _select_device = _raise_no_device
+    _join_group = _raise_no_device
 
 
 class FusedDropout(TorchFunctionMode):

@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from xbackend.engines.tensor_parallel import TensorParallel
 from xbackend.job.schema import Job
 from xbackend.kernels.tracer import Tracer
-from xbackend.planner.meta_device import AutogradContext
+from xbackend.libraries.torch_compat import AutogradContext
 
 _Collective = Callable[[Tensor], Tensor]
 
@@ -77,7 +77,7 @@ class MetaTensorParallel(TensorParallel):
 
 
 class _MetaProcessGroup:
-    """As much of torch's process group as the sharded layers use. Its collectives add their bytes to the tracer."""
+    """The subset of torch's ProcessGroup that the sharded layers use. Its collectives add their bytes to the tracer."""
 
     def __init__(self, ranks: int, tracer: Tracer) -> None:
         self._ranks = ranks

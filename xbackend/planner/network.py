@@ -1,6 +1,6 @@
 """Estimates the time of collectives and transfers along one parallel axis, from the cluster's topology.
 
-An *axis* is one kind of parallelism: tensor, context, data or pipeline. The model is bytes over bandwidth, plus a
+An axis is one kind of parallelism: tensor, context, data or pipeline. The model is bytes over bandwidth, plus a
 latency for each call. `Hardware` gives the bandwidths in gigabytes per second: `link_gbps` within a node, and
 `network_gbps` between nodes.
 """
@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 
 from xbackend.hardware.table import Hardware
 
-#: The share of its rated bandwidth that a link reaches.
-LINK_SHARE = 0.8
+#: The fraction of its rated bandwidth that a link reaches.
+LINK_EFFICIENCY = 0.8
 #: The latency of one step of a collective, inside a node and between nodes.
 _LINK_LATENCY_SECONDS = 3e-6
 _NETWORK_LATENCY_SECONDS = 1e-5
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class AxisGroup:
     """The process group of one parallel axis: `size` ranks, whose global ranks are `stride` apart."""
 
@@ -72,4 +72,4 @@ class AxisGroup:
             # Rings leave a node through the network adapters of all the group's members there.
             adapters = members_per_node if is_ring else 1
             gigabyte_rates.append(hardware.network_gbps * adapters)
-        return min(gigabyte_rates) * 1e9 * LINK_SHARE
+        return min(gigabyte_rates) * 1e9 * LINK_EFFICIENCY

@@ -1,9 +1,6 @@
 """The planner's entry points: ranking layouts for `xb plan`, resolving "auto" keys, and warning before a run.
 
-A *layout* is a choice of engine, parallel degrees, ZeRO stage, micro-batch size and recompute mode. The *open keys* are
-the layout keys that the search may change, and a job is *settled* once they are all filled in. A `Ranking` has an
-estimate for each valid layout. Its `best` is the fastest that fits, and its `best_with_margin` is the fastest that fits with a
-margin, or else `best`. `estimate.fullest` is the memory of the rank that needs the most.
+A layout is a choice of engine, parallel degrees, ZeRO stage, micro-batch size and recompute mode.
 """
 
 from dataclasses import dataclass, replace
@@ -25,12 +22,12 @@ from xbackend.planner.report import format_precision_warning
 from xbackend.planner.search import Ranking, rank_layouts
 from xbackend.ranks import RankInfo
 
-_NO_REMEDY = "Nothing that was tried. Shorten the samples, or raise train.global_batch_size for more devices"
+_NO_REMEDY = "No remedy was found. Shorten the samples, or raise train.global_batch_size to allow more devices"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A job's ranked layouts, with what is needed to plan changes to the job."""
+    """A job's ranked layouts, with the model and the estimator that produced them."""
 
     #: The job, with its devices and its global batch filled in.
     file: JobFile
@@ -49,7 +46,7 @@ class Plan:
 def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, *, only_auto: bool = False) -> Plan:
     """Rank the job's layouts on `hardware`, over the keys that the job omits or calls "auto".
 
-    With `only_auto`, an omitted key other than the engine keeps its default.
+    With `only_auto`, only the "auto" keys and an omitted engine are searched. Other omitted keys keep their defaults.
     """
     searched_keys = find_omitted_keys(file.job)
     if only_auto:
@@ -57,7 +54,7 @@ def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, *, only_auto: 
 
     job = _with_devices_and_batch(file.job, hardware)
     if reason_for_unsharded_state(job):
-        # Such an optimizer may come from another library, and a name that does not load must be refused here.
+        # Any optimizer but the default AdamW may come from another library. Reject it now if it cannot run.
         try_optimizer(job)
     if not model.lora:
         model = replace(model, lora=resolve_lora(file))
@@ -85,9 +82,7 @@ def choose_layout(file: JobFile, model: ResolvedModel, hardware: Hardware) -> Jo
     chosen = auto_plan.ranking.best_with_margin
     if chosen is None:
         remedies = ". Or: ".join(auto_plan.remedies())
-        raise InputError(
-            f'no layout that "auto" may choose is expected to fit on {hardware.name}. These would: {remedies}'
-        )
+        raise InputError(f'no layout that "auto" may choose is expected to fit on {hardware.name}. Options: {remedies}')
 
     searched_keys = auto_plan.ranking.searched_keys
     note(f'"auto" chose, for {chosen.job.world_size} x {hardware.name}: {format_set_flags(chosen.job, searched_keys)}')
@@ -96,9 +91,9 @@ def choose_layout(file: JobFile, model: ResolvedModel, hardware: Hardware) -> Jo
 
 
 def estimate_warnings(rank_info: RankInfo | None, job: Job, model: ResolvedModel, hardware: Hardware) -> list[str]:
-    """Return a warning if the device lacks a settled job's precision, and another if the job may not fit.
+    """Return a warning if the device lacks the job's precision, and another if the job may not fit.
 
-    This function runs as a worker, and so takes a `rank_info`, which it does not use.
+    The job's layout must be filled in. `rank_info` is unused: the launcher passes it to every worker function.
     """
     estimator = Estimator(job, model, hardware)
     warnings = []
@@ -110,6 +105,6 @@ def estimate_warnings(rank_info: RankInfo | None, job: Job, model: ResolvedModel
         verdict = "may not fit" if estimate.fits else "is not expected to fit"
         warnings.append(
             f"the job {verdict}: an estimated {estimate.fullest.total / GIB:.1f} GiB per rank, where "
-            f"{hardware.name} has {estimate.capacity_bytes / GIB:.1f}. `xb plan` shows what would"
+            f"{hardware.name} has {estimate.capacity_bytes / GIB:.1f}. Run `xb plan` for layouts that fit"
         )
     return warnings

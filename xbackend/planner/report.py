@@ -1,9 +1,7 @@
 """Formats the output of `xb plan`, as text and as JSON.
 
-A *layout* is a choice of engine, parallel degrees, ZeRO stage, micro-batch size and recompute mode. A `Ranking` lists
-an `Estimate` for each valid layout, best first, and its `searched_keys` are the job keys that were searched. In an
-estimate, `fullest` is the memory of the pipeline rank that needs the most, and `barely_fits` means that the layout fits
-with less than `MEMORY_MARGIN` to spare.
+The report compares layouts, which are choices of engine, parallel degrees, ZeRO stage, micro-batch size and recompute
+mode.
 """
 
 from collections.abc import Iterator
@@ -18,9 +16,9 @@ from xbackend.planner.search import Ranking
 from xbackend.spec.family import ModelSizes
 
 _SHOWN_LAYOUTS = 5
-#: A longer pipeline has only its first, its fullest and its last stage shown.
+#: For a longer pipeline, only the first stage, the last and the one with the highest peak memory are shown.
 _SHOWN_STAGES = 4
-#: A layout that is slower than the best by less than this share is called as fast.
+#: A layout that is slower than the best by less than this share is reported as "as fast".
 _NEGLIGIBLE_SLOWDOWN = 0.005
 #: What the report calls each part of an update's time.
 _TIME_PART_NAMES = {
@@ -79,7 +77,7 @@ def warnings(job: Job, estimator: Estimator) -> Iterator[str]:
     if job.sample.prompts:
         yield "the VAE's decoding of sample.prompts is not in the estimate"
     if job.memory.offload_optimizer or job.memory.swap_blocks:
-        yield "the host's memory, which takes what is offloaded, is not checked"
+        yield "the estimate does not check that the offloaded tensors fit in host memory"
 
 
 def format_precision_warning(job: Job, hardware: Hardware) -> str:
@@ -89,8 +87,8 @@ def format_precision_warning(job: Job, hardware: Hardware) -> str:
     return f"{hardware.name} has no {precision}: it is slow, and attention takes quadratic memory. Use {supported}"
 
 
-def as_json(estimate: Estimate, ranking: Ranking, tokens: int) -> dict[str, object]:
-    """Describe one layout of `ranking` for `xb plan --json`. `tokens` is the length of a sample."""
+def as_json(estimate: Estimate, ranking: Ranking, tokens_per_sample: int) -> dict[str, object]:
+    """Describe one layout of `ranking` for `xb plan --json`."""
     job = estimate.job
     step_seconds = estimate.time.total
     total_seconds = job.train.steps * step_seconds if job.train.steps else None
@@ -111,37 +109,37 @@ def as_json(estimate: Estimate, ranking: Ranking, tokens: int) -> dict[str, obje
         "peak_memory_bytes": round(estimate.fullest.total),
         "fits": estimate.fits,
         "step_seconds": step_seconds,
-        "tokens_per_second": _tokens_per_second(estimate, tokens),
+        "tokens_per_second": _tokens_per_second(estimate, tokens_per_sample),
         "mfu": estimate.mfu,
         "total_seconds": total_seconds,
         "stages": stages,
         "seconds": asdict(estimate.time),
-        "lost_by": _why_not_first(estimate, ranking.estimates[0]),
+        "lost_by": _explain_rank(estimate, ranking.estimates[0]),
         "set": format_set_flags(job, ranking.searched_keys),
     }
 
 
-def as_text(ranking: Ranking, estimates: list[Estimate], tokens: int) -> Iterator[str]:
+def as_text(ranking: Ranking, estimates: list[Estimate], tokens_per_sample: int) -> Iterator[str]:
     """Yield the lines of a table of `estimates`, then the first layout's details and the flags that apply it."""
     first = ranking.estimates[0]
-    yield from _layout_table(estimates, first, tokens)
+    yield from _format_layout_table(estimates, first, tokens_per_sample)
 
     fitting_count = sum(1 for estimate in ranking.estimates if estimate.fits)
     yield f"\n{fitting_count:,} of {len(ranking.estimates):,} valid layouts fit. GiB per rank of the first:"
-    yield from _memory_table(first)
+    yield from _format_memory_table(first)
 
     time_parts = []
     for part, seconds in asdict(first.time).items():
         if seconds:
             time_parts.append(f"{part.replace('_', ' ')} {seconds:.3g}")
-    yield f"Its seconds: {', '.join(time_parts)}."
+    yield f"Seconds per update: {', '.join(time_parts)}."
 
-    yield from _next_steps(ranking)
+    yield from _format_next_steps(ranking)
 
 
-def _layout_table(estimates: list[Estimate], first: Estimate, tokens: int) -> Iterator[str]:
+def _format_layout_table(estimates: list[Estimate], first: Estimate, tokens_per_sample: int) -> Iterator[str]:
     """Yield a heading, and a line for each layout that ends with why it lost to `first`."""
-    rows = [_layout_cells(estimate, tokens) for estimate in estimates]
+    rows = [_format_layout_cells(estimate, tokens_per_sample) for estimate in estimates]
     widths = {}
     for heading in rows[0]:
         longest_cell = max(len(row[heading]) for row in rows)
@@ -150,11 +148,11 @@ def _layout_table(estimates: list[Estimate], first: Estimate, tokens: int) -> It
     yield "  ".join(heading.rjust(width) for heading, width in widths.items())
     for estimate, row in zip(estimates, rows, strict=True):
         cells = [row[heading].rjust(width) for heading, width in widths.items()]
-        cells.append(_why_not_first(estimate, first))
+        cells.append(_explain_rank(estimate, first))
         yield "  ".join(cells).rstrip()
 
 
-def _layout_cells(estimate: Estimate, tokens: int) -> dict[str, str]:
+def _format_layout_cells(estimate: Estimate, tokens_per_sample: int) -> dict[str, str]:
     """Return the cells of one layout's line, by their column's heading."""
     job = estimate.job
     step_seconds = estimate.time.total
@@ -170,13 +168,13 @@ def _layout_cells(estimate: Estimate, tokens: int) -> dict[str, str]:
         "recompute": job.memory.recompute,
         "GiB": f"{estimate.fullest.total / GIB:.1f}",
         "s/update": f"{step_seconds:.3g}",
-        "tokens/s": f"{_tokens_per_second(estimate, tokens):,.0f}",
+        "tokens/s": f"{_tokens_per_second(estimate, tokens_per_sample):,.0f}",
         "MFU": f"{estimate.mfu:.0%}",
         "in all": _format_duration(job.train.steps * step_seconds) if job.train.steps else "-",
     }
 
 
-def _memory_table(estimate: Estimate) -> Iterator[str]:
+def _format_memory_table(estimate: Estimate) -> Iterator[str]:
     """Yield a heading, and a line with the GiB of each part of a stage's memory."""
     stages = estimate.stages
     shown_ranks = list(range(len(stages)))
@@ -191,8 +189,8 @@ def _memory_table(estimate: Estimate) -> Iterator[str]:
         yield "  ".join(cells)
 
 
-def _next_steps(ranking: Ranking) -> Iterator[str]:
-    """Yield the flags of the best layout, of a safer one if the best is tight, and a hint on the fixed keys."""
+def _format_next_steps(ranking: Ranking) -> Iterator[str]:
+    """Yield the flags of the best layout, of a safer one if the best barely fits, and a hint on the fixed keys."""
     first = ranking.estimates[0]
     if first.fits:
         yield f"\nTo use it: {format_set_flags(first.job, ranking.searched_keys)}"
@@ -201,19 +199,22 @@ def _next_steps(ranking: Ranking) -> Iterator[str]:
         yield f"It has under {MEMORY_MARGIN:.0%} of the memory to spare, so it may not fit."
         best_with_margin = ranking.best_with_margin
         if best_with_margin is not None and best_with_margin is not first:
-            yield f"The fastest with more: {format_set_flags(best_with_margin.job, ranking.searched_keys)}"
+            yield f"The fastest layout with more headroom: {format_set_flags(best_with_margin.job, ranking.searched_keys)}"
 
     fixed_keys = [key for key in PLANNABLE_KEYS if key not in ranking.searched_keys]
     if fixed_keys:
-        yield f"The job fixes {', '.join(fixed_keys)}. To search one as well: --set {fixed_keys[0]}=auto"
+        yield f"The job fixes {', '.join(fixed_keys)}. To include one in the search: --set {fixed_keys[0]}=auto"
 
 
 def _tokens_per_second(estimate: Estimate, tokens_per_sample: int) -> float:
     return estimate.job.global_batch_size * tokens_per_sample / estimate.time.total
 
 
-def _why_not_first(estimate: Estimate, first: Estimate) -> str:
-    """Say by how much a layout is too large, or how much slower than `first` it is and where it loses the most."""
+def _explain_rank(estimate: Estimate, first: Estimate) -> str:
+    """Explain why a layout ranks below `first`, as in "3.2 GiB too much" or "12% slower: recompute".
+
+    The result is empty for `first` itself, if it fits.
+    """
     if not estimate.fits:
         excess_bytes = estimate.fullest.total - estimate.capacity_bytes
         return f"{excess_bytes / GIB:.1f} GiB too much"

@@ -1,9 +1,7 @@
-"""Enumerates every layout that a job leaves open, and ranks their estimates. The global batch never changes.
+"""Enumerates a job's valid parallel layouts, and ranks them by estimated step time. The global batch never changes.
 
-A *layout* is a choice of values for `PLANNABLE_KEYS`: the engine, the parallel degrees, the ZeRO stage, sequence
-parallelism, the micro-batch size and the recompute mode. The *open keys* are those that the search may change, and the
-rest keep the job's values. `settle_layout` fills in a job's remaining defaults, and raises InputError if the layout is
-invalid. Its result is a *settled* job. An `Estimator` returns the memory and time of a settled job.
+A layout is a choice of values for `PLANNABLE_KEYS`: the engine, the parallel degrees, the ZeRO stage, sequence
+parallelism, the micro-batch size and the recompute mode. Keys outside `searched_keys` keep the job's values.
 """
 
 import itertools
@@ -36,9 +34,9 @@ _RECOMPUTE_MODES = ("none", "selective", "full")
 class Ranking:
     """The estimates of all valid layouts of a job."""
 
-    #: The layouts that fit come first, from the fastest on. The others follow, from the smallest on.
+    #: The layouts that fit, fastest first, followed by those that do not fit, in order of peak memory.
     estimates: list[Estimate]
-    #: The dotted keys that were searched.
+    #: Job keys such as "parallel.tp".
     searched_keys: Collection[str]
 
     @property
@@ -49,7 +47,7 @@ class Ranking:
 
     @property
     def best_with_margin(self) -> Estimate | None:
-        """The fastest layout with memory to spare, or else `best`."""
+        """The fastest layout that fits with a safety margin. If there is none, this is `best`."""
         for estimate in self.estimates:
             if estimate.fits and not estimate.barely_fits:
                 return estimate
@@ -64,11 +62,13 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, searched_
     )
     # Notes about individual candidates would flood the user, so they are collected and discarded.
     with collected_notes():
-        estimates = [estimator(layout) for layout in space.layouts()]
+        estimates = [estimator(layout) for layout in space.enumerate_layouts()]
         if not estimates:
             # If the job's own layout is invalid, this call raises the more precise error.
             settle_layout(job, model.sizes, warn=False)
-            raise InputError("no layout is valid with the keys that the job fixes. Leave some of them out.")
+            raise InputError(
+                "no layout is valid with the parallel settings in the job. Remove some of them to widen the search."
+            )
 
     # Sorting is stable, and simpler layouts are enumerated first, so a tie goes to the simpler layout.
     fitting = [estimate for estimate in estimates if estimate.fits]
@@ -97,42 +97,43 @@ class _SearchSpace:
     #: Tensor parallelism stays within a node.
     largest_tp: int
 
-    def layouts(self) -> Iterator[Job]:
-        """Yield the settled job for each valid layout once, the simpler layouts first."""
+    def enumerate_layouts(self) -> Iterator[Job]:
+        """Yield the job under each valid layout once, with its defaults filled in. Simpler layouts come first."""
         seen = set()
-        for candidate in self._candidates():
+        for candidate in self._enumerate_candidates():
             try:
-                settled = settle_layout(candidate, self.sizes, warn=False)
+                validated = settle_layout(candidate, self.sizes, warn=False)
             except InputError:
                 continue
 
-            # Two candidates may settle to the same layout.
-            choices = tuple(get_job_value(settled, key) for key in PLANNABLE_KEYS)
+            # Filling in the defaults can turn two candidates into the same layout.
+            choices = tuple(get_job_value(validated, key) for key in PLANNABLE_KEYS)
             if choices not in seen:
                 seen.add(choices)
-                yield from self._with_each_recompute_mode(settled)
+                yield from self._with_each_recompute_mode(validated)
 
-    def _candidates(self) -> Iterator[Job]:
+    def _enumerate_candidates(self) -> Iterator[Job]:
         """Yield the job with each combination of parallel keys and micro-batch size, valid or not."""
-        for degrees in self._degrees():
+        for degrees in self._enumerate_degrees():
             samples_per_replica = self.job.global_batch_size // degrees.dp
             sizes = [size for size in divisors(samples_per_replica) if size <= _LARGEST_MICRO_BATCH]
             for candidate in self._with_each_engine_setting(degrees):
-                for size in self._values("train.micro_batch_size", sizes):
+                for size in self._values_to_try("train.micro_batch_size", sizes):
                     yield candidate.with_values(train={"micro_batch_size": size})
 
-    def _degrees(self) -> Iterator[_Degrees]:
+    def _enumerate_degrees(self) -> Iterator[_Degrees]:
         """Yield each way to factor the devices into parallel degrees that divide the global batch."""
         factors = divisors(self.job.world_size)
-        common_split = math.gcd(*self.sizes.split_by_tp.values())
+        # The TP degree must divide every size that it shards, such as the number of heads.
+        sharded_sizes_gcd = math.gcd(*self.sizes.split_by_tp.values())
         cp_degrees = [degree for degree in factors if degree <= _LARGEST_CP]
         pp_degrees = [degree for degree in factors if degree <= self.sizes.layers]
-        tp_degrees = [degree for degree in factors if degree <= self.largest_tp and common_split % degree == 0]
+        tp_degrees = [degree for degree in factors if degree <= self.largest_tp and sharded_sizes_gcd % degree == 0]
 
         for cp, pp, tp in itertools.product(
-            self._values("parallel.cp", cp_degrees),
-            self._values("parallel.pp", pp_degrees),
-            self._values("parallel.tp", tp_degrees),
+            self._values_to_try("parallel.cp", cp_degrees),
+            self._values_to_try("parallel.pp", pp_degrees),
+            self._values_to_try("parallel.tp", tp_degrees),
         ):
             dp, spare_devices = divmod(self.job.world_size, cp * pp * tp)
             if not spare_devices and self.job.global_batch_size % dp == 0:
@@ -145,9 +146,9 @@ class _SearchSpace:
             sequence_parallel_choices.append(True)
 
         for engine, zero, sequence_parallel in itertools.product(
-            self._values("parallel.engine", list(engine_names())),
-            self._values("parallel.zero", self._zero_stages(degrees)),
-            self._values("parallel.sequence_parallel", sequence_parallel_choices),
+            self._values_to_try("parallel.engine", list(engine_names())),
+            self._values_to_try("parallel.zero", self._useful_zero_stages(degrees)),
+            self._values_to_try("parallel.sequence_parallel", sequence_parallel_choices),
         ):
             parallel = {
                 "engine": engine,
@@ -158,13 +159,12 @@ class _SearchSpace:
                 "cp": degrees.cp,
             }
             candidate = self.job.with_values(parallel=parallel)
-            # `lacks` yields the features that the engine does not support. Checking now saves settling the candidate
-            # at every micro-batch size.
+            # Rejecting unsupported settings here avoids validating the candidate at every micro-batch size.
             if engine and any(engine_spec(engine).lacks(candidate)):
                 continue
             yield candidate
 
-    def _zero_stages(self, degrees: _Degrees) -> list[int]:
+    def _useful_zero_stages(self, degrees: _Degrees) -> list[int]:
         """Return the ZeRO stages that can make a difference, with the default stage first."""
         if reason_for_unsharded_state(self.job):
             return [0]
@@ -173,16 +173,18 @@ class _SearchSpace:
             return [1, 0, 2, 3]
         return [1]
 
-    def _with_each_recompute_mode(self, settled: Job) -> Iterator[Job]:
-        """Yield a settled job under each mode of recompute. No check depends on the mode, so each stays valid."""
+    def _with_each_recompute_mode(self, validated: Job) -> Iterator[Job]:
+        """Yield a validated job under each mode of recompute. No check depends on the mode, so each stays valid."""
         if "memory.recompute" not in self.searched_keys:
-            yield settled
+            yield validated
             return
         for mode in _RECOMPUTE_MODES:
-            yield settled.with_values(memory={"recompute": mode, "recompute_layers": self.job.memory.recompute_layers})
+            yield validated.with_values(
+                memory={"recompute": mode, "recompute_layers": self.job.memory.recompute_layers}
+            )
 
-    def _values(self, key: str, if_open: Sequence[_Value]) -> Sequence[_Value]:
-        """Return the values to try for a key: `if_open`, or only the job's own value if the key is fixed."""
+    def _values_to_try(self, key: str, choices: Sequence[_Value]) -> Sequence[_Value]:
+        """Return the values to try for a key: `choices`, or only the job's own value if the key is fixed."""
         if key in self.searched_keys:
-            return if_open
+            return choices
         return [get_job_value(self.job, key)]

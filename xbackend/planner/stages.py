@@ -1,14 +1,10 @@
 """Assigns a traced model's units to pipeline ranks, with the same partitioning that the engines use.
 
-A *unit* is the model's input layers (index 0), one transformer block, or its output layers (the last index). Units of
-equal cost have the same *kind*, which is the index of the first of them. A `ModelTrace` gives each unit's kind and
-weights, and the memory and work of each kind's forward and backward *passes*. A *stream* is a tensor that one unit
-passes to the next. A *swapped* block keeps its frozen weights in host memory between uses.
+The units are the model's input layers (index 0), each transformer block, and its output layers (the last index).
 """
 
 import itertools
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from xbackend.engines.partition import partition_units, recomputed_blocks, swapped_blocks
@@ -26,10 +22,10 @@ class StageSettings(NamedTuple):
     pp: int
     virtual_stages: int
     partitions_by_parameters: bool
-    #: How many blocks of each stage are recomputed. None stands for all.
-    recomputed_blocks: int | None
+    #: The most blocks that are recomputed in each stage, or None for no limit.
+    max_recomputed_blocks: int | None
     #: How many blocks of the model keep their frozen weights on the host.
-    swapped_blocks: int
+    swapped_block_count: int
 
     @classmethod
     def from_job(cls, job: Job) -> "StageSettings":
@@ -39,112 +35,104 @@ class StageSettings(NamedTuple):
             pp=job.parallel.pp,
             virtual_stages=job.parallel.virtual_stages,
             partitions_by_parameters=job.parallel.partition == "parameters",
-            recomputed_blocks=0 if job.memory.recompute == "none" else job.memory.recompute_layers,
-            swapped_blocks=job.memory.swap_blocks,
+            max_recomputed_blocks=0 if job.memory.recompute == "none" else job.memory.recompute_layers,
+            swapped_block_count=job.memory.swap_blocks,
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class UnitGroup:
-    """`count` consecutive units that cost the same. `passes` and `weights` describe one of them."""
+    """`count` consecutive units that cost the same. `profile` and `weights` describe one of them."""
 
     count: int
-    passes: UnitProfile
+    profile: UnitProfile
     weights: WeightCounts
     is_block: bool
     is_recomputed: bool
+    #: Whether the frozen weights are kept in host memory between uses.
     is_swapped: bool
-
-
-class MicroBatchSeconds(NamedTuple):
-    """The time that a stage takes for one micro-batch, without the collectives of other axes than TP and CP."""
-
-    compute: float
-    recompute: float
-    tensor_parallel: float
-    context_parallel: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PlannedStage:
     """All the units that one pipeline rank runs. Ranks with identical units share one object, and so one estimate."""
 
-    groups: list[UnitGroup]
+    unit_groups: list[UnitGroup]
     #: The totals of the weights, from which an engine works out its footprint.
     rank_weights: RankWeights
-    #: The bytes of the streams that one micro-batch carries from one stage to the next.
+    #: The bytes of the activations that one micro-batch carries from one stage to the next.
     boundary_bytes: float
-    #: The time per micro-batch by the settings that it depends on, cached for the many layouts that share the stage.
-    cached_seconds: dict[Hashable, MicroBatchSeconds] = field(default_factory=dict)
 
 
 class _UnitKey(NamedTuple):
-    """The properties that determine a unit's cost. Units with equal roles can share one estimate."""
+    """The properties that determine a unit's cost. Units with equal keys can share one estimate."""
 
     #: The index of the model's first unit with the same modules and shapes.
-    kind: int
+    representative: int
     is_recomputed: bool
     is_swapped: bool
 
 
 def plan_stages(trace: ModelTrace, settings: StageSettings) -> list[PlannedStage]:
     """Return the stage of each pipeline rank. A rank's virtual stages are joined into one."""
-    profiles = trace.passes(settings.micro_batch_size, settings.cp)
-    unit_parameters = [weights.total_numel for weights in trace.weights]
+    profiles = trace.get_profiles(settings.micro_batch_size, settings.cp)
+    unit_parameters = [weights.total_numel for weights in trace.weight_counts]
     stage_count = settings.pp * settings.virtual_stages
     unit_ranges = partition_units(unit_parameters, stage_count, by_parameters=settings.partitions_by_parameters)
 
-    stages_by_roles: dict[tuple[_UnitKey, ...], PlannedStage] = {}
+    stages_by_keys: dict[tuple[_UnitKey, ...], PlannedStage] = {}
     stages = []
     for rank in range(settings.pp):
-        roles = _unit_roles(trace, settings, unit_ranges[rank :: settings.pp])
-        if roles not in stages_by_roles:
-            stages_by_roles[roles] = _build_stage(trace, profiles, roles, is_only_stage=settings.pp == 1)
-        stages.append(stages_by_roles[roles])
+        keys = _make_unit_keys(trace, settings, unit_ranges[rank :: settings.pp])
+        if keys not in stages_by_keys:
+            stages_by_keys[keys] = _build_stage(trace, profiles, keys, is_only_stage=settings.pp == 1)
+        stages.append(stages_by_keys[keys])
     return stages
 
 
-def _unit_roles(trace: ModelTrace, settings: StageSettings, unit_ranges: list[range]) -> tuple[_UnitKey, ...]:
-    """Return the role of each unit of one rank, whose virtual stages run `unit_ranges`."""
+def _make_unit_keys(trace: ModelTrace, settings: StageSettings, unit_ranges: list[range]) -> tuple[_UnitKey, ...]:
+    """Return the key of each unit of one rank, whose virtual stages run `unit_ranges`."""
     unit_count = len(trace.representatives)
-    swapped = swapped_blocks(unit_count, settings.swapped_blocks)
+    swapped = swapped_blocks(unit_count, settings.swapped_block_count)
 
-    roles = []
+    keys = []
     for unit_range in unit_ranges:
-        recomputed = recomputed_blocks(unit_range, unit_count, settings.recomputed_blocks)
+        recomputed = recomputed_blocks(unit_range, unit_count, settings.max_recomputed_blocks)
         for index in unit_range:
-            roles.append(_UnitKey(trace.representatives[index], index in recomputed, index in swapped))
-    return tuple(roles)
+            keys.append(
+                _UnitKey(trace.representatives[index], is_recomputed=index in recomputed, is_swapped=index in swapped)
+            )
+    return tuple(keys)
 
 
 def _build_stage(
-    trace: ModelTrace, profiles: UnitProfiles, roles: tuple[_UnitKey, ...], *, is_only_stage: bool
+    trace: ModelTrace, profiles: UnitProfiles, keys: tuple[_UnitKey, ...], *, is_only_stage: bool
 ) -> PlannedStage:
-    """Group consecutive units of the same role, and total their weights."""
+    """Merge consecutive units with the same key into groups, and add up their weights."""
     output_index = len(trace.representatives) - 1
 
     groups = []
-    for role, identical_units in itertools.groupby(roles):
-        weights = trace.weights[role.kind]
-        if role.kind == output_index and is_only_stage:
+    for key, identical_units in itertools.groupby(keys):
+        weights = trace.weight_counts[key.representative]
+        if key.representative == output_index and is_only_stage:
             weights = weights.without_tied()
         group = UnitGroup(
             count=len(list(identical_units)),
-            passes=profiles[role.kind],
+            profile=profiles[key.representative],
             weights=weights,
-            is_block=0 < role.kind < output_index,
-            is_recomputed=role.is_recomputed,
-            is_swapped=role.is_swapped,
+            is_block=0 < key.representative < output_index,
+            is_recomputed=key.is_recomputed,
+            is_swapped=key.is_swapped,
         )
         groups.append(group)
 
     first_block = profiles[trace.representatives[1]]
     boundary_bytes = first_block.input_bytes + first_block.pass_through_bytes
-    return PlannedStage(groups=groups, rank_weights=_total_weights(groups), boundary_bytes=boundary_bytes)
+    return PlannedStage(unit_groups=groups, rank_weights=_sum_weights(groups), boundary_bytes=boundary_bytes)
 
 
-def _total_weights(groups: list[UnitGroup]) -> RankWeights:
-    """Total a stage's weights."""
+def _sum_weights(groups: list[UnitGroup]) -> RankWeights:
+    """Add up a stage's weights. The frozen weights of swapped blocks are on the host, so their bytes do not count."""
     blocks = [group.weights for group in groups if group.is_block]
     input_and_output = [group.weights for group in groups if not group.is_block]
     on_device = [group for group in groups if not group.is_swapped]

@@ -1,12 +1,7 @@
-"""Estimates an update's time: the device's work, each axis' collectives, and the pipeline's bubble.
+"""Estimates the time of one optimizer update: computation, collectives and the pipeline bubble.
 
-- A *unit* is the model's input layers, one transformer block, or its output layers. A `PlannedStage` is the units of
-  one pipeline rank, and a `UnitGroup` is `count` consecutive units of equal cost.
-- An `OperatorCost` is the traced work of one pass: FLOPs, bytes of memory traffic, launches, and the bytes that tensor
-  parallelism (`tensor_parallel_bytes`) and context parallelism (`attention_io_bytes`) exchange.
-- A `Footprint` is the engine's estimate of its data-parallel traffic (`ring_bytes_*`) and its copies to and from the
-  host (`host_bytes_*`).
-- An `AxisGroup` models the process group of one kind of parallelism, and turns bytes into seconds.
+Computation is timed with a roofline model of the traced operators. Tensor- and context-parallel traffic also comes from
+the trace, and data-parallel and offloading traffic from the engine's `Footprint`.
 """
 
 import math
@@ -18,27 +13,28 @@ from xbackend.job.footprint import Footprint, gradient_bytes, working_bytes
 from xbackend.job.schema import Job
 from xbackend.kernels.tracer import OperatorCost
 from xbackend.planner.network import AxisGroup
-from xbackend.planner.stages import MicroBatchSeconds, PlannedStage, UnitGroup
+from xbackend.planner.stages import PlannedStage, UnitGroup
 
-#: The share of its rated bandwidth that a device's memory reaches.
-MEMORY_SHARE = 0.8
+#: The fraction of its rated bandwidth that a device's memory reaches.
+MEMORY_EFFICIENCY = 0.8
 #: The fraction of a collective's time that is hidden while computation overlaps it.
-_OVERLAP_SHARE = 0.8
+_OVERLAP_FRACTION = 0.8
 #: The time that a rank waits for stragglers at the collectives of TP or CP, as a fraction of its compute time.
-_GROUP_WAITING_SHARE = 0.05
+_GROUP_WAITING_FRACTION = 0.05
 #: The time that a pipeline stage waits for its neighbours, as a fraction of its compute time.
-_PIPELINE_WAITING_SHARE = 0.08
+_PIPELINE_WAITING_FRACTION = 0.08
 
 #: Ulysses context parallelism exchanges queries, keys, values and the result.
 _ALL_TO_ALLS_PER_ATTENTION = 4
-#: A unit with sharded weights gathers them for both passes, and scatters its gradients.
+#: A block with sharded weights all-gathers them for both passes, and reduce-scatters its gradients.
 _COLLECTIVES_PER_SHARDED_UNIT = 3
 #: An update scatters the gradients, and gathers the new weights.
 _COLLECTIVES_PER_UPDATE = 2
 
-#: The memory traffic of an update per element: AdamW's own, the gradient norm, clipping, and the copy of the master.
+#: The bytes per element that an update reads and writes: AdamW (28), the gradient norm (4), clipping (8), and copying
+#: the fp32 master weight to the model (6).
 _UPDATE_BYTES = 28 + 4 + 8 + 6
-#: The further traffic of a moving average of the weights.
+#: The additional bytes per element for a moving average of the weights.
 _EMA_UPDATE_BYTES = 12
 _FP32_BYTES = 4
 #: The speed of AdamW on the host, per rank.
@@ -73,11 +69,31 @@ class _ComputeSettings(NamedTuple):
     cp: int
     ranks_per_node: int
 
+    @classmethod
+    def from_job(cls, job: Job, hardware: Hardware) -> "_ComputeSettings":
+        return cls(
+            precision=job.train.precision,
+            accumulation_bytes=working_bytes(job) + 2 * gradient_bytes(job),
+            is_recompute_selective=job.memory.recompute == "selective",
+            tp=job.parallel.tp,
+            cp=job.parallel.cp,
+            ranks_per_node=hardware.ranks_per_node(job),
+        )
+
+
+class _PassSeconds(NamedTuple):
+    """The time of a stage's forward and backward pass over one micro-batch, including TP and CP collectives."""
+
+    compute: float
+    recompute: float
+    tensor_parallel: float
+    context_parallel: float
+
 
 class _StageSeconds(NamedTuple):
-    """A stage's time: the first three parts for each micro-batch, and the last two once per update."""
+    """A stage's time. The first three parts are paid for each micro-batch, and the last two once per update."""
 
-    work: MicroBatchSeconds
+    passes: _PassSeconds
     #: Sending to the neighbouring stages, and waiting for them.
     pipeline: float
     #: Gathering sharded or offloaded weights, and scattering their gradients.
@@ -87,18 +103,41 @@ class _StageSeconds(NamedTuple):
 
     @property
     def per_micro_batch(self) -> float:
-        return sum((*self.work, self.pipeline, self.sharding))
+        return sum((*self.passes, self.pipeline, self.sharding))
 
     @property
     def per_update(self) -> float:
         return self.gradient_reduction + self.optimizer
 
 
-def step_time(
-    job: Job, hardware: Hardware, *, stages: list[PlannedStage], footprints: dict[PlannedStage, Footprint]
+class StepTimeEstimator:
+    """Estimates step times on one kind of device. A search shares one instance, which caches each stage's passes."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self._pass_seconds: dict[tuple[PlannedStage, _ComputeSettings], _PassSeconds] = {}
+
+    def estimate(self, job: Job, stages: list[PlannedStage], footprints: dict[PlannedStage, Footprint]) -> StepTime:
+        """Estimate one update. `stages` has an entry per pipeline rank, and `footprints` one per distinct stage."""
+        settings = _ComputeSettings.from_job(job, self._hardware)
+        # All stage boundaries carry the same activations.
+        send_seconds = _pipeline_send_seconds(job, self._hardware, stages[0].boundary_bytes)
+
+        seconds_by_stage = {}
+        for stage, footprint in footprints.items():
+            if (stage, settings) not in self._pass_seconds:
+                self._pass_seconds[stage, settings] = _time_passes(self._hardware, settings, stage)
+            passes = self._pass_seconds[stage, settings]
+            seconds_by_stage[stage] = _time_stage(
+                job, self._hardware, stage=stage, footprint=footprint, passes=passes, send_seconds=send_seconds
+            )
+        return _combine_stages(job, stages, seconds_by_stage)
+
+
+def _combine_stages(
+    job: Job, stages: list[PlannedStage], seconds_by_stage: dict[PlannedStage, _StageSeconds]
 ) -> StepTime:
-    """Estimate one update. `stages` has each pipeline rank's stage, and `footprints` the engine's needs for each."""
-    seconds_by_stage = _time_stages(job, hardware, footprints)
+    """Return the time of an update: all micro-batches on the slowest stage, the bubble, and the optimizer step."""
     micro_batch_seconds = {stage: seconds.per_micro_batch for stage, seconds in seconds_by_stage.items()}
     slowest_stage = max(micro_batch_seconds, key=micro_batch_seconds.__getitem__)
     slowest = seconds_by_stage[slowest_stage]
@@ -110,69 +149,61 @@ def step_time(
 
     micro_batches = job.micro_batches
     return StepTime(
-        compute=micro_batches * slowest.work.compute,
-        recompute=micro_batches * slowest.work.recompute,
-        tensor_parallel=micro_batches * slowest.work.tensor_parallel,
-        context_parallel=micro_batches * slowest.work.context_parallel,
+        compute=micro_batches * slowest.passes.compute,
+        recompute=micro_batches * slowest.passes.recompute,
+        tensor_parallel=micro_batches * slowest.passes.tensor_parallel,
+        context_parallel=micro_batches * slowest.passes.context_parallel,
         pipeline=micro_batches * slowest.pipeline + bubble,
         data_parallel=micro_batches * slowest.sharding + slowest_to_update.gradient_reduction,
         optimizer=slowest_to_update.optimizer,
     )
 
 
-def _time_stages(
-    job: Job, hardware: Hardware, footprints: dict[PlannedStage, Footprint]
-) -> dict[PlannedStage, _StageSeconds]:
-    """Estimate the time of each distinct stage, including its pipeline, data-parallel and optimizer costs.
-
-    The time per micro-batch is cached in `stage.cached_seconds`, because many layouts share a stage.
-    """
+def _pipeline_send_seconds(job: Job, hardware: Hardware, boundary_bytes: float) -> float:
+    """Return the time per micro-batch in which a rank's virtual stages send activations forward and gradients back."""
     parallel = job.parallel
-    ranks_per_node = hardware.ranks_per_node(job)
-    replicas = AxisGroup(
-        size=job.dp * parallel.cp, stride=parallel.tp, hardware=hardware, ranks_per_node=ranks_per_node
-    )
     ranks_per_stage = job.world_size // parallel.pp
-    pipeline = AxisGroup(size=parallel.pp, stride=ranks_per_stage, hardware=hardware, ranks_per_node=ranks_per_node)
-    settings = _ComputeSettings(
-        precision=job.train.precision,
-        accumulation_bytes=working_bytes(job) + 2 * gradient_bytes(job),
-        is_recompute_selective=job.memory.recompute == "selective",
-        tp=parallel.tp,
-        cp=parallel.cp,
-        ranks_per_node=ranks_per_node,
+    pp_group = AxisGroup(
+        size=parallel.pp, stride=ranks_per_stage, hardware=hardware, ranks_per_node=hardware.ranks_per_node(job)
     )
-    # Every boundary carries the same streams. Each virtual stage sends them forward, and their gradients back.
-    boundary_bytes = next(iter(footprints)).boundary_bytes
-    sending = 2 * parallel.virtual_stages * pipeline.send_seconds(boundary_bytes)
-
-    seconds_by_stage = {}
-    for stage, footprint in footprints.items():
-        if settings not in stage.cached_seconds:
-            stage.cached_seconds[settings] = _time_micro_batch(hardware, settings, stage)
-        work = stage.cached_seconds[settings]
-        busy = work.compute + work.recompute
-        waiting = _PIPELINE_WAITING_SHARE * busy if parallel.pp > 1 else 0.0
-
-        collectives = _COLLECTIVES_PER_SHARDED_UNIT * sum(group.count for group in stage.unit_groups)
-        gathering = replicas.collective_seconds(footprint.ring_bytes_per_micro_batch, collectives=collectives)
-        host_transfers = _host_transfer_seconds(hardware, footprint.host_bytes_per_micro_batch)
-
-        reduction = replicas.collective_seconds(footprint.ring_bytes_per_update, collectives=_COLLECTIVES_PER_UPDATE)
-        if footprint.overlaps_update_collectives:
-            reduction = _exposed_seconds(reduction, overlapping_compute=busy)
-
-        seconds_by_stage[stage] = _StageSeconds(
-            work=work,
-            pipeline=sending + waiting,
-            sharding=_exposed_seconds(gathering, overlapping_compute=busy) + host_transfers,
-            gradient_reduction=reduction,
-            optimizer=_optimizer_seconds(job, hardware, footprint.updated_numel),
-        )
-    return seconds_by_stage
+    return 2 * parallel.virtual_stages * pp_group.send_seconds(boundary_bytes)
 
 
-def _time_micro_batch(hardware: Hardware, settings: _ComputeSettings, stage: PlannedStage) -> MicroBatchSeconds:
+def _time_stage(
+    job: Job,
+    hardware: Hardware,
+    *,
+    stage: PlannedStage,
+    footprint: Footprint,
+    passes: _PassSeconds,
+    send_seconds: float,
+) -> _StageSeconds:
+    """Add a stage's pipeline, data-parallel and optimizer costs to the time of its passes."""
+    parallel = job.parallel
+    dp_group = AxisGroup(
+        size=job.dp * parallel.cp, stride=parallel.tp, hardware=hardware, ranks_per_node=hardware.ranks_per_node(job)
+    )
+    busy = passes.compute + passes.recompute
+    waiting = _PIPELINE_WAITING_FRACTION * busy if parallel.pp > 1 else 0.0
+
+    collectives = _COLLECTIVES_PER_SHARDED_UNIT * sum(group.count for group in stage.unit_groups)
+    gathering = dp_group.collective_seconds(footprint.ring_bytes_per_micro_batch, collectives=collectives)
+    host_transfers = _host_transfer_seconds(hardware, footprint.host_bytes_per_micro_batch)
+
+    reduction = dp_group.collective_seconds(footprint.ring_bytes_per_update, collectives=_COLLECTIVES_PER_UPDATE)
+    if footprint.overlaps_update_collectives:
+        reduction = _exposed_seconds(reduction, overlapping_compute=busy)
+
+    return _StageSeconds(
+        passes=passes,
+        pipeline=send_seconds + waiting,
+        sharding=_exposed_seconds(gathering, overlapping_compute=busy) + host_transfers,
+        gradient_reduction=reduction,
+        optimizer=_optimizer_seconds(job, hardware, footprint.updated_numel),
+    )
+
+
+def _time_passes(hardware: Hardware, settings: _ComputeSettings, stage: PlannedStage) -> _PassSeconds:
     """Estimate a stage's forward and backward pass over one micro-batch, with the collectives of TP and CP."""
     per_node = settings.ranks_per_node
     tp_group = AxisGroup(size=settings.tp, stride=1, hardware=hardware, ranks_per_node=per_node)
@@ -205,12 +236,12 @@ def _time_micro_batch(hardware: Hardware, settings: _ComputeSettings, stage: Pla
             tensor_parallel += group.count * rings
             context_parallel += group.count * all_to_alls
 
-    waiting = _GROUP_WAITING_SHARE * (compute + recompute)
+    waiting = _GROUP_WAITING_FRACTION * (compute + recompute)
     if settings.tp > 1:
         tensor_parallel += waiting
     if settings.cp > 1:
         context_parallel += waiting
-    return MicroBatchSeconds(
+    return _PassSeconds(
         compute=compute, recompute=recompute, tensor_parallel=tensor_parallel, context_parallel=context_parallel
     )
 
@@ -226,7 +257,7 @@ def _recompute_cost(group: UnitGroup, *, is_selective: bool) -> OperatorCost:
 
 def _exposed_seconds(collective: float, *, overlapping_compute: float) -> float:
     """Return the seconds of a collective that remain after `overlapping_compute` seconds of work have hidden a part."""
-    return collective - _OVERLAP_SHARE * min(collective, overlapping_compute)
+    return collective - _OVERLAP_FRACTION * min(collective, overlapping_compute)
 
 
 def _device_seconds(hardware: Hardware, precision: Precision, cost: OperatorCost) -> float:
@@ -255,7 +286,7 @@ def _optimizer_seconds(job: Job, hardware: Hardware, elements: float) -> float:
 
 
 def _memory_bytes_per_second(hardware: Hardware) -> float:
-    return hardware.memory_gbps * 1e9 * MEMORY_SHARE
+    return hardware.memory_gbps * 1e9 * MEMORY_EFFICIENCY
 
 
 def _host_transfer_seconds(hardware: Hardware, transferred_bytes: float) -> float:

@@ -1,13 +1,8 @@
-"""Measures each unit of the real model by running its forward and backward pass on meta tensors.
+"""Profiles a model without a device, by running its forward and backward pass on meta tensors.
 
-The planner derives its memory and time estimates from these measurements.
-
-- A *unit* is the model's input layers, one transformer block, or its output layers. Units of equal cost have the same
-  *kind*, and only the first unit of each kind is traced.
-- A *stream* is a named tensor that one unit passes to the next, such as the hidden states.
-- A `Family` builds the model and its batches.
-- A `Tracer` is a dispatch mode. `live` and `peak` are the current and the highest bytes of the tensors made inside it,
-  and `cost` adds up their operators' FLOPs and memory traffic.
+The model is profiled one unit at a time: its input layers, a transformer block, or its output layers. Most blocks are
+identical, so only one representative of each set of identical units is run. The planner derives its memory and time
+estimates from these profiles.
 """
 
 import contextlib
@@ -31,7 +26,7 @@ from xbackend.planner.meta_tensor_parallel import MetaTensorParallel
 from xbackend.planner.unit_costs import UnitProfile, WeightCounts
 from xbackend.spec.registry import backend_spec
 
-#: Maps each kind, which is the index of the first unit of that kind, to its measurements.
+#: The profile of each representative unit, by the unit's index in the model.
 UnitProfiles = dict[int, UnitProfile]
 
 #: For MFU, attention's backward pass counts as two forward passes, although its kernel does more.
@@ -48,25 +43,25 @@ class _OutputStream:
     gradient_edge: GradientEdge | None
 
     @classmethod
-    def describe(cls, tensor: Tensor) -> "_OutputStream":
+    def from_tensor(cls, tensor: Tensor) -> "_OutputStream":
         gradient_edge = get_gradient_edge(tensor) if tensor.requires_grad else None
         return cls(tensor.shape, tensor.dtype, gradient_edge)
 
-    def empty(self, *, requires_grad: bool = False) -> Tensor:
+    def new_empty(self, *, requires_grad: bool = False) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta", requires_grad=requires_grad)
 
 
 @dataclass(frozen=True)
 class _TracedUnit:
-    """The measurements of one unit, and the inputs for tracing the next unit."""
+    """The profile of one unit, and the inputs for tracing the next unit."""
 
-    passes: UnitProfile
-    #: Fresh tensors like the unit's outputs, for the next unit to take.
-    outputs: Streams
+    profile: UnitProfile
+    #: Fresh tensors with the shapes and dtypes of the unit's outputs.
+    next_inputs: Streams
 
 
 class ModelTrace:
-    """The costs of a model's units, for the job's tensor and sequence parallelism and any other layout.
+    """The profiles of a model's units under the job's tensor and sequence parallelism.
 
     The model is traced with `micro_batch_size` copies of `sample` and with twice as many. Every cost is linear in
     the number of samples, so other sizes and context parallelism follow from those two traces.
@@ -77,34 +72,36 @@ class ModelTrace:
         self._backend = MetaDeviceBackend(job, hardware, self._tracer)
         self._has_fused_dropout = backend_spec(hardware.platform).is_accelerator
         self._traced_size = micro_batch_size
-        self._passes_by_size_and_cp: dict[tuple[int, int], UnitProfiles] = {}
+        self._profiles_by_size_and_cp: dict[tuple[int, int], UnitProfiles] = {}
 
         layout = self._build_single_stage(job, family)
         self._units = layout.stages[0].units
-        #: The weights of each unit.
-        self.weights = _count_weights(job, family, layout.model, self._units)
-        #: The kind of each unit.
-        self.representatives = _find_kinds(self._units, is_input_trained=self.weights[0].trainable_numel > 0)
+        #: The sizes of each unit's weights.
+        self.weight_counts = _count_weights(job, family, layout.model, self._units)
+        #: For each unit, the index of the first identical unit, which is traced in its place.
+        self.representatives = _find_representatives(
+            self._units, is_input_trained=self.weight_counts[0].trainable_numel > 0
+        )
 
         self._at_traced_size = self._trace_model(family.make_batch([sample] * micro_batch_size))
         self._at_double_size = self._trace_model(family.make_batch([sample] * (2 * micro_batch_size)))
 
-    def passes(self, micro_batch_size: int, cp: int) -> UnitProfiles:
-        """Return the passes of each kind of unit on one of `cp` context-parallel ranks."""
+    def get_profiles(self, micro_batch_size: int, cp: int) -> UnitProfiles:
+        """Return the profile of each representative unit on one of `cp` context-parallel ranks."""
         key = (micro_batch_size, cp)
-        if key not in self._passes_by_size_and_cp:
-            self._passes_by_size_and_cp[key] = self._extrapolate(micro_batch_size, cp)
-        return self._passes_by_size_and_cp[key]
+        if key not in self._profiles_by_size_and_cp:
+            self._profiles_by_size_and_cp[key] = self._extrapolate(micro_batch_size, cp)
+        return self._profiles_by_size_and_cp[key]
 
     def _extrapolate(self, micro_batch_size: int, cp: int) -> UnitProfiles:
-        """Derive the passes for any micro-batch size and CP degree, linearly from the two traced sizes.
+        """Derive the profiles for any micro-batch size and CP degree, linearly from the two traced sizes.
 
         A context-parallel rank is treated as having `micro_batch_size / cp` samples. Attention's cost is then scaled up
         for the heads that have to be padded or repeated.
         """
-        # Ulysses context parallelism deals out heads. Query heads are padded to a multiple of `cp`, and key-value
-        # heads that do not divide are repeated for each query head.
-        heads = self._backend.heads
+        # Ulysses context parallelism shards the heads. Query heads are padded to a multiple of `cp`. If `cp` does not
+        # divide the key-value heads, they are repeated to match the query heads.
+        heads = self._backend.attention_heads
         query_heads = heads.query + (-heads.query) % cp
         key_value_heads = query_heads if heads.key_value % cp else heads.key_value
         query_factor = query_heads / heads.query
@@ -114,9 +111,9 @@ class ModelTrace:
         fraction = samples_per_rank / self._traced_size - 1
 
         profiles = {}
-        for kind, at_traced_size in self._at_traced_size.items():
-            passes = at_traced_size.interpolate(self._at_double_size[kind], fraction)
-            profiles[kind] = passes.with_scaled_attention(query_factor=query_factor, bytes_factor=bytes_factor)
+        for index, at_traced_size in self._at_traced_size.items():
+            profile = at_traced_size.interpolate(self._at_double_size[index], fraction)
+            profiles[index] = profile.with_scaled_attention(query_factor=query_factor, bytes_factor=bytes_factor)
         return profiles
 
     def _build_single_stage(self, job: Job, family: Family) -> RankLayout:
@@ -127,10 +124,12 @@ class ModelTrace:
 
         plain_job = job.with_values(parallel={"pp": 1, "cp": 1, "virtual_stages": 1})
         plain_job = plain_job.model_copy(update={"memory": Memory()})
-        return RankLayout(plain_job, family, self._backend, MeshCoordinates(), tensor_parallel)
+        return RankLayout(
+            plain_job, family, self._backend, coordinates=MeshCoordinates(), tensor_parallel=tensor_parallel
+        )
 
     def _trace_model(self, host_batch: Batch) -> UnitProfiles:
-        """Trace the first unit of each kind in order, giving each the outputs of the one before."""
+        """Trace the representative units in order, giving each the outputs of the one before."""
         batch = dict(host_batch)
         for name, value in host_batch.items():
             if isinstance(value, Tensor):
@@ -138,16 +137,16 @@ class ModelTrace:
 
         profiles = {}
         streams: Streams = {}
-        for kind in dict.fromkeys(self.representatives):
-            traced = self._trace_unit(self._units[kind], streams, batch)
-            profiles[kind] = traced.passes
-            streams = traced.outputs
+        for index in dict.fromkeys(self.representatives):
+            traced = self._trace_unit(self._units[index], streams, batch)
+            profiles[index] = traced.profile
+            streams = traced.next_inputs
         return profiles
 
     def _trace_unit(self, unit: UnitModule, input_streams: Streams, batch: Batch) -> _TracedUnit:
         """Run one unit forward and backward, and measure its memory above what was alive before.
 
-        This resets the tracer's `peak` and `cost`. Streams that the unit returns unchanged are reported as
+        This resets the tracer's peak and cost. Input tensors that the unit returns unchanged are reported as
         `pass_through_bytes`, and are left out of the saved and peak bytes.
         """
         tracer = self._tracer
@@ -161,14 +160,14 @@ class ModelTrace:
             tracer.cost = OperatorCost()
             self._backend.attention_result_bytes = 0
             with FusedDropout() if self._has_fused_dropout else contextlib.nullcontext():
-                results = unit(inputs, batch, 0)
+                results = unit(inputs, batch, seed=0)
             forward_cost = tracer.cost
             forward_peak = tracer.peak
 
             pass_through = [stream for name, stream in inputs.items() if results.get(name) is stream]
             pass_through_bytes = sum(stream.nbytes for stream in pass_through)
             input_bytes = sum(stream.nbytes for stream in inputs.values()) - pass_through_bytes
-            outputs = {name: _OutputStream.describe(result) for name, result in results.items()}
+            outputs = {name: _OutputStream.from_tensor(result) for name, result in results.items()}
 
             # Without these references, only the streams in `pass_through` and what autograd has saved stay alive.
             del inputs, results
@@ -183,7 +182,7 @@ class ModelTrace:
         # Streams that only pass through belong to the stage, and would otherwise count once for every unit.
         excluded_bytes = baseline + pass_through_bytes
         matmul_flops = forward_cost.matmul_flops + backward_cost.matmul_flops
-        passes = UnitProfile(
+        profile = UnitProfile(
             input_bytes=input_bytes,
             pass_through_bytes=pass_through_bytes,
             saved_bytes=live_after_forward - excluded_bytes,
@@ -197,8 +196,8 @@ class ModelTrace:
         )
         next_inputs = {}
         for name, output in outputs.items():
-            next_inputs[name] = output.empty(requires_grad=output.gradient_edge is not None)
-        return _TracedUnit(passes, next_inputs)
+            next_inputs[name] = output.new_empty(requires_grad=output.gradient_edge is not None)
+        return _TracedUnit(profile, next_inputs)
 
 
 def _run_backward(outputs: list[_OutputStream]) -> None:
@@ -208,7 +207,7 @@ def _run_backward(outputs: list[_OutputStream]) -> None:
     for output in outputs:
         if output.gradient_edge is not None:
             edges.append(output.gradient_edge)
-            gradients.append(output.empty())
+            gradients.append(output.new_empty())
     if edges:
         torch.autograd.backward(edges, gradients)
 
@@ -227,23 +226,23 @@ def _discarding_gradients(unit: nn.Module) -> Iterator[None]:
         yield
 
 
-def _find_kinds(units: list[UnitModule], *, is_input_trained: bool) -> list[int]:
+def _find_representatives(units: list[UnitModule], *, is_input_trained: bool) -> list[int]:
     """Return, for each unit, the index of the first unit that costs the same.
 
     Blocks cost the same if they have the same class and weights of the same shapes.
     """
     first_index_by_signature: dict[object, int] = {}
-    kinds = []
+    representatives = []
     for index, unit in enumerate(units):
         # After a frozen input unit, the first block alone computes no gradients for its inputs.
         is_unique = not unit.is_block or (index == 1 and not is_input_trained)
         if is_unique:
-            kinds.append(index)
+            representatives.append(index)
             continue
         weight_shapes = tuple((weight.shape, weight.requires_grad) for weight in unit.parameters())
         signature = (type(unit.members[0]), weight_shapes)
-        kinds.append(first_index_by_signature.setdefault(signature, index))
-    return kinds
+        representatives.append(first_index_by_signature.setdefault(signature, index))
+    return representatives
 
 
 def _count_weights(job: Job, family: Family, model: nn.Module, units: list[UnitModule]) -> list[WeightCounts]:
@@ -263,18 +262,18 @@ def _count_weights(job: Job, family: Family, model: nn.Module, units: list[UnitM
             is_float8 = unit.is_block and in_float8(job, family, names[id(weight)], weight)
             frozen_bytes += weight.numel() if is_float8 else weight.nbytes
 
-        tied = 0
+        tied_numel = 0
         if unit is not input_unit:
-            tied = sum(weight.numel() for weight in weights if id(weight) in input_weight_ids)
+            tied_numel = sum(weight.numel() for weight in weights if id(weight) in input_weight_ids)
 
         counts.append(
             WeightCounts(
-                trained=sum(trained_sizes),
-                frozen=sum(weight.numel() for weight in frozen_weights),
+                trainable_numel=sum(trained_sizes),
+                frozen_numel=sum(weight.numel() for weight in frozen_weights),
                 frozen_bytes=frozen_bytes,
                 buffer_bytes=sum(buffer.nbytes for buffer in unit.buffers()),
-                tied=tied,
-                largest_trained_tensor=max(trained_sizes, default=0),
+                tied_numel=tied_numel,
+                largest_trainable_numel=max(trained_sizes, default=0),
             )
         )
     return counts

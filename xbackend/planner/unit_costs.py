@@ -1,7 +1,6 @@
 """Records of the memory, work and weights of one unit of a model, which the planner fills in by tracing.
 
-A *unit* is the model's input layers, one transformer block, or its output layers. An `OperatorCost` adds up the FLOPs,
-memory traffic and launches of a pass. Its `attention_io_bytes` is the size of attention's inputs and result.
+A unit is the model's input layers, one transformer block, or its output layers.
 """
 
 from dataclasses import dataclass, replace
@@ -13,9 +12,9 @@ from xbackend.kernels.tracer import OperatorCost
 class UnitProfile:
     """The memory and work of one unit's forward and backward pass over one micro-batch, without recompute."""
 
-    #: The streams that the unit consumes. A stream is a tensor that goes from one unit to the next.
+    #: The tensors from the previous unit that this unit consumes, such as the hidden states.
     input_bytes: float
-    #: The streams that the unit hands on unchanged.
+    #: The tensors from the previous unit that this unit returns unchanged.
     pass_through_bytes: float
     #: What the unit saves in its forward pass for its backward pass.
     saved_bytes: float
@@ -31,14 +30,14 @@ class UnitProfile:
     model_flops: float
 
     def interpolate(self, other: "UnitProfile", fraction: float) -> "UnitProfile":
-        """Interpolate every field linearly: 0 gives `self`, 1 gives `other`, and a `fraction` beyond extrapolates."""
+        """Interpolate every field linearly: 0 gives `self`, 1 gives `other`, and values outside 0-1 extrapolate."""
         figures = {}
         for name, value in vars(self).items():
             figures[name] = value * (1 - fraction) + getattr(other, name) * fraction
         return UnitProfile(**figures)
 
     def with_scaled_attention(self, *, query_factor: float, bytes_factor: float) -> "UnitProfile":
-        """Return the passes with `query_factor` times the query heads, and `bytes_factor` times attention's bytes.
+        """Return a copy with `query_factor` times the query heads, and `bytes_factor` times attention's bytes.
 
         This models context parallelism that pads or repeats heads. The extra bytes are added to the saved and the peak
         memory too.
@@ -65,24 +64,28 @@ class UnitProfile:
 
 @dataclass(frozen=True, kw_only=True)
 class WeightCounts:
-    """One unit's weights on one tensor-parallel rank. Figures that are not called bytes count elements."""
+    """The sizes of one unit's weights on one tensor-parallel rank."""
 
-    trained: int
-    frozen: int
-    #: The frozen weights as they are stored between uses, which may be in float8.
+    trainable_numel: int
+    frozen_numel: int
+    #: The size of the frozen weights as they are stored between uses, which may be in float8.
     frozen_bytes: int
     buffer_bytes: int
-    #: The trained or frozen weights that the unit shares with the input unit, such as a tied embedding.
-    tied: int
-    largest_trained_tensor: int
+    #: The elements that the unit shares with the input unit, such as a tied embedding. They are also counted above.
+    tied_numel: int
+    #: The elements of the largest single trainable tensor.
+    largest_trainable_numel: int
 
     @property
-    def total(self) -> int:
-        return self.trainable_numel + self.frozen
+    def total_numel(self) -> int:
+        return self.trainable_numel + self.frozen_numel
 
     def without_tied(self) -> "WeightCounts":
-        """Return the weights less the tied ones, for a rank that already holds those in the input unit."""
-        if self.trainable_numel >= self.tied:
-            return replace(self, trained=self.trainable_numel - self.tied)
-        untied = self.frozen - self.tied
-        return replace(self, frozen=untied, frozen_bytes=self.frozen_bytes * untied // self.frozen)
+        """Return the counts without the tied weights, for a rank that already has those in its input unit."""
+        are_tied_weights_trainable = self.trainable_numel >= self.tied_numel
+        if are_tied_weights_trainable:
+            return replace(self, trainable_numel=self.trainable_numel - self.tied_numel)
+
+        untied_numel = self.frozen_numel - self.tied_numel
+        untied_bytes = self.frozen_bytes * untied_numel // self.frozen_numel
+        return replace(self, frozen_numel=untied_numel, frozen_bytes=untied_bytes)

@@ -1,8 +1,4 @@
-"""Builds a synthetic worst-case sample for the planner to trace, without reading the job's data.
-
-The job's task supplies the largest values that a sample can have. The model's `Family` turns samples into batches, and
-reports the shapes of its *streams*, the tensors that one block passes to the next.
-"""
+"""Builds a synthetic worst-case sample for the planner to trace, without reading the job's data."""
 
 import math
 
@@ -12,10 +8,10 @@ from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.task import load_task
 
-#: A family may draw a sample's length from the sample's seed, so this many seeds are compared.
-_SEEDS = 64
-#: If the first few seeds all give one size, the family is taken to draw no length.
-_SEEDS_TO_SHOW_A_FIXED_SIZE = 3
+#: A model family may derive a sample's length from the sample's seed, so this many seeds are compared.
+_MAX_SEEDS = 64
+#: If the first few seeds all give one size, the length is assumed not to depend on the seed.
+_MIN_SEEDS = 3
 
 
 def largest_sample(job: Job, model: ResolvedModel, family: Family) -> Sample:
@@ -23,23 +19,23 @@ def largest_sample(job: Job, model: ResolvedModel, family: Family) -> Sample:
     values = load_task(model).largest_values(job, family)
     samples = []
     sizes = []
-    for seed in range(_SEEDS):
+    for seed in range(_MAX_SEEDS):
         sample = Sample(values, seed, position=seed)
         samples.append(sample)
-        sizes.append(_count_stream_elements(family, sample))
-        if len(sizes) == _SEEDS_TO_SHOW_A_FIXED_SIZE and len(set(sizes)) == 1:
+        sizes.append(_count_activation_elements(family, sample))
+        if len(sizes) == _MIN_SEEDS and len(set(sizes)) == 1:
             break
     return samples[sizes.index(max(sizes))]
 
 
 def count_tokens(family: Family, sample: Sample) -> int:
-    """Return a sample's sequence length in the family's main stream, which is (batch, sequence, width)."""
+    """Return a sample's sequence length in the hidden states, which are (batch, sequence, width)."""
     shapes = family.stream_shapes(family.make_batch([sample]))
     main_shape = next(iter(shapes.values()))
     return main_shape[1]
 
 
-def _count_stream_elements(family: Family, sample: Sample) -> int:
-    """Return the elements of all the tensors that the model's blocks hand on for one sample."""
+def _count_activation_elements(family: Family, sample: Sample) -> int:
+    """Return the elements of all the tensors that one block passes to the next, for one sample."""
     shapes = family.stream_shapes(family.make_batch([sample]))
     return sum(math.prod(shape) for shape in shapes.values())
