@@ -1,8 +1,7 @@
 """Dispatch modes that measure the memory and the work of torch's operators.
 
 `LiveTensors` tracks the current and peak bytes of tensors. `Tracer` also counts FLOPs and memory traffic on meta
-tensors, which lets `xb plan` estimate a model's cost without a device. In this file a `packet` is an operator without
-its overload, such as `aten.add` for `aten.add.Tensor`.
+tensors, which lets `xb plan` estimate a model's cost without a device.
 """
 
 import weakref
@@ -38,7 +37,7 @@ _INDEXING = (aten.index, aten.index_put, aten.index_put_, INDEX_PUT_IMPL)
 
 @dataclass
 class OperatorCost:
-    """The work that a run of operators asks of a device, and of its tensor-parallel and context-parallel groups."""
+    """The computation, memory traffic and tensor- and context-parallel communication of a sequence of operators."""
 
     matmul_flops: float = 0
     attention_flops: float = 0
@@ -49,9 +48,9 @@ class OperatorCost:
     kernel_launches: float = 0
     #: The bytes of attention's inputs and result, which context parallelism exchanges.
     attention_io_bytes: float = 0
-    #: A ring pass is an all-gather or a reduce-scatter under tensor parallelism, so an all-reduce is two passes.
-    #: Each pass adds the size of the unsharded tensor to `tensor_parallel_bytes`.
+    #: The unsharded size of the tensors that tensor parallelism communicates, summed over `ring_passes`.
     tensor_parallel_bytes: float = 0
+    #: The number of all-gathers and reduce-scatters. An all-reduce counts as one of each.
     ring_passes: float = 0
 
     def __add__(self, other: "OperatorCost") -> "OperatorCost":
@@ -66,7 +65,7 @@ class OperatorCost:
 class LiveTensors(TorchDispatchMode):
     """Counts the bytes of each storage, from the operator that makes it until it is freed.
 
-    `live` is the bytes now, and `peak` the most so far. Storages that were made outside the mode do not count.
+    Storages that were made outside the mode do not count, unless they are passed to `count`.
     """
 
     def __init__(self) -> None:
@@ -84,8 +83,8 @@ class LiveTensors(TorchDispatchMode):
 
         result = self.call(operator, args, kwargs or {})
 
-        input_storage_ids = {id(tensor.untyped_storage()) for tensor in tensors_in((args, kwargs))}
-        for tensor in tensors_in(result):
+        input_storage_ids = {id(tensor.untyped_storage()) for tensor in collect_tensors((args, kwargs))}
+        for tensor in collect_tensors(result):
             storage = tensor.untyped_storage()
             is_new = id(storage) not in input_storage_ids
             # A storage that is counted already may have been resized.
@@ -98,7 +97,7 @@ class LiveTensors(TorchDispatchMode):
         return operator(*args, **kwargs)
 
     def count(self, storage: torch.UntypedStorage) -> None:
-        """Start counting a storage, or take note of its new size."""
+        """Start counting a storage, or record its new size."""
         storage_id = id(storage)
         if storage_id not in self._bytes_by_storage_id:
             finalizer = weakref.finalize(storage, self._on_free, storage_id)
@@ -122,7 +121,7 @@ class Tracer(LiveTensors):
         super().__init__()
         self.cost = OperatorCost()
         #: For each call that has been seen, a function that makes its result from its arguments.
-        self._result_makers: dict[Hashable, Callable[[_Args], Tensor]] = {}
+        self._result_factories: dict[Hashable, Callable[[_Args], Tensor]] = {}
 
     def call(self, operator: Operator, args: _Args, kwargs: _Kwargs) -> OperatorValue:
         """Run one operator and add its cost. Views and `empty` allocations cost nothing.
@@ -130,18 +129,18 @@ class Tracer(LiveTensors):
         If the call mixes meta and real tensors, the real ones are moved to the meta device first. `topk` on a meta
         tensor returns real, random indices, so that code which routes by them can go on.
         """
-        packet = operator.overloadpacket
+        base_operator = operator.overloadpacket
         if _mixes_meta_and_real_tensors(args, kwargs):
-            if packet in _INDEXING:
+            if base_operator in _INDEXING:
                 args = (args[0], _masks_to_positions(args[1]), *args[2:])
             args, kwargs = tree_map_only(Tensor, _to_meta_unless_scalar, (args, kwargs))
 
         result = self._call_with_cached_shapes(operator, args, kwargs)
-        if packet is aten.topk and args[0].is_meta:
+        if base_operator is aten.topk and args[0].is_meta:
             top_values, _ = result
             result = (top_values, _random_top_indices(args))
 
-        is_free = operator.is_view or packet is UNSAFE_VIEW or "empty" in packet.__name__
+        is_free = operator.is_view or base_operator is UNSAFE_VIEW or "empty" in base_operator.__name__
         if not is_free:
             self._add_cost(operator, args, result)
         return result
@@ -153,37 +152,37 @@ class Tracer(LiveTensors):
         """
         if operator.is_view or kwargs:
             return operator(*args, **kwargs)
-        inputs = tensors_in(args)
+        inputs = collect_tensors(args)
         if not inputs or not all(tensor.is_meta for tensor in inputs):
             return operator(*args)
 
-        signature = _signature_of(args)
-        make_result = self._result_makers.get((operator, signature))
+        cache_key = _make_cache_key(args)
+        make_result = self._result_factories.get((operator, cache_key))
         if make_result is not None:
             return make_result(args)
 
         result = operator(*args)
-        is_in_place = result is args[0] and _signature_of(args) == signature
+        is_in_place = result is args[0] and _make_cache_key(args) == cache_key
         if is_in_place:
-            self._result_makers[operator, signature] = lambda later_args: later_args[0]
+            self._result_factories[operator, cache_key] = lambda later_args: later_args[0]
         elif isinstance(result, Tensor) and not _shares_storage(result, inputs):
-            self._result_makers[operator, signature] = _empty_like_maker(result)
+            self._result_factories[operator, cache_key] = _make_result_factory(result)
         return result
 
     def _add_cost(self, operator: Operator, args: _Args, result: OperatorValue) -> None:
         """Add an operator's launch, its memory traffic and, for a matrix product, its arithmetic to `cost`."""
-        packet = operator.overloadpacket
+        base_operator = operator.overloadpacket
         self.cost.kernel_launches += 1
 
-        read = result if packet in _LOOKUPS else args
+        read = result if base_operator in _LOOKUPS else args
         touched_bytes = 0
-        for tensor in tensors_in([read, result]):
+        for tensor in collect_tensors([read, result]):
             # An expanded tensor is larger than the memory behind it.
             touched_bytes += min(tensor.nbytes, tensor.untyped_storage().nbytes())
 
-        if packet is aten.addmm_:
-            packet = aten.addmm  # torch has a formula for the out-of-place form only.
-        count_flops = flop_registry.get(packet)
+        if base_operator is aten.addmm_:
+            base_operator = aten.addmm  # torch has a formula for the out-of-place form only.
+        count_flops = flop_registry.get(base_operator)
         if count_flops is None:
             self.cost.non_matmul_bytes += touched_bytes
         else:
@@ -191,15 +190,15 @@ class Tracer(LiveTensors):
             self.cost.matmul_bytes += touched_bytes
 
 
-def tensors_in(tree: object) -> list[Tensor]:
+def collect_tensors(tree: object) -> list[Tensor]:
     """Return the tensors in any nesting of lists, tuples and dicts."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _mixes_meta_and_real_tensors(args: _Args, kwargs: _Kwargs) -> bool:
-    if all(tensor.is_meta for tensor in tensors_in((args, kwargs))):
+    if all(tensor.is_meta for tensor in collect_tensors((args, kwargs))):
         return False
-    return any(tensor.is_meta for tensor in tensors_in(args))
+    return any(tensor.is_meta for tensor in collect_tensors(args))
 
 
 def _to_meta_unless_scalar(tensor: Tensor) -> Tensor:
@@ -225,12 +224,12 @@ def _random_top_indices(topk_args: _Args) -> Tensor:
     return scores.topk(*count_and_dimension).indices
 
 
-def _signature_of(value: object) -> Hashable:
+def _make_cache_key(value: object) -> Hashable:
     """Return a cache key for an argument: a tensor's shape, strides and dtype, or another value with its type."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
-        return tuple(map(_signature_of, value))
+        return tuple(map(_make_cache_key, value))
     return type(value), value
 
 
@@ -238,7 +237,7 @@ def _shares_storage(result: Tensor, inputs: list[Tensor]) -> bool:
     return any(result.untyped_storage() is tensor.untyped_storage() for tensor in inputs)
 
 
-def _empty_like_maker(template: Tensor) -> Callable[[_Args], Tensor]:
+def _make_result_factory(template: Tensor) -> Callable[[_Args], Tensor]:
     """Return a function that makes meta tensors like `template`. Holding `template` would keep its bytes counted."""
     shape = template.shape
     stride = template.stride()

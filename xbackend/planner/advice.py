@@ -37,7 +37,7 @@ def suggest_remedies(
 ) -> Iterator[str]:
     """Yield a line for each remedy that makes the job fit, with its estimate and the flags that apply it.
 
-    `searched_keys` are the layout keys that the failed search was free to change. The remedies may change the others too.
+    `searched_keys` are the job keys that the failed search was free to change. A remedy may also change the others.
     """
     job = with_global_batch(file.job)
     fixed_keys = [key for key in PLANNABLE_KEYS if key not in searched_keys]

@@ -1,8 +1,7 @@
 """Measures this machine's devices for a few seconds, and describes them as a row of the hardware table.
 
-The result is a table for a hardware file, from which the planner estimates step times. The planner assumes that memory
-and links reach only `MEMORY_EFFICIENCY` and `LINK_EFFICIENCY` of their rated bandwidth. The measured bandwidths are therefore
-divided by those fractions before they are stored.
+The planner assumes that memory and links reach only `MEMORY_EFFICIENCY` and `LINK_EFFICIENCY` of their rated bandwidth.
+The measured bandwidths are therefore divided by those fractions before they are stored.
 """
 
 import functools

@@ -62,7 +62,7 @@ def estimate_stage_memory(
 
     # A micro-batch holds its data and the tensors that the units pass on unchanged, whichever unit is running.
     pass_through_bytes = max(group.profile.pass_through_bytes for group in stage.unit_groups)
-    base_activations = stage.unit_groups[0].passes.batch_bytes + pass_through_bytes
+    base_activations = stage.unit_groups[0].profile.batch_bytes + pass_through_bytes
 
     in_flight = _micro_batches_in_flight(job, rank)
     candidates = _candidate_peaks(job, stage, footprint, in_flight=in_flight, base_activations=base_activations)

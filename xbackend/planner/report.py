@@ -199,7 +199,8 @@ def _format_next_steps(ranking: Ranking) -> Iterator[str]:
         yield f"It has under {MEMORY_MARGIN:.0%} of the memory to spare, so it may not fit."
         best_with_margin = ranking.best_with_margin
         if best_with_margin is not None and best_with_margin is not first:
-            yield f"The fastest layout with more headroom: {format_set_flags(best_with_margin.job, ranking.searched_keys)}"
+            flags = format_set_flags(best_with_margin.job, ranking.searched_keys)
+            yield f"The fastest layout with more headroom: {flags}"
 
     fixed_keys = [key for key in PLANNABLE_KEYS if key not in ranking.searched_keys]
     if fixed_keys:

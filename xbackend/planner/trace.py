@@ -20,7 +20,7 @@ from xbackend.engines.stored import in_float8
 from xbackend.family import Batch, Family, Streams
 from xbackend.hardware.table import Hardware
 from xbackend.job.schema import Job, Memory
-from xbackend.kernels.tracer import OperatorCost, Tracer, tensors_in
+from xbackend.kernels.tracer import OperatorCost, Tracer, collect_tensors
 from xbackend.planner.meta_device import FusedDropout, MetaDeviceBackend
 from xbackend.planner.meta_tensor_parallel import MetaTensorParallel
 from xbackend.planner.unit_costs import UnitProfile, WeightCounts
@@ -189,7 +189,7 @@ class ModelTrace:
             attention_result_bytes=self._backend.attention_result_bytes,
             forward_peak_bytes=forward_peak - excluded_bytes,
             backward_peak_bytes=backward_peak - excluded_bytes,
-            batch_bytes=sum(tensor.nbytes for tensor in tensors_in(batch)),
+            batch_bytes=sum(tensor.nbytes for tensor in collect_tensors(batch)),
             forward_cost=forward_cost,
             backward_cost=backward_cost,
             model_flops=matmul_flops + _ATTENTION_PASSES_FOR_MFU * forward_cost.attention_flops,
