@@ -16,13 +16,13 @@ class TensorParallel(ABC):
     activations are plain local tensors of shape (batch, sequence, ...).
     """
 
-    def __init__(self, group: ProcessGroup, sequence_parallel: bool, dtype: torch.dtype) -> None:
+    def __init__(self, group: ProcessGroup, *, sequence_parallel: bool, dtype: torch.dtype) -> None:
         self.group = group
         self.sequence_parallel = sequence_parallel
         self.dtype = dtype
 
     @abstractmethod
-    def column(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+    def make_column_linear(self, in_features: int, out_features: int, *, bias: bool) -> nn.Module:
         """Return a linear layer that shards its output features.
 
         The layer leaves its input's gradient partial. The region around it (an attention or an MLP) sums that
@@ -30,17 +30,17 @@ class TensorParallel(ABC):
         """
 
     @abstractmethod
-    def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+    def make_row_linear(self, in_features: int, out_features: int, *, bias: bool) -> nn.Module:
         """Return a linear layer that shards its input features, and sums its output over the ranks.
 
         Under sequence parallelism, the layer returns only this rank's part of the sequence.
         """
 
     @abstractmethod
-    def embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
+    def make_embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
         """Return an embedding that shards its rows, and gives every rank the complete result."""
 
-    def head(self, rows: int, width: int, vocabulary: VocabularyShard) -> nn.Module:
+    def make_head(self, rows: int, width: int, vocabulary: VocabularyShard) -> nn.Module:
         """Return a fused linear cross-entropy over this rank's shard of the vocabulary."""
         local_rows = rows // self.group.size()
         return LinearCrossEntropy(local_rows, width, dtype=self.dtype, vocabulary=vocabulary)
@@ -62,7 +62,7 @@ class TensorParallel(ABC):
         """Return this rank's part of the sequence of a replicated `x`. The backward pass gathers the gradient."""
 
     @abstractmethod
-    def join_sequence(self, x: Tensor, partial_gradients: bool) -> Tensor:
+    def join_sequence(self, x: Tensor, *, partial_gradients: bool) -> Tensor:
         """Gather the sequence from all the ranks.
 
         With `partial_gradients`, each rank computes only a part of the result's gradient, so the backward pass is a

@@ -25,20 +25,22 @@ class MetaTensorParallel(TensorParallel):
     def __init__(self, job: Job, dtype: torch.dtype, tracer: Tracer) -> None:
         self._ranks = job.parallel.tp
         self._meta_group = _MetaProcessGroup(self._ranks, tracer)
-        super().__init__(cast(ProcessGroup, self._meta_group), job.parallel.sequence_parallel, dtype)
+        super().__init__(
+            cast(ProcessGroup, self._meta_group), sequence_parallel=job.parallel.sequence_parallel, dtype=dtype
+        )
 
-    def column(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+    def make_column_linear(self, in_features: int, out_features: int, *, bias: bool) -> nn.Module:
         """Return one rank's shard of a column-parallel linear layer, which splits the output features."""
-        return nn.Linear(inputs, outputs // self._ranks, bias)
+        return nn.Linear(in_features, out_features // self._ranks, bias=bias)
 
-    def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+    def make_row_linear(self, in_features: int, out_features: int, *, bias: bool) -> nn.Module:
         """Return one rank's shard of a row-parallel linear layer, which splits the inputs and reduces its output."""
-        layer = nn.Linear(inputs // self._ranks, outputs, bias)
+        layer = nn.Linear(in_features // self._ranks, out_features, bias=bias)
         if self.sequence_parallel:
             return _with_output_collective(layer, forward=self._reduce_scatter, backward=self._all_gather)
         return _with_output_collective(layer, forward=self._all_reduce, backward=_identity)
 
-    def embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
+    def make_embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
         """Return one rank's shard of an embedding that is split by vocabulary, and all-reduces its output."""
         layer = nn.Embedding(rows // self._ranks, width)
         return _with_output_collective(layer, forward=self._all_reduce, backward=_identity)
@@ -51,7 +53,7 @@ class MetaTensorParallel(TensorParallel):
         """Return this rank's part of the sequence, and all-gather its gradient in the backward pass."""
         return _communicate(hidden, forward=self._local_part, backward=self._all_gather)
 
-    def join_sequence(self, hidden: Tensor, partial_gradients: bool) -> Tensor:
+    def join_sequence(self, hidden: Tensor, *, partial_gradients: bool) -> Tensor:
         """All-gather the sequence. The gradient is reduce-scattered if `partial_gradients`, and otherwise sliced."""
         backward = self._reduce_scatter if partial_gradients else self._local_part
         return _communicate(hidden, forward=self._all_gather, backward=backward)

@@ -50,7 +50,9 @@ class MegatronEngine(Engine):
         )
         tensor_parallel = None
         if job.parallel.tp > 1:
-            tensor_parallel = MegatronTensorParallel(groups.tp, job.parallel.sequence_parallel, family.dtype)
+            tensor_parallel = MegatronTensorParallel(
+                groups.tp, sequence_parallel=job.parallel.sequence_parallel, dtype=family.dtype
+            )
 
         self.layout = RankLayout(
             job,

@@ -15,14 +15,14 @@ from xbackend.engines.tensor_parallel import TensorParallel
 class MegatronTensorParallel(TensorParallel):
     """Tensor parallelism on megatron-core. Activations are (batch, sequence, ...)."""
 
-    def column(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
-        return ColumnLinear(inputs, outputs, bias=bias, config=self._layer_config())
+    def make_column_linear(self, in_features: int, out_features: int, *, bias: bool) -> nn.Module:
+        return ColumnLinear(in_features, out_features, bias=bias, config=self._layer_config())
 
-    def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+    def make_row_linear(self, in_features: int, out_features: int, *, bias: bool) -> nn.Module:
         config = self._layer_config(sequence_parallel=self.sequence_parallel)
-        return RowLinear(inputs, outputs, bias=bias, config=config)
+        return RowLinear(in_features, out_features, bias=bias, config=config)
 
-    def embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
+    def make_embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
         return Embedding(rows, width, padding_idx=padding_idx, config=self._layer_config())
 
     def sum_gradient(self, x: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class MegatronTensorParallel(TensorParallel):
         own_tokens: Tensor = tensor_parallel.scatter_to_sequence_parallel_region(sequence_first, self.group)
         return own_tokens.transpose(0, 1)
 
-    def join_sequence(self, x: Tensor, partial_gradients: bool) -> Tensor:
+    def join_sequence(self, x: Tensor, *, partial_gradients: bool) -> Tensor:
         sequence_first = x.transpose(0, 1)
         gathered: Tensor = tensor_parallel.gather_from_sequence_parallel_region(
             sequence_first, tensor_parallel_output_grad=partial_gradients, group=self.group
@@ -57,8 +57,10 @@ class MegatronTensorParallel(TensorParallel):
 class ColumnLinear(tensor_parallel.ColumnParallelLinear):
     """A linear layer with sharded output features. It leaves summing its input's gradient to the module around it."""
 
-    def __init__(self, inputs: int, outputs: int, *, bias: bool, config: MegatronConfig) -> None:
-        super().__init__(inputs, outputs, config=config, init_method=None, bias=bias, disable_grad_reduce=True)
+    def __init__(self, in_features: int, out_features: int, *, bias: bool, config: MegatronConfig) -> None:
+        super().__init__(
+            in_features, out_features, config=config, init_method=None, bias=bias, disable_grad_reduce=True
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         output, _unused_bias = super().forward(x.flatten(0, -2))
@@ -68,9 +70,15 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear):
 class RowLinear(tensor_parallel.RowParallelLinear):
     """A linear layer with sharded input features, whose output is summed over the ranks."""
 
-    def __init__(self, inputs: int, outputs: int, *, bias: bool, config: MegatronConfig) -> None:
+    def __init__(self, in_features: int, out_features: int, *, bias: bool, config: MegatronConfig) -> None:
         super().__init__(
-            inputs, outputs, config=config, init_method=None, bias=bias, input_is_parallel=True, skip_bias_add=False
+            in_features,
+            out_features,
+            config=config,
+            init_method=None,
+            bias=bias,
+            input_is_parallel=True,
+            skip_bias_add=False,
         )
 
     def forward(self, x: Tensor) -> Tensor:

@@ -79,7 +79,9 @@ class MeshEngine(Engine):
         )
         tensor_parallel = None
         if job.parallel.tp > 1:
-            tensor_parallel = MeshTensorParallel(self._mesh["mp"], job.parallel.sequence_parallel, self._family.dtype)
+            tensor_parallel = MeshTensorParallel(
+                self._mesh["mp"], sequence_parallel=job.parallel.sequence_parallel, dtype=self._family.dtype
+            )
 
         def shard_if_block(unit: UnitModule) -> None:
             if unit.is_block:

@@ -20,28 +20,30 @@ class MeshTensorParallel(TensorParallel):
     `src_data_rank=None` keeps torch from broadcasting the weights, which have no values yet.
     """
 
-    def __init__(self, mesh: DeviceMesh, sequence_parallel: bool, dtype: torch.dtype) -> None:
-        super().__init__(mesh.get_group(), sequence_parallel, dtype)
+    def __init__(self, mesh: DeviceMesh, *, sequence_parallel: bool, dtype: torch.dtype) -> None:
+        super().__init__(mesh.get_group(), sequence_parallel=sequence_parallel, dtype=dtype)
         self._mesh = mesh
 
-    def column(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
-        layer = nn.Linear(inputs, outputs, bias)
+    def make_column_linear(self, in_features: int, out_features: int, *, bias: bool) -> nn.Module:
+        layer = nn.Linear(in_features, out_features, bias=bias)
         layer.register_forward_pre_hook(lambda module, args: _AsReplicated.apply(args[0], self._mesh))  # type: ignore[no-untyped-call]
         return parallelize_module(layer, self._mesh, ColwiseParallel(), src_data_rank=None)
 
-    def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+    def make_row_linear(self, in_features: int, out_features: int, *, bias: bool) -> nn.Module:
         output_placement = _SHARDED_BY_SEQUENCE if self.sequence_parallel else Replicate()
         style = RowwiseParallel(output_layouts=output_placement)
-        layer = parallelize_module(nn.Linear(inputs, outputs, bias), self._mesh, style, src_data_rank=None)
+        layer = parallelize_module(
+            nn.Linear(in_features, out_features, bias=bias), self._mesh, style, src_data_rank=None
+        )
         layer.register_forward_hook(lambda module, args, output: wait_for_collective(output))
         return layer
 
-    def embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
+    def make_embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
         layer = _VocabularyParallelEmbedding(rows, width, padding_idx)
         layer.weight = self._shard_rows(layer.weight)
         return layer
 
-    def head(self, rows: int, width: int, vocabulary: VocabularyShard) -> nn.Module:
+    def make_head(self, rows: int, width: int, vocabulary: VocabularyShard) -> nn.Module:
         layer = LinearCrossEntropy(rows, width, dtype=self.dtype, vocabulary=vocabulary)
         layer.weight = self._shard_rows(layer.weight)
         return layer
@@ -52,7 +54,7 @@ class MeshTensorParallel(TensorParallel):
     def split_sequence(self, x: Tensor) -> Tensor:
         return _redistribute(x, self._mesh, source=Replicate(), target=_SHARDED_BY_SEQUENCE)
 
-    def join_sequence(self, x: Tensor, partial_gradients: bool) -> Tensor:
+    def join_sequence(self, x: Tensor, *, partial_gradients: bool) -> Tensor:
         return _redistribute(
             x, self._mesh, source=_SHARDED_BY_SEQUENCE, target=Replicate(), partial_gradients=partial_gradients
         )

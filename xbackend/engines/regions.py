@@ -1,0 +1,74 @@
+"""Inserts tensor parallelism's collectives at the inputs of an attention or MLP module.
+
+Such a module, a `Region` of the sharding plan, begins with column-parallel layers that share their input. One
+collective at the region's input serves all of them: an all-reduce of the gradient, or under sequence parallelism an
+all-gather of the sequence whose backward pass is a reduce-scatter.
+"""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from xbackend.engines.tensor_parallel import TensorParallel
+from xbackend.family import Region
+
+
+def add_region_hooks(
+    modules: Mapping[str, nn.Module], name: str, region: Region, tensor_parallel: TensorParallel
+) -> None:
+    """Hook the module `name`, so that the inputs of its column-parallel layers pass through a collective first.
+
+    `region.sequence` names the arguments of `forward` that sequence parallelism shards, as opposed to those that
+    are always replicated, such as the text in cross-attention. `region.source` optionally names a submodule whose first
+    output also feeds the column-parallel layers.
+
+    Raises LookupError if `forward` lacks one of the named arguments.
+    """
+    module = modules[name]
+    argument_names = list(inspect.signature(module.forward).parameters)
+    missing = {*region.sequence, *region.whole} - set(argument_names)
+    if missing:
+        raise LookupError(f"the sharding plan's region {name} has no argument {', '.join(missing)}")
+
+    # Under sequence parallelism, the gradient of an argument that is not sharded by sequence stays partial through
+    # all the blocks. It is summed once, before the first block, and so needs no collective here.
+    column_inputs = set(region.sequence)
+    if tensor_parallel.sequence_parallel:
+        column_inputs -= set(region.whole)
+    else:
+        column_inputs |= set(region.whole)
+
+    def prepare(argument_name: str, value: Any) -> Any:
+        if value is None or argument_name not in column_inputs:
+            return value
+        return _prepare_column_input(tensor_parallel, value)
+
+    def prepare_arguments(
+        module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        prepared_args = tuple(map(prepare, argument_names, args))
+        prepared_kwargs = {key: prepare(key, value) for key, value in kwargs.items()}
+        return prepared_args, prepared_kwargs
+
+    module.register_forward_pre_hook(prepare_arguments, with_kwargs=True)
+    if region.source:
+        source = modules[f"{name}.{region.source}"]
+        source.register_forward_hook(functools.partial(_prepare_first_result, tensor_parallel))
+
+
+def _prepare_first_result(
+    tensor_parallel: TensorParallel, module: nn.Module, args: object, results: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    """The forward hook of a submodule whose first result feeds a region's column-parallel layers."""
+    first, *others = results
+    return (_prepare_column_input(tensor_parallel, first), *others)
+
+
+def _prepare_column_input(tensor_parallel: TensorParallel, activations: Tensor) -> Tensor:
+    """Give column-parallel layers all of the sequence, and sum the partial gradients that they send back."""
+    if tensor_parallel.sequence_parallel:
+        return tensor_parallel.join_sequence(activations, partial_gradients=True)
+    return tensor_parallel.sum_gradient(activations)
