@@ -1,4 +1,4 @@
-"""Units are dealt out to pipeline stages in order, and every stage gets a block."""
+"""Units are assigned to pipeline stages in order, and every stage gets a block."""
 
 import pytest
 
@@ -30,7 +30,7 @@ def test_spare_layers_go_to_the_middle_stages(blocks, stages, blocks_per_stage):
 
 
 @pytest.mark.parametrize(
-    ("unit_parameters", "stages", "ends"),
+    ("unit_parameters", "stages", "stage_stops"),
     [
         ([4, 1, 1, 1, 1, 1, 1, 0], 2, [2, 8]),
         ([0, 1, 1, 1, 1, 1, 1, 2], 2, [5, 8]),
@@ -38,6 +38,6 @@ def test_spare_layers_go_to_the_middle_stages(blocks, stages, blocks_per_stage):
         ([9, 1, 1, 1, 1, 1, 1, 0], 3, [2, 4, 8]),
     ],
 )
-def test_stages_split_by_parameters_are_even_and_each_has_a_block(unit_parameters, stages, ends):
+def test_stages_split_by_parameters_are_even_and_each_has_a_block(unit_parameters, stages, stage_stops):
     partition = partition_units(unit_parameters, stages, by_parameters=True)
-    assert [stage_units.stop for stage_units in partition] == ends
+    assert [stage_units.stop for stage_units in partition] == stage_stops

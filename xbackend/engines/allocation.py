@@ -1,12 +1,7 @@
 """Allocates one rank's parameters and buffers, in a model that was built and sharded on the meta device.
 
-`RankLayout` calls the allocator once for each unit that the rank runs. Terms:
-
-- A unit is the model's input (index 0), one transformer block, or its output (the last index).
-- A tensor's upstream name is its name in the unmodified transformers or diffusers model, without PEFT's wrappers. Tied
-  weights share one upstream name.
-- A stored weight is a frozen block weight that is kept in float8 or in host memory, and is copied into its working
-  tensor on the device only while its block runs.
+`RankLayout` calls the allocator once for each unit that the rank runs: the model's input layers (index 0), a
+transformer block, or its output layers (the last index).
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from xbackend.backend import Backend
-from xbackend.engines.partition import swapped_blocks
+from xbackend.engines.partition import select_swapped_blocks
 from xbackend.engines.pinned import host_tensors
 from xbackend.engines.sharding import ModelSharding
 from xbackend.engines.stored import FLOAT8, StoredWeights, in_float8
@@ -33,7 +28,7 @@ class LocalTensor:
     #: The module that owns the tensor, and the tensor's name in that module, such as "weight".
     module: nn.Module
     attribute: str
-    #: The tensor's upstream name, and where this tensor-parallel rank's shard lies in the unsharded tensor.
+    #: The tensor's name in checkpoints, and where this tensor-parallel rank's shard lies in the unsharded tensor.
     spec: ShardSpec
     #: The shape after tensor parallelism has sharded the tensor, and before data parallelism does.
     shape: tuple[int, ...]
@@ -44,7 +39,8 @@ class LocalTensor:
     tied_across_stages: bool
     #: Whether a lower tensor-parallel rank or an earlier stage has the same values.
     is_replica: bool
-    #: The float8 or host copy of a stored weight, which is hidden from ZeRO and FSDP. None for any other tensor.
+    #: For a frozen weight that is kept in float8 or on the host, the memory that keeps it. It is copied into `tensor`
+    #: only while its block runs, and is hidden from ZeRO and FSDP. None for any other tensor.
     stored: Tensor | None = None
 
     @property
@@ -54,7 +50,7 @@ class LocalTensor:
         return tensor
 
 
-def unit_tensors(model: nn.Module, unit: Unit) -> Iterator[tuple[str, Tensor]]:
+def named_unit_tensors(model: nn.Module, unit: Unit) -> Iterator[tuple[str, Tensor]]:
     """Yield the parameters and buffers of a unit, each with its name in the model."""
     for module_name in unit.modules:
         module = model.get_submodule(module_name)
@@ -88,7 +84,7 @@ class WeightAllocator:
         #: The host memory of the swapped weights, by their names in the model.
         self._host_memory: dict[str, Tensor] = {}
 
-        #: The tensors that have been allocated so far, by upstream name.
+        #: The tensors that have been allocated so far, by `spec.name`. Tied weights share one entry.
         self.tensors: dict[str, LocalTensor] = {}
         self.stored_weights = StoredWeights()
 
@@ -97,13 +93,13 @@ class WeightAllocator:
 
         The memory is allocated all at once, because it can then be packed into a few large blocks.
         """
-        swapped = swapped_blocks(len(self._units), self._job.memory.swap_blocks)
+        swapped = select_swapped_blocks(len(self._units), self._job.memory.swap_blocks)
 
         templates: dict[str, Tensor] = {}
         for unit_index in unit_indices:
             if unit_index not in swapped:
                 continue
-            for name, meta in unit_tensors(self._model, self._units[unit_index]):
+            for name, meta in named_unit_tensors(self._model, self._units[unit_index]):
                 if _is_frozen_parameter(meta):
                     dtype = self._storage_dtype(name, meta)
                     templates[name] = torch.empty(_local_shape(meta), dtype=dtype, device="meta")
@@ -113,7 +109,7 @@ class WeightAllocator:
 
     def allocate_unit(self, unit_index: int) -> None:
         """Give every parameter and buffer of a unit memory that is filled with zeros."""
-        meta_tensors = list(unit_tensors(self._model, self._units[unit_index]))
+        meta_tensors = list(named_unit_tensors(self._model, self._units[unit_index]))
         for name, meta in meta_tensors:
             self._allocate(name, meta, unit_index)
 
@@ -121,7 +117,8 @@ class WeightAllocator:
         """Replace the model's meta tensor `name` with zeros on the device, and record it in `self.tensors`.
 
         A DTensor stays a DTensor, and a parameter stays a parameter, with two exceptions. The second name of a tied
-        weight reuses the first one's tensor, and a stored weight becomes a plain attribute of its module.
+        weight reuses the first one's tensor, and a weight that is kept in float8 or on the host becomes a plain
+        attribute of its module.
         """
         module_name, _, attribute = name.rpartition(".")
         module = self._model.get_submodule(module_name)
@@ -135,7 +132,7 @@ class WeightAllocator:
         # The memory must start as zeros, because nothing fills the vocabulary's padding.
         shape = _local_shape(meta)
         local = torch.zeros(shape, dtype=self._working_dtype(meta), device=self._backend.device)
-        stored = self._separate_storage(name, meta, local, unit_index)
+        stored = self._get_separate_storage(name, meta, local, unit_index)
 
         tensor = local
         if isinstance(meta, DTensor):
@@ -150,7 +147,7 @@ class WeightAllocator:
         setattr(module, attribute, tensor)
 
         is_trained = meta.requires_grad
-        is_tied = self._job.parallel.pp > 1 and spec.name in self._family.plan.tied.values()
+        is_tied = self._is_tied_across_stages(spec)
         is_tp_replica = spec.is_replicated and self._tp_rank > 0
         is_last_stage_copy = is_tied and unit_index > 0
         self.tensors[spec.name] = LocalTensor(
@@ -164,6 +161,10 @@ class WeightAllocator:
             is_replica=is_tp_replica or is_last_stage_copy,
             stored=stored,
         )
+
+    def _is_tied_across_stages(self, spec: ShardSpec) -> bool:
+        """Return whether the first and the last pipeline stage both use this weight, as with a tied embedding."""
+        return self._job.parallel.pp > 1 and spec.name in self._family.plan.tied.values()
 
     def _has_partial_gradient(self, name: str, meta: Tensor, unit_index: int) -> bool:
         """Return whether each tensor-parallel rank computes only a part of this parameter's gradient."""
@@ -194,7 +195,7 @@ class WeightAllocator:
             return FLOAT8
         return self._family.dtype
 
-    def _separate_storage(self, name: str, meta: Tensor, local: Tensor, unit_index: int) -> Tensor | None:
+    def _get_separate_storage(self, name: str, meta: Tensor, local: Tensor, unit_index: int) -> Tensor | None:
         """Return the host or float8 memory that keeps a frozen weight, or None if `local` itself keeps it."""
         if not _is_frozen_parameter(meta):
             return None

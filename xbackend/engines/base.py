@@ -1,13 +1,8 @@
 """The Engine interface, and the steps of an update that all engines share: loss averaging, clipping and loss scaling.
 
-The training loop calls `backward` and `step`. Checkpoints and weight loading use `pieces`. Terms:
-
-- An update is one optimizer step over one global batch.
-- "The library" is the one that a subclass wraps: megatron-core, DeepSpeed, or torch's DTensor and FSDP.
-- A `Family` adapts one kind of transformers or diffusers model. A tensor's upstream name is its name in that model.
-- A `Piece` is a writable view of a rectangular part of one state tensor, with its offset in the unsharded tensor. Its
-  `Kind` is "weight", "grad", "exp_avg", "exp_avg_sq" or "ema".
-- A master weight is the copy that the optimizer updates, usually in fp32. The model computes with a working copy.
+Each subclass wraps one library: megatron-core, DeepSpeed, or torch's DTensor and FSDP. The training loop calls
+`backward` and `step` once per global batch. Checkpoints and weight loading use `pieces`, which yields writable views of
+this rank's shards, each with its offset in the unsharded tensor.
 """
 
 import contextlib
@@ -24,10 +19,10 @@ from xbackend.backend import Backend
 from xbackend.engines.allocation import LocalTensor
 from xbackend.engines.layout import RankLayout
 from xbackend.engines.loss_scale import LossScale
-from xbackend.engines.optimizers.ema import ema_decay, update_averages
+from xbackend.engines.optimizers.ema import compute_ema_decay, update_averages
 from xbackend.engines.optimizers.seeding import seed_global_generators
 from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
-from xbackend.engines.stage import QueuedBatch, packed_size
+from xbackend.engines.stage import QueuedBatch, count_packed_elements
 from xbackend.family import Batch, Family
 from xbackend.job.optimizer import AVERAGING
 from xbackend.job.schema import Job
@@ -48,7 +43,7 @@ class MicroBatch:
 
     #: The inputs and targets, on the host. Context parallelism has not split their sequence yet.
     batch: Batch
-    #: What the micro-batch counts for in the mean loss, such as its number of labels.
+    #: The micro-batch's weight in the mean loss, such as its number of labels.
     loss_weight: float
     #: The seed of its dropout masks.
     seed: int
@@ -106,7 +101,7 @@ class Engine(ABC):
         self.loss_scale = LossScale(job.train.loss_scale) if job.train.precision == "fp16" else None
         #: The number of updates that were not skipped, which is what Adam's bias correction counts.
         self.optimizer_steps = 0
-        #: The moving average of this rank's shard of each master weight, by upstream name.
+        #: The moving average of this rank's shard of each master weight, by parameter name.
         self._averages: dict[str, Tensor] = {}
 
     @abstractmethod
@@ -114,11 +109,11 @@ class Engine(ABC):
         """Bring every working copy of the weights up to date. Call this after writing to `weight` pieces."""
 
     @abstractmethod
-    def _library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+    def _find_library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
         """Return this rank's shard of a weight, gradient or moment that the library keeps, or None if it has none."""
 
     @abstractmethod
-    def _run_schedule(self, micro_batches: int, packed_elements: int, training: bool) -> None:
+    def _run_schedule(self, micro_batches: int, packed_elements: int, *, training: bool) -> None:
         """Run the micro-batches that the stages have queued. In training, also compute and reduce the gradients.
 
         `packed_elements` is the size of the tensor that crosses between stages.
@@ -142,8 +137,12 @@ class Engine(ABC):
         return self._loss_scale_value() / self._gradient_divisor
 
     def pieces(self, kind: Kind) -> Iterator[Piece]:
-        """Yield this rank's pieces of one kind of state. Gradients exist only between `backward` and `step`."""
-        for local, shard in self._shards(kind):
+        """Yield writable views of this rank's weights, gradients, Adam moments or moving averages.
+
+        For a trained parameter, the kind "weight" is the master copy that the optimizer updates, usually in fp32.
+        Gradients exist only between `backward` and `step`.
+        """
+        for local, shard in self._iterate_shards(kind):
             yield from local.spec.pieces(
                 kind,
                 local.shape,
@@ -154,7 +153,7 @@ class Engine(ABC):
             )
 
     def start_average(self) -> None:
-        """Start the moving average at the present weights, if the job keeps one. `ema` pieces exist from then on."""
+        """Start the moving average at the current weights, if the job keeps one. `ema` pieces exist from then on."""
         if self._job.ema:
             masters = self._master_weights()
             self._averages = {name: master.to(torch.float32, copy=True) for name, master in masters.items()}
@@ -196,6 +195,7 @@ class Engine(ABC):
         """Return the model's prediction for this replica's batch, in fp32, on every rank of the replica.
 
         Args:
+            batch: The inputs of this rank's data-parallel replica.
             shape: The shape of the unsharded prediction, (batch, sequence, ...).
             replicas: The number of data-parallel replicas that have batches of their own. The others repeat those
                 batches in turn.
@@ -210,10 +210,10 @@ class Engine(ABC):
 
         # One rank writes each part into zeros, so the sum over all ranks gathers the parts.
         predictions = torch.zeros(replicas, *shape, device=self._backend.device)
-        own_part = self.layout.stages[-1].prediction
-        if own_part is not None and coordinates.tp == 0 and coordinates.dp < replicas:
+        local_part = self.layout.stages[-1].prediction
+        if local_part is not None and coordinates.tp == 0 and coordinates.dp < replicas:
             sequence_parts = predictions[coordinates.dp].tensor_split(parallel.cp, 1)
-            sequence_parts[coordinates.cp].copy_(own_part)
+            sequence_parts[coordinates.cp].copy_(local_part)
         predictions = self._backend.all_reduce(predictions)
         return predictions[coordinates.dp % replicas]
 
@@ -267,13 +267,13 @@ class Engine(ABC):
 
     def _update_averages(self) -> None:
         if self._job.ema:
-            decay = ema_decay(self._job.ema, self.optimizer_steps)
+            decay = compute_ema_decay(self._job.ema, self.optimizer_steps)
             update_averages(self._averages, self._master_weights(), decay)
 
     def _scaled_grad_norm(self) -> float:
         """Return the norm of all the ranks' gradients, which still include `gradient_scale`."""
         chunks: list[Tensor] = []
-        for local, shard in self._shards("grad"):
+        for local, shard in self._iterate_shards("grad"):
             if not self._is_replica(local, shard):
                 chunks.extend(shard.flat.split(_NORM_CHUNK_ELEMENTS))
 
@@ -288,22 +288,22 @@ class Engine(ABC):
         """Return the sum of the loss weights of the global batch."""
         coordinates = self.layout.coordinates
         # Every rank of a replica has the same micro-batches, so only the first one counts them.
-        own_weight = 0.0
+        local_weight = 0.0
         if coordinates.pp == 0 and coordinates.cp == 0 and coordinates.tp == 0:
-            own_weight = sum(micro_batch.loss_weight for micro_batch in micro_batches)
+            local_weight = sum(micro_batch.loss_weight for micro_batch in micro_batches)
 
-        weight = self._backend.to_device(torch.tensor([own_weight], dtype=torch.float32))
+        weight = self._backend.to_device(torch.tensor([local_weight], dtype=torch.float32))
         return self._backend.all_reduce(weight)[0]
 
     def _run_batch(self, micro_batches: Sequence[MicroBatch], *, training: bool) -> Tensor:
         """Run one global batch through the stages, set `flops`, and return the loss summed over all replicas."""
         queued_batches = []
         for micro_batch in micro_batches:
-            own_batch = self._shard_batch(micro_batch.batch)
-            queued_batches.append(QueuedBatch(own_batch, micro_batch.seed, self.layout.shapes(own_batch)))
+            local_batch = self._shard_batch(micro_batch.batch)
+            queued_batches.append(QueuedBatch(local_batch, micro_batch.seed, self.layout.shapes(local_batch)))
 
         # Every stage can compute every shape, so none is exchanged. All micro-batches travel at the largest's size.
-        packed_elements = max(packed_size(queued.shapes) for queued in queued_batches)
+        packed_elements = max(count_packed_elements(queued.shapes) for queued in queued_batches)
         self.layout.flops.total = 0
         for stage in self.layout.stages:
             stage.queue(queued_batches, packed_elements, self.layout.loss_factor)
@@ -311,7 +311,7 @@ class Engine(ABC):
                 stage.train(training)
 
         with self._backend.computing():
-            self._run_schedule(len(queued_batches), packed_elements, training)
+            self._run_schedule(len(queued_batches), packed_elements, training=training)
 
         # The loss and the FLOPs share one collective. Tensor-parallel ranks have the same loss, so only one adds it.
         totals = self._backend.to_device(torch.tensor([0.0, self.layout.flops.total]))
@@ -322,7 +322,7 @@ class Engine(ABC):
         self.flops = totals[1]
         return totals[0]
 
-    def _shards(self, kind: Kind) -> Iterator[tuple[LocalTensor, FlatShard]]:
+    def _iterate_shards(self, kind: Kind) -> Iterator[tuple[LocalTensor, FlatShard]]:
         """Yield each tensor of which this rank has some state of the given kind, with its shard of that state."""
         for local in self.layout.tensors.values():
             if kind != "weight" and not local.is_trained:
@@ -340,9 +340,9 @@ class Engine(ABC):
         if local.stored is not None:
             return FlatShard(local.stored.view(-1))
         if kind != "ema":
-            return self._library_shard(local, kind)
+            return self._find_library_shard(local, kind)
 
-        master = self._library_shard(local, "weight")
+        master = self._find_library_shard(local, "weight")
         if master is None:
             return None
         return FlatShard(self._averages[local.spec.name], master.start)
@@ -356,5 +356,5 @@ class Engine(ABC):
         return is_replicated and (coordinates.dp > 0 or coordinates.cp > 0)
 
     def _master_weights(self) -> dict[str, Tensor]:
-        """Return this rank's flat shard of each trained weight, by upstream name."""
-        return {local.spec.name: shard.flat for local, shard in self._shards("weight") if local.is_trained}
+        """Return this rank's flat shard of each trained weight, by parameter name."""
+        return {local.spec.name: shard.flat for local, shard in self._iterate_shards("weight") if local.is_trained}

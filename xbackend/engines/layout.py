@@ -1,13 +1,9 @@
 """Builds one rank's pipeline stages. Every engine creates one `RankLayout`.
 
-The model is built on the meta device and sharded there. Only the units that this rank runs are then given memory, and
-each is wrapped with dropout seeding, sequence parallelism and activation recomputation. Terms:
-
-- A `Family` adapts one kind of transformers or diffusers model: it builds the model and cuts it into units.
-- A unit is the model's input (index 0), one transformer block, or its output (the last index).
-- A stream is a named tensor that one unit passes to the next, such as the hidden states. `family.plan.sequence` names
-  the streams whose dimension 1 is the sequence.
-- A tensor's upstream name is its name in the unmodified model.
+The model's `Family` builds it on the meta device and cuts it into units: the input layers (index 0), each transformer
+block, and the output layers (the last index). The model is sharded while it is still on the meta device. Only the units
+that this rank runs are then given memory, and each is wrapped with dropout seeding, sequence parallelism and activation
+recomputation.
 """
 
 import functools
@@ -20,10 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from xbackend.backend import Backend
-from xbackend.engines.allocation import LocalTensor, WeightAllocator, unit_tensors
+from xbackend.engines.allocation import LocalTensor, WeightAllocator, named_unit_tensors
 from xbackend.engines.dropout import DropoutSeeds
 from xbackend.engines.flops import FlopCounter
-from xbackend.engines.partition import partition_units, recomputed_blocks
+from xbackend.engines.partition import partition_units, select_recomputed_blocks
+from xbackend.engines.sequence_parallel import enter_sequence_parallelism, leave_sequence_parallelism
 from xbackend.engines.sharding import shard_model
 from xbackend.engines.stage import Stage, StreamShapes, UnitForward, UnitModule
 from xbackend.engines.tensor_parallel import TensorParallel
@@ -82,12 +79,12 @@ class RankLayout:
         family.base.fuse(self.model, backend.fused)
         self.flops = FlopCounter(self.model, self._sharding.specs, job.parallel.tp)
 
-        kernels = Kernels(wrap_attention(self._attention), self._cross_entropy)
+        kernels = Kernels(wrap_attention(self._run_attention), self._run_cross_entropy)
         #: Every unit of the model, also those that other ranks run.
         self.units = family.units(self.model, kernels)
 
         # Stages are assigned round-robin: with 2 ranks and 4 interleaved stages, rank 0 runs stages 0 and 2.
-        own_stages = self._partition()[coordinates.pp :: job.parallel.pp]
+        own_stages = self._partition_stages()[coordinates.pp :: job.parallel.pp]
         own_units: list[int] = []
         for unit_indices in own_stages:
             own_units.extend(unit_indices)
@@ -104,11 +101,11 @@ class RankLayout:
         )
         self._allocator.reserve_host_memory(own_units)
         self.stages = [self._build_stage(unit_indices, on_unit_allocated) for unit_indices in own_stages]
-        #: The parameters and buffers of this rank's stages, by upstream name.
+        #: The parameters and buffers of this rank's stages, by their names in the unmodified model.
         self.tensors: dict[str, LocalTensor] = self._allocator.tensors
 
     def shapes(self, batch: Batch) -> StreamShapes:
-        """Return the shapes that the streams between blocks have on this rank."""
+        """Return this rank's shapes of the tensors that one block passes to the next, by name."""
         parallel = self._job.parallel
         shapes = dict(self._family.stream_shapes(batch))
         if not parallel.sequence_parallel:
@@ -119,7 +116,7 @@ class RankLayout:
             shapes[name] = (samples, tokens // parallel.tp, *features)
         return shapes
 
-    def _partition(self) -> list[range]:
+    def _partition_stages(self) -> list[range]:
         """Return the unit indices of every stage. Raises InputError if a stage has no trained parameter."""
         parallel = self._job.parallel
         stages = partition_units(
@@ -129,7 +126,7 @@ class RankLayout:
         )
 
         for stage_index, unit_indices in enumerate(stages):
-            if not any(self._is_trained(self.units[index]) for index in unit_indices):
+            if not any(self._has_trainable_parameter(self.units[index]) for index in unit_indices):
                 raise InputError(
                     f"pipeline stage {stage_index} would have nothing to train. "
                     "Widen lora.targets, or lower parallel.pp."
@@ -138,16 +135,16 @@ class RankLayout:
 
     def _count_parameters(self, unit: Unit) -> int:
         """Count the elements of a unit's unsharded parameters and buffers."""
-        names = dict(unit_tensors(self.model, unit))
+        names = dict(named_unit_tensors(self.model, unit))
         return sum(math.prod(self._sharding.specs[name].full_shape) for name in names)
 
-    def _is_trained(self, unit: Unit) -> bool:
-        return any(tensor.requires_grad for _, tensor in unit_tensors(self.model, unit))
+    def _has_trainable_parameter(self, unit: Unit) -> bool:
+        return any(tensor.requires_grad for _, tensor in named_unit_tensors(self.model, unit))
 
     def _build_stage(self, unit_indices: range, on_unit_allocated: Callable[[UnitModule], None]) -> Stage:
         """Allocate and wrap the given units, and join them into a pipeline stage."""
         output_index = len(self.units) - 1
-        recomputed = recomputed_blocks(unit_indices, len(self.units), self._job.memory.recompute_layers)
+        recomputed = select_recomputed_blocks(unit_indices, len(self.units), self._job.memory.recompute_layers)
 
         unit_modules = []
         for index in unit_indices:
@@ -175,21 +172,22 @@ class RankLayout:
         parallel = self._job.parallel
         is_input = index == 0
         is_output = index == len(self.units) - 1
-        is_sequence_parallel = parallel.sequence_parallel and self.tensor_parallel is not None
+        sequence_parallel = self.tensor_parallel if parallel.sequence_parallel else None
+        sequence_names = self._family.plan.sequence
 
         # Ranks draw the same dropout masks exactly if they see the same part of the sequence. Only the blocks are
         # sequence-parallel: the input and the output see all the tokens of their context-parallel rank.
         sequence_part = self.coordinates.cp * parallel.tp
-        if is_sequence_parallel and not is_input and not is_output:
+        if sequence_parallel and not is_input and not is_output:
             sequence_part += self.coordinates.tp
 
         def forward(streams: Streams, batch: Batch, seed: int) -> Streams:
             self._dropout.enter_unit(seed, index, sequence_part)
-            if is_sequence_parallel and is_output:
-                streams = self._leave_sequence_parallelism(streams)
+            if sequence_parallel and is_output:
+                streams = leave_sequence_parallelism(streams, sequence_names, sequence_parallel)
             streams = unit.forward(streams, batch)
-            if is_sequence_parallel and is_input:
-                streams = self._enter_sequence_parallelism(streams)
+            if sequence_parallel and is_input:
+                streams = enter_sequence_parallelism(streams, sequence_names, sequence_parallel)
             return streams
 
         mode = self._job.memory.recompute
@@ -197,32 +195,7 @@ class RankLayout:
             return self._backend.recompute(forward, mode)
         return forward
 
-    def _enter_sequence_parallelism(self, streams: Streams) -> Streams:
-        """Shard the streams that have a sequence dimension, before the first block.
-
-        The other streams stay replicated. Their gradients are partial in all the blocks, and are summed here, once.
-        """
-        assert self.tensor_parallel is not None
-        entered = {}
-        for name, stream in streams.items():
-            if name in self._family.plan.sequence:
-                entered[name] = self.tensor_parallel.split_sequence(stream)
-            else:
-                entered[name] = self.tensor_parallel.sum_gradient(stream)
-        return entered
-
-    def _leave_sequence_parallelism(self, streams: Streams) -> Streams:
-        """Gather the sharded streams after the last block, and make the gradients of the others partial."""
-        assert self.tensor_parallel is not None
-        gathered = {}
-        for name, stream in streams.items():
-            if name in self._family.plan.sequence:
-                gathered[name] = self.tensor_parallel.join_sequence(stream, partial_gradients=False)
-            else:
-                gathered[name] = self.tensor_parallel.divide_gradient(stream)
-        return gathered
-
-    def _attention(
+    def _run_attention(
         self,
         query: Tensor,
         key: Tensor,
@@ -240,7 +213,7 @@ class RankLayout:
         earlier time steps, which takes one unmasked call per sample and time step.
         """
         if times:
-            plain_attention = functools.partial(self._attention, **options)
+            plain_attention = functools.partial(self._run_attention, **options)
             return attend_in_time(plain_attention, query, key, value, times)
 
         self.flops.count_attention(query, key, causal=options.get("causal", False), window=options.get("window"))
@@ -249,7 +222,7 @@ class RankLayout:
         with self._dropout.for_attention():
             return self._backend.attention(query, key, value, **options)
 
-    def _cross_entropy(self, head: nn.Module, hidden: Tensor, labels: Tensor) -> Tensor:
+    def _run_cross_entropy(self, head: nn.Module, hidden: Tensor, labels: Tensor) -> Tensor:
         """Return the summed loss from the model's head, which sharding has made a fused linear cross-entropy."""
         loss: Tensor = head(hidden, labels, self.loss_factor)
         return loss

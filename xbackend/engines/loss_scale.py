@@ -10,7 +10,7 @@ class LossScale:
     """The factor by which the loss is multiplied, so that small gradients do not underflow."""
 
     value: float
-    #: The number of updates since the last overflow or doubling.
+    #: The number of consecutive updates without an overflow since the scale last changed.
     quiet_steps: int = 0
 
     def after_update(self, *, overflowed: bool, window: int) -> "LossScale":

@@ -16,21 +16,21 @@ def partition_units(unit_parameters: Sequence[int], stages: int, *, by_parameter
     Args:
         unit_parameters: The number of parameters of each unit, the input and the output included.
         stages: The number of stages, which is the pipeline degree times the virtual stages per rank.
-        by_parameters: Whether to even out the stages' parameters, and not their numbers of blocks.
+        by_parameters: Whether to even out the stages' parameters, instead of their numbers of blocks.
     """
     if by_parameters:
         return _balance_by_size(unit_parameters, stages)
     return _split_evenly(len(unit_parameters) - 2, stages)
 
 
-def recomputed_blocks(stage_units: range, unit_count: int, limit: int | None) -> range:
+def select_recomputed_blocks(stage_units: range, unit_count: int, limit: int | None) -> range:
     """Return the indices of the first `limit` blocks among a stage's units, or of all its blocks for None."""
     first_block = max(stage_units.start, 1)
     blocks_end = min(stage_units.stop, unit_count - 1)
     return range(first_block, blocks_end)[:limit]
 
 
-def swapped_blocks(unit_count: int, swap_blocks: int) -> range:
+def select_swapped_blocks(unit_count: int, swap_blocks: int) -> range:
     """Return the indices of the model's last `swap_blocks` blocks, whose frozen weights are kept on the host."""
     output_index = unit_count - 1
     return range(max(output_index - swap_blocks, 1), output_index)
@@ -53,7 +53,7 @@ def _split_evenly(blocks: int, stages: int) -> list[range]:
 
     unit_counts[0] += 1  # The input.
     unit_counts[-1] += 1  # The output.
-    return _ranges_ending_at(list(itertools.accumulate(unit_counts)))
+    return _make_ranges(list(itertools.accumulate(unit_counts)))
 
 
 class _Partition(NamedTuple):
@@ -62,7 +62,7 @@ class _Partition(NamedTuple):
     #: The summed size of each stage, largest first.
     loads: list[int]
     #: For each stage in order, the index after its last unit.
-    ends: tuple[int, ...]
+    stops: tuple[int, ...]
 
 
 def _balance_by_size(sizes: Sequence[int], stages: int) -> list[range]:
@@ -90,12 +90,12 @@ def _balance_by_size(sizes: Sequence[int], stages: int) -> list[range]:
             load = size_before[end] - size_before[start]
             rest = best_partition(end, stages_left - 1)
             loads = sorted([load, *rest.loads], reverse=True)
-            candidates.append(_Partition(loads, (end, *rest.ends)))
+            candidates.append(_Partition(loads, (end, *rest.stops)))
         return min(candidates)
 
-    return _ranges_ending_at(best_partition(0, stages).ends)
+    return _make_ranges(best_partition(0, stages).stops)
 
 
-def _ranges_ending_at(ends: Sequence[int]) -> list[range]:
-    """Return consecutive ranges that stop at each of `ends`: `[2, 5]` gives `[range(0, 2), range(2, 5)]`."""
-    return [range(start, end) for start, end in itertools.pairwise([0, *ends])]
+def _make_ranges(stops: Sequence[int]) -> list[range]:
+    """Return consecutive ranges that stop at each of `stops`: `[2, 5]` gives `[range(0, 2), range(2, 5)]`."""
+    return [range(start, stop) for start, stop in itertools.pairwise([0, *stops])]

@@ -119,7 +119,7 @@ class Stage(nn.Module):
         return moved
 
 
-def packed_size(shapes: StreamShapes) -> int:
+def count_packed_elements(shapes: StreamShapes) -> int:
     """Count the elements of all the streams."""
     return sum(math.prod(shape) for shape in shapes.values())
 
@@ -131,7 +131,7 @@ def _pack(streams: Streams, shapes: StreamShapes, packed_elements: int) -> Tenso
         raise ValueError(f"the family's stream_shapes promised {dict(shapes)}, but its units made {actual_shapes}")
 
     flat_streams = [streams[name].reshape(-1, 1, 1) for name in shapes]
-    padding = flat_streams[0].new_zeros(packed_elements - packed_size(shapes), 1, 1)
+    padding = flat_streams[0].new_zeros(packed_elements - count_packed_elements(shapes), 1, 1)
     # Even a single stream is copied, because megatron-core frees the memory of a tensor that it has sent.
     return torch.cat([*flat_streams, padding])
 

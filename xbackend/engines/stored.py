@@ -1,7 +1,6 @@
 """Frozen weights that are stored in float8 or on the host, and are loaded onto the device only while they are used.
 
-This implements `memory.frozen_dtype` and `memory.swap_blocks`. A unit is one step of the model, here always a
-transformer block, and its streams are the named tensors that it takes and returns.
+This implements `memory.frozen_dtype` and `memory.swap_blocks`. Only transformer blocks have such weights.
 """
 
 from collections import defaultdict
@@ -48,44 +47,44 @@ class StoredWeights:
     """
 
     def __init__(self) -> None:
-        self._weights_by_unit: dict[int, list[_StoredWeight]] = defaultdict(list)
-        self._loaded_unit: int | None = None
+        self._weights_by_block: dict[int, list[_StoredWeight]] = defaultdict(list)
+        self._loaded_block: int | None = None
 
-    def add(self, unit_index: int, working: Tensor, stored: Tensor) -> None:
-        """Free the memory of `working`, and refill it from `stored` whenever the unit runs."""
+    def add(self, block_index: int, working: Tensor, stored: Tensor) -> None:
+        """Free the memory of `working`, and refill it from `stored` whenever the block runs."""
         working.untyped_storage().resize_(0)
         # Writing through `data` leaves the version counter alone, so autograd does not reject the saved tensor.
-        self._weights_by_unit[unit_index].append(_StoredWeight(working.data, stored))
+        self._weights_by_block[block_index].append(_StoredWeight(working.data, stored))
 
-    def with_weights_loaded(self, unit_index: int, forward: UnitForward) -> UnitForward:
-        """Wrap a unit's forward, so that its stored weights are loaded for both the forward and the backward pass."""
-        if unit_index not in self._weights_by_unit:
+    def with_weights_loaded(self, block_index: int, forward: UnitForward) -> UnitForward:
+        """Wrap a block's forward, so that its stored weights are loaded for both the forward and the backward pass."""
+        if block_index not in self._weights_by_block:
             return forward
 
         def load_and_forward(streams: Streams, batch: Batch, seed: int) -> Streams:
-            self._load(unit_index)
+            self._load(block_index)
             results = forward(streams, batch, seed)
 
             # A gradient hook on each output that this block computed reloads the weights just before its backward pass.
             for result in results.values():
                 is_passed_through = any(result is incoming for incoming in streams.values())
                 if result.requires_grad and not is_passed_through:
-                    result.register_hook(lambda gradient: self._load(unit_index))
+                    result.register_hook(lambda gradient: self._load(block_index))
             return results
 
         return load_and_forward
 
-    def _load(self, unit_index: int) -> None:
-        """Free the working weights of the unit that is loaded, and fill those of the given unit."""
-        if unit_index == self._loaded_unit:
+    def _load(self, block_index: int) -> None:
+        """Free the working weights of the block that is loaded, and fill those of the given block."""
+        if block_index == self._loaded_block:
             return
 
-        if self._loaded_unit is not None:
-            for weight in self._weights_by_unit[self._loaded_unit]:
+        if self._loaded_block is not None:
+            for weight in self._weights_by_block[self._loaded_block]:
                 weight.working.untyped_storage().resize_(0)
 
-        for weight in self._weights_by_unit[unit_index]:
+        for weight in self._weights_by_block[block_index]:
             weight.working.untyped_storage().resize_(weight.working.nbytes)
             # Moving and converting are separate steps, so that the values cross the bus in the narrower dtype.
             weight.working.copy_(weight.stored.to(weight.working.device, non_blocking=True))
-        self._loaded_unit = unit_index
+        self._loaded_block = block_index

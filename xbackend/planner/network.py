@@ -29,7 +29,7 @@ class AxisGroup:
     def collective_seconds(self, total_bytes: float, *, collectives: float, is_ring: bool = True) -> float:
         """Return the time of `collectives` calls whose unsharded tensors have `total_bytes` in all.
 
-        An all-gather and a reduce-scatter go round a ring. An all-to-all does not.
+        An all-gather and a reduce-scatter go around a ring. An all-to-all does not.
         """
         if self.size == 1 or not total_bytes:
             return 0

@@ -7,7 +7,7 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from xbackend.engines.partition import partition_units, recomputed_blocks, swapped_blocks
+from xbackend.engines.partition import partition_units, select_recomputed_blocks, select_swapped_blocks
 from xbackend.job.footprint import RankWeights
 from xbackend.job.schema import Job
 from xbackend.planner.trace import ModelTrace, UnitProfiles
@@ -93,11 +93,11 @@ def plan_stages(trace: ModelTrace, settings: StageSettings) -> list[PlannedStage
 def _make_unit_keys(trace: ModelTrace, settings: StageSettings, unit_ranges: list[range]) -> tuple[_UnitKey, ...]:
     """Return the key of each unit of one rank, whose virtual stages run `unit_ranges`."""
     unit_count = len(trace.representatives)
-    swapped = swapped_blocks(unit_count, settings.swapped_block_count)
+    swapped = select_swapped_blocks(unit_count, settings.swapped_block_count)
 
     keys = []
     for unit_range in unit_ranges:
-        recomputed = recomputed_blocks(unit_range, unit_count, settings.max_recomputed_blocks)
+        recomputed = select_recomputed_blocks(unit_range, unit_count, settings.max_recomputed_blocks)
         for index in unit_range:
             keys.append(
                 _UnitKey(trace.representatives[index], is_recomputed=index in recomputed, is_swapped=index in swapped)

@@ -101,7 +101,7 @@ class FragmentAddress(NamedTuple):
     start_in_parameter: int
 
 
-def fragment_address(parameter: ZeroParameter) -> FragmentAddress | None:
+def find_fragment_address(parameter: ZeroParameter) -> FragmentAddress | None:
     """Return where this rank's part of the parameter lies, or None if the rank owns no part of it."""
     mapping = parameter._hp_mapping
     if mapping is None:

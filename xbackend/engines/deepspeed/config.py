@@ -16,7 +16,7 @@ _MAX_PERSISTENT_ELEMENTS = 100_000
 _BUCKETS_PER_SUB_GROUP = 4
 
 
-def deepspeed_config(job: Job, backend: Backend) -> DeepSpeedConfig:
+def build_deepspeed_config(job: Job, backend: Backend) -> DeepSpeedConfig:
     """Return the config for `deepspeed.initialize`."""
     # Any optimizer but AdamW with fp32 masters manages its own precision. None disables DeepSpeed's fp16 and bf16
     # modes for it, which would add another set of master weights.
@@ -30,7 +30,7 @@ def deepspeed_config(job: Job, backend: Backend) -> DeepSpeedConfig:
         "bf16": {"enabled": precision == "bf16"},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
-        "zero_optimization": _zero_config(job, backend),
+        "zero_optimization": _build_zero_config(job, backend),
         # torch's AdamW is used even when offloading, because DeepSpeed's own would have to be compiled.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
@@ -39,7 +39,7 @@ def deepspeed_config(job: Job, backend: Backend) -> DeepSpeedConfig:
     }
 
 
-def _zero_config(job: Job, backend: Backend) -> DeepSpeedConfig:
+def _build_zero_config(job: Job, backend: Backend) -> DeepSpeedConfig:
     """Return the `zero_optimization` section. The bucket size is the job's, else the backend's, else the default."""
     parallel = job.parallel
     bucket_elements = parallel.bucket_elements or backend.bucket_elements or DEFAULT_BUCKET_ELEMENTS

@@ -1,7 +1,7 @@
 """The deepspeed engine: an update through DeepSpeed's own engine, or through its pipeline engine.
 
 The base class `Engine` normalises the loss and decides on clipping and loss scaling. This subclass runs the schedule,
-steps the optimizer, and locates each tensor's state. A unit is the model's input, one block, or its output.
+steps the optimizer, and locates each tensor's state.
 """
 
 # This comes first, so that DeepSpeed is imported without its warnings.
@@ -15,9 +15,9 @@ import deepspeed
 from xbackend.backend import Backend
 from xbackend.engines.allocation import LocalTensor
 from xbackend.engines.base import Engine, FlatShard
-from xbackend.engines.deepspeed.config import deepspeed_config
-from xbackend.engines.deepspeed.pipeline import Pipeline, pipeline_module
-from xbackend.engines.deepspeed.state import zero_state
+from xbackend.engines.deepspeed.config import build_deepspeed_config
+from xbackend.engines.deepspeed.pipeline import Pipeline, build_pipeline_module
+from xbackend.engines.deepspeed.state import make_zero_state
 from xbackend.engines.gradients import accumulate_in_fp32, all_reduce_gradients, make_embedding_group
 from xbackend.engines.layout import MeshCoordinates, RankLayout
 from xbackend.engines.optimizers.adamw import AdamW, allocate_adam_state
@@ -39,7 +39,7 @@ class DeepSpeedEngine(Engine):
         super().__init__(job, family, backend)
         compat.patch_deepspeed(backend)
         self._gradient_divisor = job.dp
-        self._config = deepspeed_config(job, backend)
+        self._config = build_deepspeed_config(job, backend)
 
         # DeepSpeed numbers the ranks stage by stage.
         pp_rank, dp_rank = divmod(backend.rank, job.dp)
@@ -49,7 +49,7 @@ class DeepSpeedEngine(Engine):
         weights = {name: local.tensor for name, local in self.layout.tensors.items() if local.is_trained}
         self.optimizer = make_optimizer(job, weights, layout=self.layout, plan=family.plan)
         self._engine = self._initialize_deepspeed()
-        self._zero_state = zero_state(self._engine.optimizer)
+        self._zero_state = make_zero_state(self._engine.optimizer)
 
         if isinstance(self.optimizer, AdamW):
             allocate_adam_state(self.optimizer, self._zero_state.masters())
@@ -66,7 +66,7 @@ class DeepSpeedEngine(Engine):
             self._pipeline = Pipeline(self._engine, self._sum_tied_gradients)
 
     def _shard_unit(self, unit: UnitModule) -> None:
-        """Under ZeRO 3, shard the parameters of a unit that has just been allocated."""
+        """Under ZeRO 3, shard the parameters of a block, or of the input or output layers, as soon as they exist."""
         if self._job.parallel.zero == 3:
             deepspeed.zero.Init(unit, config_dict_or_path=self._config, dtype=self._family.dtype)
 
@@ -78,7 +78,7 @@ class DeepSpeedEngine(Engine):
         with contextlib.redirect_stdout(io.StringIO()):
             model = stage
             if self._job.parallel.pp > 1:
-                model = pipeline_module(self._job, stage, self.layout.coordinates.pp)
+                model = build_pipeline_module(self._job, stage, self.layout.coordinates.pp)
             engine, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=self._config)
         return engine
 
@@ -88,7 +88,7 @@ class DeepSpeedEngine(Engine):
         else:
             self._zero_state.copy_masters_to_model()
 
-    def _library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+    def _find_library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
         """Return a flat view of this rank's part of a weight, gradient or Adam moment, or None if it has no part.
 
         For a trained tensor, "weight" means the master weight that the optimizer updates.
@@ -109,9 +109,9 @@ class DeepSpeedEngine(Engine):
         state = fragment.master if kind == "weight" else self.optimizer.state[fragment.master][kind]
         return FlatShard(state.detach().view(-1)[fragment.in_master], fragment.start)
 
-    def _run_schedule(self, micro_batches: int, packed_elements: int, training: bool) -> None:
+    def _run_schedule(self, micro_batches: int, packed_elements: int, *, training: bool) -> None:
         if self._pipeline:
-            self._pipeline.run(micro_batches, packed_elements, training)
+            self._pipeline.run(micro_batches, packed_elements, training=training)
         elif training:
             self._accumulate_gradients(micro_batches)
         else:

@@ -17,7 +17,7 @@ _FP32_BYTES = 4
 
 
 class _RingTraffic(NamedTuple):
-    """The bytes that go round the data-parallel ring."""
+    """The bytes that go around the data-parallel ring."""
 
     per_micro_batch: int
     per_update: int
@@ -104,7 +104,7 @@ def _communication_buffer_bytes(job: Job, rank_weights: RankWeights, platform: B
 
 
 def _ring_traffic(job: Job, rank_weights: RankWeights) -> _RingTraffic:
-    """Count the data-parallel traffic. A reduce-scatter or an all-gather goes round once, and an all-reduce twice."""
+    """Count the data-parallel traffic. A reduce-scatter or an all-gather goes around once, and an all-reduce twice."""
     reduce_scatter_gradients = _FP32_BYTES * rank_weights.trainable_numel
     all_reduce_gradients = 2 * reduce_scatter_gradients
     gather_updated_weights = rank_weights.trainable_numel * working_bytes(job)

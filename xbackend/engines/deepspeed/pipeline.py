@@ -13,7 +13,7 @@ from xbackend.engines.stage import Stage
 from xbackend.job.schema import Job
 
 
-def pipeline_module(job: Job, stage: Stage, stage_index: int) -> Any:
+def build_pipeline_module(job: Job, stage: Stage, stage_index: int) -> Any:
     """Return a PipelineModule with one layer for each stage, of which this rank's is `stage`.
 
     The units have been partitioned already. DeepSpeed's own partition would count only the trained parameters.
@@ -40,7 +40,7 @@ class Pipeline:
         empty = torch.zeros(0, device=engine.device)
         self._empty_batches = itertools.repeat((empty, empty))
 
-    def run(self, micro_batches: int, packed_elements: int, training: bool) -> None:
+    def run(self, micro_batches: int, packed_elements: int, *, training: bool) -> None:
         """Run the queued micro-batches. `packed_elements` is the size of the tensor that crosses between stages."""
         if packed_elements != self._packed_elements:
             self._engine.reset_activation_shape()

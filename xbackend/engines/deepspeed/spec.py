@@ -1,8 +1,4 @@
-"""The torch-free spec of the deepspeed engine: which jobs it cannot run, and which it must adjust.
-
-A job that names no engine gets, among those that can run it, the one whose `SPEC` has the lowest `preference`.
-`runtime` names the class that workers import, and `ignores` lists `[parallel]` keys that have no effect.
-"""
+"""Declares which jobs the deepspeed engine can run, and which it must adjust. This module does not import torch."""
 
 from collections.abc import Iterator
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from xbackend.engines.base import FlatShard
 from xbackend.engines.deepspeed import compat
 from xbackend.engines.deepspeed.compat import ZeroOptimizer, ZeroParameter
-from xbackend.engines.optimizers.adamw import optimizer_parameters
+from xbackend.engines.optimizers.adamw import list_parameters
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class ZeroState:
 
     def masters(self) -> Iterable[Tensor]:
         """Return the tensors that the optimizer updates on this rank."""
-        return optimizer_parameters(self._optimizer)
+        return list_parameters(self._optimizer)
 
     def fragment(self, parameter: ZeroParameter) -> Fragment | None:
         """Return this rank's part of a trained parameter's master weights, or None if it owns no part."""
@@ -67,7 +67,7 @@ class Zero1And2State(ZeroState):
     """The state under ZeRO 1 and 2. Each parameter group is one flat tensor, of which a rank owns one partition."""
 
     def fragment(self, parameter: ZeroParameter) -> Fragment | None:
-        address = compat.fragment_address(parameter)
+        address = compat.find_fragment_address(parameter)
         if address is None:
             return None
         master = self._optimizer.param_groups[address.group_index]["params"][0]
@@ -88,7 +88,7 @@ class Zero1Bf16State(Zero1And2State):
     """The state under ZeRO 1 in bf16, for which DeepSpeed has a separate optimizer with fp32 gradient buffers."""
 
     def reduced_gradient(self, parameter: ZeroParameter, fragment: Fragment) -> Tensor:
-        address = compat.fragment_address(parameter)
+        address = compat.find_fragment_address(parameter)
         assert address is not None
         partition: Tensor = self._optimizer.fp32_groups_gradient_flat_partition[address.group_index]
         return partition[fragment.in_master]
@@ -167,7 +167,7 @@ _STATE_BY_OPTIMIZER_CLASS = {
 }
 
 
-def zero_state(optimizer: ZeroOptimizer) -> ZeroState:
+def make_zero_state(optimizer: ZeroOptimizer) -> ZeroState:
     """Return the view of the state that fits the optimizer which DeepSpeed has built."""
     state_class = _STATE_BY_OPTIMIZER_CLASS.get(type(optimizer), ZeroState)
     return state_class(optimizer)

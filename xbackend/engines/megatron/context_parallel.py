@@ -65,7 +65,7 @@ class _UlyssesAttention:
         gathered_order: list[range] = []
         tokens_per_rank = []
         for rank in range(self._ranks):
-            token_ranges = _token_ranges(parts, self._ranks, rank)
+            token_ranges = _compute_token_ranges(parts, self._ranks, rank)
             gathered_order.extend(token_ranges)
             tokens_per_rank.append(sum(len(tokens) for tokens in token_ranges))
 
@@ -115,7 +115,7 @@ class _UlyssesAttention:
         return by_source.permute(2, 0, 3, 1, 4).flatten(1, 2)
 
 
-def _token_ranges(parts: Sequence[int], ranks: int, rank: int) -> list[range]:
+def _compute_token_ranges(parts: Sequence[int], ranks: int, rank: int) -> list[range]:
     """Return the positions in the joined sequence of one rank's tokens, with one range for each part.
 
     Each part is split as `tensor_split` does it: the first ranks get one spare token each.

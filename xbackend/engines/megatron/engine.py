@@ -63,8 +63,8 @@ class MegatronEngine(Engine):
             wrap_attention=functools.partial(with_context_parallelism, group=groups.cp),
         )
 
-        config = _schedule_config(job.parallel, family.dtype)
-        chunks = [ModelChunk(config, stage, self._tied_weight()) for stage in self.layout.stages]
+        config = _build_schedule_config(job.parallel, family.dtype)
+        chunks = [ModelChunk(config, stage, self._find_tied_weight()) for stage in self.layout.stages]
         self._chunks = wrap_in_data_parallel(job, backend, chunks)
         self._megatron_optimizer = MegatronAdamW(job, self._chunks)
         self.optimizer = self._megatron_optimizer.adamw
@@ -78,7 +78,7 @@ class MegatronEngine(Engine):
     def weights_changed(self) -> None:
         self._megatron_optimizer.copy_masters_to_model()
 
-    def _library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+    def _find_library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
         if not local.is_trained:
             return FlatShard(local.tensor.view(-1))
         return self._megatron_optimizer.shard(local.tensor, kind)
@@ -91,7 +91,7 @@ class MegatronEngine(Engine):
     def _shard_batch(self, batch: Batch) -> Batch:
         return shard_batch(batch, self._family.plan.sequence, self._groups.cp)
 
-    def _run_schedule(self, micro_batches: int, packed_elements: int, training: bool) -> None:
+    def _run_schedule(self, micro_batches: int, packed_elements: int, *, training: bool) -> None:
         if training:
             self._megatron_optimizer.zero_grad()
 
@@ -106,7 +106,7 @@ class MegatronEngine(Engine):
             forward_only=not training,
         )
 
-    def _tied_weight(self) -> Tensor | None:
+    def _find_tied_weight(self) -> Tensor | None:
         """Return this rank's copy of the weight that the first and the last stage share, if it has one."""
         for local in self.layout.tensors.values():
             if local.tied_across_stages:
@@ -125,7 +125,7 @@ class MegatronEngine(Engine):
         all_reduce_gradients(partial_gradients, self._groups.tp, self._backend)
 
 
-def _schedule_config(parallel: Parallel, dtype: torch.dtype) -> compat.MegatronConfig:
+def _build_schedule_config(parallel: Parallel, dtype: torch.dtype) -> compat.MegatronConfig:
     """Return the config for the schedules. Its sizes describe the packed tensor between stages, and not the model."""
     is_interleaved = parallel.virtual_stages > 1
     return TransformerConfig(

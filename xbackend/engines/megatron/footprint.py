@@ -26,7 +26,7 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
     if weight_size < _FP32_BYTES:
         optimizer_size += _FP32_BYTES
 
-    # ZeRO 1 reduce-scatters the gradients and all-gathers the weights. An all-reduce sends the gradients round twice.
+    # ZeRO 1 reduce-scatters the gradients and all-gathers the weights. An all-reduce sends the gradients around twice.
     ring_size = gradient_size + weight_size if parallel.zero else 2 * gradient_size
 
     return Footprint(

@@ -1,8 +1,4 @@
-"""The torch-free spec of the megatron engine: which jobs it cannot run.
-
-A job that names no engine gets, among those that can run it, the one whose `SPEC` has the lowest `preference`.
-`runtime` names the class that workers import.
-"""
+"""Declares which jobs the megatron engine can run. This module does not import torch."""
 
 from collections.abc import Iterator
 
@@ -32,11 +28,11 @@ class MegatronSpec(EngineSpec):
         """Yield a message if an interleaved pipeline cannot run the job's number of micro-batches."""
         parallel = job.parallel
         if parallel.virtual_stages > 1 and job.micro_batches % parallel.pp != 0:
-            samples_per_round = job.train.micro_batch_size * job.dp * parallel.pp
+            batch_multiple = job.train.micro_batch_size * job.dp * parallel.pp
             yield (
                 f"interleaving needs the micro-batches of an update, {job.micro_batches}, to be a multiple of "
                 f"parallel.pp = {parallel.pp}. Use train.global_batch_size = "
-                f"{nearest_multiples(job.global_batch_size, samples_per_round)}, or parallel.virtual_stages = 1."
+                f"{nearest_multiples(job.global_batch_size, batch_multiple)}, or parallel.virtual_stages = 1."
             )
 
     def needs_ordered_launches(self, job: Job) -> bool:

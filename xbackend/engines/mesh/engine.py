@@ -106,7 +106,7 @@ class MeshEngine(Engine):
     def weights_changed(self) -> None:
         """Do nothing, because the masters are the only weights that last between updates."""
 
-    def _library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+    def _find_library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
         """Return a flat view of this rank's part of a weight, gradient or Adam moment, or None if that is empty."""
         if kind == "weight":
             state = _plain_tensor(local.tensor)
@@ -129,9 +129,9 @@ class MeshEngine(Engine):
         row_elements = math.prod(local.shape[1:])
         return FlatShard(flat, start=self.dp_rank * rows_per_rank * row_elements)
 
-    def _run_schedule(self, micro_batches: int, packed_elements: int, training: bool) -> None:
+    def _run_schedule(self, micro_batches: int, packed_elements: int, *, training: bool) -> None:
         if self._pipeline:
-            self._pipeline.run(micro_batches, packed_elements, training)
+            self._pipeline.run(micro_batches, packed_elements, training=training)
         else:
             for index in range(micro_batches):
                 self._run_micro_batch(training=training, is_last=index == micro_batches - 1)

@@ -34,7 +34,7 @@ class Pipeline:
         self._schedule: PipelineScheduleSingle | None = None
         self._schedule_key: _ScheduleKey | None = None
 
-    def run(self, micro_batches: int, packed_elements: int, training: bool) -> None:
+    def run(self, micro_batches: int, packed_elements: int, *, training: bool) -> None:
         """Run the micro-batches that the stage has queued, and in training their backward passes too."""
         # A schedule keeps the shapes of its first step, and a tensor of another size would abort the process.
         key = _ScheduleKey(micro_batches, packed_elements, training)

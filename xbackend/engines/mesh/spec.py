@@ -1,8 +1,4 @@
-"""The torch-free spec of the mesh engine: which jobs it cannot run.
-
-`SPEC` is consulted when an engine is chosen for a job. Of those that can run it, the lowest `preference` wins. Workers
-import the class `runtime`. The `[parallel]` keys in `ignores` have no effect under this engine.
-"""
+"""Declares which jobs the mesh engine can run. This module does not import torch."""
 
 from collections.abc import Iterator
 

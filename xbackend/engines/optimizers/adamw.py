@@ -37,7 +37,7 @@ class AdamW(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         if self.gradient_factor is None:
             return
-        scale_gradients(optimizer_parameters(self), self.gradient_factor)
+        scale_gradients(list_parameters(self), self.gradient_factor)
         super().step()
 
 
@@ -46,7 +46,7 @@ def is_decayed(dimensions: int, settings: Optimizer) -> bool:
     return dimensions >= 2 or settings.decay_1d
 
 
-def optimizer_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+def list_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     """Return the tensors of all of an optimizer's parameter groups."""
     parameters = []
     for group in optimizer.param_groups:

@@ -12,7 +12,7 @@ from torch import Tensor
 from xbackend.job.schema import Ema
 
 
-def ema_decay(settings: Ema, updates: int) -> float:
+def compute_ema_decay(settings: Ema, updates: int) -> float:
     """Return the share of the old average to keep after update number `updates`.
 
     Updates count from 1, and skipped ones do not count. With `n = updates - settings.start_step - 1`, the decay is:

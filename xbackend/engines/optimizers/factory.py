@@ -6,7 +6,7 @@ from torch import Tensor
 
 from xbackend.engines.layout import RankLayout
 from xbackend.engines.optimizers.adamw import AdamW
-from xbackend.engines.optimizers.groups import weight_roles
+from xbackend.engines.optimizers.groups import classify_weights
 from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
 from xbackend.family import ShardingPlan
 from xbackend.job.optimizer import reason_for_unsharded_state
@@ -22,7 +22,7 @@ def make_optimizer(
     the tensors to update, under the same names as in `layout.tensors`.
     """
     if reason_for_unsharded_state(job):
-        return UnshardedOptimizer(weights, job, weight_roles(layout, plan))
+        return UnshardedOptimizer(weights, job, classify_weights(layout, plan))
 
     dimensions = [len(layout.tensors[name].shape) for name in weights]
     return AdamW(list(weights.values()), dimensions, job.optimizer)

@@ -32,7 +32,7 @@ _SCION_NAMES = ("scion", "scionlight")
 _SCION_HEAD_RADIUS = 60.0
 
 
-def weight_roles(layout: RankLayout, plan: ShardingPlan) -> dict[str, Role]:
+def classify_weights(layout: RankLayout, plan: ShardingPlan) -> dict[str, Role]:
     """Return the role of each of a rank's tensors, by upstream name."""
     modules_in_blocks: set[nn.Module] = set()
     for block in layout.units[1:-1]:

@@ -38,7 +38,7 @@ def optimizer_class(name: str) -> OptimizerClass:
             return _with_kahan_summation(AdamW8bit)
         return AdamW8bit
 
-    classes = _optimi_classes()
+    classes = _load_optimi_classes()
     if name not in classes:
         # This import takes a second or two.
         import pytorch_optimizer
@@ -80,7 +80,7 @@ def optimizer_arguments(settings: Optimizer, constructor: OptimizerClass) -> dic
     return keywords
 
 
-def _optimi_classes() -> dict[str, OptimizerClass]:
+def _load_optimi_classes() -> dict[str, OptimizerClass]:
     """Return the classes that torch-optimi exports, by the names that a job gives them."""
     import optimi
 
