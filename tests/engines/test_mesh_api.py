@@ -131,15 +131,15 @@ def _assert_mistakes_are_refused(rank_info):
     with start_backend(rank_info):
         mesh = xbackend.ProcessMesh([0], ["mp"])
 
-        with pytest.raises(xbackend.InputError, match=re.escape("those that run are [0]")):
+        with pytest.raises(xbackend.InputError, match=re.escape("the running ranks are [0]")):
             xbackend.ProcessMesh([0, 1])
-        with pytest.raises(xbackend.InputError, match="Name each once"):
+        with pytest.raises(xbackend.InputError, match="Give each a unique name"):
             xbackend.ProcessMesh([0], ["a", "b"])
         with pytest.raises(xbackend.InputError, match="2 placements"):
             xbackend.shard_tensor(torch.ones(2), mesh, [Shard(0), Replicate()])
         with pytest.raises(xbackend.InputError, match="matches nothing"):
             xbackend.parallelize(Model(), {"block.*": ColwiseParallel()})
-        with pytest.raises(xbackend.InputError, match='a sharding stage "dp"'):
+        with pytest.raises(xbackend.InputError, match='a sharding stage needs "dp"'):
             xbackend.parallelize(Model(), PLAN, mesh, sharding_stage=3)
     return "all were refused"
 

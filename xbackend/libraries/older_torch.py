@@ -1,4 +1,4 @@
-"""Detect a torch older than 2.13, and silence its needless output. `torch_compat.py` patches its missing features."""
+"""Detect a torch older than 2.13, and silence its spurious warnings and output."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ _STDOUT_DESCRIPTOR = 1
 
 @functools.cache
 def silence_older_torch() -> None:
-    """Silence, once per process, what an older torch prints to no purpose."""
+    """Silence, once per process, the messages and warnings that only an older torch prints."""
     if not IS_OLDER:
         return
 

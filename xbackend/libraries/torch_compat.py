@@ -1,11 +1,10 @@
 """The private names of torch that xbackend uses, each with the reason why no public one serves.
 
-They are the same in torch 2.9 and 2.13, which are the versions that the tests run on. The functions for pipelines also
-patch torch 2.9. They change single objects that the mesh engine has made, and never torch's modules or classes.
+They are the same in torch 2.9 and 2.13, which are the versions that the tests run on. The private names of torch's
+pipeline schedules are in `torch_pipelining_compat.py`, because that package is slow to import.
 """
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -21,12 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 # torch has no public way to walk the nested arguments and results of an operator.
 from torch.utils._pytree import MappingKey, tree_leaves, tree_map_only, tree_map_with_path
 
-from xbackend.libraries.older_torch import IS_OLDER
-
 if TYPE_CHECKING:
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
-    from torch.distributed.pipelining import PipelineStage
-    from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
 __all__ = [
     "BACKEND_SELECT",
@@ -52,11 +47,9 @@ __all__ = [
     "has_kernel",
     "has_onednn_linear",
     "is_tensor_wrapper",
-    "make_schedule",
     "move_optimizer_state",
     "onednn_linear",
     "operator_name",
-    "options_to_drop_outputs",
     "tree_leaves",
     "tree_map_only",
     "tree_map_with_path",
@@ -253,57 +246,3 @@ def can_unflatten(mesh: DeviceMesh) -> bool:
 def unflatten_mesh(mesh: DeviceMesh, dim_name: str, new_dims: dict[str, int]) -> DeviceMesh:
     """Return `mesh` with one dimension split into `new_dims`, which gives their sizes by name."""
     return mesh._unflatten(dim_name, tuple(new_dims.values()), tuple(new_dims))
-
-
-def options_to_drop_outputs() -> dict[str, Any]:
-    """Return the keywords that stop a schedule's `step` from collecting the last stage's outputs.
-
-    torch 2.9 has no such keyword, and would hand it on to the stage.
-    """
-    # This package is slow to import, and only the mesh engine needs it.
-    from torch.distributed.pipelining.schedules import PipelineScheduleSingle
-
-    if "return_outputs" in inspect.signature(PipelineScheduleSingle.step).parameters:
-        return {"return_outputs": False}
-    return {}
-
-
-def make_schedule(
-    schedule_class: "type[PipelineScheduleSingle]",
-    stage: "PipelineStage",
-    *,
-    micro_batches: int,
-    loss_function: Callable[[Tensor, Tensor], Tensor] | None,
-) -> "PipelineScheduleSingle":
-    """Build a pipeline schedule that does not scale gradients. On torch 2.9, patch it to behave as later ones do."""
-    if not IS_OLDER:
-        return schedule_class(stage, micro_batches, loss_function, scale_grads=False)
-
-    _patch_handshake_dtype(stage)
-
-    # torch 2.9 refuses fewer micro-batches than stages even for GPipe, which runs them correctly.
-    accepted_micro_batches = max(micro_batches, stage.num_stages)
-    schedule = schedule_class(stage, accepted_micro_batches, loss_function, scale_grads=False)
-    vars(schedule)["_n_microbatches"] = micro_batches
-
-    # torch 2.9 concatenates the last stage's outputs, which fails because they are scalars.
-    vars(schedule)["_merge_outputs"] = lambda outputs: None
-    return schedule
-
-
-def _patch_handshake_dtype(stage: "PipelineStage") -> None:
-    """Make the first exchange between neighbouring stages use float32 on both sides.
-
-    torch 2.9 sends an int64 and receives a float32, at which gloo aborts the process.
-    """
-    stock_handshake = getattr(stage, "_get_init_p2p_neighbors_ops", None)
-    if stock_handshake is None:
-        return
-
-    def handshake_in_float32() -> list[dist.P2POp]:
-        transfers: list[dist.P2POp] = stock_handshake()
-        for transfer in transfers:
-            transfer.tensor = transfer.tensor.float()
-        return transfers
-
-    vars(stage)["_get_init_p2p_neighbors_ops"] = handshake_in_float32

@@ -16,9 +16,10 @@ from xbackend.engines.allocation import LocalTensor
 from xbackend.engines.base import Engine, FlatShard
 from xbackend.engines.gradients import all_reduce_gradients, make_embedding_group
 from xbackend.engines.layout import MeshCoordinates, RankLayout
-from xbackend.engines.mesh.api import ProcessMesh, apply_fsdp, data_parallel_mesh, prepare_mesh
+from xbackend.engines.mesh.fsdp import apply_fsdp, get_data_parallel_mesh, prepare_mesh
 from xbackend.engines.mesh.layers import MeshTensorParallel
 from xbackend.engines.mesh.pipeline import Pipeline
+from xbackend.engines.mesh.process_mesh import ProcessMesh
 from xbackend.engines.optimizers.adamw import AdamW, allocate_adam_state
 from xbackend.engines.optimizers.factory import make_optimizer
 from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
@@ -48,7 +49,7 @@ class MeshEngine(Engine):
 
         # Only a single replica in fp32 can do without FSDP, which also provides the mixed precision.
         uses_fsdp = job.dp > 1 or family.dtype != torch.float32
-        self._dp_mesh = data_parallel_mesh(self._mesh, parallel.zero) if uses_fsdp else None
+        self._dp_mesh = get_data_parallel_mesh(self._mesh, parallel.zero) if uses_fsdp else None
         self._fsdp_modules: list[FSDPModule] = []
 
         self.layout = self._build_layout()

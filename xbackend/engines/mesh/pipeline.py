@@ -9,9 +9,9 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
 from xbackend.engines.stage import Stage
-from xbackend.libraries.torch_compat import make_schedule, options_to_drop_outputs
+from xbackend.libraries.torch_pipelining_compat import get_step_options, make_schedule
 
-_STEP_OPTIONS = options_to_drop_outputs()
+_STEP_OPTIONS = get_step_options()
 
 
 class _ScheduleKey(NamedTuple):
