@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from xbackend.kernels.attention import attention_flops
+from xbackend.kernels.attention_flops import count_attention_flops
 from xbackend.pieces import ShardSpec
 
 _FLOPS_PER_MULTIPLY_ADD = 2
@@ -74,7 +74,7 @@ class FlopCounter:
         if not self._is_counting:
             return
         passes = _ATTENTION_PASSES_IN_TRAINING if query.requires_grad else 1
-        self.total += attention_flops(query, key, causal, window) * passes
+        self.total += count_attention_flops(query, key, causal=causal, window=window) * passes
 
     def _count_layer(self, weight: _CountedWeight, module: nn.Module, args: tuple[object, ...], output: Tensor) -> None:
         """The forward hook that counts one call of the layer that has `weight`."""

@@ -1,6 +1,6 @@
-"""Helpers around fused attention: counting its FLOPs, and attention that is causal by time step without a mask.
+"""Attention that is causal by time step, for video models in which a frame attends to itself and to earlier frames.
 
-The latter serves video models in which a frame attends only to itself and to earlier frames.
+Fused kernels do not take such a block-causal mask, so each time step gets one unmasked call over the keys that it sees.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,9 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-#: Attention is two matrix products, and each takes a multiplication and an addition per pair of values.
-_FLOPS_PER_VALUE_AND_KEY = 4
 
 
 class Segment(NamedTuple):
@@ -26,20 +23,6 @@ Timeline = Sequence[Sequence[Segment]]
 
 #: A function from a query, a key and a value to the result of unmasked attention.
 FullAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def attention_flops(query: Tensor, key: Tensor, causal: bool, window: int | None) -> float:
-    """Count the FLOPs of the forward pass, leaving out the scores that are masked.
-
-    The tensors are (batch, heads, sequence, head size).
-    """
-    key_count = key.shape[2]
-    mean_keys_per_query: float = key_count
-    if causal or window:
-        # The first `reach` queries see half as many keys as the rest, on average.
-        reach = min(window or key_count, key_count)
-        mean_keys_per_query = reach * (1 - reach / key_count / 2)
-    return _FLOPS_PER_VALUE_AND_KEY * query.numel() * mean_keys_per_query
 
 
 def attend_in_time(attention: FullAttention, query: Tensor, key: Tensor, value: Tensor, times: Timeline) -> Tensor:
@@ -64,7 +47,7 @@ def _attend_in_one_sample(
     values = value.split(lengths, dim=2)
 
     # With the keys sorted by time, each call takes a view of one tensor's start, so memory is linear in the tokens.
-    time_steps = _indices_by_time(segments)
+    time_steps = _group_by_time(segments)
     in_time_order = []
     for indices in time_steps:
         in_time_order += indices
@@ -86,7 +69,7 @@ def _attend_in_one_sample(
     return torch.cat([outputs[index] for index in sorted(outputs)], dim=2)
 
 
-def _indices_by_time(segments: Sequence[Segment]) -> list[list[int]]:
+def _group_by_time(segments: Sequence[Segment]) -> list[list[int]]:
     """Return the indices of the segments in each time step, earliest step first. Padding is left out."""
     indices: dict[int, list[int]] = {}
     for index, segment in enumerate(segments):

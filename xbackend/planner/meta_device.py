@@ -17,7 +17,7 @@ from xbackend.backend import Backend
 from xbackend.fused import FusedKernels
 from xbackend.hardware.table import Hardware
 from xbackend.job.schema import Job
-from xbackend.kernels.attention import attention_flops
+from xbackend.kernels.attention_flops import count_attention_flops
 from xbackend.kernels.tracer import OperatorCost, OperatorValue, Tracer
 from xbackend.libraries.torch_compat import AutogradContext
 from xbackend.spec.registry import backend_spec
@@ -152,7 +152,7 @@ class MetaDeviceBackend(Backend):
         log_sum_exp_bytes = torch.float32.itemsize * batch * heads * queries
         self.attention_result_bytes += query.nbytes + log_sum_exp_bytes
 
-        forward_flops = attention_flops(query, key, causal, window)
+        forward_flops = count_attention_flops(query, key, causal=causal, window=window)
         backward_flops = forward_flops * _ATTENTION_BACKWARD_FLOPS_RATIO
         kernel = _KernelModel(
             tracer=self._tracer,
