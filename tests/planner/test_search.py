@@ -92,7 +92,7 @@ def test_when_nothing_fits_each_remedy_does(plan, first_layout):
     ("settings", "cause"),
     [
         (["--hardware", "h100"], "h100-80gb"),
-        (["--hardware", "absent.toml"], "absent.toml is no table of hardware"),
+        (["--hardware", "absent.toml"], "absent.toml cannot be read as a hardware file"),
         (["--set", "parallel.tp=3"], "3"),
         (["--set", "optimizer.name=nonsense"], "nonsense"),
         (["--hardware", "h100-80gb", "--platform", "ascend"], "a device of cuda"),
@@ -168,7 +168,7 @@ def test_users_extend_the_table(first_layout, monkeypatch):
     ("text", "cause"),
     [
         ("", "a table per device"),
-        ("[x", "no table of hardware"),
+        ("[x", "cannot be read as a hardware file"),
         ('[x]\nlike = "a100"', "a100-80gb"),
         ('[x]\nlike = "cpu"\nmemory_gb = 1', "memory_gib"),
         ('[x]\nlike = "cpu"\nlink_gbps = 0', "link_gbps"),

@@ -34,6 +34,17 @@ class _Controller:
     cache_rows: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class _CgroupMount:
+    """A mounted cgroup hierarchy."""
+
+    #: "cgroup" for version 1, or "cgroup2".
+    file_system: str
+    #: The path of the cgroup that appears at `mount_point`.
+    root: str
+    mount_point: Path
+
+
 _CONTROLLERS = {
     "cgroup": _Controller(
         limit_files=("memory.limit_in_bytes",),
@@ -52,8 +63,8 @@ def host_memory() -> HostMemory:
     """Return the least memory that the machine, this process's cgroup or any cgroup above it allows."""
     machine = psutil.virtual_memory()
     bounds = [HostMemory(total_bytes=machine.total, available_bytes=machine.available)]
-    for folder, controller in _cgroups():
-        bound = _cgroup_memory(folder, controller)
+    for folder, controller in _find_memory_cgroups():
+        bound = _read_cgroup_memory(folder, controller)
         if bound is not None:
             bounds.append(bound)
     return HostMemory(
@@ -62,37 +73,44 @@ def host_memory() -> HostMemory:
     )
 
 
-def _cgroups() -> Iterator[tuple[Path, _Controller]]:
+def _find_memory_cgroups() -> Iterator[tuple[Path, _Controller]]:
     """Yield the folder and controller of this process's memory cgroup, and of each ancestor that is visible.
 
     The ancestors matter because Slurm puts its limit on a job, and not on the job's tasks.
     """
-    memberships = _own_cgroup_paths()
-    # A line reads "36 25 0:31 /mounted/cgroup /mount/point rw - cgroup cgroup rw,memory".
+    own_cgroups = _read_own_cgroup_paths()
+    for mount in _read_memory_mounts():
+        if mount.file_system not in own_cgroups:
+            continue
+
+        # A container may mount only its own cgroup, under another path than /proc/self/cgroup reports. The mount point
+        # itself is then the process's cgroup.
+        own_cgroup = own_cgroups[mount.file_system]
+        relative_path = PurePosixPath()
+        if own_cgroup.is_relative_to(mount.root) and ".." not in own_cgroup.parts:
+            relative_path = own_cgroup.relative_to(mount.root)
+        for level in (relative_path, *relative_path.parents):
+            yield mount.mount_point / level, _CONTROLLERS[mount.file_system]
+
+
+def _read_memory_mounts() -> Iterator[_CgroupMount]:
+    """Yield the mounts of cgroup version 2, and those of version 1 that have the memory controller.
+
+    A line of /proc/self/mountinfo reads "36 25 0:31 /root/cgroup /mount/point rw - cgroup cgroup rw,memory".
+    """
     for line in _read_lines(_OWN_PROCESS / "mountinfo"):
-        mount, _, file_system = line.partition(" - ")
-        file_system_fields = file_system.split(" ")
-        kind = file_system_fields[0]
+        mount_part, _, file_system_part = line.partition(" - ")
+        file_system_fields = file_system_part.split(" ")
+        file_system = file_system_fields[0]
         options = file_system_fields[-1].split(",")
-        if kind not in memberships:
-            continue
-        if kind == "cgroup" and "memory" not in options:
-            continue
 
-        mount_fields = mount.split(" ")
-        mounted_cgroup = _unescape(mount_fields[3])
-        mount_point = _unescape(mount_fields[4])
-
-        # A container may be given only its own cgroup, under a name that differs from the one it is known by.
-        own_cgroup = memberships[kind]
-        inside = PurePosixPath()
-        if own_cgroup.is_relative_to(mounted_cgroup) and ".." not in own_cgroup.parts:
-            inside = own_cgroup.relative_to(mounted_cgroup)
-        for level in (inside, *inside.parents):
-            yield Path(mount_point) / level, _CONTROLLERS[kind]
+        is_version_1_memory = file_system == "cgroup" and "memory" in options
+        if file_system == "cgroup2" or is_version_1_memory:
+            root, mount_point = mount_part.split(" ")[3:5]
+            yield _CgroupMount(file_system, root=_unescape(root), mount_point=Path(_unescape(mount_point)))
 
 
-def _own_cgroup_paths() -> dict[str, PurePosixPath]:
+def _read_own_cgroup_paths() -> dict[str, PurePosixPath]:
     """Map "cgroup" (version 1) and "cgroup2" to the path of this process's memory cgroup in that hierarchy.
 
     A line of /proc/self/cgroup reads "4:memory:/slurm/job_7" in version 1, and "0::/slurm/job_7" in version 2.
@@ -107,7 +125,7 @@ def _own_cgroup_paths() -> dict[str, PurePosixPath]:
     return memberships
 
 
-def _cgroup_memory(folder: Path, controller: _Controller) -> HostMemory | None:
+def _read_cgroup_memory(folder: Path, controller: _Controller) -> HostMemory | None:
     """Return the memory that the cgroup in `folder` allows, or None if it sets no limit."""
     statistics = {}
     for line in _read_lines(folder / "memory.stat"):
@@ -116,7 +134,7 @@ def _cgroup_memory(folder: Path, controller: _Controller) -> HostMemory | None:
             statistics[row] = int(value)
 
     configured_limits = [_read_number(folder / name) for name in controller.limit_files]
-    # Version 1 also tells the limit of ancestors that a container cannot see.
+    # Version 1 also reports the limit of ancestors that a container cannot see.
     configured_limits.append(statistics.get("hierarchical_memory_limit"))
     limits = [limit for limit in configured_limits if limit is not None]
     if not limits:

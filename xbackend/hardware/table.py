@@ -1,8 +1,7 @@
 """Loads the hardware table, which gives the planner each device's memory, peak rates and link speeds.
 
-A *row* is one `Hardware` record, written as one TOML table such as `[my-gpu]`. Rows come from each platform's
-hardware.toml, and from the user's files in XB_HARDWARE. A row is looked up by its name (`named_hardware`), or by the
-devices in this machine (`present_hardware`). A `BackendSpec` describes one platform, such as cuda.
+Each row is a TOML table such as `[my-gpu]`, parsed into a `Hardware`. Rows come from each platform's hardware.toml, and
+from the user's files in XB_HARDWARE. A row is looked up by its name, or detected from the devices in this machine.
 """
 
 import os
@@ -22,7 +21,7 @@ from xbackend.spec.table import Count, NonNegative, Positive, Table, Text
 
 GIB = 2**30
 #: This variable lists the user's own hardware files, separated as in PATH.
-USER_TABLE = "XB_HARDWARE"
+_USER_FILES_VARIABLE = "XB_HARDWARE"
 Precision = Literal["fp32", "bf16", "fp16"]
 _ShareOfPeak = Annotated[float, Field(gt=0, le=1)]
 _TomlTable = dict[str, Any]
@@ -99,43 +98,44 @@ def hardware_table() -> dict[str, Hardware]:
     for spec in built_in_first:
         try:
             if spec.hardware:
-                _add_rows(table, spec.hardware)
+                table |= _read_rows(spec.hardware, known_rows=table)
         except InputError as error:
             note_once(f"left out the hardware of {spec.name}: {error}")
 
-    for path in os.environ.get(USER_TABLE, "").split(os.pathsep):
+    for path in os.environ.get(_USER_FILES_VARIABLE, "").split(os.pathsep):
         if path:
-            _add_rows(table, Path(path))
+            table |= _read_rows(Path(path), known_rows=table)
     return table
 
 
-def _add_rows(table: dict[str, Hardware], path: Path) -> Hardware:
-    """Add the rows of the file at `path` to `table`, and return the file's last row."""
+def _read_rows(path: Path, *, known_rows: dict[str, Hardware]) -> dict[str, Hardware]:
+    """Return the rows of a hardware file, in order. A row may inherit from `known_rows` or from an earlier row."""
     try:
         rows = parse_toml(read_document(path), path)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
-        raise InputError(f"{path} is no table of hardware: {reason}.") from None
+        raise InputError(f"{path} cannot be read as a hardware file: {reason}.") from None
     if not rows or not all(isinstance(row, dict) for row in rows.values()):
-        raise InputError(f"{path} must hold a table per device, such as [my-gpu], and nothing else.")
+        raise InputError(f"{path} must contain only a table per device, such as [my-gpu].")
 
+    parsed: dict[str, Hardware] = {}
     for name, row in rows.items():
-        table[name] = _parse_row(name, row, known_rows=table, path=path)
-    last_name = list(rows)[-1]
-    return table[last_name]
+        parsed[name] = _parse_row(name, row, known_rows=known_rows | parsed, path=path)
+    return parsed
 
 
 def _parse_row(name: str, row: _TomlTable, *, known_rows: dict[str, Hardware], path: Path) -> Hardware:
     """Validate one row of a file. A row with `like` inherits the keys that it omits from that known row."""
     values: _TomlTable = {}
-    parent = row.pop("like", None)
+    own_values = dict(row)
+    parent = own_values.pop("like", None)
     if parent is not None:
         if str(parent) not in known_rows:
             raise InputError(f"{path}: {name} is like {parent!r}, which is unknown. {suggest(str(parent), known_rows)}")
         values = known_rows[str(parent)].model_dump()
-        # A derived row must not be taken for the devices that its parent describes.
+        # Device detection must keep finding the parent, and not a row that is derived from it.
         values["matches"] = ""
-    values.update(row, name=name)
+    values.update(own_values, name=name)
     if values.get("is_memory_shared"):
         values.setdefault("memory_gib", host_memory().total_bytes / GIB)
 
@@ -151,13 +151,14 @@ def _parse_row(name: str, row: _TomlTable, *, known_rows: dict[str, Hardware], p
 
 
 def named_hardware(name: str, folder: Path = Path()) -> Hardware:
-    """Return the row called `name`, in any case. A name that ends in .toml gives that file's last row.
+    """Return the row called `name`, ignoring case. A name that ends in .toml gives that file's last row.
 
     A relative path starts from `folder`.
     """
     table = hardware_table()
     if name.lower().endswith(".toml"):
-        return _add_rows(table, folder / os.path.expanduser(name))
+        file_rows = _read_rows(folder / os.path.expanduser(name), known_rows=table)
+        return list(file_rows.values())[-1]
 
     by_lowercase_name = {row_name.lower(): row for row_name, row in table.items()}
     if name.lower() not in by_lowercase_name:
