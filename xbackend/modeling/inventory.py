@@ -1,11 +1,7 @@
-"""Checking the tensors that a source's files list against those that the model needs, before any is loaded.
+"""Checks the tensors in a pretrained model's files against those that the model needs, before any is loaded.
 
-A tensor that the model needs and the files lack is an error. A stored tensor that the model does not use is reported.
-
-Only the files' headers are read, except to compare tensors that are stored under two names. The source is the
-pretrained model that `model.source` names. `format_1` marks a run that began in the older checkpoint format 1, and must
-keep reading its source as it did then. `model.merged_adapter` is a LoRA adapter that was found beside the source's
-weights, and is merged into them.
+A tensor that the model needs and the files lack is an error. A stored tensor that the model does not use is a warning.
+Only the files' headers are read, except to compare tensors that are stored under two names.
 """
 
 import re
@@ -32,7 +28,7 @@ from xbackend.job.stored import (
 )
 from xbackend.libraries.transformers_compat import ignored_tensor_patterns
 from xbackend.modeling.lora import LoraFamily, is_adapter
-from xbackend.modeling.weights import find_in_adapter, find_pretrained
+from xbackend.modeling.stored_tensors import find_in_adapter, find_pretrained
 
 #: Patterns of buffers that older libraries saved, and that every model now computes from its config.
 _COMPUTED_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.attn\.masked_bias$")
@@ -40,8 +36,8 @@ _COMPUTED_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.attn\
 _PEFT_LAYER_KEYS = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
 
 
-def source_warnings(model: ResolvedModel, family: Family, weights: Path | None) -> list[str]:
-    """Return warnings about the source: ignored or overruled config keys, unread files and unused tensors.
+def collect_source_warnings(model: ResolvedModel, family: Family, weights: Path | None) -> list[str]:
+    """Return warnings about `model.source`: ignored or overruled config keys, unread files and unused tensors.
 
     `weights` is the folder or file of the pretrained weights, or None if they are random or not on this machine.
     Raises InputError if the files cannot fill the model or its adapter.
@@ -53,25 +49,26 @@ def source_warnings(model: ResolvedModel, family: Family, weights: Path | None) 
     warnings += model.family.config_warnings(model.config)
 
     if model.lora and model.lora.adapter:
-        _require_fitting_adapter(model, family, model.lora)
+        _check_adapter_shapes(model, family, model.lora)
     if model.merged_adapter:
-        _require_fitting_adapter(model, LoraFamily(family, model.merged_adapter), model.merged_adapter)
+        # This adapter was found beside the pretrained weights, and will be merged into them.
+        _check_adapter_shapes(model, LoraFamily(family, model.merged_adapter), model.merged_adapter)
     if weights is None:
         return warnings
 
     for key, change in model.changed_by_weights.items():
         value = str(change.value).lower()
         warnings.append(f"{weights} is trained with {key} = {value}, as the stock library loads it: {change.reason}")
-    warnings += _file_warnings(model, weights)
+    warnings += _collect_file_warnings(model, weights)
 
-    unused = _unused_tensors(family.base, weights, format_1=model.format_1)
+    unused = _find_unused_tensors(family.base, weights, format_1=model.format_1)
     if unused:
         warnings.append(unused_tensors_warning(weights, unused, "model.config"))
     return warnings
 
 
-def _file_warnings(model: ResolvedModel, weights: Path) -> list[str]:
-    """Return warnings about an adapter that lies beside the weights, and about files of weights that are not read."""
+def _collect_file_warnings(model: ResolvedModel, weights: Path) -> list[str]:
+    """Return warnings about an adapter that is stored beside the weights, and about files of weights that are not read."""
     applied_lora = model.merged_adapter or model.lora
     applied_file = applied_lora.adapter if applied_lora else None
 
@@ -93,11 +90,11 @@ def _build_on_meta_device(family: Family) -> nn.Module:
         return family.build()
 
 
-def _unused_tensors(family: Family, weights: Path, *, format_1: bool) -> list[str]:
+def _find_unused_tensors(family: Family, weights: Path, *, format_1: bool) -> list[str]:
     """Return the names of the stored tensors that the model does not use, except those known to be harmless.
 
-    Raises InputError if a tensor that the model needs is missing or unusable. `format_1` chooses the files that a run
-    from that checkpoint format began with.
+    Raises InputError if a tensor that the model needs is missing or unusable. `format_1` is true for a run that was
+    started under checkpoint format 1, which must keep reading the files that it read then.
     """
     stored = stored_weights(weights, format_1=format_1)
     meta_model = _build_on_meta_device(family)
@@ -105,7 +102,7 @@ def _unused_tensors(family: Family, weights: Path, *, format_1: bool) -> list[st
     used = set()
     for name, tensor in named_tensors(meta_model, family).items():
         found = find_pretrained(name, tuple(tensor.shape), family=family, path=weights, stored=stored)
-        _require_usable(found, tensor)
+        _check_stored_tensor(found, tensor)
 
         # A file may hold the same tensor under several of its names, as it may a tied head.
         for stored_name in family.stored_names(name):
@@ -120,8 +117,8 @@ def _unused_tensors(family: Family, weights: Path, *, format_1: bool) -> list[st
     return [name for name in unused if not re.search(harmless_pattern, name)]
 
 
-def _require_usable(stored: StoredTensor, needed: Tensor) -> None:
-    """Refuse a stored tensor that its file cuts short, or that has integers where the model needs floats."""
+def _check_stored_tensor(stored: StoredTensor, needed: Tensor) -> None:
+    """Refuse a stored tensor whose file is truncated, or that has integers where the model needs floats."""
     if stored.span.stop > stored.file.stat().st_size:
         raise InputError(f"{stored.file} cannot be read: it ends before {stored.key} does. Download or copy it again.")
 
@@ -130,7 +127,7 @@ def _require_usable(stored: StoredTensor, needed: Tensor) -> None:
         raise InputError(f"{stored.file}: {stored.key} is quantized to {stored.dtype}. Name weights in bf16 or fp32.")
 
 
-def _require_fitting_adapter(model: ResolvedModel, lora_family: Family, settings: LoraSettings) -> None:
+def _check_adapter_shapes(model: ResolvedModel, lora_family: Family, settings: LoraSettings) -> None:
     """Refuse a stored adapter unless it has every LoRA matrix of `lora_family`, in the right shape."""
     adapter_file = settings.adapter
     assert adapter_file is not None
@@ -141,12 +138,12 @@ def _require_fitting_adapter(model: ResolvedModel, lora_family: Family, settings
         if is_adapter(name):
             find_in_adapter(name, tuple(tensor.shape), weights=adapter_file, stored=stored, source=model.location)
 
-    # A run from checkpoint format 1 goes on with all the tensors that it began with.
+    # A run that was started under checkpoint format 1 trains all the adapter's tensors, whatever its config targets.
     if not model.format_1:
-        _require_targeted(settings, peft_config(adapter_file))
+        _check_adapter_targets(settings, peft_config(adapter_file))
 
 
-def _require_targeted(settings: LoraSettings, config: Mapping[str, object]) -> None:
+def _check_adapter_targets(settings: LoraSettings, config: Mapping[str, object]) -> None:
     """Refuse an adapter with tensors for a layer that its PEFT `config` does not target, since PEFT would drop them."""
     if config.get("target_modules") in (None, "all-linear"):
         return

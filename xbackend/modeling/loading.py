@@ -1,8 +1,4 @@
-"""Builds a job's model family, and fills a rank's weights with the values that a new run starts from.
-
-A `Family` adapts one kind of transformers or diffusers model to the engines. A `Piece` is a writable view of one rank's
-part of a weight. The source is the pretrained model that `model.source` names.
-"""
+"""Builds a job's model family, and fills a rank's weights with the values that a new run starts from."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,9 +7,10 @@ from xbackend.family import Family
 from xbackend.job.model import ResolvedModel
 from xbackend.job.stored import stored_weights
 from xbackend.messages import note
-from xbackend.modeling.inventory import source_warnings
+from xbackend.modeling.adapter_weights import fill_adapter, fill_merged
+from xbackend.modeling.inventory import collect_source_warnings
 from xbackend.modeling.lora import LoraFamily, is_adapter
-from xbackend.modeling.weights import fill_adapter, fill_merged, fill_pretrained, fill_random
+from xbackend.modeling.weights import fill_pretrained, fill_random
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
 from xbackend.task import load_task
@@ -28,13 +25,13 @@ def load_family(model: ResolvedModel, precision: str) -> Family:
 
 
 def report_source(model: ResolvedModel, family: Family, weights: Path | None) -> None:
-    """Print warnings about unused files and tensors in the source. Raises InputError if it lacks a needed tensor."""
-    for warning in source_warnings(model, family, weights):
+    """Print warnings about unused files and tensors in `model.source`. Raises InputError for a missing tensor."""
+    for warning in collect_source_warnings(model, family, weights):
         note(f"warning: {warning}")
 
 
 def fill_initial_weights(pieces: Iterable[Piece], setup: Setup, family: Family, report: bool = True) -> None:
-    """Fill a rank's pieces with the weights that the job begins with, in place.
+    """Fill `pieces`, the writable views of a rank's weights, with the values that a new run starts from.
 
     The base model's weights are random if `setup.weights` is None. Otherwise they are read from those files, with
     `model.merged_adapter` added if there is one. LoRA matrices come from the job's adapter file if it names one, and

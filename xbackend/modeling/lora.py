@@ -4,7 +4,7 @@ A family builds a model and has a plan that names its column- and row-parallel l
 PEFT's layers into the model, and extends the plan to them, so the engines need no code of their own for LoRA.
 
 PEFT turns a layer `q_proj` into `q_proj.base_layer`, `q_proj.lora_A.default` and `q_proj.lora_B.default`. The plan uses
-those names. Checkpoints use upstream names, which drop `.base_layer` and `.default`.
+those names. Checkpoints use the names from `upstream_name`, which drops `.base_layer` and `.default`.
 """
 
 import fnmatch
@@ -23,7 +23,8 @@ from xbackend.family import Family, FamilyWrapper, Initial, Linear, names_matchi
 from xbackend.job.adapters import LORA_MATRIX_SUFFIXES
 from xbackend.job.lora import LoraSettings
 
-#: What PEFT adds to upstream's names: its wrapper around a layer, and the adapter's own name.
+#: Matches what PEFT adds to a parameter's name: ".base_layer" in "q_proj.base_layer.weight", and ".default" in
+#: "q_proj.lora_A.default.weight".
 _PEFT_NAME_PARTS = re.compile(r"\.base_layer(?=\.[^.]+$)|(?<=\.lora_[AB])\.default")
 #: PEFT's word for every linear layer but the head.
 _ALL_LINEAR = "all-linear"
@@ -46,19 +47,15 @@ class LoraFamily(FamilyWrapper):
         modules = dict(stock_model.named_modules())
         self._module_names = list(modules)
 
-        columns = _layers_by_name(base.plan.columns, modules)
-        rows = _layers_by_name(base.plan.rows, modules)
-        split_layers = columns | rows
-        self._transposed = {name for name, layer in split_layers.items() if layer.transposed}
+        columns = _expand_patterns(base.plan.columns, modules)
+        rows = _expand_patterns(base.plan.rows, modules)
+        sharded_layers = columns | rows
+        self._transposed = {name for name, layer in sharded_layers.items() if layer.transposed}
 
-        #: The names of the layers that get an adapter. By default, those that tensor parallelism splits.
-        self.targets = list(split_layers)
-        wanted = settings.targets or base.lora_targets
-        if wanted:
-            # GPT-2's split layers are no nn.Linear, so both kinds are gathered.
-            linears = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
-            candidates = [*split_layers, *(name for name in linears if name != base.plan.head)]
-            self.targets = _select_layers(wanted, list(dict.fromkeys(candidates)))
+        #: The names of the layers that get an adapter.
+        self.targets = _choose_targets(
+            settings.targets or base.lora_targets, modules, sharded_layers=list(sharded_layers), head=base.plan.head
+        )
 
         self._in_features: dict[str, int] = {}
         for name in self.targets:
@@ -69,15 +66,15 @@ class LoraFamily(FamilyWrapper):
         # A column layer's B and a row layer's A split as the layer does, and the other matrix is replicated.
         self.plan = replace(
             base.plan,
-            columns=self._with_adapters(columns, split_matrix="lora_B"),
-            rows=self._with_adapters(rows, split_matrix="lora_A"),
-            summed=self._summed_patterns(columns, dict(stock_model.named_parameters())),
+            columns=self._with_adapters(columns, sharded_matrix="lora_B"),
+            rows=self._with_adapters(rows, sharded_matrix="lora_A"),
+            summed=self._find_partial_gradients(columns, dict(stock_model.named_parameters())),
         )
 
-    def _with_adapters(self, layers: Mapping[str, Linear], *, split_matrix: str) -> tuple[Linear, ...]:
+    def _with_adapters(self, layers: Mapping[str, Linear], *, sharded_matrix: str) -> tuple[Linear, ...]:
         """Return the plan's entries for `layers` after PEFT has wrapped the targeted ones.
 
-        A targeted layer `NAME` becomes `NAME.base_layer`, and gains an entry for its matrix `split_matrix`, "lora_A" or
+        A targeted layer `NAME` becomes `NAME.base_layer`, and gains an entry for its matrix `sharded_matrix`, "lora_A" or
         "lora_B", which is sharded as the layer is. Other layers keep their names.
         """
         base_layers = []
@@ -85,12 +82,12 @@ class LoraFamily(FamilyWrapper):
         for name, layer in layers.items():
             if name in self._in_features:
                 base_layers.append(replace(layer, pattern=f"{name}.base_layer"))
-                adapter_layers.append(Linear(f"{name}.{split_matrix}.default", layer.parts))
+                adapter_layers.append(Linear(f"{name}.{sharded_matrix}.default", layer.parts))
             else:
                 base_layers.append(replace(layer, pattern=name))
         return (*base_layers, *adapter_layers)
 
-    def _summed_patterns(self, columns: Iterable[str], parameter_names: Collection[str]) -> tuple[str, ...]:
+    def _find_partial_gradients(self, columns: Iterable[str], parameter_names: Collection[str]) -> tuple[str, ...]:
         """Return the adapter's replicated matrices whose gradients must be summed over the tensor-parallel ranks."""
         # A column layer's A feeds only this rank's part of B.
         patterns = [f"{name}.lora_A.default.weight" for name in columns if name in self._in_features]
@@ -108,10 +105,10 @@ class LoraFamily(FamilyWrapper):
 
         `target_modules` has short names such as `q_proj` if those select exactly the targets, and otherwise full names.
         """
-        kinds = sorted({_layer_kind(name) for name in self.targets})
-        suffixes = tuple(f".{kind}" for kind in kinds)
-        all_of_these_kinds = {name for name in self._module_names if f".{name}".endswith(suffixes)}
-        target_modules = kinds if all_of_these_kinds == set(self.targets) else self.targets
+        short_names = sorted({_get_short_name(name) for name in self.targets})
+        suffixes = tuple(f".{short_name}" for short_name in short_names)
+        selected_by_short_names = {name for name in self._module_names if f".{name}".endswith(suffixes)}
+        target_modules = short_names if selected_by_short_names == set(self.targets) else self.targets
 
         return peft.LoraConfig(
             r=self.settings.rank,
@@ -123,7 +120,7 @@ class LoraFamily(FamilyWrapper):
         )
 
     def adapt(self, model: nn.Module) -> nn.Module:
-        """Put the adapter's layers into a model that the inner family has built, and return it."""
+        """Inject the LoRA layers into a model that the inner family has built, and return it."""
         with warnings.catch_warnings():
             # PEFT corrects this setting for each layer, and warns each time.
             warnings.filterwarnings("ignore", "fan_in_fan_out")
@@ -153,7 +150,7 @@ def layers_named(target: str, layers: Iterable[str]) -> list[str]:
     return [name for name in layers if fnmatch.fnmatchcase(f".{name}", f"*.{target}")]
 
 
-def _layers_by_name(plan_layers: Iterable[Linear], module_names: Collection[str]) -> dict[str, Linear]:
+def _expand_patterns(plan_layers: Iterable[Linear], module_names: Collection[str]) -> dict[str, Linear]:
     """Expand a sharding plan's patterns into the names of the modules that they match."""
     layers = {}
     for layer in plan_layers:
@@ -162,21 +159,33 @@ def _layers_by_name(plan_layers: Iterable[Linear], module_names: Collection[str]
     return layers
 
 
-def _layer_kind(name: str) -> str:
+def _get_short_name(name: str) -> str:
     """Return the end of a layer's name that says what it is, such as `q_proj` or `to_out.0`."""
     owner, _, last = name.rpartition(".")
     if last.isdigit() and owner:
-        return f"{_layer_kind(owner)}.{last}"
+        return f"{_get_short_name(owner)}.{last}"
     return last
 
 
-def _select_layers(targets: Sequence[str], linears: Sequence[str]) -> list[str]:
-    """Return the `linears` that match any of `targets`, in order. Raises InputError for a target that matches none."""
+def _choose_targets(
+    patterns: Sequence[str] | None, modules: Mapping[str, nn.Module], *, sharded_layers: list[str], head: str | None
+) -> list[str]:
+    """Return the linear layers that match any of `patterns`, or by default those that tensor parallelism shards.
+
+    The head is never a target. Raises InputError for a pattern that matches no layer.
+    """
+    if not patterns:
+        return sharded_layers
+
+    # GPT-2's projections are Conv1D and not nn.Linear, so they are found only among the sharded layers.
+    torch_linears = [name for name, module in modules.items() if isinstance(module, nn.Linear) and name != head]
+    candidates = list(dict.fromkeys([*sharded_layers, *torch_linears]))
+
     chosen: set[str] = set()
-    for target in targets:
-        found = list(linears) if target == _ALL_LINEAR else layers_named(target, linears)
+    for pattern in patterns:
+        found = candidates if pattern == _ALL_LINEAR else layers_named(pattern, candidates)
         if not found:
-            hint = suggest(target, {_layer_kind(name) for name in linears})
-            raise InputError(f"the LoRA target {target} is no linear layer in the model's blocks. {hint}")
+            hint = suggest(pattern, {_get_short_name(name) for name in candidates})
+            raise InputError(f"the LoRA target {pattern} matches no linear layer in the model's blocks. {hint}")
         chosen.update(found)
-    return [name for name in linears if name in chosen]
+    return [name for name in candidates if name in chosen]

@@ -1,0 +1,74 @@
+"""Loads a saved LoRA adapter into one rank's shards: as the matrices to train, or merged into the base weights.
+
+Each `Piece` is one shard. `piece.view` is the memory to fill, and `piece.slices` selects the same region of the
+unsharded tensor. LoRA's `down` matrix is A, and `up` is B.
+"""
+
+import fnmatch
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch import Tensor
+
+from xbackend.family import Family
+from xbackend.job.adapters import LORA_MATRIX_SUFFIXES, adapter_tensors, folded_scale
+from xbackend.job.lora import LoraSettings
+from xbackend.job.stored import StoredTensor, stored_weights
+from xbackend.modeling.stored_tensors import find_in_adapter, find_pretrained, open_tensor
+from xbackend.modeling.weights import fill_pretrained
+from xbackend.pieces import Piece
+
+
+def fill_merged(pieces: Iterable[Piece], family: Family, path: Path, adapter: LoraSettings) -> None:
+    """Fill pieces with the pretrained weights at `path` plus a stored adapter, added in fp32 as PEFT merges it."""
+    assert adapter.adapter is not None
+    stored = stored_weights(path)
+    matrices = adapter_tensors(adapter.adapter)
+    down_suffix, up_suffix = LORA_MATRIX_SUFFIXES
+
+    for piece in pieces:
+        layer = piece.name.removesuffix(".weight")
+        if layer + down_suffix not in matrices:
+            fill_pretrained([piece], family, path=path, stored=stored)
+            continue
+
+        product = _compute_lora_delta(
+            piece,
+            down=matrices[layer + down_suffix],
+            up=matrices[layer + up_suffix],
+            is_transposed=_has_transposed_weight(family, layer),
+        )
+        found = find_pretrained(piece.name, piece.full_shape, family=family, path=path, stored=stored)
+        with open_tensor(found) as values:
+            piece.view.copy_(values[piece.slices].float() + adapter.scale * product)
+
+
+def _has_transposed_weight(family: Family, layer: str) -> bool:
+    """Return whether the linear layer keeps its weight as (inputs, outputs), as those of GPT-2 do."""
+    linears = (*family.plan.columns, *family.plan.rows)
+    return any(linear.transposed and fnmatch.fnmatchcase(layer, linear.pattern) for linear in linears)
+
+
+def _compute_lora_delta(piece: Piece, *, down: StoredTensor, up: StoredTensor, is_transposed: bool) -> Tensor:
+    """Return the piece's share of `up @ down` in fp32. `up` is (outputs, rank), and `down` is (rank, inputs)."""
+    rows, columns = piece.slices
+    with open_tensor(down) as down_values, open_tensor(up) as up_values:
+        if is_transposed:
+            return (up_values[columns].float() @ down_values[:, rows].float()).T
+        return up_values[rows].float() @ down_values[:, columns].float()
+
+
+def fill_adapter(pieces: Iterable[Piece], weights: Path, source: str | None) -> None:
+    """Fill the pieces of LoRA's matrices from the adapter file `weights`. `source` names the job's model in errors."""
+    stored = adapter_tensors(weights)
+    # An export may have multiplied the adapter's scale into its matrices, which is undone here.
+    factors = folded_scale(weights)
+
+    for (name, shape), tensor_pieces in itertools.groupby(pieces, key=lambda piece: (piece.name, piece.full_shape)):
+        suffix = next(suffix for suffix in LORA_MATRIX_SUFFIXES if name.endswith(suffix))
+        factor = factors.get(suffix, 1.0)
+        found = find_in_adapter(name, shape, weights=weights, stored=stored, source=source)
+        with open_tensor(found) as values:
+            for piece in tensor_pieces:
+                piece.view.copy_(values[piece.slices].float() / factor)
