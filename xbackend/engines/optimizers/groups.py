@@ -17,8 +17,8 @@ from xbackend.family import ShardingPlan
 from xbackend.job.schema import Optimizer
 
 #: What a matrix is for. `hidden` is the weight of a layer in a block. `embedding` is a lookup table or a language
-#: model's head. `outer` is any other: a diffusion model's input and output projections, and its modulation tables.
-Role = Literal["hidden", "embedding", "outer"]
+#: model's head. `other` covers the rest, such as a diffusion model's input and output projections.
+Role = Literal["hidden", "embedding", "other"]
 #: A parameter group as torch's optimizers take it: the weights under `params`, and the settings for them.
 ParameterGroup = dict[str, Any]
 
@@ -33,7 +33,7 @@ _SCION_HEAD_RADIUS = 60.0
 
 
 def classify_weights(layout: RankLayout, plan: ShardingPlan) -> dict[str, Role]:
-    """Return the role of each of a rank's tensors, by upstream name."""
+    """Return the role of each of a rank's tensors, under the same names as in `layout.tensors`."""
     modules_in_blocks: set[nn.Module] = set()
     for block in layout.units[1:-1]:
         for module_name in block.modules:
@@ -47,7 +47,7 @@ def classify_weights(layout: RankLayout, plan: ShardingPlan) -> dict[str, Role]:
         elif local.module in modules_in_blocks and local.attribute == "weight":
             roles[name] = "hidden"
         else:
-            roles[name] = "outer"
+            roles[name] = "other"
     return roles
 
 
@@ -95,7 +95,7 @@ def _roles_in_embedding_group(settings: Optimizer) -> tuple[Role, ...]:
     # Muon and its relatives have an AdamW inside, for everything but the hidden layers.
     accepted_options = inspect.signature(optimizer_class(settings.name)).parameters
     if "adamw_lr" in accepted_options:
-        return ("embedding", "outer")
+        return ("embedding", "other")
     if settings.name in _SCION_NAMES and "norm_type" not in settings.options:
         return ("embedding",)
     return ()

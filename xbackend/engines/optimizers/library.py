@@ -54,7 +54,7 @@ def optimizer_arguments(settings: Optimizer, constructor: OptimizerClass) -> dic
 
     Raises InputError if the job sets something that the optimizer does not take.
     """
-    accepted = _accepted_keywords(constructor)
+    accepted = _list_accepted_keywords(constructor)
 
     # torch-optimi's Triton kernels would make its state differ between platforms.
     common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay, "triton": False}
@@ -71,7 +71,7 @@ def optimizer_arguments(settings: Optimizer, constructor: OptimizerClass) -> dic
     for job_key, value in job_values.items():
         keyword = job_key.rpartition(".")[2]
         if keyword in ("lr", "weight_decay"):
-            raise InputError(f"{job_key} has a key of its own. Use optimizer.{keyword}.")
+            raise InputError(f"{job_key} cannot be set as an option. Use optimizer.{keyword}.")
         if value is None:
             continue
         if keyword not in accepted:
@@ -91,20 +91,20 @@ def _load_optimi_classes() -> dict[str, OptimizerClass]:
     return classes
 
 
-def _accepted_keywords(constructor: OptimizerClass) -> list[str]:
+def _list_accepted_keywords(constructor: OptimizerClass) -> list[str]:
     """Return the names of a constructor's arguments, except the first (the parameters) and any `**kwargs`."""
     parameters = inspect.signature(constructor).parameters.values()
     names = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
     return names[1:]
 
 
-def _with_kahan_summation(stock_class: Any) -> OptimizerClass:
+def _with_kahan_summation(base_class: Any) -> OptimizerClass:
     """Return a subclass of a bitsandbytes optimizer that loses no update to the rounding of half-precision weights.
 
     The subclass keeps each weight's rounding error in the state entry `kahan_comp`, and adds it to the next update.
     """
 
-    class Kahan(stock_class):  # type: ignore[misc]
+    class Kahan(base_class):  # type: ignore[misc]
         @torch.no_grad()
         def update_step(self, group: dict[str, Any], parameter: Tensor, *indices: int) -> None:
             """Update the weight plus its rounding error so far, in fp32, and keep the new rounding error."""

@@ -6,6 +6,7 @@ The launcher and the planner call `try_optimizer`. Third-party optimizers vary t
 import io
 import pickle
 import warnings
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -27,42 +28,62 @@ _UPDATES_BEFORE_SAVING = 3
 _ROUNDING_ERROR = 1e-4
 
 
+@dataclass(frozen=True, kw_only=True)
+class _TrialResult:
+    """How an optimizer behaved on the trial model."""
+
+    resumes_exactly: bool
+    #: Whether the weights move in the same way at the learning rates 0 and 1.
+    ignores_lr: bool
+    #: The largest change of a weight at the learning rate 0.
+    max_movement_at_zero_lr: float
+
+
 def try_optimizer(job: Job) -> None:
     """Raise InputError unless the job's optimizer updates a tiny model, and resumes exactly from its saved state.
 
-    Also warn if the optimizer does not obey the learning rate.
+    Also warn if the optimizer does not follow the learning rate.
     """
     name = job.optimizer.name
-    cannot_resume = f"{name} keeps state that a checkpoint cannot hold, so no run would resume. Use another."
+    cannot_resume = f"{name} keeps state that a checkpoint cannot hold, so runs cannot resume. Use another optimizer."
     try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            resumes_exactly = _resumes_exactly(job)
-            movement_at_zero = _weight_movement(job, lr=0.0)
-            moves_at_zero = bool(movement_at_zero.any())
-            ignores_the_rate = moves_at_zero and torch.equal(movement_at_zero, _weight_movement(job, lr=1.0))
+        result = _run_trial(job)
     except InputError:
         raise
     except pickle.UnpicklingError:
         raise InputError(cannot_resume) from None
-    except Exception as error:  # Each of the hundred optimizers has errors of its own.
+    except Exception as error:  # The optimizers come from other libraries, and raise all kinds of errors.
         first_line = str(error).strip().partition("\n")[0]
         raise InputError(
             f"{name} failed on a small trial model ({type(error).__name__}: {first_line}). Check optimizer.options. "
             "An optimizer that needs a closure, second derivatives or the model itself cannot be used."
         ) from None
 
-    if not resumes_exactly:
+    if not result.resumes_exactly:
         raise InputError(cannot_resume)
-    if ignores_the_rate:
-        note(f"warning: optimizer.lr and the schedule have no effect: {name} chooses its own steps")
-    elif movement_at_zero.abs().max() > _ROUNDING_ERROR:
-        note(f"warning: {name} moves the weights even at a rate of 0, so a warm-up or decay only partly holds it back")
+    if result.ignores_lr:
+        note(f"warning: optimizer.lr and the schedule have no effect: {name} chooses its own step sizes")
+    elif result.max_movement_at_zero_lr > _ROUNDING_ERROR:
+        note(f"warning: {name} moves the weights even at a rate of 0, so warm-up and decay have only a partial effect")
+
+
+def _run_trial(job: Job) -> _TrialResult:
+    """Train the trial model on the CPU. torch's random state is restored afterwards, and warnings are suppressed."""
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        resumes_exactly = _resumes_exactly(job)
+        movement_at_zero = _measure_movement(job, lr=0.0)
+        moves_at_zero = bool(movement_at_zero.any())
+        return _TrialResult(
+            resumes_exactly=resumes_exactly,
+            ignores_lr=moves_at_zero and torch.equal(movement_at_zero, _measure_movement(job, lr=1.0)),
+            max_movement_at_zero_lr=float(movement_at_zero.abs().max()),
+        )
 
 
 def _resumes_exactly(job: Job) -> bool:
-    """Return whether an optimizer that is restored from saved state goes on exactly as the original does."""
-    weights = _initial_weights(job)
+    """Return whether an optimizer that is restored from saved state continues exactly as the original does."""
+    weights = _make_initial_weights(job)
     original = UnshardedOptimizer(weights, job, _ROLES)
     _run_updates(original, weights, range(_UPDATES_BEFORE_SAVING))
 
@@ -80,9 +101,9 @@ def _resumes_exactly(job: Job) -> bool:
     return torch.equal(_concatenate(weights).nan_to_num(), _concatenate(resumed_weights).nan_to_num())
 
 
-def _weight_movement(job: Job, *, lr: float) -> Tensor:
+def _measure_movement(job: Job, *, lr: float) -> Tensor:
     """Return how far each element of the weights moves in a few updates at the given learning rate."""
-    weights = _initial_weights(job)
+    weights = _make_initial_weights(job)
     before = _concatenate(weights)
 
     optimizer = UnshardedOptimizer(weights, job, _ROLES)
@@ -91,7 +112,7 @@ def _weight_movement(job: Job, *, lr: float) -> Tensor:
     return _concatenate(weights) - before
 
 
-def _initial_weights(job: Job) -> dict[str, Tensor]:
+def _make_initial_weights(job: Job) -> dict[str, Tensor]:
     """Return the trial model's weights, which are the same in every call."""
     dtype = torch.float32 if has_master_weights(job) else torch.bfloat16
     torch.manual_seed(0)

@@ -33,7 +33,7 @@ _SharedState = dict[str, dict[str, Any]]
 #: An attribute of an optimizer counts as state if it has one of these types.
 _STATE_ATTRIBUTE_TYPES = (bool, int, float, Tensor, type(None))
 #: These optimizers divide by the learning rate, so they skip an update at the rate 0, with which a warm-up begins.
-_DIVIDING_BY_THE_RATE = ("asgd", "ftrl", "gravity")
+_OPTIMIZERS_THAT_DIVIDE_BY_LR = ("asgd", "ftrl", "gravity")
 
 
 class UnshardedOptimizer(torch.optim.Optimizer):
@@ -54,18 +54,17 @@ class UnshardedOptimizer(torch.optim.Optimizer):
         self._roles = roles or {}
 
         self._masters: dict[str, nn.Parameter] = {}
-        #: The names of the weights whose masters are separate fp32 copies.
-        self._copied: set[str] = set()
+        self._names_with_fp32_copy: set[str] = set()
         for name, weight in weights.items():
             master = weight.detach()
             if has_master_weights(job) and weight.dtype != torch.float32:
                 master = master.float()
-                self._copied.add(name)
+                self._names_with_fp32_copy.add(name)
             self._masters[name] = nn.Parameter(master)
 
     def master(self, name: str) -> Tensor:
         """Return the master of the weight with this upstream name."""
-        if name not in self._copied:
+        if name not in self._names_with_fp32_copy:
             # The engine's library may have moved the working weight to other memory.
             self._masters[name].data = self._weights[name].data
         return self._masters[name]
@@ -73,7 +72,7 @@ class UnshardedOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def copy_masters_to_model(self) -> None:
         """Round the fp32 masters into the working weights."""
-        for name in self._copied:
+        for name in self._names_with_fp32_copy:
             self._weights[name].copy_(self._masters[name])
 
     def step(self, closure: Any = None) -> Any:
@@ -81,7 +80,7 @@ class UnshardedOptimizer(torch.optim.Optimizer):
         lr = self.param_groups[0]["lr"]
         if self.gradient_factor is None:
             return
-        if lr == 0 and self._settings.name in _DIVIDING_BY_THE_RATE:
+        if lr == 0 and self._settings.name in _OPTIMIZERS_THAT_DIVIDE_BY_LR:
             return
 
         for name, weight in self._weights.items():
@@ -92,7 +91,7 @@ class UnshardedOptimizer(torch.optim.Optimizer):
                 master.grad = weight.grad.to(master.dtype)
         scale_gradients(self._masters.values(), self.gradient_factor)
 
-        for group_name, group in self._groups_by_name(self._inner).items():
+        for group_name, group in self._get_named_groups(self._inner).items():
             group["lr"] = lr * learning_rate_factor(group_name, self._settings)
         self._inner.step()
 
@@ -129,12 +128,13 @@ class UnshardedOptimizer(torch.optim.Optimizer):
         weight_states = {names[key]: state for key, state in inner.state.items() if key in names}
 
         changed: _SharedState = {}
-        for location, values in self._shared_state(inner).items():
+        for location, values in self._collect_shared_state(inner).items():
             initial_values = self._initial_shared_state.get(location, {})
             changed[location] = {}
             for key, value in values.items():
-                # The default `()` is a placeholder for a key that the new optimizer did not have.
-                if key != "lr" and _may_have_changed(value, initial_values.get(key, ())):
+                if key == "lr":
+                    continue
+                if key not in initial_values or _may_have_changed(value, initial_values[key]):
                     changed[location][key] = value
         return {"weights": weight_states, "shared": changed}
 
@@ -146,7 +146,7 @@ class UnshardedOptimizer(torch.optim.Optimizer):
         """
         inner = self._inner
         stage_states = list(stages)
-        groups = self._groups_by_name(inner)
+        groups = self._get_named_groups(inner)
         self._check_same_groups(groups, stage_states[0]["shared"])
 
         device = next(iter(self._masters.values())).device
@@ -170,8 +170,8 @@ class UnshardedOptimizer(torch.optim.Optimizer):
 
         saved_setting = "true" if had_embedding_group else "false"
         raise InputError(
-            f"the checkpoint's state of {self._settings.name} was made with optimizer.separate_embeddings = "
-            f"{saved_setting}, and fits no other. Set that, or `xb export` the weights and name them in a new run."
+            f"the checkpoint's {self._settings.name} state was saved with optimizer.separate_embeddings = "
+            f"{saved_setting}. Resume with that value, or start a new run from the weights that `xb export` writes."
         )
 
     @functools.cached_property
@@ -187,10 +187,10 @@ class UnshardedOptimizer(torch.optim.Optimizer):
         inner = constructor(list(groups.values()), **optimizer_arguments(self._settings, constructor))
         if hasattr(inner, "train"):
             inner.train()
-        self._initial_shared_state = copy.deepcopy(self._shared_state(inner))
+        self._initial_shared_state = copy.deepcopy(self._collect_shared_state(inner))
         return inner
 
-    def _groups_by_name(self, inner: LibraryOptimizer) -> dict[str, ParameterGroup]:
+    def _get_named_groups(self, inner: LibraryOptimizer) -> dict[str, ParameterGroup]:
         """Return the real optimizer's parameter groups, by name.
 
         The optimizer may have rebuilt the groups that it was given, so each is identified by its first weight.
@@ -201,13 +201,13 @@ class UnshardedOptimizer(torch.optim.Optimizer):
             groups[self._group_names[first_master]] = group
         return groups
 
-    def _shared_state(self, inner: LibraryOptimizer) -> _SharedState:
+    def _collect_shared_state(self, inner: LibraryOptimizer) -> _SharedState:
         """Collect the state that belongs to no single weight, from the three places where optimizers keep it."""
         state = {key: value for key, value in inner.state.items() if isinstance(key, str)}
         attributes = {key: value for key, value in vars(inner).items() if isinstance(value, _STATE_ATTRIBUTE_TYPES)}
 
         shared = {"state": state, "attributes": attributes}
-        for group_name, group in self._groups_by_name(inner).items():
+        for group_name, group in self._get_named_groups(inner).items():
             shared[group_name] = {key: value for key, value in group.items() if key != "params"}
         return shared
 
