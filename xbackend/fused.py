@@ -1,8 +1,7 @@
 """A platform's fused kernels, and the functions with which a model family installs them into a model.
 
-A *stock* module is an unmodified one from transformers or diffusers. Only the `forward` of the given instance is
-replaced, so its class and other instances are unaffected. If a kernel returns None, the module falls back to plain
-torch for that call.
+Only the `forward` of the given transformers or diffusers module is replaced, so its class and other instances are
+unaffected. If a kernel returns None, the module falls back to plain torch for that call.
 """
 
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from xbackend.libraries.transformers_compat import replace_rotary_function, stock_rotary_function
+from xbackend.libraries.transformers_compat import get_rotary_function, replace_rotary_function
 
 
 @dataclass(frozen=True)
@@ -31,13 +30,13 @@ def fuse_rms_norm(norm: nn.Module, eps: float, kernels: FusedKernels) -> None:
     kernel = kernels.rms_norm
     if kernel is None:
         return
-    stock_forward: Callable[[Tensor], Tensor] = norm.forward
+    original_forward: Callable[[Tensor], Tensor] = norm.forward
 
     def forward(x: Tensor) -> Tensor:
         # The weight is looked up in each call, because engines replace it when they shard or gather it.
         output = kernel(x, norm.weight, eps)  # type: ignore[arg-type]
         if output is None:
-            return stock_forward(x)
+            return original_forward(x)
         return output
 
     norm.forward = forward
@@ -52,7 +51,7 @@ def fuse_swiglu(mlp: nn.Module, kernels: FusedKernels, *, gate: str, up: str, do
     if kernel is None:
         return
 
-    # The argument keeps the stock modules' name for it, by which a sharding plan refers to it.
+    # The argument keeps the original module's name for it, by which a sharding plan refers to it.
     def forward(x: Tensor) -> Tensor:
         gate_output = getattr(mlp, gate)(x)
         up_output = getattr(mlp, up)(x)
@@ -70,13 +69,13 @@ def fuse_rotary(attention: nn.Module, kernels: FusedKernels) -> None:
     kernel = kernels.rotary
     if kernel is None:
         return
-    stock_rotate = stock_rotary_function(attention)
+    original_rotate = get_rotary_function(attention)
 
     def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         rotated_query = kernel(query, cos.unsqueeze(1), sin.unsqueeze(1))
         rotated_key = kernel(key, cos.unsqueeze(1), sin.unsqueeze(1))
         if rotated_query is None or rotated_key is None:
-            return stock_rotate(query, key, cos, sin)
+            return original_rotate(query, key, cos, sin)
         return rotated_query, rotated_key
 
     replace_rotary_function(attention, rotate)

@@ -49,14 +49,14 @@ class Piece:
         extents = zip(self.offset, self.view.shape, strict=True)
         return tuple(slice(start, start + size) for start, size in extents)
 
-    def parts(self, most_elements: int) -> Iterator["Piece"]:
-        """Split the piece along dimension 0 into pieces of at most `most_elements`. A row is never split."""
-        if self.view.numel() <= most_elements:
+    def parts(self, max_elements: int) -> Iterator["Piece"]:
+        """Split the piece along dimension 0 into pieces of at most `max_elements`. A row is never split."""
+        if self.view.numel() <= max_elements:
             yield self
             return
 
         row_elements = math.prod(self.view.shape[1:])
-        rows_per_part = max(1, most_elements // row_elements)
+        rows_per_part = max(1, max_elements // row_elements)
         for index, view in enumerate(self.view.split(rows_per_part)):
             first_row = self.offset[0] + index * rows_per_part
             yield replace(self, offset=(first_row, *self.offset[1:]), view=view)
@@ -120,13 +120,13 @@ class ShardSpec:
             values = flat.detach()[position : position + box_elements].view(box.size)
             position += box_elements
 
-            for offset, view in self._locate(box.corner, values):
+            for offset, view in self._split_by_spans(box.corner, values):
                 if self.transposed:
                     offset = offset[::-1]
                     view = view.t()
                 yield Piece(self.name, kind, self.full_shape, offset, view, is_replica=is_replica, is_frozen=is_frozen)
 
-    def _locate(self, corner: tuple[int, ...], values: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    def _split_by_spans(self, corner: tuple[int, ...], values: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
         """Cut a box of the local tensor along the spans, and yield each part's unsharded offset with its view."""
         if self.spans is None:
             yield corner, values

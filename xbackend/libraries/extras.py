@@ -9,10 +9,10 @@ from urllib.parse import unquote, urlsplit
 from xbackend.errors import InputError
 
 
-def require_extra(module: str, extra: str, user: str) -> None:
-    """Raise InputError unless `module`, which the key or option `user` needs, is installed. Nothing is imported."""
+def require_extra(module: str, extra: str, needed_by: str) -> None:
+    """Raise InputError unless `module` is installed, without importing it. `needed_by` is a job key or an option."""
     if find_spec(module) is None:
-        raise InputError(f"{user} needs {module}, which is not installed. {how_to_install(extra)}.")
+        raise InputError(f"{needed_by} needs {module}, which is not installed. {how_to_install(extra)}.")
 
 
 def how_to_install(extra: str) -> str:
@@ -27,11 +27,11 @@ def how_to_install(extra: str) -> str:
 
     if origin.get("dir_info", {}).get("editable"):
         advice += " --editable"
-    requirement = _requirement(extra, origin["url"], origin.get("vcs_info"))
+    requirement = _format_requirement(extra, origin["url"], origin.get("vcs_info"))
     return f"{advice} {shlex.quote(requirement)}"
 
 
-def _requirement(extra: str, url: str, vcs_info: dict[str, str] | None) -> str:
+def _format_requirement(extra: str, url: str, vcs_info: dict[str, str] | None) -> str:
     """Return pip's argument for xbackend with the extra, from a repository's commit, a local path or an archive."""
     parts = urlsplit(url)
     if vcs_info:

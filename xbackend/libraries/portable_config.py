@@ -27,16 +27,16 @@ def write_portable_config(config: PreTrainedConfig, folder: Path) -> None:
     # With both spellings in the file, an edit of either would reach only one version.
     rope_parameters = values.pop("rope_parameters", None)
     if rope_parameters:
-        values |= _older_rope_keys(rope_parameters, config)
+        values |= _convert_rope_parameters(rope_parameters, config)
     if values.get("use_sliding_window") and values.get("layer_types"):
-        values |= _older_window_keys(values["layer_types"])
+        values |= _convert_layer_types(values["layer_types"])
 
     text = json.dumps(values, indent=2, sort_keys=True) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(text, encoding="utf-8")
 
 
-def _older_rope_keys(rope_parameters: _ConfigTable, config: PreTrainedConfig) -> _ConfigTable:
+def _convert_rope_parameters(rope_parameters: _ConfigTable, config: PreTrainedConfig) -> _ConfigTable:
     """Return version 5's `rope_parameters` as version 4's `rope_theta` and `rope_scaling`."""
     scaling = dict(rope_parameters)
     theta = scaling.pop("rope_theta")
@@ -59,7 +59,7 @@ def _older_rope_keys(rope_parameters: _ConfigTable, config: PreTrainedConfig) ->
     return keys
 
 
-def _older_window_keys(layer_types: list[str]) -> dict[str, int]:
+def _convert_layer_types(layer_types: list[str]) -> dict[str, int]:
     """Return `layer_types` as version 4's `max_window_layers`, the index of the first sliding-window layer.
 
     The result is empty if a full-attention layer follows a sliding one, which that key cannot express.

@@ -1,7 +1,7 @@
 """What xbackend relies on inside transformers 5, beyond its public interface.
 
 An attention module calls `apply_rotary_pos_emb`, a global of its modeling file. transformers has no hook to replace
-that function for one model, and patching the global would also change the stock model that `xb verify` compares with.
+that function for one model, and patching the global would also change the reference model that `xb verify` compares with.
 """
 
 import inspect
@@ -16,7 +16,7 @@ _ROTARY_FUNCTION = "apply_rotary_pos_emb"
 RotaryFunction = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def stock_rotary_function(attention: nn.Module) -> RotaryFunction:
+def get_rotary_function(attention: nn.Module) -> RotaryFunction:
     """Return the function with which the attention module's class rotates queries and keys."""
     forward = inspect.unwrap(type(attention).forward)
     function: RotaryFunction = forward.__globals__[_ROTARY_FUNCTION]
@@ -24,19 +24,19 @@ def stock_rotary_function(attention: nn.Module) -> RotaryFunction:
 
 
 def replace_rotary_function(attention: nn.Module, rotate: RotaryFunction) -> None:
-    """Give one attention module a copy of its stock `forward` that calls `rotate` to rotate queries and keys."""
-    stock_forward = inspect.unwrap(type(attention).forward)
+    """Give one attention module a copy of its original `forward` that calls `rotate` to rotate queries and keys."""
+    original_forward = inspect.unwrap(type(attention).forward)
     forward = types.FunctionType(
-        stock_forward.__code__,
-        globals=stock_forward.__globals__ | {_ROTARY_FUNCTION: rotate},
-        name=stock_forward.__name__,
-        argdefs=stock_forward.__defaults__,
-        closure=stock_forward.__closure__,
+        original_forward.__code__,
+        globals=original_forward.__globals__ | {_ROTARY_FUNCTION: rotate},
+        name=original_forward.__name__,
+        argdefs=original_forward.__defaults__,
+        closure=original_forward.__closure__,
     )
-    forward.__kwdefaults__ = stock_forward.__kwdefaults__
+    forward.__kwdefaults__ = original_forward.__kwdefaults__
     attention.forward = types.MethodType(forward, attention)
 
 
-def ignored_tensor_patterns(model: object) -> list[str]:
+def get_ignored_tensor_patterns(model: object) -> list[str]:
     """Return the regular expressions of stored tensors that a transformers or diffusers model knowingly ignores."""
     return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())

@@ -26,7 +26,7 @@ from xbackend.job.stored import (
     unread_files_warning,
     unused_tensors_warning,
 )
-from xbackend.libraries.transformers_compat import ignored_tensor_patterns
+from xbackend.libraries.transformers_compat import get_ignored_tensor_patterns
 from xbackend.modeling.lora import LoraFamily, is_adapter
 from xbackend.modeling.stored_tensors import find_in_adapter, find_pretrained
 
@@ -112,7 +112,7 @@ def _find_unused_tensors(family: Family, weights: Path, *, format_1: bool) -> li
             if candidate is found or have_same_values(candidate, found):
                 used.add(stored_name)
 
-    harmless_pattern = "|".join([*_COMPUTED_BUFFERS, *ignored_tensor_patterns(meta_model)])
+    harmless_pattern = "|".join([*_COMPUTED_BUFFERS, *get_ignored_tensor_patterns(meta_model)])
     unused = [name for name in stored if name not in used]
     return [name for name in unused if not re.search(harmless_pattern, name)]
 
