@@ -21,7 +21,7 @@ def add_region_hooks(
 ) -> None:
     """Hook the module `name`, so that the inputs of its column-parallel layers pass through a collective first.
 
-    `region.sequence` names the arguments of `forward` that sequence parallelism shards, as opposed to those that
+    `region.sequence` names the arguments of `forward` that sequence parallelism shards, and `region.whole` those that
     are always replicated, such as the text in cross-attention. `region.source` optionally names a submodule whose first
     output also feeds the column-parallel layers.
 

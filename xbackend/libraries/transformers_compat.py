@@ -1,7 +1,7 @@
 """What xbackend relies on inside transformers 5, beyond its public interface.
 
 An attention module calls `apply_rotary_pos_emb`, a global of its modeling file. transformers has no hook to replace
-that function for one model, and patching the global would also change the reference model that `xb verify` compares with.
+that function for one model, and patching the global would also change the reference model of `xb verify`.
 """
 
 import inspect

@@ -68,7 +68,7 @@ def collect_source_warnings(model: ResolvedModel, family: Family, weights: Path 
 
 
 def _collect_file_warnings(model: ResolvedModel, weights: Path) -> list[str]:
-    """Return warnings about an adapter that is stored beside the weights, and about files of weights that are not read."""
+    """Return warnings about an adapter that is stored beside the weights, and about weight files that are not read."""
     applied_lora = model.merged_adapter or model.lora
     applied_file = applied_lora.adapter if applied_lora else None
 

@@ -30,7 +30,7 @@ def report_source(model: ResolvedModel, family: Family, weights: Path | None) ->
         note(f"warning: {warning}")
 
 
-def fill_initial_weights(pieces: Iterable[Piece], setup: Setup, family: Family, report: bool = True) -> None:
+def fill_initial_weights(pieces: Iterable[Piece], setup: Setup, family: Family, *, report: bool = True) -> None:
     """Fill `pieces`, the writable views of a rank's weights, with the values that a new run starts from.
 
     The base model's weights are random if `setup.weights` is None. Otherwise they are read from those files, with
@@ -51,7 +51,7 @@ def fill_initial_weights(pieces: Iterable[Piece], setup: Setup, family: Family, 
             base_pieces.append(piece)
 
     if setup.weights is None:
-        fill_random(base_pieces, family, seed, setup.no_zeros)
+        fill_random(base_pieces, family, seed, no_zeros=setup.no_zeros)
     elif model.merged_adapter:
         fill_merged(base_pieces, family, setup.weights, model.merged_adapter)
     else:
@@ -61,4 +61,4 @@ def fill_initial_weights(pieces: Iterable[Piece], setup: Setup, family: Family, 
     if model.lora and model.lora.adapter:
         fill_adapter(adapter_pieces, model.lora.adapter, setup.job.model.source)
     else:
-        fill_random(adapter_pieces, family, seed, setup.no_zeros)
+        fill_random(adapter_pieces, family, seed, no_zeros=setup.no_zeros)

@@ -74,7 +74,7 @@ class LoraFamily(FamilyWrapper):
     def _with_adapters(self, layers: Mapping[str, Linear], *, sharded_matrix: str) -> tuple[Linear, ...]:
         """Return the plan's entries for `layers` after PEFT has wrapped the targeted ones.
 
-        A targeted layer `NAME` becomes `NAME.base_layer`, and gains an entry for its matrix `sharded_matrix`, "lora_A" or
+        A targeted layer `NAME` becomes `NAME.base_layer`, and gains an entry for `sharded_matrix`, "lora_A" or
         "lora_B", which is sharded as the layer is. Other layers keep their names.
         """
         base_layers = []

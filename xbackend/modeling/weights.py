@@ -28,7 +28,7 @@ _NO_ZEROS_STD = 0.02
 _UNIT_UNIFORM_WIDTH = math.sqrt(12)
 
 
-def fill_random(pieces: Iterable[Piece], family: Family, seed: int, no_zeros: bool = False) -> None:
+def fill_random(pieces: Iterable[Piece], family: Family, seed: int, *, no_zeros: bool = False) -> None:
     """Fill pieces from the family's initial distributions. The values depend only on `seed` and the tensor's name.
 
     `no_zeros` also randomizes biases and norms, whose constant start would hide a mistake in sharding them.
