@@ -164,6 +164,12 @@ def test_users_extend_the_table(first_layout, monkeypatch):
     assert not small["fits"]
 
 
+def test_an_empty_list_of_attention_precisions_means_no_fused_attention(plan):
+    Path("ours.toml").write_text('[unfused]\nlike = "a100-80gb"\nattention_precisions = []\n')
+    report = plan(llama_7b(), *FIXED, "--hardware", "ours.toml")
+    assert "quadratic memory" in report["assumptions"][0]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -88,7 +88,9 @@ class Hardware(Table):
 
     def fuses_attention(self, precision: str) -> bool:
         """Return whether the device has a fused attention kernel for `precision`."""
-        return precision in (self.attention_precisions or self.tflops)
+        if self.attention_precisions is None:
+            return precision in self.tflops
+        return precision in self.attention_precisions
 
 
 def hardware_table() -> dict[str, Hardware]:
