@@ -72,6 +72,16 @@ def test_the_jobs_devices_beat_the_shells(monkeypatch):
     assert recognised(spec, env={"CUDA_VISIBLE_DEVICES": "2,3"}) == ("h100-80gb", 2)
 
 
+@pytest.mark.parametrize(
+    ("device_name", "expected"), [("NVIDIA H200 NVL", ("h200-141gb", 1)), ("NVIDIA GH200 480GB", None)]
+)
+def test_a_gh200_is_not_detected_as_an_h200(monkeypatch, device_name, expected):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    script = f"\ncase $1 in\n  *name) echo '{device_name}' ;;\n  *uuid) echo GPU-0a1 ;;\nesac\n"
+    spec = machine_with(monkeypatch, "cuda", tool="nvidia-smi", script=script)
+    assert recognised(spec) == expected
+
+
 def test_an_atlas_a3_is_recognised(monkeypatch):
     spec = machine_with(monkeypatch, "ascend", tool="npu-smi", script=NPU_SMI_A3)
     assert recognised(spec) == ("ascend-910c", 4)

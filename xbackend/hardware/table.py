@@ -5,6 +5,7 @@ from the user's files in XB_HARDWARE. A row is looked up by its name, or detecte
 """
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -188,11 +189,23 @@ def present_hardware(spec: BackendSpec, job: Job | None = None) -> Hardware | No
 
     # The user's rows come last in the table, and take precedence.
     for row in reversed(hardware_table().values()):
-        if row.platform != spec.name or not row.matches:
-            continue
-        if all(word in device_names[0] for word in row.matches.split()):
+        if row.platform == spec.name and _matches_device(row, device_names[0]):
             return row.model_copy(update={"devices_per_node": len(device_names)})
     return None
+
+
+def _matches_device(row: Hardware, device_name: str) -> bool:
+    """Return whether the row has words in `matches`, and the device's name contains all of them.
+
+    A word that begins with a letter must not follow another letter: "H200" matches "NVIDIA H200 NVL" but not
+    "NVIDIA GH200". A word that begins with a digit may: "910B2" matches "Ascend910B2".
+    """
+    words = row.matches.split()
+    for word in words:
+        boundary = "(?<![A-Za-z])" if word[0].isalpha() else ""
+        if not re.search(boundary + re.escape(word), device_name):
+            return False
+    return bool(words)
 
 
 def _visible_devices_setting(spec: BackendSpec, job: Job | None) -> str | None:
