@@ -148,6 +148,13 @@ def test_train_warns_and_goes_on(xb):
     assert len(column("loss")) == 3
 
 
+def test_offloaded_parameters_get_the_warning_about_host_memory(plan):
+    fixed = [setting for setting in FIXED if not setting.startswith(("parallel.engine", "parallel.zero"))]
+    settings = (*fixed, "parallel.engine=deepspeed", "parallel.zero=3", "memory.offload_parameters=true")
+    (warning,) = plan(llama_7b(), *settings)["warnings"]
+    assert "host memory" in warning
+
+
 def test_users_extend_the_table(first_layout, monkeypatch):
     Path("ours.toml").write_text(
         '[slow]\nlike = "a100-80gb"\nmemory_gbps = 500\n[small]\nlike = "slow"\nmemory_gib = 20\n'

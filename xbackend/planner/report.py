@@ -76,7 +76,7 @@ def warnings(job: Job, estimator: Estimator) -> Iterator[str]:
         yield format_precision_warning(job, estimator.hardware)
     if job.sample.prompts:
         yield "the VAE's decoding of sample.prompts is not in the estimate"
-    if job.memory.offload_optimizer or job.memory.swap_blocks:
+    if job.memory.offload_optimizer or job.memory.offload_parameters or job.memory.swap_blocks:
         yield "the estimate does not check that the offloaded tensors fit in host memory"
 
 
