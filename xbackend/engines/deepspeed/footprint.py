@@ -23,46 +23,62 @@ class _RingTraffic(NamedTuple):
     per_update: int
 
 
+class _GradientMemory(NamedTuple):
+    """The device memory of the gradients."""
+
+    stored_bytes: float
+    #: Whether the memory is allocated during the backward pass, instead of persisting between updates.
+    is_allocated_in_backward: bool
+    #: The flat fp32 copy of the gradients that exists during the optimizer step.
+    update_buffer_bytes: float
+
+
 def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Footprint:
     """Estimate the bytes that a rank keeps and sends. `rank_weights` is its pipeline stage before ZeRO shards it."""
-    zero = job.parallel.zero
-    updated_elements = rank_weights.trainable_numel / (job.dp if zero else 1)
+    optimizer_shards = job.dp if job.parallel.zero > 0 else 1
+    updated_elements = rank_weights.trainable_numel / optimizer_shards
 
     # Offloading frees no memory where the device is the host.
     is_optimizer_offloaded = job.memory.offload_optimizer and platform.is_accelerator
     updated_on_device = 0 if is_optimizer_offloaded else updated_elements
 
-    # ZeRO 1 in bf16 accumulates the gradients in a lasting fp32 buffer, and keeps their own tensors too.
-    has_gradient_buffer = zero == 1 and job.train.precision == "bf16" and not job.memory.offload_optimizer
-    gradient_size = gradient_bytes(job)
-    if has_gradient_buffer:
-        gradient_size += working_bytes(job)
-    gradient_elements = rank_weights.trainable_numel if zero < 2 else updated_on_device
-
-    # The update needs the gradients as one flat fp32 tensor.
-    if zero == 0:
-        update_buffer_elements: float = min(rank_weights.trainable_numel, _ZERO0_BUCKET_ELEMENTS)
-    elif has_gradient_buffer:
-        update_buffer_elements = 0
-    else:
-        update_buffer_elements = updated_on_device
-
+    gradients = _gradient_memory(job, rank_weights, updated_on_device)
     communication_buffers = _communication_buffer_bytes(job, rank_weights, platform)
     ring_traffic = _ring_traffic(job, rank_weights)
     return Footprint(
         weight_bytes=_resident_weight_bytes(job, rank_weights, platform),
-        gradient_bytes=gradient_size * gradient_elements,
-        allocates_gradients_in_backward=zero < 2 and not has_gradient_buffer,
+        gradient_bytes=gradients.stored_bytes,
+        allocates_gradients_in_backward=gradients.is_allocated_in_backward,
         optimizer_state_bytes=updated_on_device * (_master_bytes(job) + state_bytes(job)),
         ema_bytes=_FP32_BYTES * updated_on_device if job.ema else 0,
         updated_numel=updated_elements,
         block_peak_extra_bytes=communication_buffers,
         input_output_peak_extra_bytes=communication_buffers,
-        optimizer_peak_extra_bytes=_FP32_BYTES * update_buffer_elements,
+        optimizer_peak_extra_bytes=gradients.update_buffer_bytes,
         ring_bytes_per_micro_batch=ring_traffic.per_micro_batch,
         ring_bytes_per_update=ring_traffic.per_update,
         host_bytes_per_micro_batch=_host_bytes_per_micro_batch(job, rank_weights, updated_elements),
         overlaps_update_collectives=False,
+    )
+
+
+def _gradient_memory(job: Job, rank_weights: RankWeights, updated_on_device: float) -> _GradientMemory:
+    """Estimate the gradients of a rank whose optimizer updates `updated_on_device` elements in device memory."""
+    zero = job.parallel.zero
+    trainable_numel = rank_weights.trainable_numel
+
+    if zero == 1 and job.train.precision == "bf16" and not job.memory.offload_optimizer:
+        # DeepSpeed's bf16 optimizer accumulates in a persistent fp32 buffer, and keeps the bf16 gradients too.
+        stored_bytes = (gradient_bytes(job) + working_bytes(job)) * trainable_numel
+        return _GradientMemory(stored_bytes=stored_bytes, is_allocated_in_backward=False, update_buffer_bytes=0)
+
+    are_gradients_sharded = zero >= 2
+    stored_elements = updated_on_device if are_gradients_sharded else trainable_numel
+    flattened_elements = min(trainable_numel, _ZERO0_BUCKET_ELEMENTS) if zero == 0 else updated_on_device
+    return _GradientMemory(
+        stored_bytes=gradient_bytes(job) * stored_elements,
+        is_allocated_in_backward=not are_gradients_sharded,
+        update_buffer_bytes=_FP32_BYTES * flattened_elements,
     )
 
 

@@ -10,33 +10,32 @@ _FP32_BYTES = 4
 def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Footprint:
     """Estimate the bytes that a rank keeps and sends.
 
-    `rank_weights` describes the rank's pipeline stages, after tensor parallelism has sharded them. Variables that end
-    in `_size` are bytes per element.
+    `rank_weights` describes the rank's pipeline stages, after tensor parallelism has sharded them.
     """
     parallel = job.parallel
-    weight_size = working_bytes(job)
-    gradient_size = gradient_bytes(job)
+    bytes_per_weight = working_bytes(job)
+    bytes_per_gradient = gradient_bytes(job)
 
     optimizer_shards = job.dp * parallel.cp if parallel.zero else 1
     updated_elements = rank_weights.trainable_numel / optimizer_shards
     fp32_copy_bytes = _FP32_BYTES * updated_elements
 
     # Adam has two moments, and a half-precision weight also has an fp32 master.
-    optimizer_size = 2 * _FP32_BYTES
-    if weight_size < _FP32_BYTES:
-        optimizer_size += _FP32_BYTES
+    state_bytes_per_weight = 2 * _FP32_BYTES
+    if bytes_per_weight < _FP32_BYTES:
+        state_bytes_per_weight += _FP32_BYTES
 
     # ZeRO 1 reduce-scatters the gradients and all-gathers the weights. An all-reduce sends the gradients around twice.
-    ring_size = gradient_size + weight_size if parallel.zero else 2 * gradient_size
+    sent_bytes_per_weight = bytes_per_gradient + bytes_per_weight if parallel.zero else 2 * bytes_per_gradient
 
     return Footprint(
-        weight_bytes=rank_weights.trainable_numel * weight_size + rank_weights.frozen_bytes,
-        gradient_bytes=rank_weights.trainable_numel * gradient_size,
+        weight_bytes=rank_weights.trainable_numel * bytes_per_weight + rank_weights.frozen_bytes,
+        gradient_bytes=rank_weights.trainable_numel * bytes_per_gradient,
         # Half-precision gradients are converted to fp32 for the update.
-        optimizer_peak_extra_bytes=fp32_copy_bytes if gradient_size < _FP32_BYTES else 0,
-        optimizer_state_bytes=updated_elements * optimizer_size,
+        optimizer_peak_extra_bytes=fp32_copy_bytes if bytes_per_gradient < _FP32_BYTES else 0,
+        optimizer_state_bytes=updated_elements * state_bytes_per_weight,
         ema_bytes=fp32_copy_bytes if job.ema else 0,
         updated_numel=updated_elements,
-        ring_bytes_per_update=rank_weights.trainable_numel * ring_size,
+        ring_bytes_per_update=rank_weights.trainable_numel * sent_bytes_per_weight,
         overlaps_update_collectives=parallel.overlap_grad_reduce is not False,
     )

@@ -1,8 +1,8 @@
 """Estimates one rank's memory and communication under the mesh engine's FSDP2, for `xb plan`.
 
-`RankWeights` describes the rank's pipeline stage before FSDP shards it. The resulting `Footprint` leaves out the
-activations, and its docstring has the formula by which the planner turns it into a peak. FSDP gathers and reduces each
-transformer block separately, and the model's input and output layers (embedding and head) together as one group.
+The estimate covers weights, gradients, optimizer state and FSDP's buffers. The planner adds the activations. FSDP
+gathers and reduces each transformer block separately, and the model's input and output layers (embedding and head)
+together as one group.
 """
 
 from dataclasses import dataclass
@@ -54,9 +54,10 @@ class _RingTraffic:
 
 
 def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Footprint:
-    """Estimate the bytes that a rank keeps and sends. A single fp32 replica runs without FSDP and its buffers."""
+    """Estimate the bytes that a rank keeps and sends. `rank_weights` is its pipeline stage before FSDP shards it."""
     updated_numel = rank_weights.trainable_numel / _count_shards(job)
 
+    # A single fp32 replica runs without FSDP and its buffers.
     uses_fsdp = job.dp > 1 or working_bytes(job) < _FP32_BYTES
     if uses_fsdp:
         weights = _fsdp_weight_memory(job, rank_weights, updated_numel)
