@@ -5,7 +5,7 @@ The module also translates the job's `[optimizer]` table into the arguments of t
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,16 @@ OptimizerClass = Callable[..., LibraryOptimizer]
 
 #: A job names an optimizer of torch-optimi in lower case, with this suffix.
 _OPTIMI_SUFFIX = "_optimi"
+
+
+class _JobOption(NamedTuple):
+    """An argument that the job gives the optimizer's constructor."""
+
+    keyword: str
+    #: None if the job does not set the argument.
+    value: object
+    #: Where the job sets it, for error messages.
+    job_key: str
 
 
 def optimizer_class(name: str) -> OptimizerClass:
@@ -50,7 +60,7 @@ def optimizer_class(name: str) -> OptimizerClass:
 
 
 def optimizer_arguments(settings: Optimizer, constructor: OptimizerClass) -> dict[str, Any]:
-    """Return the keywords with which to call `constructor`. What the job leaves out keeps the optimizer's default.
+    """Return the keywords with which to call `constructor`. Arguments that the job omits keep their defaults.
 
     Raises InputError if the job sets something that the optimizer does not take.
     """
@@ -64,20 +74,27 @@ def optimizer_arguments(settings: Optimizer, constructor: OptimizerClass) -> dic
         # transformers' Trainer builds it like this. With the class's own defaults, it would ignore the rate.
         keywords.update(relative_step=False, scale_parameter=False)
 
-    job_values = {"optimizer.betas": settings.betas, "optimizer.eps": settings.eps}
-    for option, value in settings.options.items():
-        job_values[f"optimizer.options.{option}"] = value
-
-    for job_key, value in job_values.items():
-        keyword = job_key.rpartition(".")[2]
-        if keyword in ("lr", "weight_decay"):
-            raise InputError(f"{job_key} cannot be set as an option. Use optimizer.{keyword}.")
-        if value is None:
+    for option in _list_job_options(settings):
+        if option.keyword in ("lr", "weight_decay"):
+            raise InputError(f"{option.job_key} cannot be set as an option. Use optimizer.{option.keyword}.")
+        if option.value is None:
             continue
-        if keyword not in accepted:
-            raise InputError(f"{job_key} is set, but {settings.name} has no {keyword}. {suggest(keyword, accepted)}")
-        keywords[keyword] = tuple(value) if isinstance(value, list) else value
+        if option.keyword not in accepted:
+            hint = suggest(option.keyword, accepted)
+            raise InputError(f"{option.job_key} is set, but {settings.name} has no {option.keyword}. {hint}")
+        keywords[option.keyword] = tuple(option.value) if isinstance(option.value, list) else option.value
     return keywords
+
+
+def _list_job_options(settings: Optimizer) -> list[_JobOption]:
+    """Return `betas`, `eps` and the entries of `optimizer.options`, which all go to the optimizer's constructor."""
+    options = [
+        _JobOption("betas", settings.betas, job_key="optimizer.betas"),
+        _JobOption("eps", settings.eps, job_key="optimizer.eps"),
+    ]
+    for keyword, value in settings.options.items():
+        options.append(_JobOption(keyword, value, job_key=f"optimizer.options.{keyword}"))
+    return options
 
 
 def _load_optimi_classes() -> dict[str, OptimizerClass]:
