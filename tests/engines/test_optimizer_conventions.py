@@ -27,7 +27,7 @@ def is_hidden_layer(name):
     return name.endswith(".weight") and name.startswith(("model.layers.", "transformer.h.", "blocks."))
 
 
-def conventional_groups(weights, embedding_settings, vector_settings):
+def build_recipe_groups(weights, embedding_settings, vector_settings):
     """Return the groups of pytorch-optimizer's recipes: the hidden layers, the other matrices, and the vectors."""
     hidden_layers = []
     other_matrices = []
@@ -74,12 +74,12 @@ def test_embeddings_and_the_head_follow_the_optimizers_own_convention(
 
     weights = starting_weights(trace)
     stock_class = pytorch_optimizer.load_optimizer(optimizer["name"])
-    stock_optimizer = stock_class(conventional_groups(weights, embedding_settings, vector_settings))
+    stock_optimizer = stock_class(build_recipe_groups(weights, embedding_settings, vector_settings))
     assert_same_updates(trace, stock_optimizer, weights)
 
 
 @pytest.mark.exhaustive
-def test_muon_resumes_exactly_and_only_with_the_groups_that_it_began_with(xb):
+def test_muon_resumes_exactly_and_refuses_different_parameter_groups(xb):
     job_on("llama", optimizer={"name": "muon", **OWN_DEFAULTS}, train={"steps": 4}, checkpoint={"every_steps": 2})
     train(xb, output="straight")
     shutil.copytree("straight", "run", ignore=shutil.ignore_patterns("step-00000004"))
@@ -92,7 +92,7 @@ def test_muon_resumes_exactly_and_only_with_the_groups_that_it_began_with(xb):
 
 
 @pytest.mark.exhaustive
-def test_a_muon_run_of_the_first_release_goes_on_as_it_began(xb):
+def test_a_muon_checkpoint_in_format_1_resumes_unchanged(xb):
     shutil.copytree(Path(__file__).parent / "fixtures/v1-muon", ".", dirs_exist_ok=True)
 
     result = train(xb, devices=1)
@@ -120,7 +120,7 @@ def held_out_loss(model):
     return model(tokens, labels=tokens).loss.item()
 
 
-def stock_averaged_model(name, updates, lr):
+def train_reference_model(name, updates, lr):
     """Train the stock model with the stock optimizer on the job's one sample, and switch it to its average."""
     # `job_on` has saved the starting model in base/, and the sample in text.txt.
     model = load("base")
@@ -167,7 +167,7 @@ def test_evaluation_and_exports_use_a_schedule_free_optimizers_average(xb, name,
 
     export_folders = {3: "run/exports/step-00000003", 4: "out"}
     for updates, folder in export_folders.items():
-        expected_loss = held_out_loss(stock_averaged_model(name, updates, lr))
+        expected_loss = held_out_loss(train_reference_model(name, updates, lr))
         assert read_metrics()[updates - 1]["eval_loss"] == pytest.approx(expected_loss, rel=1e-4)
         assert held_out_loss(load(folder)) == pytest.approx(expected_loss, rel=1e-4)
 

@@ -11,7 +11,7 @@ from xbackend.job.schema import Job
 LR = 0.01
 
 
-def job_with(name, **settings):
+def make_job(name, **settings):
     return Job.model_validate({"optimizer": {"name": name, "lr": LR, "weight_decay": 0.0, **settings}})
 
 
@@ -28,14 +28,14 @@ def run_updates(optimizer, weight, rates):
         optimizer.step()
 
 
-def trained_by_job(job, rates):
+def train_with_job(job, rates):
     """Return a random weight after one update at each rate, by the job's optimizer."""
     weight = random_weight()
     run_updates(UnshardedOptimizer({"weight": weight}, job), weight, rates)
     return weight
 
 
-def trained_by_stock(optimizer_class, rates, **options):
+def train_with_library(optimizer_class, rates, **options):
     """Return the same random weight after one update at each rate, by a library's own optimizer."""
     weight = random_weight()
     run_updates(optimizer_class([weight], **options), weight, rates)
@@ -53,21 +53,21 @@ def trained_by_stock(optimizer_class, rates, **options):
 def test_adafactor_follows_the_rate_unless_it_is_asked_for_its_own_steps(options, stock_options):
     rates = [0.001, 0.02, 0.01]
 
-    weight = trained_by_job(job_with("adafactor", options=options), rates)
+    weight = train_with_job(make_job("adafactor", options=options), rates)
 
-    torch.testing.assert_close(weight, trained_by_stock(pytorch_optimizer.AdaFactor, rates, **stock_options))
+    torch.testing.assert_close(weight, train_with_library(pytorch_optimizer.AdaFactor, rates, **stock_options))
 
 
 @pytest.mark.parametrize("name", ["asgd", "ftrl", "gravity"])
 def test_an_optimizer_that_divides_by_the_rate_skips_a_rate_of_zero(name):
-    weight = trained_by_job(job_with(name), [0.0, LR, LR])
+    weight = train_with_job(make_job(name), [0.0, LR, LR])
 
-    torch.testing.assert_close(weight, trained_by_stock(pytorch_optimizer.load_optimizer(name), [LR, LR], lr=LR))
+    torch.testing.assert_close(weight, train_with_library(pytorch_optimizer.load_optimizer(name), [LR, LR], lr=LR))
 
 
 @pytest.mark.parametrize(("name", "warning"), [("a2grad", "have no effect"), ("nero", "even at a rate of 0")])
 def test_the_trial_warns_of_an_optimizer_that_does_not_obey_the_rate(capsys, name, warning):
-    try_optimizer(job_with(name))
+    try_optimizer(make_job(name))
 
     messages = capsys.readouterr().err
     assert "warning" in messages
@@ -76,6 +76,6 @@ def test_the_trial_warns_of_an_optimizer_that_does_not_obey_the_rate(capsys, nam
 
 @pytest.mark.parametrize("name", ["prodigy", "schedulefreeadamw"])
 def test_the_trial_does_not_warn_of_an_adaptive_optimizer_that_obeys_the_rate(capsys, name):
-    try_optimizer(job_with(name))
+    try_optimizer(make_job(name))
 
     assert "warning" not in capsys.readouterr().err

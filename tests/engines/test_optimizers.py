@@ -1,4 +1,4 @@
-"""The other libraries' optimizers and the weights' moving average each do what their own library does."""
+"""Third-party optimizers and the moving average of the weights match their own libraries, and resume exactly."""
 
 import re
 import shutil
@@ -52,7 +52,7 @@ def build_stock_optimizer(weights, settings):
     ],
     ids=str,
 )
-def test_an_update_is_the_stock_optimizers(pretrained, optimizer, settings):
+def test_updates_match_the_librarys_own_optimizer(pretrained, optimizer, settings):
     job = layout(micro=2, zero=0, optimizer=optimizer, **settings)
     samples = samples_for("gpt2")
 
@@ -64,8 +64,10 @@ def test_an_update_is_the_stock_optimizers(pretrained, optimizer, settings):
     assert_same_updates(trace, stock_optimizer, weights, clip_grad_norm=OPTIMIZER["clip_grad_norm"])
 
 
-@pytest.mark.parametrize(("name", "keeps_up"), [("adamw_optimi", True), ("adamw8bit_kahan", True), ("adamw", False)])
-def test_kahan_summation_keeps_updates_that_bf16_would_round_away(name, keeps_up):
+@pytest.mark.parametrize(
+    ("name", "matches_fp32"), [("adamw_optimi", True), ("adamw8bit_kahan", True), ("adamw", False)]
+)
+def test_kahan_summation_keeps_updates_that_bf16_would_round_away(name, matches_fp32):
     lr = 1e-3
     job = layout(engine="mesh", zero=0, precision="bf16", optimizer={"name": name, "lr": lr, "weight_decay": 0.0})
     bf16_weight = torch.ones(64, 64, dtype=torch.bfloat16)
@@ -80,7 +82,7 @@ def test_kahan_summation_keeps_updates_that_bf16_would_round_away(name, keeps_up
         stock_optimizer.step()
 
     assert optimizer.master("weight").dtype == torch.bfloat16
-    assert torch.allclose(bf16_weight.float(), fp32_weight, atol=2**-7) == keeps_up
+    assert torch.allclose(bf16_weight.float(), fp32_weight, atol=2**-7) == matches_fp32
 
 
 class Launch(NamedTuple):
@@ -138,12 +140,12 @@ def test_state_resumes_in_any_layout_and_bit_for_bit_in_the_same(xb, optimizer, 
     ],
     ids=str,
 )
-def test_what_cannot_work_is_refused_before_launch(xb, settings, message):
+def test_unsupported_settings_are_refused_before_launch(xb, settings, message):
     write_job()
     assert message in train(xb, *settings, status=2).err
 
 
-def test_statistics_that_depend_on_the_stages_are_noted(xb):
+def test_check_notes_that_prodigy_keeps_statistics_per_pipeline_stage(xb):
     write_job(optimizer={"name": "prodigy"}, parallel={"pp": 2})
     assert "stage" in xb("check", "job.toml").out
 
@@ -185,7 +187,7 @@ def test_every_name_in_pytorch_optimizer_updates_and_resumes_unless_the_manual_l
     ],
     ids=str,
 )
-def test_the_average_is_diffusers_and_sharded_like_the_moments(pretrained, ema, settings):
+def test_ema_matches_diffusers_and_is_sharded_like_the_moments(pretrained, ema, settings):
     job = layout(micro=2, ema=ema, **settings).with_values(train={"steps": 4})
 
     # run_trace asserts that the average's pieces lie where the moments' do.

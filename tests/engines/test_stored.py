@@ -36,7 +36,7 @@ def belongs_in_float8(name, values):
     ],
     ids=str,
 )
-def test_training_is_the_stock_models_on_the_stored_weights(pretrained, model, settings):
+def test_training_with_float8_or_swapped_weights_matches_the_reference(pretrained, model, settings):
     samples = samples_for(model)
 
     trace = run_trace(layout(micro=2, lora=LORA, **settings), model, samples, pretrained(model))
@@ -51,7 +51,7 @@ def test_training_is_the_stock_models_on_the_stored_weights(pretrained, model, s
 class LoadedBlocks(NamedTuple):
     stored_weights: int
     #: The largest number of blocks whose stored weights had working memory at the same time.
-    most_at_once: int
+    max_loaded_blocks: int
 
 
 def _count_loaded_blocks(rank_info, job):
@@ -73,11 +73,11 @@ def _count_loaded_blocks(rank_info, job):
             if local.is_trained:
                 local.tensor.register_hook(count_loaded)
         engine.backward(micro_batches(job, family, samples_for("llama"), 0, 1))
-        return LoadedBlocks(stored_weights=len(stored), most_at_once=max(counts))
+        return LoadedBlocks(stored_weights=len(stored), max_loaded_blocks=max(counts))
 
 
 def test_only_the_running_block_has_its_weights_loaded():
     (loaded,) = spawn(1, _count_loaded_blocks, layout(micro=8, lora=LORA, **FLOAT8))
 
     assert loaded.stored_weights == CONFIGS["llama"]["num_hidden_layers"] * MATRICES_PER_LLAMA_BLOCK
-    assert loaded.most_at_once == 1
+    assert loaded.max_loaded_blocks == 1

@@ -1,6 +1,7 @@
-"""The libraries' silent traps. Each layout here has parity, and loses it when an injected fault removes a safeguard.
+"""Each safeguard against a silent error in a library is needed, and the parity check would notice its absence.
 
-An injected fault is a function that every rank calls before it builds the engine.
+Every case trains twice: normally, which must match the reference, and with an injected fault that removes one
+safeguard, which must not. An injected fault is a function that every rank calls before it builds the engine.
 """
 
 import dataclasses
@@ -104,7 +105,7 @@ def zigzag_order_not_undone():
     megatron_engine.shard_batch = shard_batch_in_zigzag
 
 
-def name_of(value):
+def format_case_id(value):
     return getattr(value, "__name__", str(value))
 
 
@@ -127,9 +128,9 @@ def name_of(value):
         (zigzag_order_not_undone, "llama", {"cp": 2}),
         (megatron_masters_not_copied_to_the_model, "llama", {"dp": 2, "overlap_param_gather": False}),
     ],
-    ids=name_of,
+    ids=format_case_id,
 )
-def test_trap_is_avoided_and_would_be_caught(pretrained, fault, model, settings):
+def test_parity_holds_and_is_lost_without_the_safeguard(pretrained, fault, model, settings):
     # A pipeline needs several micro-batches, and the toy model's samples have equal shapes only in pairs.
     micro_batch_size = 2 if "pp" in settings or model == "toy" else 4
     job = layout(micro=micro_batch_size, **settings)

@@ -30,7 +30,7 @@ done
 """
 
 
-def machine_with(monkeypatch, platform, *, tool, script):
+def fake_vendor_tool(monkeypatch, platform, *, tool, script):
     """Put a shell script on PATH in place of the vendor's `tool`, and return the spec of a platform that is present."""
     Path(tool).write_text(f"#!/bin/sh{script}")
     Path(tool).chmod(0o755)
@@ -40,7 +40,7 @@ def machine_with(monkeypatch, platform, *, tool, script):
     return spec
 
 
-def recognised(spec, **tables):
+def detect_name_and_count(spec, **tables):
     """Return the name of the row that is found for a job with `tables` and its number of devices, or None."""
     row = present_hardware(spec, Job.model_validate(tables))
     if row is None:
@@ -61,15 +61,15 @@ def recognised(spec, **tables):
 )
 def test_only_the_gpus_that_the_shell_leaves_visible_count(monkeypatch, listed, expected):
     os.environ["CUDA_VISIBLE_DEVICES"] = listed
-    spec = machine_with(monkeypatch, "cuda", tool="nvidia-smi", script=NVIDIA_SMI)
-    assert recognised(spec) == expected
+    spec = fake_vendor_tool(monkeypatch, "cuda", tool="nvidia-smi", script=NVIDIA_SMI)
+    assert detect_name_and_count(spec) == expected
 
 
-def test_the_jobs_devices_beat_the_shells(monkeypatch):
+def test_the_jobs_visible_devices_override_the_environment(monkeypatch):
     os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-    spec = machine_with(monkeypatch, "cuda", tool="nvidia-smi", script=NVIDIA_SMI)
-    assert recognised(spec, backend={"visible_devices": [1, 2, 3]}) == ("h100-80gb", 3)
-    assert recognised(spec, env={"CUDA_VISIBLE_DEVICES": "2,3"}) == ("h100-80gb", 2)
+    spec = fake_vendor_tool(monkeypatch, "cuda", tool="nvidia-smi", script=NVIDIA_SMI)
+    assert detect_name_and_count(spec, backend={"visible_devices": [1, 2, 3]}) == ("h100-80gb", 3)
+    assert detect_name_and_count(spec, env={"CUDA_VISIBLE_DEVICES": "2,3"}) == ("h100-80gb", 2)
 
 
 @pytest.mark.parametrize(
@@ -78,12 +78,12 @@ def test_the_jobs_devices_beat_the_shells(monkeypatch):
 def test_a_gh200_is_not_detected_as_an_h200(monkeypatch, device_name, expected):
     os.environ["CUDA_VISIBLE_DEVICES"] = "0"
     script = f"\ncase $1 in\n  *name) echo '{device_name}' ;;\n  *uuid) echo GPU-0a1 ;;\nesac\n"
-    spec = machine_with(monkeypatch, "cuda", tool="nvidia-smi", script=script)
-    assert recognised(spec) == expected
+    spec = fake_vendor_tool(monkeypatch, "cuda", tool="nvidia-smi", script=script)
+    assert detect_name_and_count(spec) == expected
 
 
 def test_an_atlas_a3_is_recognised(monkeypatch):
-    spec = machine_with(monkeypatch, "ascend", tool="npu-smi", script=NPU_SMI_A3)
-    assert recognised(spec) == ("ascend-910c", 4)
+    spec = fake_vendor_tool(monkeypatch, "ascend", tool="npu-smi", script=NPU_SMI_A3)
+    assert detect_name_and_count(spec) == ("ascend-910c", 4)
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "2,3"
-    assert recognised(spec) == ("ascend-910c", 2)
+    assert detect_name_and_count(spec) == ("ascend-910c", 2)

@@ -61,11 +61,11 @@ def test_published_layouts_load(save):
         assert torch.equal(piece.view, expected), piece.name
 
 
-def test_missing_or_unfit_weights_never_become_random_ones():
+def test_missing_or_mismatched_weights_are_refused():
     family = load_family("llama")
     pieces = empty_pieces(stock_model("llama"))
 
-    def refusal():
+    def get_load_error():
         with pytest.raises(InputError) as caught:
             fill_pretrained(pieces, family, Path())
         return str(caught.value)
@@ -74,13 +74,13 @@ def test_missing_or_unfit_weights_never_become_random_ones():
         model = stock_model(CONFIGS["llama"] | changes)
         save_file(model.state_dict(), "model.safetensors")
 
-    assert "has no model.safetensors" in refusal()
+    assert "has no model.safetensors" in get_load_error()
 
     Path("model.safetensors").write_bytes(b"cut short")
-    assert "cannot be read" in refusal()
+    assert "cannot be read" in get_load_error()
 
     save_llama_with(num_hidden_layers=4)
-    assert "no weights for model.layers.4." in refusal()
+    assert "no weights for model.layers.4." in get_load_error()
 
     save_llama_with(vocab_size=99)
-    assert "has the shape (99, 32), but the model needs (67, 32)" in refusal()
+    assert "has the shape (99, 32), but the model needs (67, 32)" in get_load_error()

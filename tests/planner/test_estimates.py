@@ -14,16 +14,16 @@ DEFAULT_CASES = ("llama 2 engine=megatron pp=2", "llama 2 engine=deepspeed zero=
 A100_BF16_FLOPS = 312e12
 
 
-def default_or_exhaustive(case):
+def mark_unless_default(case):
     return case if case.startswith(DEFAULT_CASES) else exhaustive(case)
 
 
-@pytest.mark.parametrize("case", [default_or_exhaustive(case) for case in CASES])
-def test_peak_tensor_memory_is_that_of_a_real_run(case):
+@pytest.mark.parametrize("case", [mark_unless_default(case) for case in CASES])
+def test_peak_tensor_memory_matches_a_real_run(case):
     assert abs(error_of(case).error) <= 0.1
 
 
-def test_state_and_flops_are_those_of_the_stock_model(plan):
+def test_state_bytes_and_flops_match_the_transformers_model(plan):
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=3))
         with FlopCounterMode(display=False) as counter:
@@ -88,8 +88,8 @@ def test_hccls_buffers_count_once_per_group(first_layout):
     assert one_more_group == pytest.approx(400, abs=1)
 
 
-def test_an_estimate_names_its_parts_and_its_attention_and_flags_bf16_on_v100(plan):
-    """A user reported that a fine-tune documented at 16 GB ran out of memory inside attention, on a 32 GB V100."""
+def test_bf16_on_a_v100_is_planned_with_unfused_attention(plan):
+    """A V100 has no fused attention in bf16, so a fine-tune that fits in fp16 runs out of memory in bf16."""
     job = (example("cogvideox_t2v"), *FIXED, "memory.recompute=full", "lora.rank=128", "--hardware", "v100-32gb")
     small = ("model.source=cogvideox-2b", "model.init=random", "data.sizes=720x480", "data.frames=49", "--devices", 1)
     in_bf16 = plan(*job, *small, "train.precision=bf16")
@@ -110,8 +110,8 @@ def test_an_estimate_names_its_parts_and_its_attention_and_flags_bf16_on_v100(pl
         assert fp16_layout["stages"][0][part] > 0
 
 
-def test_a_plan_counts_frames_and_tokens_and_more_replicas_leave_activations_alone(plan):
-    """A user reported that 16 "frames" were latent ones, and ran out of memory on 40 A100s as on 8."""
+def test_more_replicas_do_not_reduce_a_video_jobs_activations(plan):
+    """The plan tells frames from latent frames, and adding nodes shards the optimizer but not the activations."""
     job = (example("pyramid_flow"), *FIXED, "data.frames=121", "train.global_batch_size=80", "--hardware", "a100-80gb")
     one_node = plan(*job, "--devices", 8, "cluster.nodes=1")
     five_nodes = plan(*job, "--devices", 8, "cluster.nodes=5")

@@ -10,23 +10,23 @@ from tests.jobs import column, exhaustive, write_job
 from tests.planner.jobs import FIXED, GIB, as_set_flags, llama_7b
 
 
-def without_set(flags):
+def strip_set_flags(flags):
     """Turn the flags that a plan prints into arguments for the `plan` fixture, which adds `--set` itself."""
     return [word for word in shlex.split(flags) if word != "--set"]
 
 
-def devices_of(layout):
+def count_devices(layout):
     return layout["dp"] * layout["tp"] * layout["pp"] * layout["cp"]
 
 
-def test_what_is_omitted_is_searched_and_the_rest_stays(plan):
+def test_omitted_keys_are_searched_and_stated_keys_are_kept(plan):
     job = llama_7b(parallel={"tp": 2, "cp": "auto"}, train={"global_batch_size": 48})
     layouts = plan(job, "--all")["candidates"]
 
     for layout in layouts:
         assert layout["tp"] == 2
         assert layout["global_batch_size"] == 48
-        assert devices_of(layout) == 8
+        assert count_devices(layout) == 8
         assert 48 % (layout["dp"] * layout["micro_batch_size"]) == 0
     for key in ("engine", "pp", "cp", "zero", "sequence_parallel", "micro_batch_size", "recompute", "fits"):
         assert len({layout[key] for layout in layouts}) > 1, key
@@ -43,7 +43,7 @@ def test_what_is_omitted_is_searched_and_the_rest_stays(plan):
     assert "too much" in layouts[-1]["lost_by"]
 
     # A micro-batch that the job states is traced, where the search extrapolates from those of 1 and 2.
-    (applied,) = plan(job, "--all", *without_set(slowest["set"]))["candidates"]
+    (applied,) = plan(job, "--all", *strip_set_flags(slowest["set"]))["candidates"]
     assert applied["step_seconds"] == pytest.approx(slowest["step_seconds"], rel=0.01)
 
 
@@ -54,7 +54,7 @@ def test_the_text_has_a_breakdown_the_total_time_and_the_flags(xb):
     assert "--set parallel.tp=auto" in result.out
 
 
-def test_a_tight_fit_is_named_and_left_alone_by_auto(xb, first_layout):
+def test_a_layout_that_barely_fits_gets_a_warning_and_auto_avoids_it(xb, first_layout):
     job = llama_7b()
     all_but_micro_batch = [setting for setting in FIXED if "micro_batch_size" not in setting]
     fastest = first_layout(job, *all_but_micro_batch)
@@ -76,7 +76,7 @@ def test_a_tight_fit_is_named_and_left_alone_by_auto(xb, first_layout):
     assert "not fit" not in with_auto.out + with_auto.err
 
 
-def test_when_nothing_fits_each_remedy_does(plan, first_layout):
+def test_every_suggested_remedy_fits(plan, first_layout):
     job = llama_7b(cluster={"devices_per_node": 1, "hardware": "a100-40gb"})
     report = plan(job)
     assert not any(layout["fits"] for layout in report["candidates"])
@@ -85,7 +85,7 @@ def test_when_nothing_fits_each_remedy_does(plan, first_layout):
     assert titles == ["4 devices", "The optimizer on the host", "LoRA"]
     for remedy in report["would_fit"]:
         _, _, flags = remedy.partition(": ")
-        assert first_layout(job, *without_set(flags))["fits"]
+        assert first_layout(job, *strip_set_flags(flags))["fits"]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_check_warns_only_of_a_job_that_will_not_fit(xb):
     assert "not expected to fit" not in xb("check", llama_7b()).out
 
 
-def test_train_warns_and_goes_on(xb):
+def test_train_warns_of_too_little_memory_and_continues(xb):
     Path("tiny.toml").write_text('[tiny]\nlike = "cpu"\nmemory_gib = 0.0001\nreserved_gib = 0\n')
     result = xb("train", write_job(cluster={"hardware": "tiny.toml"}), "--platform", "cpu")
     assert "not expected to fit" in result.err
@@ -155,7 +155,7 @@ def test_offloaded_parameters_get_the_warning_about_host_memory(plan):
     assert "host memory" in warning
 
 
-def test_users_extend_the_table(first_layout, monkeypatch):
+def test_user_files_add_rows_to_the_hardware_table(first_layout, monkeypatch):
     Path("ours.toml").write_text(
         '[slow]\nlike = "a100-80gb"\nmemory_gbps = 500\n[small]\nlike = "slow"\nmemory_gib = 20\n'
     )
@@ -190,7 +190,7 @@ def test_an_empty_list_of_attention_precisions_means_no_fused_attention(plan):
         ('[x]\nlike = "cpu"\nmatmul_share = 80', "matmul_share"),
     ],
 )
-def test_a_bad_table_names_its_fault(xb, text, cause):
+def test_an_invalid_hardware_file_is_refused_with_the_cause(xb, text, cause):
     Path("ours.toml").write_text(text)
     result = xb("plan", llama_7b(), "--hardware", "ours.toml")
     assert result.status == 2
@@ -198,14 +198,14 @@ def test_a_bad_table_names_its_fault(xb, text, cause):
 
 
 @pytest.mark.parametrize("devices", [exhaustive(1), 2])
-def test_a_calibration_is_hardware_and_overwrites_nothing(xb, plan, devices):
+def test_calibration_writes_a_usable_hardware_file_and_never_overwrites_one(xb, plan, devices):
     assert xb("plan", "--calibrate", "here.toml", "--platform", "cpu", "--devices", devices).status == 0
     written = Path("here.toml").read_text()
     assert tomllib.loads(written)["here"]["source"].startswith("Measured on")
 
     report = plan(write_job(), "--hardware", "here.toml")
     assert report["hardware"] == "here"
-    assert {devices_of(layout) for layout in report["candidates"]} == {devices}
+    assert {count_devices(layout) for layout in report["candidates"]} == {devices}
 
     assert xb("plan", "--calibrate", "here.toml").status == 2
     assert Path("here.toml").read_text() == written
