@@ -35,7 +35,7 @@ def derive_batch(draft: Draft) -> None:
         return
 
     data_parallel_degree, spare_devices = divmod(draft.world_size.value, devices_per_replica)
-    has_unsettled_term = any(key in draft.unsettled for key in _MODEL_PARALLEL_KEYS + _BATCH_KEYS)
+    has_unsettled_term = any(draft.has_error(key) for key in _MODEL_PARALLEL_KEYS + _BATCH_KEYS)
     if draft.get(_MICRO_BATCH) and not spare_devices and not has_unsettled_term:
         _complete_batch(draft, data_parallel_degree)
 

@@ -34,7 +34,7 @@ from xbackend.dialects.values import (
 
 
 @dataclass(frozen=True)
-class _Version:
+class _TrainerVersion:
     """The flags and the defaults in which the two trainers differ."""
 
     flags: tuple[Flag, ...]
@@ -48,7 +48,7 @@ class _Version:
     image_dropout: float | None
 
 
-_NEWER = _Version(
+_FINETUNE_TRAINER = _TrainerVersion(
     flags=(
         Flag(("batch-size", "train-batch-size"), "train.micro_batch_size", as_count, default=1),
         Flag("checkpointing-limit", "checkpoint.keep", as_count, default=10),
@@ -66,7 +66,7 @@ _NEWER = _Version(
     lora_alpha=64,
     image_dropout=None,
 )
-_OLDER = _Version(
+_DIFFUSERS_TRAINER = _TrainerVersion(
     flags=(
         Flag(("train-batch-size", "batch-size"), "train.micro_batch_size", as_count, default=4),
         Flag("skip-frames-start", "data.skip_frames", as_int),
@@ -147,8 +147,8 @@ def recognises(flags: Settings, program: str) -> bool:
 
 def read(flags: Settings, draft: Draft, program: str) -> None:
     """Fill in the draft from the flags of either trainer."""
-    is_older = flags.has("pretrained-model-name-or-path", "instance-data-root", "max-num-frames")
-    version = _OLDER if is_older else _NEWER
+    is_diffusers_trainer = flags.has("pretrained-model-name-or-path", "instance-data-root", "max-num-frames")
+    version = _DIFFUSERS_TRAINER if is_diffusers_trainer else _FINETUNE_TRAINER
 
     draft.put_derived("model.family", "cogvideox", "the trainer is CogVideo's")
     flags.map_flags(_MAPPED + version.flags)
@@ -158,20 +158,20 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     diffusers_style.read_resume(flags, draft)
 
     _read_data_lists(flags, draft)
-    _read_fit(flags, draft, crops_by_default="image_to_video" in program)
+    _read_resize_mode(flags, draft, crops_by_default="image_to_video" in program)
     _read_clips(flags, draft, version)
     _read_validation(flags, draft)
     flags.account_for_unread(_UNMAPPED)
 
 
-def _read_model(flags: Settings, draft: Draft, program: str, *, version: _Version) -> None:
+def _read_model(flags: Settings, draft: Draft, program: str, *, version: _TrainerVersion) -> None:
     """Infer the CogVideoX variant, and whether it is image-to-video, from the program's name and the model flags."""
     names = [program.replace("image_to_video", "i2v")]
     names += [flags.peek(name) for name in _MODEL_NAME_FLAGS]
     description = " ".join(names)
 
     # The older trainer, and a --model_name without 1.5, are for the first version of the model.
-    fallback = "cogvideox-5b" if version is _OLDER or flags.has("model-name") else ""
+    fallback = "cogvideox-5b" if version is _DIFFUSERS_TRAINER or flags.has("model-name") else ""
     hints = [description.replace("/", " "), fallback]
     diffusion_models.put_preset_for_missing_weights(draft, hints, hint_source="the flags")
 
@@ -186,7 +186,7 @@ def _read_model(flags: Settings, draft: Draft, program: str, *, version: _Versio
     flags.map_flag("noised-image-dropout", "diffusion.image_dropout", as_float, default=default_dropout)
 
 
-def _read_optimization(flags: Settings, draft: Draft, version: _Version) -> None:
+def _read_optimization(flags: Settings, draft: Draft, version: _TrainerVersion) -> None:
     """Read the run's length, the optimizer, the schedule and recomputation."""
     common.read_length(
         flags,
@@ -202,12 +202,12 @@ def _read_optimization(flags: Settings, draft: Draft, version: _Version) -> None
 
     recomputes = flags.read_switch("gradient-checkpointing", default=version.recomputes)
     common.put_full_recompute(draft, recomputes)
-    if version is _NEWER and not recomputes:
+    if version is _FINETUNE_TRAINER and not recomputes:
         draft.note("upstream reads any word here as true, and would recompute", recomputes.place)
     draft.put_default("optimizer.decay_1d", True)
 
 
-def _read_lora(flags: Settings, draft: Draft, program: str, *, version: _Version) -> None:
+def _read_lora(flags: Settings, draft: Draft, program: str, *, version: _TrainerVersion) -> None:
     """Read the LoRA's flags, unless the whole model is trained."""
     default_type = "lora" if "lora" in program or flags.has("rank") else "sft"
     training_type = flags.read("training-type", as_lowercase, default=default_type)
@@ -229,7 +229,7 @@ def _read_data_lists(flags: Settings, draft: Draft) -> None:
         list_name = flags.read(flag, as_path, key=key)
         draft.put(key, _join_path(root, list_name))
 
-    if root is None and "data.path" in draft.unsettled:
+    if root is None and draft.has_error("data.path"):
         _advise_on_unknown_root(flags, draft)
 
 
@@ -261,7 +261,7 @@ def _join_path(folder: JobValue | None, name: JobValue | None) -> JobValue | Non
     return name.with_value(os.path.join(folder.value, name.value))
 
 
-def _read_fit(flags: Settings, draft: Draft, *, crops_by_default: bool) -> None:
+def _read_resize_mode(flags: Settings, draft: Draft, *, crops_by_default: bool) -> None:
     """Read whether a video is cropped or stretched to the training's size."""
     default_mode = "center" if crops_by_default else None
     mode = flags.read("video-reshape-mode", as_lowercase, default=default_mode)
@@ -275,7 +275,7 @@ def _read_fit(flags: Settings, draft: Draft, *, crops_by_default: bool) -> None:
         draft.put("data.fit", mode.with_value("stretch"))
 
 
-def _read_clips(flags: Settings, draft: Draft, version: _Version) -> None:
+def _read_clips(flags: Settings, draft: Draft, version: _TrainerVersion) -> None:
     """Read the clips' frame counts and sizes, and set the keys that reproduce how the trainer cuts clips."""
     draft.put_default("data.clip_mode", "spread")
     draft.put_default("data.fps", "source", "upstream takes no account of a video's rate")
@@ -285,7 +285,7 @@ def _read_clips(flags: Settings, draft: Draft, version: _Version) -> None:
     if flags.has("frame-buckets", "height-buckets"):
         draft.put_default("data.short_clips", "pad")
         _read_buckets(flags, draft)
-    elif version is _OLDER:
+    elif version is _DIFFUSERS_TRAINER:
         draft.put_default("data.short_clips", "shorten")
         diffusion_models.put_frames(draft, flags.read("max-num-frames", as_count, default=49, key="data.frames"))
         width = flags.read("width", as_count, default=720, key="data.sizes")
@@ -351,10 +351,10 @@ def _read_prompts_in_files(flags: Settings, draft: Draft) -> None:
     folder = flags.read("validation-dir", as_path, key="sample.prompts")
 
     prompts_file = _join_path(folder, flags.read("validation-prompts", as_path, key="sample.prompts"))
-    draft.put("sample.prompts", _read_list(draft, prompts_file, key="sample.prompts"))
+    draft.put("sample.prompts", _read_list_file(draft, prompts_file, key="sample.prompts"))
 
     images_file = _join_path(folder, flags.read("validation-images", as_path, key="sample.images"))
-    images = _read_list(draft, images_file, key="sample.images")
+    images = _read_list_file(draft, images_file, key="sample.images")
     if images_file and images is not None:
         images_folder = Path(images_file.value).parent
         paths = [str(images_folder / name) for name in images.value]
@@ -370,7 +370,7 @@ def _read_prompts_in_files(flags: Settings, draft: Draft) -> None:
         draft.note(message, draft.values["sample.every_steps"].place)
 
 
-def _read_list(draft: Draft, file: JobValue | None, *, key: str) -> JobValue | None:
+def _read_list_file(draft: Draft, file: JobValue | None, *, key: str) -> JobValue | None:
     """Return the nonblank lines of `file`. If it is missing, record an error for the job's `key` and return None."""
     if file is None:
         return None

@@ -97,6 +97,7 @@ def _read_optimizer(config: Settings, draft: Draft) -> None:
     if not optimizer:
         return
 
+    draft.has_deepspeed_optimizer = True
     if optimizer.value not in ("adam", "adamw", "fusedadam"):
         draft.mark_unsupported(optimizer, "only DeepSpeed's Adam and AdamW are read")
     draft.put_derived("optimizer.betas", [0.9, 0.999], "DeepSpeed's optimizer has torch's", source=optimizer)
@@ -110,6 +111,7 @@ def _read_schedule(config: Settings, draft: Draft) -> None:
     if not scheduler:
         return
 
+    draft.has_deepspeed_scheduler = True
     if scheduler.value not in ("WarmupLR", "WarmupDecayLR"):
         draft.mark_unsupported(scheduler, "only WarmupLR and WarmupDecayLR are read")
     kind = "linear" if "Decay" in scheduler.value else "constant"

@@ -32,8 +32,7 @@ _DEEPSPEED_MIN_WARMUP = 2
 
 def read_schedule(flags: Settings, draft: Draft, *, default: str, default_warmup: int) -> None:
     """Read `--lr_scheduler` and its warm-up. A schedule in a DeepSpeed config takes the place of diffusers'."""
-    has_deepspeed_schedule = "schedule.offset" in draft.values  # So far, only a DeepSpeed config can have set it.
-    if has_deepspeed_schedule:
+    if draft.has_deepspeed_scheduler:
         _read_deepspeed_warmup(flags, draft)
         return
 
@@ -92,8 +91,7 @@ def _adam_or_adamw(draft: Draft, adam: JobValue, *, in_8bit: bool) -> JobValue:
     Without weight decay, or under DeepSpeed's own optimizer, AdamW is equivalent. Otherwise Adam is kept, unless the
     job needs 8-bit state, ZeRO or context parallelism, which only AdamW supports. That substitution gets a warning.
     """
-    replaced_by_deepspeed = "optimizer.betas" in draft.values  # So far, only a DeepSpeed config can have set it.
-    if replaced_by_deepspeed or not draft.get("optimizer.weight_decay"):
+    if draft.has_deepspeed_optimizer or not draft.get("optimizer.weight_decay"):
         return adam.with_value("adamw")
 
     zero_stage = draft.values.get("parallel.zero") or draft.fallbacks.get("parallel.zero")

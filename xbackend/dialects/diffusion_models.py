@@ -64,7 +64,7 @@ def put_preset_for_missing_weights(draft: Draft, hints: Sequence[str], *, hint_s
     The error for `model.source` remains. `hints` are texts that may name the model, such as the script's paths, and
     `hint_source` tells the user where they came from.
     """
-    if "model.source" not in draft.unsettled:
+    if not draft.has_error("model.source"):
         return
 
     spec = family_spec(draft.get("model.family"))

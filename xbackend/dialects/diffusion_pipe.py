@@ -140,18 +140,26 @@ def _read_interval_in_samples(config: Settings, draft: Draft, *, name: str, key:
         return
     draft.values.pop(key, None)
 
-    replicas = 0
-    if draft.world_size:
-        replicas = draft.world_size.value // draft.get("parallel.pp", 1)
-    global_batch = replicas * draft.get("train.micro_batch_size", 1) * draft.get("train.accumulation_steps", 1)
-
     stated_name = samples.origin.cause
-    if global_batch:
-        updates = max(samples.value // global_batch, 1)
-        draft.put_derived(key, updates, f"{stated_name} / the global batch", source=samples)
-    else:
+    global_batch = _compute_global_batch(draft)
+    if global_batch is None:
         message = f"{stated_name} gives no number of updates while the global batch is unknown"
         draft.mark_unsettled(key, message, samples.place)
+        return
+
+    updates = max(samples.value // global_batch, 1)
+    draft.put_derived(key, updates, f"{stated_name} / the global batch", source=samples)
+
+
+def _compute_global_batch(draft: Draft) -> int | None:
+    """Return the samples per update, or None if the device count is unknown or is too low for one pipeline."""
+    if not draft.world_size:
+        return None
+    replicas: int = draft.world_size.value // draft.get("parallel.pp", 1)
+    if replicas == 0:
+        return None
+    samples_per_replica: int = draft.get("train.micro_batch_size", 1) * draft.get("train.accumulation_steps", 1)
+    return replicas * samples_per_replica
 
 
 def _read_model(config: Settings, draft: Draft) -> None:

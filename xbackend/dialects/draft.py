@@ -56,6 +56,11 @@ class JobValue:
     def place(self) -> Place | None:
         return self.origin.place
 
+    @property
+    def is_default(self) -> bool:
+        """Whether this is the other trainer's default, as opposed to a stated or derived value."""
+        return self.origin.kind == "default"
+
     def with_value(self, value: ConfigValue) -> "JobValue":
         """Return another value from the same origin."""
         return JobValue(value, self.origin)
@@ -117,6 +122,10 @@ class Draft:
     fallbacks: dict[str, JobValue] = field(default_factory=dict)
     #: The user's flags that the launcher or a side file has used, so that the trainer does not reject them.
     claimed_user_flags: set[str] = field(default_factory=set)
+    #: Whether a DeepSpeed config defines a scheduler, which replaces the trainer's own.
+    has_deepspeed_scheduler: bool = False
+    #: Whether a DeepSpeed config defines an optimizer, which replaces the trainer's own.
+    has_deepspeed_optimizer: bool = False
 
     def get(self, key: str, default: ConfigValue = None) -> ConfigValue:
         """Return a key's value, without its origin."""
@@ -126,7 +135,11 @@ class Draft:
 
     def is_stated(self, key: str) -> bool:
         """Return whether the key has a stated or derived value, as opposed to a default or no value."""
-        return key in self.values and self.values[key].origin.kind != "default"
+        return key in self.values and not self.values[key].is_default
+
+    def has_error(self, key: str) -> bool:
+        """Return whether `add_error` has recorded an error under `key`."""
+        return key in self.unsettled
 
     def user_sets(self, *keys: str) -> bool:
         """Whether the user's options set any of these keys."""
@@ -144,8 +157,8 @@ class Draft:
             return
 
         old = self.values.get(key)
-        if old is None or (old.origin.kind == "default" and new.origin.kind != "default"):
-            if key not in self.unsettled:
+        if old is None or (old.is_default and not new.is_default):
+            if not self.has_error(key):
                 self.values[key] = new
         elif old.origin.kind == new.origin.kind == "stated" and old.value != new.value:
             message = f"{key} is stated twice: as {_describe(old)} and as {_describe(new)}"

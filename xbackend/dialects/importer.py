@@ -11,8 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from xbackend.dialects import diffusion_pipe, hazards, rendered, slurm, trainers, unknown_trainer
+from xbackend.dialects import diffusion_pipe, job_checks, rendered, script_checks, slurm, trainers, unknown_trainer
 from xbackend.dialects.batch import derive_batch
+from xbackend.dialects.config_parser import parse_config
 from xbackend.dialects.draft import Draft, ImportContext
 from xbackend.dialects.launches import Launch, parse_launch
 from xbackend.dialects.settings import Settings, normalize_name
@@ -20,18 +21,18 @@ from xbackend.dialects.shell.reader import Effort, read_script
 from xbackend.dialects.shell.script import Command, Script
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.values import Text
-from xbackend.dialects.side_files import read_keys
 from xbackend.dialects.values import Setting
 from xbackend.errors import InputError
 from xbackend.job.findings import Finding, Place
 
 _CONFIG_READERS = {".toml": trainers.read_diffusion_pipe_config, ".json": trainers.read_paddle_config}
+#: A file with one of these extensions is never an xbackend job file.
 _FOREIGN_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".json")
 _SIDE_FILE_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
 #: Top-level keys of diffusion-pipe's TOML, which no job file has.
 _DIFFUSION_PIPE_KEY = re.compile(r"^(micro_batch_size_per_gpu|output_dir|dataset) *=", re.MULTILINE)
-#: Matches the arguments of a launch that trains: a learning rate, or a config file that may contain one.
-_SIGN_OF_TRAINING = re.compile(r"--(lr|learning.rate)\b|\.(json|toml)\b")
+#: Matches `--lr`, `--learning_rate`, or a file name such as `args.json`.
+_LEARNING_RATE_OR_CONFIG = re.compile(r"--(lr|learning.rate)\b|\.(json|toml)\b")
 _EFFORT_WARNINGS = {
     Effort.PAST_EXITS: "as it is called, the script exits before its launch. It was read as if it did not",
     Effort.EVERY_FUNCTION: "as it is called, the script launches nothing. Each of its functions was read as if called",
@@ -70,9 +71,10 @@ def is_other_trainers_file(path: Path) -> bool:
         # The text is searched before it is parsed, so that a config with a syntax error is recognised too.
         if suffix == ".toml" and _DIFFUSION_PIPE_KEY.search(text):
             return True
-        if suffix != ".toml" and (text.startswith("#!") or " --" in text):
+        looks_like_script = text.startswith("#!") or " --" in text
+        if suffix != ".toml" and looks_like_script:
             return True
-        keys = read_keys(path.with_suffix(".toml"), text)
+        keys = parse_config(path.with_suffix(".toml"), text)
     except InputError:
         return False
     return diffusion_pipe.recognises_config(Settings(keys, Draft(Place(""), Path())))
@@ -111,7 +113,7 @@ def _user_setting(name: str, text: str) -> Setting:
 def _import_config(path: Path, context: ImportContext) -> Imported:
     """Import diffusion-pipe's TOML or PaddleNLP's JSON, each of which describes one job."""
     draft = Draft(Place(str(path), 1), Path.cwd(), context=context)
-    keys = read_keys(path, read_source(path, context.encoding))
+    keys = parse_config(path, read_source(path, context.encoding))
 
     read_config = _CONFIG_READERS[path.suffix.lower()]
     read_config(Settings(keys, draft, is_trainer=True), draft)
@@ -132,7 +134,7 @@ def _import_script(path: Path, arguments: Sequence[str], context: ImportContext)
     # `xb render` writes UTF-8, whatever the encoding of the job's data.
     encoding = "utf-8" if rendered.is_rendered(text) else context.encoding
     allocation = slurm.parse_header(text, str(path))
-    variables = slurm.sbatch_variables(allocation)
+    variables = slurm.build_sbatch_variables(allocation)
 
     for effort in Effort:
         script = read_script(path, arguments, effort=effort, variables=variables, encoding=encoding)
@@ -144,18 +146,39 @@ def _import_script(path: Path, arguments: Sequence[str], context: ImportContext)
         context = replace(context, has_missing_source=script.has_missing_source)
         jobs = _read_jobs(script, path, allocation=allocation, context=context)
         if jobs:
-            return Imported([job.draft for job in jobs], _script_findings(script, path, jobs=jobs, effort=effort))
+            return _build_result(script, path, jobs=jobs, effort=effort)
     raise _no_trainer_error(script, path)
 
 
-def _script_findings(script: Script, path: Path, *, jobs: list[_LaunchedJob], effort: Effort) -> list[Finding]:
-    """Return the findings about the script as a whole, as opposed to those about one of its jobs."""
-    launches = [job.launch for job in jobs]
-    findings = [*script.findings, *hazards.find_script_hazards(script, str(path), launches)]
+def _build_result(script: Script, path: Path, *, jobs: list[_LaunchedJob], effort: Effort) -> Imported:
+    """Return the script's training jobs, and the findings about the script as a whole.
+
+    A launch that does not train, such as a conversion of weights, is left out with a note. If no launch looks like
+    training, all are kept.
+    """
+    findings = list(script.findings)
+    has_training_job = any(_looks_like_training(job.launch) for job in jobs)
+
+    kept_jobs = []
+    for job in jobs:
+        if has_training_job and not _looks_like_training(job.launch):
+            message = f"{job.launch.program} trains nothing: it is not run"
+            findings.append(Finding("note", message, job.launch.command.place))
+        else:
+            kept_jobs.append(job)
+
+    training_commands = [job.launch.command for job in kept_jobs]
+    findings += script_checks.check_script(script, str(path), training_commands)
     if effort in _EFFORT_WARNINGS:
         warning = Finding("warning", _EFFORT_WARNINGS[effort], Place(str(path)), fix="give its arguments after --")
         findings.append(warning)
-    return findings
+    return Imported([job.draft for job in kept_jobs], findings)
+
+
+def _looks_like_training(launch: Launch) -> bool:
+    """Return whether the launch's arguments have a learning rate, or a config file that may contain one."""
+    arguments = " ".join(str(word) for word in launch.arguments)
+    return _LEARNING_RATE_OR_CONFIG.search(arguments) is not None
 
 
 def _no_trainer_error(script: Script, path: Path) -> InputError:
@@ -192,8 +215,8 @@ def _read_jobs(
 
     if not jobs:
         jobs = _read_paddle_benchmarks(script, context)
-    hazards.check_shared_token_files([job.draft for job in jobs])
-    return _drop_non_training_launches(jobs, script)
+    job_checks.check_shared_token_files([job.draft for job in jobs])
+    return jobs
 
 
 def _job_identity(command: Command) -> tuple[str, ...]:
@@ -216,33 +239,10 @@ def _read_paddle_benchmarks(script: Script, context: ImportContext) -> list[_Lau
     return jobs
 
 
-def _drop_non_training_launches(jobs: list[_LaunchedJob], script: Script) -> list[_LaunchedJob]:
-    """Return the jobs that have a learning rate or a config file, or all jobs if none has.
-
-    Each launch that is dropped, such as one that converts weights, gets a note in `script.findings`.
-    """
-    training = []
-    helpers = []
-    for job in jobs:
-        arguments = " ".join(str(word) for word in job.launch.arguments)
-        if _SIGN_OF_TRAINING.search(arguments):
-            training.append(job)
-        else:
-            helpers.append(job.launch)
-
-    if not training:
-        return jobs
-    for helper in helpers:
-        script.findings.append(Finding("note", f"{helper.program} trains nothing: it is not run", helper.command.place))
-    return training
-
-
 def _complete_draft(draft: Draft) -> None:
     """Apply the launcher's fallback values, derive the batch sizes, and run the checks that need the whole job."""
     for key, fallback in draft.fallbacks.items():
         if not draft.is_stated(key):
             draft.put(key, fallback)
     derive_batch(draft)
-    hazards.check_garbled_text(draft)
-    hazards.check_degrees_in_name(draft)
-    hazards.check_unused_network(draft)
+    job_checks.check_job(draft)

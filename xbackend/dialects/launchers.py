@@ -31,13 +31,13 @@ import ipaddress
 import re
 from dataclasses import dataclass, replace
 
-from xbackend.dialects import slurm
+from xbackend.dialects import device_lists, slurm
 from xbackend.dialects.accelerate import read_accelerate
 from xbackend.dialects.command_line import explain_unknown, parse_flags
 from xbackend.dialects.draft import Draft, JobValue, derived
 from xbackend.dialects.launches import Launch
 from xbackend.dialects.settings import Settings, UnmappedFlags, normalize_name
-from xbackend.dialects.values import Converter, Setting, as_count, as_text, as_words
+from xbackend.dialects.values import Converter, Setting, as_count, as_text
 
 # The launchers' names for each count, in normalized form: `nproc-per-node` matches `--nproc_per_node` too.
 _NODE_COUNT_OPTIONS = ("nnodes", "num-nodes", "num-machines")
@@ -54,8 +54,6 @@ _UNMAPPED = UnmappedFlags(no_effect={"`xb train` starts its own workers, and `xb
 _CLUSTER_VARIABLE_PREFIXES = ("$SLURM_", "$MASTER_", "$NODE_R")
 #: Matches a call of srun or mpirun, with its options if it has any.
 _SCHEDULER_CALL = re.compile(r"\b(srun|mpirun)( .*|$)")
-#: Matches a range of device ids, such as `0-7`.
-_DEVICE_RANGE = re.compile(r"(?P<first>\d+)-(?P<last>\d+)")
 #: If only the total number of workers is known, and it is at most this, the job is assumed to run on one node.
 _USUAL_DEVICES_PER_NODE = 8
 
@@ -120,15 +118,15 @@ def _read_stated_counts(options: Settings) -> _DeviceCounts:
     """Return the counts that the launcher's options state. A number takes precedence over a list to be counted."""
     nodes = (
         _read_count(options, _NODE_COUNT_OPTIONS, as_count)
-        or _read_count(options, ("ips",), _count_addresses)
-        or _read_count(options, ("include",), _count_included_hosts)
+        or _read_count(options, ("ips",), device_lists.count_addresses)
+        or _read_count(options, ("include",), device_lists.count_included_hosts)
     )
     per_node = _read_count(options, _PER_NODE_COUNT_OPTIONS, as_count)
     total = _read_count(options, _TOTAL_COUNT_OPTIONS, as_count)
     if not per_node and not total:
-        per_node = _read_count(options, ("include",), _count_included_devices)
+        per_node = _read_count(options, ("include",), device_lists.count_included_devices)
     if not per_node and not total:
-        per_node = _read_count(options, _DEVICE_LIST_OPTIONS, _count_listed_devices)
+        per_node = _read_count(options, _DEVICE_LIST_OPTIONS, device_lists.count_listed_devices)
     return _DeviceCounts(nodes, per_node, total)
 
 
@@ -148,59 +146,6 @@ def _read_count(options: Settings, names: tuple[str, ...], convert: Converter) -
         if options.can_read(name, convert):
             return options.read(name, convert)
     return None
-
-
-def _count_addresses(setting: Setting) -> int:
-    """Count the addresses in Paddle's `--ips a,b`. Raises ValueError if there are none."""
-    addresses = as_words(setting)
-    if not addresses:
-        raise ValueError("a list of addresses")
-    return len(addresses)
-
-
-def _count_listed_devices(setting: Setting) -> int:
-    """Count the devices in an option such as `--gpus 0,1,2`. Raises ValueError if there are none, as in `all`."""
-    return _count_devices(as_text(setting))
-
-
-def _count_devices(device_list: str) -> int:
-    """Count a list of device ids, ranges and UUIDs: `0-2,5` has four, and `GPU-3f2a-77b0` has one.
-
-    Raises ValueError if the list has no device, or has a range that runs backwards.
-    """
-    count = 0
-    for entry in re.findall(r"[\w-]+", device_list):
-        id_range = _DEVICE_RANGE.fullmatch(entry)
-        if id_range:
-            first = int(id_range["first"])
-            last = int(id_range["last"])
-            if last < first:
-                raise ValueError("a rising range of device ids")
-            count += last - first + 1
-        elif re.search(r"\d", entry):
-            count += 1
-    if count == 0:
-        raise ValueError("a list of device ids")
-    return count
-
-
-def _count_included_hosts(setting: Setting) -> int:
-    """Count the hosts in deepspeed's `--include host:0,1@other:0,1`."""
-    return as_text(setting).count("@") + 1
-
-
-def _count_included_devices(setting: Setting) -> int:
-    """Count the devices per host in deepspeed's `--include host:0,1@other:0,1`.
-
-    Raises ValueError if a host lists no devices, or if the hosts have different numbers of them.
-    """
-    counts = set()
-    for host in as_text(setting).split("@"):
-        devices = host.partition(":")[2]
-        counts.add(_count_devices(devices))
-    if len(counts) > 1:
-        raise ValueError("hosts with equally many devices")
-    return counts.pop()
 
 
 def _infer_counts(
@@ -227,7 +172,7 @@ def _infer_counts(
 def _parse_scheduler_step(launch: Launch, draft: Draft) -> slurm.Allocation | None:
     """Return what the `srun` or `mpirun` before the launcher requests, or None if the command has neither.
 
-    A bare `srun` or `mpirun` gives an empty mapping.
+    A bare `srun` or `mpirun` gives an empty `Allocation`.
     """
     wrapper = " ".join(str(word) for word in launch.wrapper)
     call = _SCHEDULER_CALL.search(wrapper)
@@ -254,20 +199,19 @@ def _count_scheduler_tasks(step: slurm.Allocation, allocation: slurm.Allocation)
     The command's own options (`step`) take precedence over the `#SBATCH` lines (`allocation`). If neither has a number
     of tasks, there is one worker for each GPU.
     """
-    resources = dict(allocation)
-    if "tasks" in step or "tasks-per-node" in step:
-        # The step's own tasks replace the allocation's.
-        resources = {name: amount for name, amount in allocation.items() if name == "nodes"}
-    elif "nodes" in step and "tasks-per-node" in allocation:
-        # The allocation's total is for all of its nodes, and the step may use fewer.
-        resources.pop("tasks", None)
-    resources.update(step)
+    nodes = step.nodes or allocation.nodes
+    if step.tasks or step.tasks_per_node:
+        per_node = step.tasks_per_node
+        total = step.tasks
+    else:
+        per_node = allocation.tasks_per_node
+        total = allocation.tasks
+        if step.nodes and per_node:
+            total = None  # The allocation's total is for all of its nodes, and the step may use fewer.
 
-    per_node = resources.get("tasks-per-node")
-    total = resources.get("tasks")
     if not per_node and not total:
-        per_node = resources.get("gpus-per-node")
-    return _DeviceCounts(resources.get("nodes"), per_node, total)
+        per_node = step.gpus_per_node or allocation.gpus_per_node
+    return _DeviceCounts(nodes, per_node, total)
 
 
 def _default_devices_per_node(
@@ -280,14 +224,14 @@ def _default_devices_per_node(
     """
     has_unusable_count = options.has("nproc-*", "num-gpus", "num-processes", "config-*", "include", "*worker-num")
     if has_unusable_count:
-        return allocation.get("gpus-per-node")
+        return allocation.gpus_per_node
     if launch.launcher == "torchrun":
         return derived(1, "torchrun starts one process unless it is told otherwise")
 
     visible_devices = draft.values.get("backend.visible_devices")  # From CUDA_VISIBLE_DEVICES, for example.
     if visible_devices:
         return visible_devices.with_value(len(visible_devices.value))
-    return allocation.get("gpus-per-node")
+    return allocation.gpus_per_node
 
 
 def _infer_nodes(
@@ -304,10 +248,10 @@ def _infer_nodes(
     scheduler's node count, if there is one. Any other launch runs on one node if there is a reason to assume so.
     """
     may_span_nodes = step is not None or _may_name_other_nodes(options)
-    if may_span_nodes:
-        scheduled_nodes = (step or {}).get("nodes") or allocation.get("nodes")
-        if scheduled_nodes:
-            return scheduled_nodes
+    if step is not None and step.nodes:
+        return step.nodes
+    if may_span_nodes and allocation.nodes:
+        return allocation.nodes
 
     if counts.total:
         is_local_accelerate = launch.launcher == "accelerate" and not may_span_nodes

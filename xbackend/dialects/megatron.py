@@ -42,9 +42,7 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     _read_precision(flags, draft)
     common.read_betas(flags, draft)
 
-    timeout_minutes = flags.read("distributed-timeout-minutes", as_count, optional=True)
-    if timeout_minutes:
-        draft.put("backend.timeout_seconds", timeout_minutes.with_value(60 * timeout_minutes.value))
+    _read_timeout(flags, draft)
     if "optimizer.lr" not in draft.values and not flags.has("lr"):
         draft.mark_unsettled("optimizer.lr", "there is no --lr, which Megatron requires for training")
 
@@ -64,6 +62,12 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     _read_layers_per_virtual_stage(flags, draft)
     _check_batch_formula(draft)
     flags.account_for_unread(megatron_flags.UNMAPPED)
+
+
+def _read_timeout(flags: Settings, draft: Draft) -> None:
+    minutes = flags.read("distributed-timeout-minutes", as_count, optional=True)
+    if minutes:
+        draft.put("backend.timeout_seconds", minutes.with_value(60 * minutes.value))
 
 
 def _read_sharding(flags: Settings, draft: Draft) -> None:
@@ -92,7 +96,7 @@ def _read_sharding(flags: Settings, draft: Draft) -> None:
         elif "parallel.zero" not in draft.values:
             draft.put("parallel.zero", distributed_optimizer.with_value(0))
 
-    # Megatron's engine has no ZeRO 2 or 3 and no offloading. With those, the job takes an engine that has its layout.
+    # Megatron's engine supports neither ZeRO 2 or 3 nor offloading. For those, xbackend chooses the engine later.
     if draft.get("parallel.zero", 0) <= 1 and not draft.get("memory.offload_optimizer"):
         draft.put_derived("parallel.engine", "megatron", "the trainer is Megatron's")
 
@@ -142,11 +146,12 @@ def _warn_of_partial_checkpoints(flags: Settings, draft: Draft) -> None:
 
     shown = " and ".join(f"--{name}" for name in names)
     message = f"with {shown}, upstream's checkpoints cannot resume exactly. Here they always do"
-    first = flags.read_switch(names[0])
-    draft.warn(message, first.place, fix="remove it, if the script is still to run upstream")
+    first_flag = flags.read_switch(names[0])
+    draft.warn(message, first_flag.place, fix="remove it, if the script is still to run upstream")
 
     reason = "a checkpoint always holds the whole state"
     flags.ignore(tuple(names), reason)
+    # Reading the first flag, to get its line, has recorded it as mapped.
     draft.flag_outcomes[f"--{names[0]}"] = f"no effect: {reason}"
 
 
@@ -156,9 +161,9 @@ def _read_starting_weights(flags: Settings, draft: Draft) -> None:
     Scripts often pass the same folder to `--load` and `--save` only to resume. If that folder has no Megatron
     checkpoint and there is no `--finetune`, the flag is ignored.
     """
-    is_own_folder = flags.has("load") and flags.peek("load") == flags.peek("save")
+    loads_from_save_folder = flags.has("load") and flags.peek("load") == flags.peek("save")
     has_weights = flags.has("finetune") or os.path.isfile(draft.root / flags.peek("load") / _CHECKPOINT_TRACKER)
-    if is_own_folder and not has_weights:
+    if loads_from_save_folder and not has_weights:
         flags.ignore("load", "a run resumes from its own newest checkpoint")
         return
 
@@ -238,7 +243,7 @@ def _check_batch_formula(draft: Draft) -> None:
     if not batch or not batch.place:
         return
     formula = batch.place.source
-    if re.search(r"/\W*TP\b", formula) and "PP" not in formula:
-        draft.note(
-            "the batch's formula divides by TP but not by PP, so more stages would mean more samples", batch.place
-        )
+    divides_by_tp = re.search(r"/\W*TP\b", formula)  # Matches `/ TP`, `/$TP` and `/ ${TP}`.
+    if divides_by_tp and "PP" not in formula:
+        message = "the batch's formula divides by TP but not by PP, so more stages would mean more samples"
+        draft.note(message, batch.place)

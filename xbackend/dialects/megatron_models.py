@@ -80,14 +80,14 @@ class _Architecture:
 
     @property
     def is_llama(self) -> bool:
-        return self._has(positions="rope", norm="rmsnorm") and bool(self.swiglu)
+        return self._uses(positions="rope", norm="rmsnorm") and bool(self.swiglu)
 
     @property
     def is_gpt2(self) -> bool:
-        has_newer_parts = self.swiglu or self.no_bias or self.has_grouped_queries
-        return self._has(positions="learned_absolute", norm="layernorm") and not has_newer_parts
+        has_llama_features = self.swiglu or self.no_bias or self.has_grouped_queries
+        return self._uses(positions="learned_absolute", norm="layernorm") and not has_llama_features
 
-    def _has(self, *, positions: str, norm: str) -> bool:
+    def _uses(self, *, positions: str, norm: str) -> bool:
         return _value_as_text(self.positions) == positions and _value_as_text(self.norm) == norm
 
     def __str__(self) -> str:
@@ -171,7 +171,7 @@ def _refuse_hidden_dropout(draft: Draft, hidden_dropout: JobValue | None) -> Non
         return
 
     message = f"--hidden-dropout is {hidden_dropout.value:g}"
-    if hidden_dropout.origin.kind == "default":
+    if hidden_dropout.is_default:
         message += ", which is Megatron's default"
     message += ", but the stock Llama has no such dropout"
     draft.mark_unsettled("hidden_dropout", message, hidden_dropout.place)

@@ -10,6 +10,8 @@ and `mark_unsupported` record errors that stop training. "Upstream" means the or
 Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
 """
 
+from dataclasses import dataclass
+
 from xbackend.dialects import common, diffusion_models
 from xbackend.dialects.draft import Draft, JobValue
 from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
@@ -21,6 +23,10 @@ _PATHS = "dataset-param.basic-parameters"
 _VIDEO = "dataset-param.preprocess-parameters"
 _IMAGE = "ae.i2v-processor"
 _SAMPLER = "diffusion.sigma-sampler-config"
+
+#: MindSpeed-MM's name for CogVideoX's transformer.
+_COGVIDEOX_PREDICTOR = "satdit"
+_COGVIDEOX_2B_HEADS = 30
 
 #: Megatron requires these flags even where the model file describes the model.
 _LANGUAGE_MODEL_FLAGS = (
@@ -84,6 +90,17 @@ _DATA_UNMAPPED = UnmappedFlags(
 )
 
 
+@dataclass(frozen=True)
+class _Variant:
+    """One of the published CogVideoX models."""
+
+    #: Words that select xbackend's preset of the model, such as "cogvideox i2v 1.5 5b".
+    preset_hint: str
+    is_image_to_video: bool
+    #: What the variant was identified from, which the user is shown.
+    evidence: str
+
+
 def read_multimodal(flags: Settings, draft: Draft) -> None:
     """Read the model and the data of a Megatron launch that has `--mm-model` and `--mm-data`."""
     draft.put_default("optimizer.decay_1d", True)
@@ -115,44 +132,54 @@ def _read_evaluation(flags: Settings, draft: Draft) -> None:
 
 
 def _put_family(draft: Draft, file_name: JobValue | None, model: Settings | None) -> None:
-    """Recognise CogVideoX by the model file, or by the file's name where the file is missing."""
-    if model:
-        description = _describe_model(model)
-        family_source = "the predictor"
-        preset_source = "the model file"
-    else:
-        description = file_name.value if file_name else ""
-        family_source = f"the name of {description}"
-        preset_source = family_source
+    """Set `model.family` if the model is a CogVideoX, and add an error otherwise.
 
-    if "cogvideo" not in description.lower():
+    `model` is the content of the `--mm-model` file. If that file cannot be read, its name is the only evidence.
+    """
+    if model:
+        variant = _identify_variant_from_config(model)
+    elif file_name:
+        variant = _identify_variant_from_name(file_name.value)
+    else:
+        variant = None
+
+    if variant is None:
         place = file_name.place if file_name else None
         draft.mark_unsettled("model.family", "of MindSpeed-MM's models, only CogVideoX is read", place)
         return
 
-    draft.put_derived("model.family", "cogvideox", family_source, source=file_name)
-    draft.values.pop("data.seq_len", None)
+    draft.put_derived("model.family", "cogvideox", variant.evidence, source=file_name)
+    draft.values.pop("data.seq_len", None)  # Megatron requires --seq-length, but a video model does not use it.
     if "model.source" not in draft.values:
         draft.mark_unsettled("model.source", "there is no --load, so the weights are unknown")
 
-    hints = [description.replace("/", " "), "cogvideox-5b"]
-    diffusion_models.put_preset_for_missing_weights(draft, hints, hint_source=preset_source)
-    if "i2v" in description.lower():
+    hints = [variant.preset_hint.replace("/", " "), "cogvideox-5b"]
+    diffusion_models.put_preset_for_missing_weights(draft, hints, hint_source=variant.evidence)
+    if variant.is_image_to_video:
         diffusion_models.put_cogvideox_image_scaling(draft)
 
 
-def _describe_model(model: Settings) -> str:
-    """Return a description such as "cogvideox i2v 1.5 5b" of the file's model, or "" if it is not a CogVideoX."""
+def _identify_variant_from_config(model: Settings) -> _Variant | None:
+    """Return the CogVideoX variant that the model file describes, or None if it describes another model."""
     predictor = model.read("predictor.model-id", as_lowercase)
-    if not predictor or predictor.value != "satdit":
-        return ""
+    if not predictor or predictor.value != _COGVIDEOX_PREDICTOR:
+        return None
 
-    words = ["cogvideox", model.peek("task")]
-    has_temporal_patches = model.peek("predictor.patch-size").startswith("[2")
-    if has_temporal_patches:
+    task = model.peek("task")
+    words = ["cogvideox", task]
+    # Only CogVideoX 1.5 has patches of two frames, as in `"patch_size": [2, 2, 2]`.
+    if model.peek("predictor.patch-size").startswith("[2"):
         words.append("1.5")
-    words.append("2b" if model.peek("predictor.num-heads") == "30" else "5b")
-    return " ".join(words)
+    is_2b = model.peek("predictor.num-heads") == str(_COGVIDEOX_2B_HEADS)
+    words.append("2b" if is_2b else "5b")
+    return _Variant(preset_hint=" ".join(words), is_image_to_video="i2v" in task.lower(), evidence="the model file")
+
+
+def _identify_variant_from_name(path: str) -> _Variant | None:
+    """Return the variant that a path such as `cogvideox/i2v_1.5/model.json` names, or None for another model."""
+    if "cogvideo" not in path.lower():
+        return None
+    return _Variant(preset_hint=path, is_image_to_video="i2v" in path.lower(), evidence=f"the name of {path}")
 
 
 def _read_model_file(model: Settings, draft: Draft) -> None:

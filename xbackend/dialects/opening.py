@@ -98,7 +98,7 @@ def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, C
     if draft.dialect == OWN_DIALECT:
         return frozenset()
 
-    implied = {key for key, job_value in draft.values.items() if job_value.origin.kind == "default"}
+    implied = {key for key, job_value in draft.values.items() if job_value.is_default}
     implied.update(key for key in _RULE_KEYS if key in draft.values)
 
     # Plain Adam is the only optimizer that an older importer read as another.

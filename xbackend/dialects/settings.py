@@ -191,7 +191,8 @@ class Settings:
         A setting may be read several times. Its problem is reported on the first read, and again for each job `key`.
         """
         unknown = setting.unknown_part
-        if unknown and convert is as_bool and setting.content and unknown.unknown != "placeholder":
+        is_switch_with_words = convert is as_bool and bool(setting.content)
+        if is_switch_with_words and unknown and unknown.unknown != "placeholder":
             # In `--bf16 $EXTRA` the switch is on, and the variable may hold more flags.
             report_unknown_flags(unknown, self._draft)
             setting = replace(setting, unknown_part=None, content=[])

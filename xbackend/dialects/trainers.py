@@ -55,7 +55,8 @@ def read_launch(launch: Launch, allocation: slurm.Allocation, context: ImportCon
     arguments = launch.arguments
     first_argument = str(arguments[0]) if arguments else ""
     paddle_json = None
-    if first_argument.endswith(".json") and (launch.launcher == "paddle" or "run_" in launch.program):
+    may_be_paddle = launch.launcher == "paddle" or "run_" in launch.program  # As in PaddleNLP's `run_pretrain.py`.
+    if first_argument.endswith(".json") and may_be_paddle:
         paddle_json = stated(first_argument, "arguments", draft.place)
         arguments = arguments[1:]
     elif first_argument.endswith((".yaml", ".yml")):

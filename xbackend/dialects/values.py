@@ -22,8 +22,18 @@ from xbackend.job.findings import Place
 #: What a JSON, TOML or YAML parser gives, and what a job's key holds.
 ConfigValue = Any
 
-#: Matches the signs of an example path: "your", "path/to", "xxx", "<name>", "{name}" or "specify ...".
-_PLACEHOLDER = re.compile(r"(?<![a-z])your(?![a-z])|path[/_ ]to[/_ ]|x{3}|<.*>|^/path/|\{[\w -]+\}|^specify", re.I)
+_PLACEHOLDER = re.compile(
+    r"""
+      (?<![a-z])your(?![a-z])  # /your/data, YOUR_PATH
+    | path[/_ ]to[/_ ]         # /path/to/data
+    | x{3}                     # /home/xxx
+    | <.*>                     # <data folder>
+    | ^/path/                  # /path/data
+    | \{[\w -]+\}              # {data folder}
+    | ^specify                 # Specify the path
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 _PLACEHOLDER_SEARCH_LENGTH = 500
 _LARGEST_EXACT_FLOAT = 2**53
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
