@@ -31,6 +31,7 @@ _BASE64_GROWTH = 4 / 3
 #: An MP4 file begins with the length of its first box, in 4 bytes, and then this type.
 _MP4_FIRST_BOX = b"ftyp"
 _MP4_BOX_TYPE_OFFSET = 4
+#: Matches a path such as `step-100/1.png`, which is the first prompt's image after update 100.
 _SAMPLE_PATH = re.compile(r"step-(?P<step>[0-9]{1,15})(?:\.[0-9]+)?/(?P<number>[1-9][0-9]{0,8})\.(?:png|mp4)")
 
 
@@ -90,10 +91,7 @@ def build_gallery(runs: Sequence[ReportedRun], max_bytes: int) -> Gallery:
     that is too large is skipped, and the first image that is too large ends the embedding. Damaged files are only
     counted.
     """
-    files = []
-    files_by_run = [_files_by_priority(run) for run in runs]
-    for turn in itertools.zip_longest(*files_by_run):
-        files += [file for file in turn if file is not None]
+    files = _interleave([_list_files_by_priority(run) for run in runs])
 
     embedded: list[EmbeddedFile] = []
     unreadable_count = 0
@@ -102,18 +100,18 @@ def build_gallery(runs: Sequence[ReportedRun], max_bytes: int) -> Gallery:
         if len(embedded) == _MAX_SAMPLES:
             break
         try:
-            url = _data_url(file, bytes_left)
+            if not _may_fit(file, bytes_left):
+                continue
+            url = _encode_file(file)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
             unreadable_count += 1
-            continue
-        if url is None:
             continue
 
         if len(url) <= bytes_left:
             embedded.append(EmbeddedFile(file, url))
             bytes_left -= len(url)
         else:
-            # The page counts as full. Otherwise every other image would be compressed, only to be left out too.
+            # Use up the budget. Otherwise every remaining image would be compressed, only to be left out too.
             bytes_left = 0
 
     return Gallery(
@@ -124,20 +122,35 @@ def build_gallery(runs: Sequence[ReportedRun], max_bytes: int) -> Gallery:
     )
 
 
+def _interleave(files_by_run: Sequence[list[GeneratedFile]]) -> list[GeneratedFile]:
+    """Return the first file of each run, then the second file of each run, and so on."""
+    files = []
+    for one_per_run in itertools.zip_longest(*files_by_run):
+        files += [file for file in one_per_run if file is not None]
+    return files
+
+
 def _arrange_in_rows(embedded: Sequence[EmbeddedFile]) -> dict[str, list[list[EmbeddedFile]]]:
-    """Group the files by prompt, with a row for each stretch of a run in which a prompt's text stayed the same."""
+    """Group the files by their prompt's text, with a row for each run.
+
+    A resumed run may have changed its prompts, so a new row also begins wherever the text of prompt N changes.
+    """
     in_order = sorted(embedded, key=lambda item: (item.file.prompt_number, item.file.run.index, item.file.step))
-    rows = itertools.groupby(
-        in_order, key=lambda item: (item.file.prompt_number, item.file.run.index, item.file.read_prompt())
-    )
 
     rows_by_prompt: dict[str, list[list[EmbeddedFile]]] = {}
-    for (_, _, prompt), row in rows:
-        rows_by_prompt.setdefault(prompt, []).append(list(row))
+    previous_row_key = None
+    for item in in_order:
+        prompt = item.file.read_prompt()
+        row_key = (item.file.prompt_number, item.file.run.index, prompt)
+        rows = rows_by_prompt.setdefault(prompt, [])
+        if row_key != previous_row_key:
+            rows.append([])
+        rows[-1].append(item)
+        previous_row_key = row_key
     return rows_by_prompt
 
 
-def _files_by_priority(run: ReportedRun) -> list[GeneratedFile]:
+def _list_files_by_priority(run: ReportedRun) -> list[GeneratedFile]:
     """Return the run's generated files, ordered so that any prefix of the list is spread over the whole run."""
     if run.folder is None:
         return []
@@ -175,40 +188,41 @@ def _bisection_order(count: int) -> Iterator[int]:
             gaps.append(range(gap.start, middle))
 
 
-def _data_url(file: GeneratedFile, bytes_left: int) -> str | None:
-    """Return the file as a `data:` URL, which the caller must still check against `bytes_left`.
+def _may_fit(file: GeneratedFile, bytes_left: int) -> bool:
+    """Estimate, without reading the file, whether its `data:` URL fits. An image's size depends on its compression."""
+    if not file.is_video:
+        return bytes_left != 0
+    if not file.path.is_file():
+        return True  # `_encode_file` reports it as unreadable.
+    return file.path.stat().st_size * _BASE64_GROWTH <= bytes_left
 
-    Return None without reading the file if it certainly does not fit. A damaged file raises ValueError or one of
-    Pillow's errors.
-    """
-    if not file.is_video and bytes_left == 0:
-        return None
+
+def _encode_file(file: GeneratedFile) -> str:
+    """Return the file as a `data:` URL. A damaged file raises ValueError, or one of Pillow's errors."""
     if not file.path.is_file():
         raise ValueError(f"{file.path} is not a regular file")
     if not file.is_video:
-        return _image_url(file.path)
+        return _encode_image(file.path)
 
-    if file.path.stat().st_size * _BASE64_GROWTH > bytes_left:
-        return None
     content = file.path.read_bytes()
     if not content.startswith(_MP4_FIRST_BOX, _MP4_BOX_TYPE_OFFSET):
         raise ValueError(f"{file.path} is not an MP4 file")
-    return _encode_url("video/mp4", content)
+    return _to_data_url("video/mp4", content)
 
 
-def _image_url(path: Path) -> str:
+def _encode_image(path: Path) -> str:
     """Return a small PNG as it is, and a large one as a smaller JPEG. Decoding it shows whether it is damaged."""
     with Image.open(path, formats=["PNG"]) as image:
         pixels = image.convert("RGB")
     if path.stat().st_size <= _MAX_PNG_BYTES and max(pixels.size) <= _MAX_SIDE:
-        return _encode_url("image/png", path.read_bytes())
+        return _to_data_url("image/png", path.read_bytes())
 
     pixels.thumbnail((_MAX_SIDE, _MAX_SIDE))
     jpeg = io.BytesIO()
     pixels.save(jpeg, "JPEG", quality=_JPEG_QUALITY)
-    return _encode_url("image/jpeg", jpeg.getvalue())
+    return _to_data_url("image/jpeg", jpeg.getvalue())
 
 
-def _encode_url(media_type: str, content: bytes) -> str:
+def _to_data_url(media_type: str, content: bytes) -> str:
     encoded = base64.b64encode(content).decode()
     return f"data:{media_type};base64,{encoded}"

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from xbackend.errors import InputError
 from xbackend.job.overrides import dotted
-from xbackend.report.history import Event, read_events
-from xbackend.rundir.folder import JobTables, RunFolder
+from xbackend.report.history import Event, EventLog, read_events
+from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.redaction import known_secrets, redacted_job
 from xbackend.verify.curves import Curves, read_curves
 
@@ -57,8 +57,8 @@ def _locate_run(path: Path) -> Path:
     """
     try:
         if path.is_file():
-            is_folders_metrics = path == RunFolder(path.parent).metrics
-            return path.parent if is_folders_metrics else path
+            is_standard_metrics_file = path == RunFolder(path.parent).metrics
+            return path.parent if is_standard_metrics_file else path
         if _is_run_folder(path):
             return path
         runs_inside = [child for child in sorted(path.iterdir()) if _is_run_folder(child)]
@@ -104,33 +104,28 @@ def _read_run(path: Path, *, index: int, name: str) -> ReportedRun:
     if folder is None:
         return ReportedRun(index=index, name=name, folder=None, curves=curves, job={}, events=[], notes=notes)
 
-    job_tables = _read_job(folder, notes)
+    try:
+        job_tables = folder.read_job()
+    except (InputError, OSError, ValueError) as error:
+        job_tables = {}
+        notes.append(_describe_job_error(error, folder))
     env = job_tables.get("env")
     secrets = known_secrets(env if isinstance(env, dict) else {})
     job = dotted(redacted_job(job_tables, secrets))
-    events = _read_history(folder, secrets, notes)
-    return ReportedRun(index=index, name=name, folder=folder, curves=curves, job=job, events=events, notes=notes)
 
-
-def _read_job(folder: RunFolder, notes: list[str]) -> JobTables:
-    """Return the run's resolved job by table. If it cannot be read, append the reason to `notes` and return `{}`."""
-    try:
-        return folder.read_job()
-    except InputError as error:
-        notes.append(str(error))
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        notes.append(f"{folder.job.name} could not be read: {cause}.")
-    return {}
-
-
-def _read_history(folder: RunFolder, secrets: list[str], notes: list[str]) -> list[Event]:
-    """Return the run's events. If the file or some of its lines cannot be read, append a sentence to `notes`."""
     try:
         log = read_events(folder.events, secrets)
     except OSError as error:
+        log = EventLog(events=[], unreadable_lines=0)
         notes.append(f"The run's restarts are not known. {folder.events.name} could not be read: {error.strerror}.")
-        return []
     if log.unreadable_lines:
         notes.append(f"{log.unreadable_lines:,} of the lines of {folder.events.name} could not be read.")
-    return log.events
+    return ReportedRun(index=index, name=name, folder=folder, curves=curves, job=job, events=log.events, notes=notes)
+
+
+def _describe_job_error(error: Exception, folder: RunFolder) -> str:
+    """Return the page's note about a job file that could not be read."""
+    if isinstance(error, InputError):
+        return str(error)
+    cause = error.strerror if isinstance(error, OSError) else error
+    return f"{folder.job.name} could not be read: {cause}."
