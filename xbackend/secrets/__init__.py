@@ -17,7 +17,14 @@ from collections.abc import Iterable, Mapping
 
 from xbackend.secrets.assignments import mask_assigned_secrets
 from xbackend.secrets.names import SWITCH_VALUES, has_secret_name, is_plain_setting
-from xbackend.secrets.patterns import ACCESS_TOKEN, ANNOUNCED, CREDENTIALS, HIDDEN, IN_COMMANDS, IN_NOTIFICATION_URLS
+from xbackend.secrets.patterns import (
+    ACCESS_TOKEN,
+    AFTER_KEYWORDS,
+    CREDENTIALS,
+    HIDDEN,
+    IN_COMMANDS,
+    IN_NOTIFICATION_URLS,
+)
 from xbackend.secrets.values import has_secret_value, mask_keys_in_urls
 
 __all__ = [
@@ -36,7 +43,7 @@ __all__ = [
 #: An environment variable with the space-separated `[env]` names whose values must not be written to the run's folder.
 UNRECORDED_NAMES = "XB_JOB_UNRECORDED"
 #: Masking a shorter value, like `true`, would hide ordinary words too.
-_SHORTEST_SEARCHABLE_VALUE = 8
+_MIN_MASKED_VALUE_LENGTH = 8
 #: Matches a bare file name with an extension. That is never treated as a token, even if it starts like one.
 _FILE_NAME = re.compile(r"[\w-]++(?:\.\w{1,12}+)++")
 
@@ -67,7 +74,7 @@ def has_credential(text: str) -> bool:
 def masked(text: str, values: Iterable[str] = ()) -> str:
     """Return the text with `***` in place of every secret that is recognized in it, and of each of `values`."""
     text = without_values(text, values)
-    for pattern in (*ANNOUNCED, *CREDENTIALS, *IN_COMMANDS, *IN_NOTIFICATION_URLS):
+    for pattern in (*AFTER_KEYWORDS, *CREDENTIALS, *IN_COMMANDS, *IN_NOTIFICATION_URLS):
         text = pattern.sub(_mask_secret_group, text)
     text = mask_keys_in_urls(text)
     return mask_assigned_secrets(text)
@@ -107,4 +114,4 @@ def unrecorded_values() -> list[str]:
 
 def long_enough(values: Iterable[str]) -> list[str]:
     """Return the values that are long enough to be searched for in a text."""
-    return [value for value in values if len(value) >= _SHORTEST_SEARCHABLE_VALUE]
+    return [value for value in values if len(value) >= _MIN_MASKED_VALUE_LENGTH]

@@ -23,8 +23,9 @@ _ASSIGNMENT = re.compile(
 )
 #: A value in triple, double or single quotes, which may be left open, or else a bare word.
 _ANY_VALUE = re.compile(r"""\"\"\".*|'''.*|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|[^\s`]+""")
+#: Matches a whole value, quoted or not, of 32 to 200 Base64 characters.
 _LONG_WORD = re.compile(r"""["']?(?P<word>[\w+/=]{32,200}+)["']?(?![^\s`;,])""")
-#: These stand for a value in a message that shows what to type.
+#: Messages use these in place of a real value, as in `--set env.HF_TOKEN=VALUE`.
 _PLACEHOLDERS = ("VALUE", "value", HIDDEN)
 
 
@@ -36,7 +37,7 @@ def mask_assigned_secrets(text: str) -> str:
         is_inside_masked_value = assignment.start() < copied_up_to
         if is_inside_masked_value:
             continue
-        value = _secret_value_after(assignment)
+        value = _match_secret_value(assignment)
         if value is None or _is_harmless(value[0]):
             continue
 
@@ -48,9 +49,9 @@ def mask_assigned_secrets(text: str) -> str:
     return "".join(pieces)
 
 
-def _secret_value_after(assignment: re.Match[str]) -> re.Match[str] | None:
+def _match_secret_value(assignment: re.Match[str]) -> re.Match[str] | None:
     """Return a match for the value that follows the assignment if it is a secret, and otherwise None."""
-    name = _as_variable_or_flag(assignment)
+    name = _normalize_name(assignment)
     if has_secret_name(name):
         return _ANY_VALUE.match(assignment.string, assignment.end())
 
@@ -65,7 +66,7 @@ def _is_harmless(value: str) -> bool:
     return value.startswith(_PLACEHOLDERS) or value.strip("\"',.").lower() in SWITCH_VALUES
 
 
-def _as_variable_or_flag(assignment: re.Match[str]) -> str:
+def _normalize_name(assignment: re.Match[str]) -> str:
     """Return the assignment's name in the form that `has_secret_name` expects.
 
     Flags are judged more leniently than variables, and config keys are treated as flags: `data.text_key` becomes

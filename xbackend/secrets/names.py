@@ -6,11 +6,11 @@ since trainers have many flags such as `--pad-token` and `--input-key`.
 
 import re
 
-#: A value that only turns something on or off is no secret, whatever its name.
+#: A value that only turns something on or off is not a secret, whatever its name.
 SWITCH_VALUES = {"0", "1", "true", "false", "yes", "no", "on", "off"}
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 #: The shell's own variables for folders.
 _SHELL_FOLDERS = ("PWD", "OLDPWD")
 
@@ -59,8 +59,8 @@ _NUMBERED_SETTINGS = {
     "enable", "enabled", "disable", "disabled", "level", "version", "threshold", "retries", "interval", "seconds",
     "ttl", "port",
 }  # fmt: skip
-_MOST_DIGITS_OF_A_SETTING = 5
-#: Before `key`, these words name what something is looked up by. The exception is a value like `_ACCESS_KEY`.
+_MAX_SETTING_DIGITS = 5
+#: Before `key`, these words mean a lookup key, as in CACHE_KEY. A value that matches `_ACCESS_KEY` is still secret.
 _LOOKUP_WORDS = {
     "cache", "sort", "partition", "group", "primary", "foreign", "index", "lookup", "metric", "split", "shard",
     "routing", "run",
@@ -68,9 +68,9 @@ _LOOKUP_WORDS = {
 _ACCESS_KEY = re.compile(r"[A-Za-z0-9+/=]{16,}")
 
 
-def name_words(name: str) -> list[str]:
+def split_name(name: str) -> list[str]:
     """Split a name in any style, such as `HF_TOKEN`, `--api-key` or `apiToken`, into lower-case words."""
-    return [word.lower() for word in _WORD.findall(name[:_LONGEST_NAME])]
+    return [word.lower() for word in _WORD.findall(name[:_MAX_NAME_LENGTH])]
 
 
 def has_secret_name(name: str) -> bool:
@@ -82,7 +82,7 @@ def has_secret_name(name: str) -> bool:
     2. Any word is unambiguous, as in `PGPASSWORD`, or the whole name is like `TOKEN`: secret.
     3. A word such as `token` or `key` is judged by its neighbours: `HF_TOKEN` is secret, and `EOS_TOKEN` is not.
     """
-    words = name_words(name)
+    words = split_name(name)
     if not words or name in _SHELL_FOLDERS:
         return False
     if words[-1] in _METADATA_SUFFIXES and _word_before_last(words) not in _PREPOSITIONS:
@@ -115,9 +115,9 @@ def is_plain_setting(name: str, value: str) -> bool:
     Examples are `NCCL_PAT_ENABLE=2` and `CACHE_KEY=v3`. A short value alone proves nothing, since passwords can be
     short. `name` must contain at least one word.
     """
-    words = name_words(name)
+    words = split_name(name)
     if words[-1] in _NUMBERED_SETTINGS:
-        return value.isdigit() and len(value) <= _MOST_DIGITS_OF_A_SETTING
+        return value.isdigit() and len(value) <= _MAX_SETTING_DIGITS
 
     is_lookup_key = words[-1] == "key" and _word_before_last(words) in _LOOKUP_WORDS
     if not is_lookup_key:

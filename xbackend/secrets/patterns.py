@@ -6,7 +6,7 @@ keep matching linear in the length of the text.
 
 import re
 
-#: What is shown in place of a secret.
+#: The text that replaces a secret.
 HIDDEN = "***"
 
 _TOKEN_SHAPES = (
@@ -26,6 +26,7 @@ _TOKEN_SHAPES = (
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*",
 )
 _ANY_TOKEN = "|".join(_TOKEN_SHAPES)
+#: The names of a URL's query parameters that carry a secret.
 _QUERY_NAMES = r"(?:[\w-]{0,40}(?:token|secret|password|signature|credential|api[_-]?key|key-?id)|key|sig|auth|pwd)"
 
 #: A token or a private key of a known form.
@@ -34,15 +35,33 @@ ACCESS_TOKEN = re.compile(rf"(?<![\w/.-])(?P<secret>{_ANY_TOKEN})")
 #: Secrets that are recognizable without any context, even inside a path.
 CREDENTIALS = (
     ACCESS_TOKEN,
-    # A login after a scheme. A password may have a slash or an @ in it, but a port is no password.
-    re.compile(r"://(?P<secret>[^\s/]{1,300}|[^\s/:]{1,100}:(?!\d+/)\S{1,200})@(?!sha256:)"),
-    # A login without a scheme, as proxies take it. DeepSpeed's a:0,1@b, an image's digest and Slurm's B:USR1@300
-    # look alike, and are ruled out.
+    # https://user:password@host, or https://token@host.
     re.compile(
-        r"(?<![\w/:.@%+\\-])(?!mailto:)(?P<secret>\w[\w.%+\\@-]{0,99}+:(?!//|\d+,[\d,]+@)\S{1,200})"
-        r"@(?!sha256:|\d++(?![\w-]|\.\d))[\w\[]"
+        r"""
+        ://
+        (?P<secret>
+            [^\s/]{1,300}
+          | [^\s/:]{1,100} : (?!\d+/) \S{1,200}  # The password may contain a slash, but `:8080/` is a port.
+        )
+        @ (?!sha256:)
+        """,
+        re.VERBOSE,
     ),
-    # A signed URL.
+    # user:password@host without a scheme, as in a proxy's address.
+    re.compile(
+        r"""
+        (?<![\w/:.@%+\\-]) (?!mailto:)
+        (?P<secret>
+            \w [\w.%+\\@-]{0,99}+ :
+            (?!//|\d+,[\d,]+@)              # Not a URL, and not DeepSpeed's `host:0,1@other`.
+            \S{1,200}
+        )
+        @ (?!sha256:|\d++(?![\w-]|\.\d))    # Not an image's digest, and not Slurm's `B:USR1@300`.
+        [\w\[]
+        """,
+        re.VERBOSE,
+    ),
+    # A signed URL, as in ?X-Amz-Signature=SECRET or &token=SECRET.
     re.compile(rf"[?&]{_QUERY_NAMES}=(?P<secret>[^\s&\"'`]+)", re.IGNORECASE),
     # The webhooks of Slack, Feishu and Discord.
     re.compile(r"(?:hooks\.slack\.com/services|/bot/v2/hook|/api/webhooks)/(?P<secret>[\w/-]+)"),
@@ -51,7 +70,7 @@ CREDENTIALS = (
 )
 
 #: Secrets that are identified by the words before them, in an HTTP header or a login command.
-ANNOUNCED = (
+AFTER_KEYWORDS = (
     # Authorization: Basic SECRET, or Bearer SECRET.
     re.compile(r"\b(?:authorization[\"']?[:=] *[\"']?\w+|(?-i:Bearer)) +(?P<secret>[^\s\"'`]+)", re.IGNORECASE),
     # wandb login SECRET.
@@ -83,7 +102,7 @@ _ARGUMENT = r"""(?P<secret>"[^"\n]++"|'[^'\n]++'|[^\s)`]++)"""
 _SAME_COMMAND = r"[^;|&\n]{0,400}?"
 
 
-def _password_flag_pattern(flag: str, programs: tuple[str, ...]) -> re.Pattern[str]:
+def _compile_password_flag(flag: str, programs: tuple[str, ...]) -> re.Pattern[str]:
     """Return the pattern of `PROGRAM ... FLAG SECRET`, for each of the `programs`."""
     names = "|".join(programs)
     return re.compile(rf"\b(?:{names})(?:64|\.exe)?(?= ){_SAME_COMMAND} {flag}(?:=| *+){_ARGUMENT}")
@@ -91,7 +110,7 @@ def _password_flag_pattern(flag: str, programs: tuple[str, ...]) -> re.Pattern[s
 
 #: Passwords in commands, where the program's name or the argument's position shows them.
 IN_COMMANDS = (
-    *(_password_flag_pattern(flag, programs) for flag, programs in _PROGRAMS_BY_PASSWORD_FLAG.items()),
+    *(_compile_password_flag(flag, programs) for flag, programs in _PROGRAMS_BY_PASSWORD_FLAG.items()),
     # mc alias set NAME URL USER SECRET.
     re.compile(rf"\b(?:mcli|mc) (?:alias set|config host add)(?: +\S++){{3}} +{_ARGUMENT}"),
     # qshell account USER SECRET.
@@ -101,7 +120,7 @@ IN_COMMANDS = (
         rf"\b(?:(?:configure|config) (?:set|create|update)|machine \S++ login|ngrok) {_SAME_COMMAND}"
         rf"(?<![a-z])(?:secret(?:_access)?_key|secret|pass|password|(?:auth)?[Tt]oken|api[_-]key) +{_ARGUMENT}"
     ),
-    # The long flags with one hyphen that openssl and keytool have. One digit is the number of a pass.
+    # openssl -passin SECRET, or keytool -storepass SECRET. A single digit, as in ffmpeg -pass 2, is not a password.
     re.compile(rf"(?<![\w-])(?:--pass|-pass(?:in|out|word)?|-storepass|-keypass)[ =]++(?!\d(?!\S)){_ARGUMENT}"),
     # htpasswd -b FILE USER SECRET.
     re.compile(r"\bhtpasswd +-\w{0,9}b\w{0,9}(?: +\S++){2} +(?P<secret>\S++)"),
@@ -111,8 +130,9 @@ IN_COMMANDS = (
     re.compile(rf"\becho +(?:-n +)?{_ARGUMENT} *\|{_SAME_COMMAND}(?:sudo -S|-stdin|--with-token|kinit|passwd)\b"),
     # -H "X-Api-Key: SECRET".
     re.compile(r"(?:-H|--header)[ =][\"'][\w-]{0,40}(?i:key|token|secret|cookie|auth): *(?P<secret>[^\"'\n]++)"),
-    # Oracle's user/SECRET@database, which is told from a hub's owner/name@revision by its client or its address.
+    # Oracle's user/SECRET@database, after a client's name. Elsewhere it could be a hub's owner/name@revision.
     re.compile(rf"\b(?:sqlplus|sqlldr|expdp|impdp|rman|jdbc:oracle){_SAME_COMMAND}[ :=]\w++/(?P<secret>[^\s@]++)"),
+    # Oracle's user/SECRET@host:1521, @//host or @(DESCRIPTION=...), where the address rules out a revision.
     re.compile(r"(?<![\w/.-])\w{1,100}+/(?P<secret>[^\s/@]{1,200}+)@(?!sha256:)(?://|\(|[\w.-]{1,200}+:\d)"),
 )
 

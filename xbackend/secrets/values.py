@@ -7,7 +7,7 @@ the same 40 hex digits are a key in `WANDB` and a hash in `GIT_COMMIT`.
 
 import re
 
-from xbackend.secrets.names import name_words
+from xbackend.secrets.names import split_name
 from xbackend.secrets.patterns import DOWNLOAD_ENDING, HIDDEN
 
 #: Under a name with one of these words, a generated value is a commit, a digest or the like.
@@ -27,7 +27,7 @@ _NOTIFICATION_WORDS = {
 }  # fmt: skip
 #: Under a name with one of these words, `a/b@c` is a login even if `b` is a plain word.
 _DATABASE_WORDS = {"db", "database", "oracle", "ora", "sql", "conn", "connect", "connection", "userid", "user", "logon"}
-#: Under a name with one of these words, a value of several words is a sentence, and no command.
+#: Under a name with one of these words, a value of several words is a sentence rather than a command.
 _PROSE_WORDS = {"note", "notes", "description", "comment", "comments", "message", "title"}
 
 _LONG_KEY = re.compile(
@@ -39,16 +39,18 @@ _LONG_KEY = re.compile(
     """,
     re.VERBOSE,
 )
+#: Matches a UUID, which may have a prefix such as `key_`.
 _UUID = re.compile(r"\w{8,}+(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 _LETTERS_AND_DIGITS = re.compile(r"[A-Za-z0-9]{16,}+")
 _WORD_OR_NUMBER = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 #: An unbroken run of this many letters and digits counts as a key, whatever its mean word length.
 _CERTAIN_KEY_LENGTH = 32
 #: Generated keys change between digits, capitals and small letters more often than this, and names less often.
-_LONGEST_MEAN_WORD_OF_A_KEY = 3.5
+_MAX_KEY_WORD_LENGTH = 3.5
 #: A value that is one word needs more evidence, since a run's name may be as terse as lr2e5Bs128Seq4096.
-_LONGEST_MEAN_WORD_OF_A_BARE_KEY = 2.1
+_MAX_BARE_KEY_WORD_LENGTH = 2.1
 
+#: A command-line argument that is long enough to be a key.
 _KEY_ARGUMENT = re.compile(r"[\w+=-]{20,}")
 _SHORT_FLAG_WITH_PASSWORD = re.compile(
     r"""
@@ -58,16 +60,18 @@ _SHORT_FLAG_WITH_PASSWORD = re.compile(
     """,
     re.VERBOSE,
 )
+#: What follows the `@` in `owner/name@revision`: a branch, a version such as `v1.2`, a commit or a digest.
 _REVISION = r"main|master|dev|latest|v?\d[\w.-]*|[0-9a-f]{7,}|(?:refs/|sha256:).*"
 #: Oracle's user/password@database.
 _DATABASE_LOGIN = re.compile(rf"\w++/(?P<password>[^\s/@]++)@(?!(?:{_REVISION})$)\S+")
 _PLAIN_WORDS = re.compile(r"[a-z_-]+")
+#: Matches a hash that is labelled as one, such as `commit 3f2a9c1`.
 _NAMED_COMMIT = re.compile(r"\b(?:commit|revision|sha|hash):? +[0-9a-f]{7,64}\b", re.IGNORECASE)
 
 _URL = re.compile(r"(?P<origin>https?://[^\s/?\"'`]++)(?P<path>[^\s\"'`]*+)")
 _URL_PART = re.compile(r"[\w-]++")
-#: What stands before a commit or a digest in a URL.
-_BEFORE_COMMIT = ("@", "/commit/", "/resolve/", "/blob/", "/tree/", "/raw/", "/archive/", "sha256:", "sha256=")
+#: In a URL, these prefixes are followed by a commit or a digest, which is not secret.
+_COMMIT_PREFIXES = ("@", "/commit/", "/resolve/", "/blob/", "/tree/", "/raw/", "/archive/", "sha256:", "sha256=")
 
 
 def has_secret_value(name: str, value: str) -> bool:
@@ -80,10 +84,10 @@ def has_secret_value(name: str, value: str) -> bool:
     3. A value that is one UUID or one generated key is secret.
     4. A command with a generated key among its arguments is secret, unless the name says that the value is prose.
     """
-    words = name_words(name)
+    words = split_name(name)
     if _is_database_login(value, words):
         return True
-    if _may_be_posted_to(value) and not _NOTIFICATION_WORDS.isdisjoint(words):
+    if _is_endpoint_url(value) and not _NOTIFICATION_WORDS.isdisjoint(words):
         return True
     if not _IDENTIFIER_WORDS.isdisjoint(words):
         return False
@@ -92,17 +96,17 @@ def has_secret_value(name: str, value: str) -> bool:
     return _PROSE_WORDS.isdisjoint(words) and _has_key_argument(_NAMED_COMMIT.sub("commit", value))
 
 
-def _is_database_login(value: str, words_of_name: list[str]) -> bool:
-    """Return whether the value is `user/password@database`, and no repository, metric or the like, as `eval/pass@k`."""
+def _is_database_login(value: str, name_words: list[str]) -> bool:
+    """Return whether the value is `user/password@database`. A repository or a metric like `eval/pass@k` is not."""
     login = _DATABASE_LOGIN.fullmatch(value)
-    if login is None or not _REPOSITORY_WORDS.isdisjoint(words_of_name):
+    if login is None or not _REPOSITORY_WORDS.isdisjoint(name_words):
         return False
-    return not _PLAIN_WORDS.fullmatch(login["password"]) or not _DATABASE_WORDS.isdisjoint(words_of_name)
+    return not _PLAIN_WORDS.fullmatch(login["password"]) or not _DATABASE_WORDS.isdisjoint(name_words)
 
 
 def is_long_key(name: str, value: str) -> bool:
-    """Return whether the value is 32 or more generated characters, under a name that is no commit's or digest's."""
-    return bool(_LONG_KEY.fullmatch(value)) and _IDENTIFIER_WORDS.isdisjoint(name_words(name))
+    """Return whether the value is 32 or more generated characters, and the name does not suggest a hash or an id."""
+    return bool(_LONG_KEY.fullmatch(value)) and _IDENTIFIER_WORDS.isdisjoint(split_name(name))
 
 
 def mask_keys_in_urls(text: str) -> str:
@@ -115,7 +119,7 @@ def _mask_keys_in_url(url: re.Match[str]) -> str:
     path = url["path"]
 
     def mask_if_key(part: re.Match[str]) -> str:
-        is_commit = path.endswith(_BEFORE_COMMIT, 0, part.start())
+        is_commit = path.endswith(_COMMIT_PREFIXES, 0, part.start())
         if _looks_generated(part[0]) and not is_commit:
             return HIDDEN
         return part[0]
@@ -123,7 +127,7 @@ def _mask_keys_in_url(url: re.Match[str]) -> str:
     return url["origin"] + _URL_PART.sub(mask_if_key, path)
 
 
-def _may_be_posted_to(value: str) -> bool:
+def _is_endpoint_url(value: str) -> bool:
     """Return whether the value is a URL with a path, other than that of a file to download."""
     url = _URL.match(value)
     if url is None or url["path"] in ("", "/"):
@@ -138,7 +142,7 @@ def _is_bare_key(value: str) -> bool:
     is_mixed_case = value not in (value.lower(), value.upper())
     if not is_mixed_case or not _LETTERS_AND_DIGITS.fullmatch(value):
         return False
-    return _mean_word_length(value) < _LONGEST_MEAN_WORD_OF_A_BARE_KEY
+    return _mean_word_length(value) < _MAX_BARE_KEY_WORD_LENGTH
 
 
 def _has_key_argument(value: str) -> bool:
@@ -156,7 +160,7 @@ def _looks_generated(text: str) -> bool:
     if _UUID.match(text):
         return True
     for run in _LETTERS_AND_DIGITS.findall(text):
-        if len(run) >= _CERTAIN_KEY_LENGTH or _mean_word_length(run) < _LONGEST_MEAN_WORD_OF_A_KEY:
+        if len(run) >= _CERTAIN_KEY_LENGTH or _mean_word_length(run) < _MAX_KEY_WORD_LENGTH:
             return True
     return False
 
