@@ -22,7 +22,7 @@ def test_a_report_replaces_an_earlier_one(xb):
 @pytest.mark.parametrize(
     ("target", "message"),
     [
-        ("run/metrics.jsonl", "is no report"),
+        ("run/metrics.jsonl", "is not a report"),
         ("run", "is a folder"),
         ("run/metrics.jsonl/page.html", "cannot write"),
         ("/dev/full", "No space left"),

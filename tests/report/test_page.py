@@ -178,7 +178,7 @@ def test_runs_differ_in_their_keys_and_curves(xb):
     [
         ("missing", "missing: No such file"),
         ("runs", "Did you mean runs/one?"),
-        ("empty", "empty is no run's folder"),
+        ("empty", "empty is not a run's folder"),
         ("runs/one/job.resolved.toml", "expected an object"),
     ],
 )

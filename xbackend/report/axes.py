@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 #: A linear axis is cut into at most about this many intervals, each a power of ten times a round multiple.
 _MAX_INTERVALS = 6
 _ROUND_MULTIPLES = (1, 2, 5)
-#: A logarithmic axis has ticks at the round multiples if its ends differ by less than this factor.
+#: A logarithmic axis has ticks at the round multiples if its limits differ by less than this factor.
 _MAX_RATIO_WITH_MULTIPLES = 500
 #: A logarithmic axis with this many powers of ten or more skips some.
 _MAX_POWERS = 8
@@ -29,7 +29,7 @@ _SUFFIX_BY_UNIT = {1e9: "G", 1e6: "M", 1e3: "k"}
 
 
 @dataclass(frozen=True)
-class Extent:
+class PixelRange:
     """The SVG coordinates of an axis's lowest and highest value. For a vertical axis, `start` is the larger one."""
 
     start: float
@@ -38,11 +38,11 @@ class Extent:
 
 @dataclass(frozen=True)
 class Axis:
-    """A range of values, laid along an extent of the picture."""
+    """A range of values, and the SVG coordinates that it is mapped to."""
 
     low: float
     high: float
-    extent: Extent
+    pixel_range: PixelRange
     #: The label of each tick, by its value.
     ticks: dict[float, str]
     is_logarithmic: bool = False
@@ -53,19 +53,19 @@ class Axis:
         clipped = np.clip(np.asarray(values, float), self.low, self.high)
         fraction = (scale(clipped) - scale(self.low)) / (scale(self.high) - scale(self.low))
 
-        length = self.extent.end - self.extent.start
-        return np.asarray(self.extent.start + fraction * length)
+        length = self.pixel_range.end - self.pixel_range.start
+        return np.asarray(self.pixel_range.start + fraction * length)
 
 
-def step_axis(first: int, last: int, extent: Extent) -> Axis:
+def build_step_axis(first: int, last: int, pixel_range: PixelRange) -> Axis:
     """Return an axis from the step `first` to the step `last`, with ticks at whole numbers."""
     if first == last:
         first -= 1
         last += 1
-    return Axis(first, last, extent, ticks=_linear_ticks(first, last, min_interval=1))
+    return Axis(first, last, pixel_range, ticks=_choose_linear_ticks(first, last, min_interval=1))
 
 
-def linear_axis(low: float, high: float, extent: Extent) -> Axis:
+def build_linear_axis(low: float, high: float, pixel_range: PixelRange) -> Axis:
     """Return a linear axis with a margin around `low` and `high`. The margin does not take positive values below 0."""
     magnitude = max(abs(low), abs(high))
     value_range = high - low
@@ -78,18 +78,20 @@ def linear_axis(low: float, high: float, extent: Extent) -> Axis:
     if low >= 0 and high > 0:
         axis_low = max(axis_low, 0)
     axis_high = high + margin
-    return Axis(axis_low, axis_high, extent, ticks=_linear_ticks(axis_low, axis_high))
+    return Axis(axis_low, axis_high, pixel_range, ticks=_choose_linear_ticks(axis_low, axis_high))
 
 
-def logarithmic_axis(low: float, high: float, extent: Extent) -> Axis:
+def build_logarithmic_axis(low: float, high: float, pixel_range: PixelRange) -> Axis:
     """Return a logarithmic axis with a margin around `low` and `high`, which must be positive."""
     margin_factor = (high / low) ** _LOGARITHMIC_MARGIN
     axis_low = low / margin_factor
     axis_high = high * margin_factor
-    return Axis(axis_low, axis_high, extent, ticks=_logarithmic_ticks(axis_low, axis_high), is_logarithmic=True)
+    return Axis(
+        axis_low, axis_high, pixel_range, ticks=_choose_logarithmic_ticks(axis_low, axis_high), is_logarithmic=True
+    )
 
 
-def _linear_ticks(low: float, high: float, min_interval: float = 0) -> dict[float, str]:
+def _choose_linear_ticks(low: float, high: float, min_interval: float = 0) -> dict[float, str]:
     """Return labels by value for evenly spaced round ticks: 0 to 10 gives 0, 2, 4, 6, 8 and 10."""
     wanted_interval = max((high - low) / _MAX_INTERVALS, min_interval)
     interval = _round_up(wanted_interval)
@@ -110,7 +112,7 @@ def _round_up(interval: float) -> float:
     return power_of_ten * 10
 
 
-def _logarithmic_ticks(low: float, high: float) -> dict[float, str]:
+def _choose_logarithmic_ticks(low: float, high: float) -> dict[float, str]:
     """Return labels by value for ticks such as 1, 2, 5, 10, 20, or only at powers of ten on a wide axis."""
     exponents = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     exponent_stride = len(exponents) // _MAX_POWERS + 1

@@ -1,7 +1,7 @@
 """Converts metric curves to SVG path data, which the report's HTML template draws.
 
-A `Series` is a metric's `steps` and `values` as two arrays, and an `Axis` maps values to SVG coordinates. A long series
-is divided into bins of neighbouring steps. Each bin is drawn as its mean and its range, so that no spike is lost.
+A long curve is divided into bins of neighbouring steps. Each bin is drawn as its mean and its range, so that no spike
+is lost.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from enum import Enum, auto
 
 import numpy as np
 
-from xbackend.report.axes import Axis, Extent, linear_axis, logarithmic_axis, step_axis
-from xbackend.report.history import restart_events
+from xbackend.report.axes import Axis, PixelRange, build_linear_axis, build_logarithmic_axis, build_step_axis
+from xbackend.report.history import list_restarts
 from xbackend.report.runs import ReportedRun
 from xbackend.verify.curves import Series, Steps, Values
 
@@ -114,8 +114,8 @@ def draw_chart(title: str, curves: Sequence[Curve], scale: Scale) -> Chart | Non
 
     first_step = min(int(curve.series.steps[0]) for curve in curves)
     last_step = max(int(curve.series.steps[-1]) for curve in curves)
-    x_axis = step_axis(first_step, last_step, Extent(FRAME.left, FRAME.right))
-    y_axis = _value_axis(bins_by_curve, scale)
+    x_axis = build_step_axis(first_step, last_step, PixelRange(FRAME.left, FRAME.right))
+    y_axis = _build_value_axis(bins_by_curve, scale)
 
     lines = []
     for curve, bins in zip(curves, bins_by_curve, strict=True):
@@ -147,19 +147,19 @@ def _gather_into_bins(series: Series, bin_count: int) -> _Bins:
     )
 
 
-def _value_axis(bins_by_curve: Sequence[_Bins], scale: Scale) -> Axis:
+def _build_value_axis(bins_by_curve: Sequence[_Bins], scale: Scale) -> Axis:
     """Return a vertical axis that has room for every finite value."""
     lowest = np.concatenate([bins.lowest for bins in bins_by_curve])
     highest = np.concatenate([bins.highest for bins in bins_by_curve])
     low = float(lowest.min()) if lowest.size else 0.0
     high = float(highest.max()) if highest.size else 1.0
 
-    extent = Extent(FRAME.bottom, FRAME.top)
+    pixel_range = PixelRange(FRAME.bottom, FRAME.top)
     if scale is Scale.LOGARITHMIC_IF_WIDE and 0 < low < high / _MAX_LINEAR_RATIO:
-        return logarithmic_axis(low, high, extent)
+        return build_logarithmic_axis(low, high, pixel_range)
     if scale is Scale.LINEAR_FROM_ZERO:
         low = min(low, 0)
-    return linear_axis(low, high, extent)
+    return build_linear_axis(low, high, pixel_range)
 
 
 def _draw_line(curve: Curve, bins: _Bins, *, x_axis: Axis, y_axis: Axis) -> Line:
@@ -181,25 +181,25 @@ def _draw_line(curve: Curve, bins: _Bins, *, x_axis: Axis, y_axis: Axis) -> Line
         dots = "".join(f"M{point}h0" for point in mean_points)
 
     is_gap = ~np.isfinite(curve.series.values)
-    gaps = _vertical_marks(x_axis, curve.series.steps[is_gap], _GAP_MARK_LENGTH)
+    gaps = _draw_vertical_marks(x_axis, curve.series.steps[is_gap], _GAP_MARK_LENGTH)
 
     # The run's main curve in this chart already shows its restarts.
-    restarts = "" if curve.label else _restart_rules(curve.run, x_axis)
-    readings = _readings(bins, x_positions)
+    restarts = "" if curve.label else _draw_restarts(curve.run, x_axis)
+    readings = _build_tooltip_rows(bins, x_positions)
     return Line(curve, mean=mean, band=band, dots=dots, gaps=gaps, restarts=restarts, readings=readings)
 
 
-def _restart_rules(run: ReportedRun, x_axis: Axis) -> str:
+def _draw_restarts(run: ReportedRun, x_axis: Axis) -> str:
     """Return an SVG path with a full-height vertical line at each restart of `run` that lies on `x_axis`."""
     steps = []
-    for event in restart_events(run.events):
+    for event in list_restarts(run.events):
         # An event's step is the last update before it, so a restart just before the first step still belongs here.
         if event.step is not None and x_axis.low - 1 <= event.step <= x_axis.high:
             steps.append(event.step)
-    return _vertical_marks(x_axis, np.array(steps, np.int64), FRAME.bottom - FRAME.top)
+    return _draw_vertical_marks(x_axis, np.array(steps, np.int64), FRAME.bottom - FRAME.top)
 
 
-def _readings(bins: _Bins, x_positions: Values) -> list[list[float]]:
+def _build_tooltip_rows(bins: _Bins, x_positions: Values) -> list[list[float]]:
     """Return the numbers that page.js shows for each bin, in the order that `Line.readings` describes."""
     readings = []
     for index, x_position in enumerate(x_positions.tolist()):
@@ -218,8 +218,8 @@ def _format_points(x_positions: Values, y_positions: Values) -> list[str]:
     return [f"{x:.1f},{y:.1f}" for x, y in zip(x_positions, y_positions, strict=True)]
 
 
-def _vertical_marks(x_axis: Axis, steps: Steps, length: int) -> str:
-    """Return a path that hangs a mark from the top of the plot at each step. Marks on one pixel are drawn once."""
+def _draw_vertical_marks(x_axis: Axis, steps: Steps, length: int) -> str:
+    """Return a path with a vertical line down from the plot's top at each step. Lines on one pixel are merged."""
     x_positions = np.unique(x_axis.position_of(steps).round())
     return "".join(f"M{x:.0f},{FRAME.top}v{length}" for x in x_positions)
 

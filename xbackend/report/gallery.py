@@ -163,12 +163,12 @@ def _list_files_by_priority(run: ReportedRun) -> list[GeneratedFile]:
 
     steps = sorted({file.step for file in files})
     priority_by_step = {}
-    for priority, index in enumerate(_bisection_order(len(steps))):
+    for priority, index in enumerate(_iterate_by_bisection(len(steps))):
         priority_by_step[steps[index]] = priority
     return sorted(files, key=lambda file: (priority_by_step[file.step], file.prompt_number))
 
 
-def _bisection_order(count: int) -> Iterator[int]:
+def _iterate_by_bisection(count: int) -> Iterator[int]:
     """Yield every index below `count`: the last, the first, and then the middle of each gap, later gaps first.
 
     For 5, the order is 4, 0, 2, 3, 1.

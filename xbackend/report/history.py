@@ -70,13 +70,13 @@ def read_events(path: Path, secrets: list[str]) -> EventLog:
                 if line.endswith(b"\n"):
                     unreadable_lines += 1
             elif record.get("event") in _SHOWN_KINDS:
-                events.append(_event_from_record(record, secrets))
+                events.append(_parse_event(record, secrets))
 
-    events = _insert_kills(_merge_skips(events))
+    events = _insert_killed_events(_merge_skips(events))
     return EventLog(events, unreadable_lines)
 
 
-def restart_events(events: Sequence[Event]) -> list[Event]:
+def list_restarts(events: Sequence[Event]) -> list[Event]:
     """Return every start but the first."""
     starts = [event for event in events if event.kind == "start"]
     return starts[1:]
@@ -101,8 +101,8 @@ def _parse_record(line: bytes, path: Path) -> Mapping[str, object] | None:
     return record if isinstance(record, dict) else None
 
 
-def _event_from_record(record: Mapping[str, object], secrets: list[str]) -> Event:
-    """Make an event of a record, whose fields may be missing or of any type."""
+def _parse_event(record: Mapping[str, object], secrets: list[str]) -> Event:
+    """Convert a JSON record into an `Event`. Its fields may be missing or of any type."""
     step = record.get("step")
     if type(step) is not int or abs(step) >= _STEP_LIMIT:
         step = None
@@ -137,7 +137,7 @@ def _describe_device(record: Mapping[str, object]) -> str:
 
 
 def _format_utc(time: object) -> str:
-    """Return an ISO time as a date and a time in UTC, or the empty string if `time` is no such time."""
+    """Return an ISO time as a date and a time in UTC, or the empty string if `time` is invalid."""
     try:
         moment = datetime.fromisoformat(str(time))
         if moment.tzinfo:
@@ -159,7 +159,7 @@ def _merge_skips(events: Iterable[Event]) -> list[Event]:
     return merged
 
 
-def _insert_kills(events: Iterable[Event]) -> list[Event]:
+def _insert_killed_events(events: Iterable[Event]) -> list[Event]:
     """Insert a `killed` event wherever a start follows another start with no outcome between them.
 
     A damaged checkpoint is found while the next attempt is starting, so `start, damage, start` becomes `start, killed,

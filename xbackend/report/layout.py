@@ -106,11 +106,11 @@ class RankLayout:
                 ranks = node_ranks[offset : offset + _RANKS_PER_STRIP]
                 if ranks.start >= max_ranks:
                     return strips
-                cells_by_axis = {axis: self._cells(ranks, axis) for axis in self.used_axes}
+                cells_by_axis = {axis: self._merge_into_cells(ranks, axis) for axis in self.used_axes}
                 strips.append(Strip(node, ranks, cells_by_axis))
         return strips
 
-    def _cells(self, ranks: range, axis: str) -> list[Cell]:
+    def _merge_into_cells(self, ranks: range, axis: str) -> list[Cell]:
         """Merge consecutive `ranks` with the same coordinate on `axis` into one cell each."""
         coordinates = [self.coordinate(rank, axis) for rank in ranks]
         cells = []

@@ -44,7 +44,7 @@ def draw_metric_charts(runs: Sequence[ReportedRun]) -> list[Chart]:
     for metric, style in _STYLE_BY_METRIC.items():
         curves = []
         for run in runs:
-            curves += _curves_of(run, metric, style.unit)
+            curves += _collect_curves(run, metric, style.unit)
         chart = draw_chart(style.title, curves, style.scale)
         if chart is not None:
             charts.append(chart)
@@ -68,7 +68,7 @@ def draw_difference_charts(runs: Sequence[ReportedRun]) -> list[Chart]:
     return charts
 
 
-def _curves_of(run: ReportedRun, metric: str, unit: float) -> list[Curve]:
+def _collect_curves(run: ReportedRun, metric: str, unit: float) -> list[Curve]:
     """Return the run's curves for a metric's chart. The validation loss's chart also has the test loss."""
     logged = run.curves[metric]
     series = Series(logged.steps, logged.values / unit)

@@ -33,9 +33,9 @@ def choose_destination(output: Path | None) -> Path | None:
             raise InputError(f"{path} is a folder. Name a file, like --output {path / _DEFAULT_FILE_NAME}.")
         has_content = path.is_file() and path.stat().st_size > 0
         if has_content and not _is_report(path):
-            raise InputError(f"{path} is there already, and is no report. Use another --output.")
+            raise InputError(f"{path} already exists, and is not a report. Use another --output.")
     except OSError as error:
-        raise _unwritable_error(path, error) from None
+        raise _build_write_error(path, error) from None
     return path
 
 
@@ -56,9 +56,9 @@ def write_page(page: str, path: Path | None) -> None:
                 temporary.write_bytes(content)
             note(f"wrote {path}, {len(content) / 1e6:.2f} MB")
     except BrokenPipeError:
-        raise  # The reader has stopped reading, which is no fault of the destination.
+        raise  # The reader has stopped reading, as `head` does. That is not a write error.
     except OSError as error:
-        raise _unwritable_error(path or "standard output", error) from None
+        raise _build_write_error(path or "standard output", error) from None
 
 
 def _is_report(path: Path) -> bool:
@@ -66,5 +66,5 @@ def _is_report(path: Path) -> bool:
         return _REPORT_TAG in file.read(_BYTES_SEARCHED_FOR_TAG)
 
 
-def _unwritable_error(target: Path | str, error: OSError) -> InputError:
+def _build_write_error(target: Path | str, error: OSError) -> InputError:
     return InputError(f"cannot write to {target}: {error.strerror}. Use another --output.")

@@ -1,7 +1,6 @@
 """Reads the metrics, the job and the events of each run that `xb report` is given, finished or not.
 
-A `RunFolder` gives the paths of these files in a run's output folder. `Curves` has each logged metric by step, and an
-`Event` is a start, a stop or a failure. Secrets, such as tokens in the job's `env`, are masked here.
+Secrets, such as tokens in the job's `env`, are masked here, before anything reaches the page.
 """
 
 import os
@@ -45,7 +44,7 @@ def read_runs(paths: Sequence[Path]) -> list[ReportedRun]:
     absolute_paths = [Path(os.path.abspath(path)) for path in run_paths]
     runs = []
     for index, path in enumerate(run_paths):
-        name = _shortest_unique_name(absolute_paths[index], absolute_paths)
+        name = _find_unique_name(absolute_paths[index], absolute_paths)
         runs.append(_read_run(path, index=index, name=name))
     return runs
 
@@ -68,7 +67,7 @@ def _locate_run(path: Path) -> Path:
     advice = "Name the folder that `xb train` wrote to."
     if runs_inside:
         advice = f"Did you mean {runs_inside[0]}?"
-    raise InputError(f"{path} is no run's folder: it has no {RunFolder(path).metrics.name}. {advice}")
+    raise InputError(f"{path} is not a run's folder: it has no {RunFolder(path).metrics.name}. {advice}")
 
 
 def _is_run_folder(path: Path) -> bool:
@@ -76,7 +75,7 @@ def _is_run_folder(path: Path) -> bool:
     return any(os.path.isfile(file) for file in (folder.metrics, folder.job, folder.events))
 
 
-def _shortest_unique_name(path: Path, all_paths: Sequence[Path]) -> str:
+def _find_unique_name(path: Path, all_paths: Sequence[Path]) -> str:
     """Return the shortest tail of `path` that is unique in `all_paths`: `a/run` for `/x/a/run` and `/x/b/run`."""
     name = path
     for length in range(1, len(path.parts)):

@@ -1,8 +1,4 @@
-"""Builds the report's tables: each run's summary, the layouts that the runs used, and their job settings.
-
-A `ReportedRun` has a run's metric `curves`, its `job` settings by dotted key (`train.steps`), and its `events`, such as
-each start. A `RankLayout` is the engine, the machines and the parallel degrees of one start.
-"""
+"""Builds the report's tables: each run's summary, the layouts that the runs used, and their job settings."""
 
 import json
 from collections import defaultdict
@@ -11,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xbackend.report.history import Event, describe_state, restart_events
+from xbackend.report.history import Event, describe_state, list_restarts
 from xbackend.report.layout import RankLayout, parse_layout
 from xbackend.report.runs import ReportedRun
 
@@ -46,7 +42,7 @@ def summarize_run(run: ReportedRun) -> dict[str, str]:
     validation_losses = run.curves["eval_loss"].finite().values
     throughputs = run.curves["tokens_per_second"].finite().values
     memory_peaks = run.curves["peak_memory_bytes"].finite().values
-    restart_count = len(restart_events(run.events))
+    restart_count = len(list_restarts(run.events))
     return {
         "State": describe_state(run.events),
         "Model": str(run.job.get("model.family", ""))[:_MAX_VALUE_LENGTH],
@@ -82,7 +78,7 @@ def collect_layouts(runs: Sequence[ReportedRun]) -> dict[RankLayout, list[Layout
             previous_start = event
 
         if previous_start is None:
-            layout = _layout_of_job(run)
+            layout = _parse_job_layout(run)
             if layout is not None:
                 uses_by_layout[layout].append(LayoutUse(run, after_step=None, device=""))
     return dict(uses_by_layout)
@@ -95,7 +91,7 @@ def _has_same_setup(start: Event, previous_start: Event | None) -> bool:
     return start.layout == previous_start.layout and start.device == previous_start.device
 
 
-def _layout_of_job(run: ReportedRun) -> RankLayout | None:
+def _parse_job_layout(run: ReportedRun) -> RankLayout | None:
     """Return the layout in the job's `[parallel]` and `[cluster]` settings, or None if they are incomplete."""
     settings = {}
     for key, value in run.job.items():
@@ -110,7 +106,7 @@ def compare_jobs(runs: Sequence[ReportedRun]) -> JobComparison:
     runs_with_jobs = [run for run in runs if run.job]
     differing = {}
     shared = {}
-    for key in _keys_grouped_by_table(runs_with_jobs):
+    for key in _list_keys_by_table(runs_with_jobs):
         values = [_format_setting(run, key) for run in runs_with_jobs]
         shortened = [_shorten(value) for value in values]
         if len(set(values)) > 1:
@@ -120,7 +116,7 @@ def compare_jobs(runs: Sequence[ReportedRun]) -> JobComparison:
     return JobComparison(runs_with_jobs, differing, shared)
 
 
-def _keys_grouped_by_table(runs: Sequence[ReportedRun]) -> list[str]:
+def _list_keys_by_table(runs: Sequence[ReportedRun]) -> list[str]:
     """Return each key of the jobs once, grouped by table. `output.dir` is omitted, since it always differs."""
     keys_by_table = defaultdict(list)
     for run in runs:
