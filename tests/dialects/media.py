@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.data.media.files import write_video
 from xbackend.data.media.survey import survey
-from xbackend.dialects.diffusion_models import family_rules
+from xbackend.dialects.diffusion_models import get_family_rules
 
 
 def add_image(name, *, width=64, height=64, caption="a photo"):
@@ -29,7 +29,7 @@ def add_video(name, *, frames, fps):
 
 def training_examples(file):
     """Return the samples that a job file would train on. Its data must have no problem."""
-    rules = family_rules(file.job.model.family)
+    rules = get_family_rules(file.job.model.family)
     found = survey(file, rules)
     assert found.problem(file.job, rules) is None
     return found.train

@@ -31,7 +31,7 @@ TRAPS = {
         "only some frames",
         "named for 768p",
         "backslash touches",
-        "whatever its output folder holds",
+        "the newest checkpoint in its output folder",
         "upstream ignores it for pyramid flow: --snr_gamma",
     ),
     "cogvideox_t2v_sft.sh": (

@@ -24,7 +24,7 @@ from tests.dialects.scripts import (
 from tests.diffusion.pipelines import stock_pipeline
 from tests.harness import load_family
 from tests.jobs import column
-from xbackend.dialects.opening import implied_keys, import_with_overrides
+from xbackend.dialects.opening import find_implied_keys, import_with_overrides
 from xbackend.engines.optimizers.library import optimizer_class
 from xbackend.job.lora import resolve_lora
 from xbackend.modeling.lora import LoraFamily
@@ -310,7 +310,7 @@ def test_a_trainers_rules_are_told_from_what_its_file_or_an_option_states():
     pipe_job(PIPE)
     overrides = ["data.subfolders=true"]
     (draft,) = import_with_overrides(Path("run.toml"), (), overrides).drafts
-    implied = implied_keys(draft, overrides, {})
+    implied = find_implied_keys(draft, overrides, {})
     assert {"lora.targets", "prepare.vae_tiling", "data.aspect_ratios"} <= implied
     assert not implied & {"data.subfolders", "lora.rank", "optimizer.lr", "train.steps", "train.micro_batch_size"}
 

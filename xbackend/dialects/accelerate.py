@@ -1,17 +1,12 @@
-"""Import the options of `accelerate launch`, and the YAML file that its `--config_file` names.
-
-`launchers.read_launcher` calls `read_accelerate`. `Settings` holds the options or the file's keys, by dotted and
-hyphenated name, and its `map_flag` copies one into the `Draft`, which is the job under construction. A `JobValue` is a
-value with its origin in the script, and `with_value` keeps that origin for another value.
-"""
+"""Import the options of `accelerate launch`, and the YAML file that its `--config_file` names."""
 
 from dataclasses import dataclass
 
 from xbackend.dialects.deepspeed import put_offload, read_deepspeed_config
-from xbackend.dialects.draft import Draft, JobValue
+from xbackend.dialects.draft import Draft, SourcedValue
 from xbackend.dialects.settings import Settings, UnmappedFlags
 from xbackend.dialects.side_files import open_side_file
-from xbackend.dialects.values import as_count, as_float, as_int, as_path, as_precision, as_yaml_word
+from xbackend.dialects.values import as_float, as_int, as_path, as_positive_int, as_precision, as_yaml_word
 
 _UNMAPPED = UnmappedFlags(no_effect={"`xb train` starts its own workers, and configures its engine from the job": "*"})
 
@@ -20,8 +15,8 @@ _UNMAPPED = UnmappedFlags(no_effect={"`xb train` starts its own workers, and con
 class ConfigCounts:
     """The number of processes and of machines that accelerate's config file states."""
 
-    processes: JobValue | None = None
-    machines: JobValue | None = None
+    processes: SourcedValue | None = None
+    machines: SourcedValue | None = None
 
 
 def read_accelerate(options: Settings, draft: Draft) -> ConfigCounts:
@@ -52,14 +47,14 @@ def _read_config(config: Settings, draft: Draft) -> ConfigCounts:
         _read_deepspeed_settings(config, draft, prefix="deepspeed-config.")
     elif distribution and distribution.value == "fsdp":
         # SHARD_GRAD_OP, or 2 in older configs, keeps the parameters unsharded as ZeRO 2 does.
-        strategy = config.peek("fsdp-config.fsdp-sharding-strategy")
+        strategy = config.peek_text("fsdp-config.fsdp-sharding-strategy")
         zero_stage = 2 if "GRAD_OP" in strategy or "2" in strategy else 3
         draft.put("parallel.engine", distribution.with_value("mesh"))
         draft.put("parallel.zero", distribution.with_value(zero_stage))
 
-    processes = config.read("num-processes", as_count)
-    machines = config.read("num-machines", as_count, default=1)
-    config.account_for_unread(_UNMAPPED)
+    processes = config.read("num-processes", as_positive_int)
+    machines = config.read("num-machines", as_positive_int, default=1)
+    config.report_unread(_UNMAPPED)
     return ConfigCounts(processes, machines)
 
 
@@ -72,9 +67,9 @@ def _read_precision(settings: Settings, draft: Draft) -> None:
 
 def _read_deepspeed_settings(settings: Settings, draft: Draft, *, prefix: str) -> None:
     """Read what accelerate passes on to DeepSpeed. In a config file the names have a `prefix`."""
-    settings.map_flag(f"{prefix}zero-stage", "parallel.zero", as_int)
-    settings.map_flag(f"{prefix}gradient-accumulation-steps", "train.accumulation_steps", as_count)
-    settings.map_flag(f"{prefix}gradient-clipping", "optimizer.clip_grad_norm", as_float)
+    settings.copy_to_job(f"{prefix}zero-stage", "parallel.zero", as_int)
+    settings.copy_to_job(f"{prefix}gradient-accumulation-steps", "train.accumulation_steps", as_positive_int)
+    settings.copy_to_job(f"{prefix}gradient-clipping", "optimizer.clip_grad_norm", as_float)
     put_offload(settings, draft, name=f"{prefix}offload-optimizer-device", key="memory.offload_optimizer")
     put_offload(settings, draft, name=f"{prefix}offload-param-device", key="memory.offload_parameters")
 

@@ -2,14 +2,11 @@
 
 The equation is global batch = micro-batch x accumulation steps x dp, where dp = devices / (tp x pp x cp). For example,
 a script with a global batch of 32, a micro-batch of 2 and dp 4 gets `train.accumulation_steps = 4`.
-
-The `Draft` is the job under construction. A key `is_stated` if its value is not merely the other trainer's default, and
-it is unsettled if it has an error that the user must resolve before training.
 """
 
 import math
 
-from xbackend.dialects.draft import Draft, derived
+from xbackend.dialects.draft import Draft, derived_value
 
 _MICRO_BATCH = "train.micro_batch_size"
 _ACCUMULATION = "train.accumulation_steps"
@@ -26,17 +23,17 @@ def derive_batch(draft: Draft) -> None:
     """
     devices_per_replica = math.prod(draft.get(key, 1) for key in _MODEL_PARALLEL_KEYS)
 
-    if draft.is_stated(_GLOBAL_BATCH) and not draft.is_stated(_ACCUMULATION):
+    if draft.has_explicit_value(_GLOBAL_BATCH) and not draft.has_explicit_value(_ACCUMULATION):
         draft.values.pop(_ACCUMULATION, None)
-    if not draft.world_size and all(draft.is_stated(key) for key in _BATCH_KEYS):
+    if not draft.world_size and all(draft.has_explicit_value(key) for key in _BATCH_KEYS):
         _derive_world_size(draft, devices_per_replica)
     if not draft.world_size:
         _warn_of_unknown_devices(draft)
         return
 
     data_parallel_degree, spare_devices = divmod(draft.world_size.value, devices_per_replica)
-    has_unsettled_term = any(draft.has_error(key) for key in _MODEL_PARALLEL_KEYS + _BATCH_KEYS)
-    if draft.get(_MICRO_BATCH) and not spare_devices and not has_unsettled_term:
+    has_invalid_term = any(draft.has_error(key) for key in _MODEL_PARALLEL_KEYS + _BATCH_KEYS)
+    if draft.get(_MICRO_BATCH) and not spare_devices and not has_invalid_term:
         _complete_batch(draft, data_parallel_degree)
 
 
@@ -56,13 +53,13 @@ def _derive_world_size(draft: Draft, devices_per_replica: int) -> None:
     if spare_samples or not nodes or world_size % nodes:
         return
 
-    draft.world_size = derived(world_size, "the three batch sizes")
+    draft.world_size = derived_value(world_size, "the three batch sizes")
     draft.put_derived("cluster.devices_per_node", world_size // nodes, "the three batch sizes")
 
 
 def _warn_of_unknown_devices(draft: Draft) -> None:
     """Warn that the script's device count is unknown, unless the user has given one, as with `--devices`."""
-    if draft.user_sets("cluster.devices_per_node"):
+    if draft.is_set_by_user("cluster.devices_per_node"):
         return
 
     if "cluster.devices_per_node" in draft.values:
@@ -95,7 +92,7 @@ def _complete_batch(draft: Draft, dp: int) -> None:
             f"x an accumulation of {_describe_with_origin(draft, _ACCUMULATION)} "
             f"x dp {dp} = {samples_per_pass * accumulation}"
         )
-        draft.mark_unsettled(_GLOBAL_BATCH, message, draft.values[_GLOBAL_BATCH].place)
+        draft.add_error(_GLOBAL_BATCH, message, draft.values[_GLOBAL_BATCH].place)
 
 
 def _describe_with_origin(draft: Draft, key: str) -> str:

@@ -1,14 +1,4 @@
-"""Import the flags of CogVideo's two trainers: the newer `finetune` one, and the older diffusers-style one.
-
-`trainers.py` calls `recognises` and then `read`.
-
-`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
-copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
-the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
-and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
-
-Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
-"""
+"""Import the flags of CogVideo's two trainers: the newer `finetune` one, and the older diffusers-style one."""
 
 import os
 import re
@@ -16,18 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xbackend.dialects import common, diffusers_style, diffusion_models
-from xbackend.dialects.draft import Draft, JobValue
-from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
+from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.settings import FlagMapping, Settings, UnmappedFlags
 from xbackend.dialects.side_files import read_lines
 from xbackend.dialects.values import (
     Setting,
     as_bool,
-    as_count,
     as_float,
     as_int,
     as_ints,
     as_lowercase,
     as_path,
+    as_positive_int,
     as_text,
     as_words,
 )
@@ -37,7 +27,7 @@ from xbackend.dialects.values import (
 class _TrainerVersion:
     """The flags and the defaults in which the two trainers differ."""
 
-    flags: tuple[Flag, ...]
+    flags: tuple[FlagMapping, ...]
     epochs: int
     optimizer: str
     scheduler: str
@@ -50,13 +40,13 @@ class _TrainerVersion:
 
 _FINETUNE_TRAINER = _TrainerVersion(
     flags=(
-        Flag(("batch-size", "train-batch-size"), "train.micro_batch_size", as_count, default=1),
-        Flag("checkpointing-limit", "checkpoint.keep", as_count, default=10),
-        Flag("learning-rate", "optimizer.lr", as_float, default=2e-5),
-        Flag("seed", "train.seed", as_int, default=42),
-        Flag("checkpointing-steps", "checkpoint.every_steps", as_count, default=200),
-        Flag("enable-tiling", "prepare.vae_tiling", as_bool, default=True),
-        Flag("enable-slicing", "prepare.vae_slicing", as_bool, default=True),
+        FlagMapping(("batch-size", "train-batch-size"), "train.micro_batch_size", as_positive_int, default=1),
+        FlagMapping("checkpointing-limit", "checkpoint.keep", as_positive_int, default=10),
+        FlagMapping("learning-rate", "optimizer.lr", as_float, default=2e-5),
+        FlagMapping("seed", "train.seed", as_int, default=42),
+        FlagMapping("checkpointing-steps", "checkpoint.every_steps", as_positive_int, default=200),
+        FlagMapping("enable-tiling", "prepare.vae_tiling", as_bool, default=True),
+        FlagMapping("enable-slicing", "prepare.vae_slicing", as_bool, default=True),
     ),
     epochs=10,
     optimizer="adamw",
@@ -68,15 +58,15 @@ _FINETUNE_TRAINER = _TrainerVersion(
 )
 _DIFFUSERS_TRAINER = _TrainerVersion(
     flags=(
-        Flag(("train-batch-size", "batch-size"), "train.micro_batch_size", as_count, default=4),
-        Flag("skip-frames-start", "data.skip_frames", as_int),
-        Flag("learning-rate", "optimizer.lr", as_float, default=1e-4),
-        Flag("seed", "train.seed", as_int),
-        Flag("checkpointing-steps", "checkpoint.every_steps", as_count, default=500),
-        Flag("enable-tiling", "prepare.vae_tiling", as_bool, default=False),
-        Flag("enable-slicing", "prepare.vae_slicing", as_bool, default=False),
-        Flag("fps", "sample.fps", as_float),
-        Flag("id-token", "data.caption_prefix", as_text),
+        FlagMapping(("train-batch-size", "batch-size"), "train.micro_batch_size", as_positive_int, default=4),
+        FlagMapping("skip-frames-start", "data.skip_frames", as_int),
+        FlagMapping("learning-rate", "optimizer.lr", as_float, default=1e-4),
+        FlagMapping("seed", "train.seed", as_int),
+        FlagMapping("checkpointing-steps", "checkpoint.every_steps", as_positive_int, default=500),
+        FlagMapping("enable-tiling", "prepare.vae_tiling", as_bool, default=False),
+        FlagMapping("enable-slicing", "prepare.vae_slicing", as_bool, default=False),
+        FlagMapping("fps", "sample.fps", as_float),
+        FlagMapping("id-token", "data.caption_prefix", as_text),
     ),
     epochs=1,
     optimizer="adam",
@@ -88,10 +78,10 @@ _DIFFUSERS_TRAINER = _TrainerVersion(
 )
 _MAPPED = (
     *diffusers_style.MAPPED,
-    Flag(("model-path", "pretrained-model-name-or-path"), "model.source", as_path),
-    Flag(("weight-decay", "adam-weight-decay"), "optimizer.weight_decay", as_float, default=1e-4),
-    Flag("gen-fps", "sample.fps", as_float),
-    Flag("guidance-scale", "sample.guidance_scale", as_float),
+    FlagMapping(("model-path", "pretrained-model-name-or-path"), "model.source", as_path),
+    FlagMapping(("weight-decay", "adam-weight-decay"), "optimizer.weight_decay", as_float, default=1e-4),
+    FlagMapping("gen-fps", "sample.fps", as_float),
+    FlagMapping("guidance-scale", "sample.guidance_scale", as_float),
 )
 _UNMAPPED = UnmappedFlags(
     no_effect={
@@ -104,9 +94,9 @@ _UNMAPPED = UnmappedFlags(
             "pin-memory",
             "cache-dir",
         ),
-        "the model's own config tells": ("model-name", "model-type", "revision", "variant"),
+        "this is read from the model's config": ("model-name", "model-type", "revision", "variant"),
         "nothing is uploaded": ("push-to-hub", "hub-*"),
-        "what it is for is turned off": (
+        "the feature that it configures is off": (
             "validation-*",
             "num-validation-videos",
             "use-dynamic-cfg",
@@ -137,21 +127,21 @@ class _Resolution:
     width: int
 
 
-def recognises(flags: Settings, program: str) -> bool:
+def matches_flags(flags: Settings, program: str) -> bool:
     """Return whether the launch has CogVideo's own flags, or a batch size and "cogvideo" in its program or model."""
     if flags.has("train-resolution", "video-column"):
         return True
-    names = program + flags.peek("pretrained-model-name-or-path") + flags.peek("model-path")
+    names = program + flags.peek_text("pretrained-model-name-or-path") + flags.peek_text("model-path")
     return "cogvideo" in names.lower() and flags.has("*batch-size")
 
 
-def read(flags: Settings, draft: Draft, program: str) -> None:
+def import_job(flags: Settings, draft: Draft, program: str) -> None:
     """Fill in the draft from the flags of either trainer."""
     is_diffusers_trainer = flags.has("pretrained-model-name-or-path", "instance-data-root", "max-num-frames")
     version = _DIFFUSERS_TRAINER if is_diffusers_trainer else _FINETUNE_TRAINER
 
     draft.put_derived("model.family", "cogvideox", "the trainer is CogVideo's")
-    flags.map_flags(_MAPPED + version.flags)
+    flags.copy_all_to_job(_MAPPED + version.flags)
     _read_model(flags, draft, program, version=version)
     _read_optimization(flags, draft, version)
     _read_lora(flags, draft, program, version=version)
@@ -161,13 +151,13 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     _read_resize_mode(flags, draft, crops_by_default="image_to_video" in program)
     _read_clips(flags, draft, version)
     _read_validation(flags, draft)
-    flags.account_for_unread(_UNMAPPED)
+    flags.report_unread(_UNMAPPED)
 
 
 def _read_model(flags: Settings, draft: Draft, program: str, *, version: _TrainerVersion) -> None:
     """Infer the CogVideoX variant, and whether it is image-to-video, from the program's name and the model flags."""
     names = [program.replace("image_to_video", "i2v")]
-    names += [flags.peek(name) for name in _MODEL_NAME_FLAGS]
+    names += [flags.peek_text(name) for name in _MODEL_NAME_FLAGS]
     description = " ".join(names)
 
     # The older trainer, and a --model_name without 1.5, are for the first version of the model.
@@ -177,13 +167,13 @@ def _read_model(flags: Settings, draft: Draft, program: str, *, version: _Traine
 
     takes_image = "i2v" in description.lower()
     if flags.has("model-type"):
-        takes_image = flags.peek("model-type") == "i2v"
+        takes_image = flags.peek_text("model-type") == "i2v"
 
     default_dropout = None
     if takes_image:
         diffusion_models.put_cogvideox_image_scaling(draft)
         default_dropout = version.image_dropout
-    flags.map_flag("noised-image-dropout", "diffusion.image_dropout", as_float, default=default_dropout)
+    flags.copy_to_job("noised-image-dropout", "diffusion.image_dropout", as_float, default=default_dropout)
 
 
 def _read_optimization(flags: Settings, draft: Draft, version: _TrainerVersion) -> None:
@@ -203,7 +193,7 @@ def _read_optimization(flags: Settings, draft: Draft, version: _TrainerVersion) 
     recomputes = flags.read_switch("gradient-checkpointing", default=version.recomputes)
     common.put_full_recompute(draft, recomputes)
     if version is _FINETUNE_TRAINER and not recomputes:
-        draft.note("upstream reads any word here as true, and would recompute", recomputes.place)
+        draft.note("upstream parses any value of this flag as true, and would recompute", recomputes.place)
     draft.put_default("optimizer.decay_1d", True)
 
 
@@ -215,11 +205,11 @@ def _read_lora(flags: Settings, draft: Draft, program: str, *, version: _Trainer
         return
 
     if training_type.value != "lora":
-        draft.mark_unsupported(training_type, "the kinds are lora and sft")
+        draft.add_unsupported_error(training_type, "the supported training types are lora and sft")
     if training_type.value == "lora" or flags.has("rank"):
-        flags.map_flag("rank", "lora.rank", as_count, default=128)
-        flags.map_flag("target-modules", "lora.targets", as_words)
-        flags.map_flag("lora-alpha", "lora.alpha", as_float, default=version.lora_alpha)
+        flags.copy_to_job("rank", "lora.rank", as_positive_int, default=128)
+        flags.copy_to_job("target-modules", "lora.targets", as_words)
+        flags.copy_to_job("lora-alpha", "lora.alpha", as_float, default=version.lora_alpha)
 
 
 def _read_data_lists(flags: Settings, draft: Draft) -> None:
@@ -240,22 +230,22 @@ def _advise_on_unknown_root(flags: Settings, draft: Draft) -> None:
     `prompts.txt` or `prompt.txt`. Otherwise the captions get an error of their own.
     """
     error = draft.unsettled["data.path"]
-    captions = flags.peek("caption-column")
+    captions = flags.peek_text("caption-column")
     has_usual_lists = (
-        flags.peek("video-column") == "videos.txt"
+        flags.peek_text("video-column") == "videos.txt"
         and captions in ("prompt.txt", "prompts.txt")
-        and not flags.peek("image-column")
+        and not flags.peek_text("image-column")
     )
 
     fix = "--set flags.data-root=FOLDER"
     if has_usual_lists:
         fix += ", or --set data.path=FOLDER"
     elif captions:
-        draft.mark_unsettled("data.captions", f"{captions} is under an unknown folder", error.place, fix=error.fix)
+        draft.add_error("data.captions", f"{captions} is under an unknown folder", error.place, fix=error.fix)
     draft.unsettled["data.path"] = replace(error, fix=fix)
 
 
-def _join_path(folder: JobValue | None, name: JobValue | None) -> JobValue | None:
+def _join_path(folder: SourcedValue | None, name: SourcedValue | None) -> SourcedValue | None:
     if not folder or not name:
         return None
     return name.with_value(os.path.join(folder.value, name.value))
@@ -271,14 +261,14 @@ def _read_resize_mode(flags: Settings, draft: Draft, *, crops_by_default: bool) 
         draft.put("data.fit", mode.with_value("crop"))
     else:
         if crops_by_default or mode.value == "random":
-            draft.mark_unsupported(mode, "a clip is cropped in the middle, or stretched")
+            draft.add_unsupported_error(mode, "a clip is cropped in the middle, or stretched")
         draft.put("data.fit", mode.with_value("stretch"))
 
 
 def _read_clips(flags: Settings, draft: Draft, version: _TrainerVersion) -> None:
     """Read the clips' frame counts and sizes, and set the keys that reproduce how the trainer cuts clips."""
     draft.put_default("data.clip_mode", "spread")
-    draft.put_default("data.fps", "source", "upstream takes no account of a video's rate")
+    draft.put_default("data.fps", "source", "upstream ignores a video's frame rate")
     draft.put_default("data.folder_repeats", False)
     draft.put_default("data.last_batch", "fill", "upstream ends an epoch with an update on the samples that are left")
 
@@ -287,9 +277,9 @@ def _read_clips(flags: Settings, draft: Draft, version: _TrainerVersion) -> None
         _read_buckets(flags, draft)
     elif version is _DIFFUSERS_TRAINER:
         draft.put_default("data.short_clips", "shorten")
-        diffusion_models.put_frames(draft, flags.read("max-num-frames", as_count, default=49, key="data.frames"))
-        width = flags.read("width", as_count, default=720, key="data.sizes")
-        height = flags.read("height", as_count, default=480, key="data.sizes")
+        diffusion_models.put_frames(draft, flags.read("max-num-frames", as_positive_int, default=49, key="data.frames"))
+        width = flags.read("width", as_positive_int, default=720, key="data.sizes")
+        height = flags.read("height", as_positive_int, default=480, key="data.sizes")
         diffusion_models.put_size(draft, width, height)
     else:
         draft.put_default("data.short_clips", "pad")
@@ -301,12 +291,12 @@ def _read_clips(flags: Settings, draft: Draft, version: _TrainerVersion) -> None
 
 
 def _read_buckets(flags: Settings, draft: Draft) -> None:
-    """Read the buckets, of which there is one for each pair of a height and a width."""
+    """Set `data.frames` and `data.sizes` from the bucket flags. Every height is combined with every width."""
     frames = flags.read("frame-buckets", as_ints, key="data.frames")
     heights = flags.read("height-buckets", as_ints, key="data.sizes")
     widths = flags.read("width-buckets", as_ints, key="data.sizes")
     diffusion_models.put_frames(draft, frames)
-    flags.ignore("max-num-frames", "the buckets are given")
+    flags.mark_no_effect("max-num-frames", "the buckets are given")
     if not heights or not widths:
         return
 
@@ -334,8 +324,8 @@ def _read_validation(flags: Settings, draft: Draft) -> None:
         _read_prompts_in_files(flags, draft)
 
 
-def _read_prompts_in_flags(flags: Settings, draft: Draft, prompts: JobValue) -> None:
-    """Read the older trainer's prompts and images, which stand in one flag each, between separators."""
+def _read_prompts_in_flags(flags: Settings, draft: Draft, prompts: SourcedValue) -> None:
+    """Read the older trainer's prompts and images, which are given inline, as in `--validation_prompt a:::b`."""
     stated_separator = flags.read("validation-prompt-separator", as_text)
     separator = stated_separator.value if stated_separator else ":::"
     draft.put("sample.prompts", prompts.with_value(prompts.value.split(separator)))
@@ -343,7 +333,7 @@ def _read_prompts_in_flags(flags: Settings, draft: Draft, prompts: JobValue) -> 
     images = flags.read("validation-images", as_path, key="sample.images")
     if images:
         draft.put("sample.images", images.with_value(images.value.split(separator)))
-    flags.map_flag("validation-epochs", "sample.every_epochs", as_float, default=50)
+    flags.copy_to_job("validation-epochs", "sample.every_epochs", as_float, default=50)
 
 
 def _read_prompts_in_files(flags: Settings, draft: Draft) -> None:
@@ -360,22 +350,22 @@ def _read_prompts_in_files(flags: Settings, draft: Draft) -> None:
         paths = [str(images_folder / name) for name in images.value]
         draft.put("sample.images", images.with_value(paths))
 
-    if "sample.prompts" not in draft.values and not draft.user_sets("sample.prompts"):
-        flags.ignore("validation-steps", "the prompts are unknown")
+    if "sample.prompts" not in draft.values and not draft.is_set_by_user("sample.prompts"):
+        flags.mark_no_effect("validation-steps", "the prompts are unknown")
         return
 
-    flags.map_flag("validation-steps", "sample.every_steps", as_count)
+    flags.copy_to_job("validation-steps", "sample.every_steps", as_positive_int)
     if draft.get("sample.every_steps", 0) % draft.get("checkpoint.every_steps", 1):
-        message = "upstream refuses an interval that is no multiple of --checkpointing_steps. Here it may be any"
+        message = "upstream requires a multiple of --checkpointing_steps, but xbackend accepts any interval"
         draft.note(message, draft.values["sample.every_steps"].place)
 
 
-def _read_list_file(draft: Draft, file: JobValue | None, *, key: str) -> JobValue | None:
+def _read_list_file(draft: Draft, file: SourcedValue | None, *, key: str) -> SourcedValue | None:
     """Return the nonblank lines of `file`. If it is missing, record an error for the job's `key` and return None."""
     if file is None:
         return None
     lines = read_lines(draft, file.value)
     if lines is None:
-        draft.mark_unsettled(key, f"{file.value} is not here, so {key} is unknown", file.place)
+        draft.add_error(key, f"{file.value} is not here, so {key} is unknown", file.place)
         return None
     return file.with_value(lines)

@@ -1,18 +1,15 @@
 """Group the words of a shell command into flags with their values, for the script importer.
 
-For example, `--lr 1e-4 --bf16 --betas=0.9` gives three `Setting`s. Problems are reported in the `Draft`, which is the
-job under construction. `mark_unsettled` records an error there that stops training until the user resolves it.
+For example, `--lr 1e-4 --bf16 --betas=0.9` gives three `Setting`s.
 
-The script is never run, so a word (`Text`) may contain a `Fragment` whose value is unknown, such as `$(date)`.
-`word.unknown_part` is the first such fragment, or None. A fragment's `unknown` field gives the reason, its `text` is
-how it was written, and its `flags` are the flags that it may expand to.
+The script is never run, so a word may have an `unknown_part`: a `Fragment` such as `$(date)` or an unset variable.
 """
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from xbackend.dialects.draft import Draft, unsettled_name
+from xbackend.dialects.draft import Draft, to_error_key
 from xbackend.dialects.shell.values import Fragment, Text
 from xbackend.dialects.values import Setting
 from xbackend.files.text import undecodable
@@ -63,7 +60,7 @@ def parse_flags(words: Sequence[Text], draft: Draft) -> list[Setting]:
         elif unknown and unknown.flags:
             # The script passes these flags under a condition that only running it would decide.
             for name in unknown.flags:
-                conditional_flags.append(Setting(name, [], unknown.place, unknown_part=unknown, is_words=True))
+                conditional_flags.append(Setting(name, [], unknown.place, unknown_part=unknown, is_command_line=True))
         elif _MISTYPED_FLAG.match(str(word)):
             groups.append(_FlagWords(str(word), word))
         elif groups and not _may_hold_more_flags(word, groups[-1]):
@@ -79,7 +76,7 @@ def parse_flags(words: Sequence[Text], draft: Draft) -> list[Setting]:
         if is_flag(group.flag_word):
             settings.append(Setting.from_words(group.name, group.value_words, place))
         else:
-            draft.mark_unsettled(unsettled_name(group.name), f"{group.name} is no flag: one starts with --", place)
+            draft.add_error(to_error_key(group.name), f"{group.name} is not a flag: flags start with --", place)
     return settings + conditional_flags
 
 
@@ -113,8 +110,8 @@ def report_unknown_flags(unknown: Fragment, draft: Draft) -> None:
         return
 
     shown = masked(unknown.text)[:_MAX_NAME_LENGTH]
-    name = unsettled_name(shown).strip("_") or "flags"
-    draft.mark_unsettled(name, f"{reason}, so the flags in it are unknown", unknown.place)
+    name = to_error_key(shown).strip("_") or "flags"
+    draft.add_error(name, f"{reason}, so the flags in it are unknown", unknown.place)
 
 
 def explain_unknown(unknown: Fragment, draft: Draft) -> str:

@@ -1,13 +1,8 @@
-"""Readers for the flags that several trainers share: Adam's betas, the run's length and the precision.
+"""Import the flags that several trainers share: Adam's betas, the run's length and the precision."""
 
-The importers of the individual trainers, such as `megatron.py`, call these. `flags` holds the trainer's flags, and
-`draft` is the xbackend job that they are translated into. A `JobValue` is a value with its origin, whose `kind` is
-"stated" (by the script), "derived" or "default".
-"""
-
-from xbackend.dialects.draft import Draft, JobValue
+from xbackend.dialects.draft import Draft, SourcedValue
 from xbackend.dialects.settings import Names, Settings, to_tuple
-from xbackend.dialects.values import as_count, as_float
+from xbackend.dialects.values import as_float, as_positive_int
 
 #: The reasons that flags for logging, for data loading and for kernels have no effect.
 LOGGING_REASON = "metrics go to the run's folder and TensorBoard, or with output.wandb or output.visualdl there too"
@@ -43,16 +38,16 @@ def read_betas(
     if origin.kind == "stated" and earlier is not None and earlier.origin.kind == "derived":
         draft.note("upstream would take the betas of DeepSpeed's optimizer, and not these", origin.place)
         del draft.values["optimizer.betas"]
-    draft.put("optimizer.betas", JobValue([beta1.value, beta2.value], origin))
+    draft.put("optimizer.betas", SourcedValue([beta1.value, beta2.value], origin))
 
 
 def read_length(flags: Settings, *, step_names: Names, epoch_names: Names, default_epochs: int) -> None:
     """Read the run's length in updates, or in epochs if no flag gives the updates."""
     if flags.has(*to_tuple(step_names)):
-        flags.map_flag(step_names, "train.steps", as_count)
-        flags.ignore(epoch_names, "the number of updates is given")
+        flags.copy_to_job(step_names, "train.steps", as_positive_int)
+        flags.mark_no_effect(epoch_names, "the number of updates is given")
     else:
-        flags.map_flag(epoch_names, "train.epochs", as_float, default=default_epochs)
+        flags.copy_to_job(epoch_names, "train.epochs", as_float, default=default_epochs)
 
 
 def read_half_precision(flags: Settings, draft: Draft, *, default_reason: str = "") -> None:
@@ -64,7 +59,7 @@ def read_half_precision(flags: Settings, draft: Draft, *, default_reason: str = 
     draft.put_default("train.precision", "fp32", default_reason)
 
 
-def put_full_recompute(draft: Draft, enabled: JobValue) -> None:
+def put_full_recompute(draft: Draft, enabled: SourcedValue) -> None:
     """Set `memory.recompute` to "full" or "none", from a trainer's switch for gradient checkpointing."""
     extent = "full" if enabled else "none"
     draft.put("memory.recompute", enabled.with_value(extent))

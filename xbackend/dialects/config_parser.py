@@ -86,7 +86,7 @@ def _parse_table(path: Path, text: str) -> dict[str, ConfigValue]:
         raise InputError(f"{path} cannot be parsed: {on_one_line[:_MAX_SHOWN_LENGTH]}") from None
 
     if not isinstance(content, dict):
-        raise InputError(f"{path} holds no table of keys")
+        raise InputError(f"{path} does not contain a table of keys")
     return content
 
 

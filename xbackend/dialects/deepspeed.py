@@ -1,29 +1,26 @@
 """Import DeepSpeed's JSON config, which a script names with `--deepspeed_config` or through accelerate.
 
-`Settings` holds the file's keys by dotted and hyphenated name, such as `zero-optimization.stage`. A value of "auto"
-counts as absent. Each `Flag` maps one key to a key of the `Draft`, which is the xbackend job under construction, and
-`_UNMAPPED` classifies the remaining keys. A `JobValue` is a value with its origin in the script or file. In messages,
-"upstream" means the trainer that the script was written for.
+Keys are looked up by dotted and hyphenated name, such as `zero-optimization.stage`. A value of "auto" counts as absent.
 """
 
-from xbackend.dialects.draft import Draft, JobValue
-from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
+from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.settings import FlagMapping, Settings, UnmappedFlags
 from xbackend.dialects.side_files import open_side_file
-from xbackend.dialects.values import as_count, as_float, as_floats, as_int, as_lowercase, as_text
+from xbackend.dialects.values import as_float, as_floats, as_int, as_lowercase, as_positive_int, as_text
 
 _MAPPED = (
-    Flag("train-micro-batch-size-per-gpu", "train.micro_batch_size", as_count),
-    Flag("gradient-accumulation-steps", "train.accumulation_steps", as_count),
-    Flag("train-batch-size", "train.global_batch_size", as_count),
-    Flag("gradient-clipping", "optimizer.clip_grad_norm", as_float),
-    Flag("zero-optimization.stage", "parallel.zero", as_int, default=0),
-    Flag("optimizer.params.lr", "optimizer.lr", as_float),
-    Flag("optimizer.params.betas", "optimizer.betas", as_floats),
-    Flag("optimizer.params.eps", "optimizer.eps", as_float),
-    Flag("optimizer.params.weight-decay", "optimizer.weight_decay", as_float),
-    Flag("scheduler.params.warmup-num-steps", "schedule.warmup_steps", as_int),
-    Flag("scheduler.params.total-num-steps", "schedule.decay_steps", as_count),
-    Flag("scheduler.params.warmup-max-lr", "optimizer.lr", as_float),
+    FlagMapping("train-micro-batch-size-per-gpu", "train.micro_batch_size", as_positive_int),
+    FlagMapping("gradient-accumulation-steps", "train.accumulation_steps", as_positive_int),
+    FlagMapping("train-batch-size", "train.global_batch_size", as_positive_int),
+    FlagMapping("gradient-clipping", "optimizer.clip_grad_norm", as_float),
+    FlagMapping("zero-optimization.stage", "parallel.zero", as_int, default=0),
+    FlagMapping("optimizer.params.lr", "optimizer.lr", as_float),
+    FlagMapping("optimizer.params.betas", "optimizer.betas", as_floats),
+    FlagMapping("optimizer.params.eps", "optimizer.eps", as_float),
+    FlagMapping("optimizer.params.weight-decay", "optimizer.weight_decay", as_float),
+    FlagMapping("scheduler.params.warmup-num-steps", "schedule.warmup_steps", as_int),
+    FlagMapping("scheduler.params.total-num-steps", "schedule.decay_steps", as_positive_int),
+    FlagMapping("scheduler.params.warmup-max-lr", "optimizer.lr", as_float),
 )
 _UNMAPPED = UnmappedFlags(
     no_effect={
@@ -44,7 +41,7 @@ _UNMAPPED = UnmappedFlags(
             "dump-state",
             "prescale-gradients",
         ),
-        "the loss scale finds its own level": "fp16.*",
+        "the loss scale is adjusted dynamically": "fp16.*",
     },
     neutral_values={"scheduler.params.warmup-min-lr": ("auto", "0", "0.0"), "optimizer.params.adam-w-mode": "true"},
 )
@@ -52,7 +49,7 @@ _UNMAPPED = UnmappedFlags(
 _MAX_LOSS_SCALE_POWER = 100
 
 
-def read_deepspeed_config(name: JobValue | None, draft: Draft) -> None:
+def read_deepspeed_config(name: SourcedValue | None, draft: Draft) -> None:
     """Copy the DeepSpeed config at the path `name` into `draft`. Does nothing if `name` is None.
 
     A file that is missing or cannot be parsed gets a warning.
@@ -61,13 +58,13 @@ def read_deepspeed_config(name: JobValue | None, draft: Draft) -> None:
     if config is None:
         return
 
-    config.map_flags(_MAPPED)
+    config.copy_all_to_job(_MAPPED)
     put_offload(config, draft, name="zero-optimization.offload-optimizer.device", key="memory.offload_optimizer")
     put_offload(config, draft, name="zero-optimization.offload-param.device", key="memory.offload_parameters")
     _read_precision(config, draft)
     _read_optimizer(config, draft)
     _read_schedule(config, draft)
-    config.account_for_unread(_UNMAPPED)
+    config.report_unread(_UNMAPPED)
 
 
 def put_offload(config: Settings, draft: Draft, *, name: str, key: str) -> None:
@@ -99,8 +96,8 @@ def _read_optimizer(config: Settings, draft: Draft) -> None:
 
     draft.has_deepspeed_optimizer = True
     if optimizer.value not in ("adam", "adamw", "fusedadam"):
-        draft.mark_unsupported(optimizer, "only DeepSpeed's Adam and AdamW are read")
-    draft.put_derived("optimizer.betas", [0.9, 0.999], "DeepSpeed's optimizer has torch's", source=optimizer)
+        draft.add_unsupported_error(optimizer, "only DeepSpeed's Adam and AdamW are read")
+    draft.put_derived("optimizer.betas", [0.9, 0.999], "the default of DeepSpeed's optimizer", source=optimizer)
     message = "with this optimizer, upstream would ignore the script's own choice of one, and its clipping"
     draft.note(message, optimizer.place)
 
@@ -113,7 +110,7 @@ def _read_schedule(config: Settings, draft: Draft) -> None:
 
     draft.has_deepspeed_scheduler = True
     if scheduler.value not in ("WarmupLR", "WarmupDecayLR"):
-        draft.mark_unsupported(scheduler, "only WarmupLR and WarmupDecayLR are read")
+        draft.add_unsupported_error(scheduler, "only WarmupLR and WarmupDecayLR are read")
     kind = "linear" if "Decay" in scheduler.value else "constant"
     draft.put("schedule.kind", scheduler.with_value(kind))
     draft.put("schedule.warmup_kind", config.read("scheduler.params.warmup-type", as_lowercase, default="log"))

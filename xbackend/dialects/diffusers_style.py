@@ -1,28 +1,32 @@
 """Import the flags that CogVideo's and Open-Sora-Plan's trainers both inherit from diffusers' example scripts.
 
 `cogvideo.py` and `opensora.py` call these functions, after any DeepSpeed config has been read into the job.
-
-`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
-copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
-the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
-and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
 """
 
 import os
 
-from xbackend.dialects.draft import Draft, JobValue
-from xbackend.dialects.settings import Flag, Settings
-from xbackend.dialects.values import as_bool, as_count, as_float, as_int, as_lowercase, as_path, as_precision, as_text
+from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.settings import FlagMapping, Settings
+from xbackend.dialects.values import (
+    as_bool,
+    as_float,
+    as_int,
+    as_lowercase,
+    as_path,
+    as_positive_int,
+    as_precision,
+    as_text,
+)
 
 MAPPED = (
-    Flag("output-dir", "output.dir", as_path),
-    Flag("gradient-accumulation-steps", "train.accumulation_steps", as_count, default=1),
-    Flag("mixed-precision", "train.precision", as_precision, default="fp32"),
-    Flag("max-grad-norm", "optimizer.clip_grad_norm", as_float, default=1.0),
-    Flag(("adam-epsilon", "epsilon"), "optimizer.eps", as_float, default=1e-8),
-    Flag(("checkpoints-total-limit", "checkpointing-limit"), "checkpoint.keep", as_count),
-    Flag("allow-tf32", "backend.tf32", as_bool),
-    Flag("nccl-timeout", "backend.timeout_seconds", as_count),
+    FlagMapping("output-dir", "output.dir", as_path),
+    FlagMapping("gradient-accumulation-steps", "train.accumulation_steps", as_positive_int, default=1),
+    FlagMapping("mixed-precision", "train.precision", as_precision, default="fp32"),
+    FlagMapping("max-grad-norm", "optimizer.clip_grad_norm", as_float, default=1.0),
+    FlagMapping(("adam-epsilon", "epsilon"), "optimizer.eps", as_float, default=1e-8),
+    FlagMapping(("checkpoints-total-limit", "checkpointing-limit"), "checkpoint.keep", as_positive_int),
+    FlagMapping("allow-tf32", "backend.tf32", as_bool),
+    FlagMapping("nccl-timeout", "backend.timeout_seconds", as_positive_int),
 )
 #: Maps diffusers' `--lr_scheduler` to the job's `schedule.kind`.
 _SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}
@@ -39,27 +43,27 @@ def read_schedule(flags: Settings, draft: Draft, *, default: str, default_warmup
     scheduler = flags.read("lr-scheduler", as_lowercase, default=default, key="schedule.kind")
     if scheduler is None:
         return
-    if scheduler.value == "cosine_with_restarts" and flags.peek("lr-num-cycles") in ("", "1"):
+    if scheduler.value == "cosine_with_restarts" and flags.peek_text("lr-num-cycles") in ("", "1"):
         scheduler = scheduler.with_value("cosine")
 
     if scheduler.value in _SCHEDULES:
         draft.put("schedule.kind", scheduler.with_value(_SCHEDULES[scheduler.value]))
     else:
-        draft.mark_unsupported(scheduler, "the schedules are constant, linear and cosine")
+        draft.add_unsupported_error(scheduler, "the supported schedules are constant, linear and cosine")
 
     if scheduler.value == "constant":
-        flags.ignore("lr-warmup-steps", "diffusers' constant schedule has no warm-up")
+        flags.mark_no_effect("lr-warmup-steps", "diffusers' constant schedule has no warm-up")
     else:
-        flags.map_flag("lr-warmup-steps", "schedule.warmup_steps", as_int, default=default_warmup)
+        flags.copy_to_job("lr-warmup-steps", "schedule.warmup_steps", as_int, default=default_warmup)
 
 
 def _read_deepspeed_warmup(flags: Settings, draft: Draft) -> None:
     """Read the warm-up of a schedule that a DeepSpeed config has given."""
-    flags.ignore("lr-scheduler", "the DeepSpeed file has a schedule")
+    flags.mark_no_effect("lr-scheduler", "the DeepSpeed file has a schedule")
 
     warmup = flags.read("lr-warmup-steps", as_int, key="schedule.warmup_steps")
     if warmup is None:
-        draft.put_derived("schedule.warmup_steps", _DEEPSPEED_MIN_WARMUP, "DeepSpeed's least")
+        draft.put_derived("schedule.warmup_steps", _DEEPSPEED_MIN_WARMUP, "DeepSpeed's minimum warm-up")
     else:
         draft.note("upstream would lose this warm-up on its way to DeepSpeed, and take 2 updates", warmup.place)
         draft.put("schedule.warmup_steps", warmup.with_value(max(warmup.value, _DEEPSPEED_MIN_WARMUP)))
@@ -73,7 +77,7 @@ def read_optimizer(flags: Settings, draft: Draft, *, default: str = "adamw") -> 
     optimizer = flags.read("optimizer", as_lowercase, default=default, key="optimizer.name")
     in_8bit = flags.read_switch("use-8bit-adam")
     if optimizer and optimizer.value == "adam":
-        optimizer = _adam_or_adamw(draft, optimizer, in_8bit=bool(in_8bit))
+        optimizer = _choose_adam_variant(draft, optimizer, in_8bit=bool(in_8bit))
 
     if in_8bit:
         draft.put("optimizer.name", in_8bit.with_value("adamw8bit"))
@@ -85,7 +89,7 @@ def read_optimizer(flags: Settings, draft: Draft, *, default: str = "adamw") -> 
         _scale_rate_by_batch(draft, scale_lr)
 
 
-def _adam_or_adamw(draft: Draft, adam: JobValue, *, in_8bit: bool) -> JobValue:
+def _choose_adam_variant(draft: Draft, adam: SourcedValue, *, in_8bit: bool) -> SourcedValue:
     """Return the optimizer to use for `--optimizer adam`.
 
     Without weight decay, or under DeepSpeed's own optimizer, AdamW is equivalent. Otherwise Adam is kept, unless the
@@ -104,11 +108,11 @@ def _adam_or_adamw(draft: Draft, adam: JobValue, *, in_8bit: bool) -> JobValue:
     return adam.with_value("adamw")
 
 
-def _scale_rate_by_batch(draft: Draft, scale_lr: JobValue) -> None:
+def _scale_rate_by_batch(draft: Draft, scale_lr: SourcedValue) -> None:
     """Multiply the learning rate by the global batch, as `--scale_lr` does."""
     rate = draft.values.pop("optimizer.lr")
     if not draft.world_size:
-        draft.mark_unsettled("optimizer.lr", "--scale_lr multiplies by the devices, which are unknown", scale_lr.place)
+        draft.add_error("optimizer.lr", "--scale_lr multiplies by the devices, which are unknown", scale_lr.place)
         return
 
     samples_per_device = draft.get("train.micro_batch_size", 1) * draft.get("train.accumulation_steps", 1)
@@ -123,9 +127,9 @@ def read_resume(flags: Settings, draft: Draft) -> None:
         return
 
     if checkpoint.value == "latest":
-        draft.note("as upstream does, the run goes on from whatever its output folder holds already", checkpoint.place)
+        draft.note("the run resumes from the newest checkpoint in its output folder, like upstream", checkpoint.place)
     elif os.path.isdir(draft.root / checkpoint.value):
         reason = "another trainer's checkpoint cannot be read. Give its weights as model.source"
-        draft.mark_unsupported(checkpoint, reason)
+        draft.add_unsupported_error(checkpoint, reason)
     else:
         draft.note(f"{checkpoint.value} is not here. The run resumes from its own newest checkpoint", checkpoint.place)

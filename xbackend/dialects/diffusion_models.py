@@ -1,19 +1,14 @@
-"""Helpers that fit an imported diffusion job to its model family: frame counts, sizes and presets.
-
-The importers of the diffusion trainers call these. The `Draft` is the job under construction, and a `JobValue` is a
-value with its origin in the script. A preset is a built-in description of a published model. A key is unsettled if it
-has an error that stops training until the user resolves it.
-"""
+"""Fit an imported diffusion job to its model family: frame counts, sizes and built-in model presets."""
 
 from collections.abc import Sequence
 
-from xbackend.dialects.draft import Draft, JobValue, derived
+from xbackend.dialects.draft import Draft, SourcedValue, derived_value
 from xbackend.job.presets import preset_for
 from xbackend.spec.diffusion import DiffusionRules, DiffusionSpec
 from xbackend.spec.registry import family_spec
 
 
-def family_rules(family: str) -> DiffusionRules:
+def get_family_rules(family: str) -> DiffusionRules:
     """Return the sizes and frame counts that a family's VAE accepts. All presets of a family share these rules."""
     spec = family_spec(family)
     first_preset = next(iter(spec.presets.values()))
@@ -22,7 +17,7 @@ def family_rules(family: str) -> DiffusionRules:
     return rules
 
 
-def put_frames(draft: Draft, frames: JobValue | None) -> None:
+def put_frames(draft: Draft, frames: SourcedValue | None) -> None:
     """Set `data.frames` from one frame count or a list of them, each rounded down to one that the VAE accepts."""
     if frames is None:
         return
@@ -32,10 +27,10 @@ def put_frames(draft: Draft, frames: JobValue | None) -> None:
     if valid == asked:
         draft.put("data.frames", frames.with_value(valid))
     else:
-        draft.put_derived("data.frames", valid, "the VAE's", source=frames)
+        draft.put_derived("data.frames", valid, "rounded down to frame counts that the VAE accepts", source=frames)
 
 
-def round_down_frames(draft: Draft, count: int, *, source: JobValue) -> int:
+def round_down_frames(draft: Draft, count: int, *, source: SourcedValue) -> int:
     """Return the largest frame count up to `count` that the VAE accepts, with a warning if that is lower.
 
     A VAE with a `frame_step` of 4 accepts 4n + 1 frames, so 50 becomes 49. An image model's step is None.
@@ -44,7 +39,7 @@ def round_down_frames(draft: Draft, count: int, *, source: JobValue) -> int:
     if not family:
         return count
 
-    step = family_rules(family).frame_step or 1
+    step = get_family_rules(family).frame_step or 1
     valid = count - (count - 1) % step
     if valid != count:
         message = f"{source.origin.cause} has {count} frames, but the VAE takes {step}n + 1: using {valid}"
@@ -52,7 +47,7 @@ def round_down_frames(draft: Draft, count: int, *, source: JobValue) -> int:
     return valid
 
 
-def put_size(draft: Draft, width: JobValue | None, height: JobValue | None) -> None:
+def put_size(draft: Draft, width: SourcedValue | None, height: SourcedValue | None) -> None:
     """Set `data.sizes` to the single size WIDTHxHEIGHT, if both are known."""
     if width and height:
         draft.put("data.sizes", width.with_value([f"{width.value}x{height.value}"]))
@@ -71,13 +66,16 @@ def put_preset_for_missing_weights(draft: Draft, hints: Sequence[str], *, hint_s
     assert isinstance(spec, DiffusionSpec)
     preset = preset_for(spec, hints)
     if preset is None:
-        draft.note(f"no preset of {spec.name} describes the model, so none stands in for model.source")
+        draft.note(f"no preset of {spec.name} describes the model, so model.source stays unset")
         return
 
-    draft.values["model.source"] = derived(preset, f"a stand-in, from {hint_source}")
+    draft.values["model.source"] = derived_value(preset, f"a stand-in, from {hint_source}")
     draft.note(f"until model.source is given, checks and rehearsals take the preset {preset}, from {hint_source}")
 
 
 def put_cogvideox_image_scaling(draft: Draft) -> None:
-    """Multiply an image's latents by the VAE's factor, as CogVideoX's trainers do. The pipeline of 1.5 divides."""
+    """Make the job multiply the conditioning image's latents by the VAE's scaling factor.
+
+    CogVideoX's trainers all multiply, whereas diffusers' pipeline for CogVideoX 1.5 divides.
+    """
     draft.put_default("model.config.vae.invert_scale_latents", False, "upstream scales the image's latents as a clip's")

@@ -1,13 +1,6 @@
 """Import diffusion-pipe's main TOML file: its model, its adapter, its intervals and its evaluation.
 
-`trainers.py` calls `read`. The file's keys are read like flags, by dotted and hyphenated name.
-
-`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
-copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
-the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
-and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
-
-Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
+The file's keys are read like flags, by dotted and hyphenated name.
 """
 
 import math
@@ -15,14 +8,23 @@ from pathlib import PurePath
 from statistics import NormalDist
 
 from xbackend.dialects import common, diffusion_models
-from xbackend.dialects.diffusion_pipe_dataset import put_folder_rules, read_dataset
+from xbackend.dialects.diffusion_pipe_dataset import put_directory_defaults, read_dataset
 from xbackend.dialects.diffusion_pipe_optimizer import read_optimizer, read_schedule
 from xbackend.dialects.draft import Draft
-from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
+from xbackend.dialects.settings import FlagMapping, Settings, UnmappedFlags
 from xbackend.dialects.side_files import open_side_file
-from xbackend.dialects.values import as_any, as_bool, as_count, as_float, as_int, as_lowercase, as_path, as_precision
+from xbackend.dialects.values import (
+    as_any,
+    as_bool,
+    as_float,
+    as_int,
+    as_lowercase,
+    as_path,
+    as_positive_int,
+    as_precision,
+)
 
-#: Each family that can be trained, with the blocks whose linear layers the trainer gives a LoRA.
+#: Maps each supported family to the blocks in which diffusion-pipe adds a LoRA to every linear layer.
 _LORA_TARGETS = {
     "hidream": ["block.*"],
     "flux": ["transformer_blocks.*", "single_transformer_blocks.*"],
@@ -35,33 +37,36 @@ _SKYREELS_FPS = 24
 #: A run that writes more exports than this gets a warning.
 _MANY_EXPORTS = 100
 _MAPPED = (
-    Flag("output-dir", "output.dir", as_path),
-    Flag("micro-batch-size-per-gpu", "train.micro_batch_size", as_count, default=1),
-    Flag("gradient-accumulation-steps", "train.accumulation_steps", as_count, default=1),
-    Flag("pipeline-stages", "parallel.pp", as_count, default=1),
-    Flag("partition-method", "parallel.partition", as_lowercase, default="parameters"),
-    Flag("gradient-clipping", "optimizer.clip_grad_norm", as_float, default=1.0),
-    Flag("blocks-to-swap", "memory.swap_blocks", as_int),
-    Flag("save-every-n-epochs", "export.every_epochs", as_float),
-    Flag("save-every-n-steps", "export.every_steps", as_count),
-    Flag("save-dtype", "export.dtype", as_precision),
-    Flag("checkpoint-every-n-epochs", "checkpoint.every_epochs", as_float),
-    Flag("checkpoint-every-n-minutes", "checkpoint.every_minutes", as_float),
-    Flag("caching-batch-size", "prepare.batch_size", as_count),
-    Flag("steps-per-print", "output.log_every_steps", as_count),
-    Flag("uncond-fraction", "diffusion.caption_dropout", as_float),
-    Flag("model.dtype", "train.precision", as_precision),
-    Flag("model.timestep-sample-method", "diffusion.timesteps", as_lowercase, default="logit_normal"),
-    Flag("model.sigmoid-scale", "diffusion.sigmoid_scale", as_float),
-    Flag("model.shift", "diffusion.shift", as_float),
-    Flag("model.flux-shift", "diffusion.resolution_shift", as_bool),
-    Flag("model.llama3-4bit", "memory.text_encoder_4bit", as_bool),
+    FlagMapping("output-dir", "output.dir", as_path),
+    FlagMapping("micro-batch-size-per-gpu", "train.micro_batch_size", as_positive_int, default=1),
+    FlagMapping("gradient-accumulation-steps", "train.accumulation_steps", as_positive_int, default=1),
+    FlagMapping("pipeline-stages", "parallel.pp", as_positive_int, default=1),
+    FlagMapping("partition-method", "parallel.partition", as_lowercase, default="parameters"),
+    FlagMapping("gradient-clipping", "optimizer.clip_grad_norm", as_float, default=1.0),
+    FlagMapping("blocks-to-swap", "memory.swap_blocks", as_int),
+    FlagMapping("save-every-n-epochs", "export.every_epochs", as_float),
+    FlagMapping("save-every-n-steps", "export.every_steps", as_positive_int),
+    FlagMapping("save-dtype", "export.dtype", as_precision),
+    FlagMapping("checkpoint-every-n-epochs", "checkpoint.every_epochs", as_float),
+    FlagMapping("checkpoint-every-n-minutes", "checkpoint.every_minutes", as_float),
+    FlagMapping("caching-batch-size", "prepare.batch_size", as_positive_int),
+    FlagMapping("steps-per-print", "output.log_every_steps", as_positive_int),
+    FlagMapping("uncond-fraction", "diffusion.caption_dropout", as_float),
+    FlagMapping("model.dtype", "train.precision", as_precision),
+    FlagMapping("model.timestep-sample-method", "diffusion.timesteps", as_lowercase, default="logit_normal"),
+    FlagMapping("model.sigmoid-scale", "diffusion.sigmoid_scale", as_float),
+    FlagMapping("model.shift", "diffusion.shift", as_float),
+    FlagMapping("model.flux-shift", "diffusion.resolution_shift", as_bool),
+    FlagMapping("model.llama3-4bit", "memory.text_encoder_4bit", as_bool),
 )
 _UNMAPPED = UnmappedFlags(
     no_effect={
         common.LOGGING_REASON: ("monitoring.*", "logging-steps", "x-axis-examples"),
         common.LOADING_REASON: ("map-num-proc", "model.cache-text-embeddings"),
-        "a run resumes by itself, and its cache sees changes": ("resume-from-checkpoint", "regenerate-cache"),
+        "a run resumes automatically, and its cache detects changed files": (
+            "resume-from-checkpoint",
+            "regenerate-cache",
+        ),
         common.KERNELS_REASON: ("compile", "reentrant-activation-checkpointing"),
         "an evaluation uses the training's batch and blocks": (
             "eval-*batch*",
@@ -82,10 +87,10 @@ _UNMAPPED = UnmappedFlags(
     },
     neutral_values={"model.guidance": ("1.0", "1"), "model.max-t": ("1.0", "1")},
 )
-#: The flags of `train.py` itself, beside its `--config`.
+#: The flags of `train.py` itself, other than `--config`.
 UNMAPPED_LAUNCH_FLAGS = UnmappedFlags(
     no_effect={
-        "a run resumes by itself, and its cache sees changes": (
+        "a run resumes automatically, and its cache detects changed files": (
             "resume-from-checkpoint",
             "*regenerate-cache",
             "trust-cache",
@@ -96,25 +101,25 @@ UNMAPPED_LAUNCH_FLAGS = UnmappedFlags(
 )
 
 
-def recognises_launch(flags: Settings) -> bool:
+def matches_launch(flags: Settings) -> bool:
     """Return whether the flags are those of `train.py --deepspeed --config FILE.toml`."""
-    return flags.has("deepspeed") and flags.peek("config").lower().endswith(".toml")
+    return flags.has("deepspeed") and flags.peek_text("config").lower().endswith(".toml")
 
 
-def recognises_config(config: Settings) -> bool:
+def matches_config(config: Settings) -> bool:
     """Return whether a TOML file has diffusion-pipe's keys."""
     return config.has("model.type", "micro-batch-size-per-gpu") and config.has("dataset", "output-dir", "epochs")
 
 
-def read(config: Settings, draft: Draft) -> None:
+def import_job(config: Settings, draft: Draft) -> None:
     """Fill in the draft from the TOML, and from the dataset files that it names."""
-    config.map_flags(_MAPPED)
-    draft.put_derived("parallel.engine", "deepspeed", "the trainer is DeepSpeed's")
+    config.copy_all_to_job(_MAPPED)
+    draft.put_derived("parallel.engine", "deepspeed", "the trainer is based on DeepSpeed")
     draft.put_derived("parallel.zero", 0, "upstream shards nothing")
 
-    # With both, the run ends at whichever comes first.
+    # With both `max_steps` and `epochs`, the run ends at whichever comes first.
     if config.has("max-steps"):
-        config.map_flag("epochs", "train.max_epochs", as_float)
+        config.copy_to_job("epochs", "train.max_epochs", as_float)
     common.read_length(config, step_names="max-steps", epoch_names="epochs", default_epochs=1)
 
     recomputes = config.read("activation-checkpointing", as_any, default=False)
@@ -130,12 +135,12 @@ def read(config: Settings, draft: Draft) -> None:
     _read_training_data(config, draft)
     _read_evaluation(config, draft)
     _warn_of_many_exports(draft)
-    config.account_for_unread(_UNMAPPED)
+    config.report_unread(_UNMAPPED)
 
 
 def _read_interval_in_samples(config: Settings, draft: Draft, *, name: str, key: str) -> None:
     """Convert an interval from samples to updates. It replaces the same interval in steps, as in the trainer."""
-    samples = config.read(name, as_count, key=key)
+    samples = config.read(name, as_positive_int, key=key)
     if not samples:
         return
     draft.values.pop(key, None)
@@ -143,8 +148,8 @@ def _read_interval_in_samples(config: Settings, draft: Draft, *, name: str, key:
     stated_name = samples.origin.cause
     global_batch = _compute_global_batch(draft)
     if global_batch is None:
-        message = f"{stated_name} gives no number of updates while the global batch is unknown"
-        draft.mark_unsettled(key, message, samples.place)
+        message = f"{stated_name} cannot be converted to updates, because the global batch is unknown"
+        draft.add_error(key, message, samples.place)
         return
 
     updates = max(samples.value // global_batch, 1)
@@ -167,32 +172,32 @@ def _read_model(config: Settings, draft: Draft) -> None:
     family = config.read("model.type", as_lowercase, key="model.family")
     if not family or family.value not in _LORA_TARGETS:
         message = f"model.type must be one of {', '.join(_LORA_TARGETS)}"
-        draft.mark_unsettled("model.family", message, family.place if family else None)
-        config.ignore("model.*", "the model cannot be trained")
+        draft.add_error("model.family", message, family.place if family else None)
+        config.mark_no_effect("model.*", "the model cannot be trained")
         return
 
     draft.put("model.family", family)
-    config.map_flag(("model.diffusers-path", "model.ckpt-path"), "model.source", as_path)
-    config.map_flag("model.transformer-path", "model.components.transformer", as_path)
-    config.map_flag("model.llama3-path", "model.components.text_encoder_4", as_path)
+    config.copy_to_job(("model.diffusers-path", "model.ckpt-path"), "model.source", as_path)
+    config.copy_to_job("model.transformer-path", "model.components.transformer", as_path)
+    config.copy_to_job("model.llama3-path", "model.components.text_encoder_4", as_path)
 
-    paths = [config.peek(name) for name in ("model.transformer-path", "model.diffusers-path", "model.ckpt-path")]
+    paths = [config.peek_text(name) for name in ("model.transformer-path", "model.diffusers-path", "model.ckpt-path")]
     diffusion_models.put_preset_for_missing_weights(draft, paths, hint_source="model.type and the paths")
 
     if family.value == "wan":
         _read_wan_videos(config, draft)
     else:
-        config.ignore("video-clip-mode", "the model takes images only")
+        config.mark_no_effect("video-clip-mode", "the model takes images only")
     _read_caption_lengths(config, draft, family.value)
 
 
 def _read_wan_videos(config: Settings, draft: Draft) -> None:
     """Set the keys that reproduce how diffusion-pipe cuts and encodes videos for Wan."""
-    checkpoint_name = PurePath(config.peek("model.ckpt-path")).name
+    checkpoint_name = PurePath(config.peek_text("model.ckpt-path")).name
     fps = _SKYREELS_FPS if "skyreels" in checkpoint_name.lower() else _WAN_FPS
     draft.put_default("data.fps", fps, "the model's rate")
     draft.put_default("diffusion.posterior", "mean", "Wan's VAE draws no noise")
-    config.map_flag("video-clip-mode", "data.clip_mode", as_lowercase, default="single_beginning")
+    config.copy_to_job("video-clip-mode", "data.clip_mode", as_lowercase, default="single_beginning")
 
 
 def _read_caption_lengths(config: Settings, draft: Draft, family: str) -> None:
@@ -202,12 +207,12 @@ def _read_caption_lengths(config: Settings, draft: Draft, family: str) -> None:
         draft.put_default("data.caption_tokens", _FLUX_CAPTION_TOKENS, "upstream's length, for schnell too")
 
     if family != "hidream":
-        config.ignore(llama_length, "the model has no Llama")
-    elif draft.user_sets("data.caption_tokens"):
-        config.ignore(llama_length, "data.caption_tokens is set for all the text encoders")
+        config.mark_no_effect(llama_length, "the model has no Llama")
+    elif draft.is_set_by_user("data.caption_tokens"):
+        config.mark_no_effect(llama_length, "data.caption_tokens is set for all the text encoders")
     else:
         draft.put_default("data.caption_tokens", _HIDREAM_T5_TOKENS, "upstream's length for T5 and CLIP")
-        config.map_flag(llama_length, "data.llama_tokens", as_count)
+        config.copy_to_job(llama_length, "data.llama_tokens", as_positive_int)
 
 
 def _read_frozen_dtype(config: Settings, draft: Draft) -> None:
@@ -216,7 +221,7 @@ def _read_frozen_dtype(config: Settings, draft: Draft) -> None:
     if not dtype or dtype.value in ("bfloat16", "float16", "float32"):
         return
     if not dtype.value.startswith("float8"):
-        draft.mark_unsupported(dtype, "frozen weights are stored in float8, or in the job's precision")
+        draft.add_unsupported_error(dtype, "frozen weights are stored in float8, or in the job's precision")
         return
 
     draft.put("memory.frozen_dtype", dtype.with_value("float8"))
@@ -230,20 +235,20 @@ def _read_adapter(config: Settings, draft: Draft) -> None:
     if not adapter:
         return
     if adapter.value != "lora":
-        draft.mark_unsupported(adapter, "the one kind of adapter is LoRA")
+        draft.add_unsupported_error(adapter, "the only supported adapter is LoRA")
 
-    config.map_flag("adapter.rank", "lora.rank", as_count)
-    config.map_flag("adapter.dropout", "lora.dropout", as_float)
-    config.map_flag("adapter.init-from-existing", "lora.adapter", as_path)
+    config.copy_to_job("adapter.rank", "lora.rank", as_positive_int)
+    config.copy_to_job("adapter.dropout", "lora.dropout", as_float)
+    config.copy_to_job("adapter.init-from-existing", "lora.adapter", as_path)
     rank = draft.values.get("lora.rank")
     if rank:
-        draft.put_derived("lora.alpha", rank.value, "upstream makes it the rank", source=rank)
+        draft.put_derived("lora.alpha", rank.value, "upstream sets alpha to the rank", source=rank)
 
     family = draft.get("model.family")
     draft.put_default("export.format", "diffusers" if family == "flux" else "comfyui")
 
     # An existing adapter brings its own targets.
-    continues_adapter = config.has("adapter.init-from-existing") or draft.user_sets("lora.adapter")
+    continues_adapter = config.has("adapter.init-from-existing") or draft.is_set_by_user("lora.adapter")
     if family in _LORA_TARGETS and not continues_adapter:
         draft.put_default("lora.targets", _LORA_TARGETS[family], "every linear layer of the blocks")
 
@@ -251,7 +256,7 @@ def _read_adapter(config: Settings, draft: Draft) -> None:
 def _read_training_data(config: Settings, draft: Draft) -> None:
     """Read the dataset file that the `dataset` key names."""
     draft.put_default("prepare.vae_tiling", False, "upstream never tiles")
-    put_folder_rules(draft)
+    put_directory_defaults(draft)
 
     name = config.read("dataset", as_path, key="data.path")
     dataset = open_side_file(draft, name, if_missing="the data and its buckets are unknown", key="data.path")
@@ -261,31 +266,31 @@ def _read_training_data(config: Settings, draft: Draft) -> None:
 
 def _read_evaluation(config: Settings, draft: Draft) -> None:
     """Read the validation data, its intervals and its noise levels."""
-    if not config.has("eval-datasets.0.config") and not draft.user_sets("eval.path", "data.split"):
+    if not config.has("eval-datasets.0.config") and not draft.is_set_by_user("eval.path", "data.split"):
         interval = config.read(("eval-every-n-epochs", "eval-every-n-steps", "eval-before-first-step"), as_any)
         if interval:
             fix = "add them, or --set eval.path=FOLDER"
             draft.warn("evaluation never runs: there are no eval_datasets", interval.place, fix=fix)
-        config.ignore(("eval-every-*", "eval-before-first-step"), "there are no eval_datasets")
+        config.mark_no_effect(("eval-every-*", "eval-before-first-step"), "there are no eval_datasets")
         return
 
     name = config.read("eval-datasets.0.config", as_path, key="eval.path")
     dataset = open_side_file(draft, name, if_missing="the validation data is unknown", key="eval.path")
     if dataset:
-        dataset.map_flag("directory.0.path", "eval.path", as_path)
+        dataset.copy_to_job("directory.0.path", "eval.path", as_path)
     reason = "only the first directory of the first of them is evaluated, in the training's buckets"
-    config.ignore("eval-datasets.*", reason)
+    config.mark_no_effect("eval-datasets.*", reason)
 
-    config.map_flag("eval-every-n-epochs", "eval.every_epochs", as_float)
-    config.map_flag("eval-every-n-steps", "eval.every_steps", as_count)
-    config.map_flag("eval-before-first-step", "eval.at_start", as_bool, default=True)
+    config.copy_to_job("eval-every-n-epochs", "eval.every_epochs", as_float)
+    config.copy_to_job("eval-every-n-steps", "eval.every_steps", as_positive_int)
+    config.copy_to_job("eval-before-first-step", "eval.at_start", as_bool, default=True)
     _read_interval_in_samples(config, draft, name="eval-every-n-examples", key="eval.every_steps")
 
-    deciles = [_noise_level_at(tenths / 10, draft) for tenths in range(1, 10)]
+    deciles = [_compute_noise_quantile(tenths / 10, draft) for tenths in range(1, 10)]
     draft.put_default("eval.noise_levels", deciles, "the deciles of the training's noise levels")
 
 
-def _noise_level_at(quantile: float, draft: Draft) -> float:
+def _compute_noise_quantile(quantile: float, draft: Draft) -> float:
     """Return a quantile of the training's noise levels.
 
     `flux_shift` is left out, since it depends on the bucket and an evaluation has one list of levels for all.

@@ -2,19 +2,12 @@
 
 `diffusion_pipe.py` calls `read_dataset`. The file's keys are read like flags, by dotted and hyphenated name, so the
 first `[[directory]]` table has `directory.0.path`.
-
-`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
-copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
-the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
-and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
-
-Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
 """
 
 import math
 
 from xbackend.dialects import diffusion_models
-from xbackend.dialects.draft import Draft, JobValue, derived, trainer_default
+from xbackend.dialects.draft import Draft, SourcedValue, derived_value, trainer_default
 from xbackend.dialects.settings import Settings, UnmappedFlags
 from xbackend.dialects.values import (
     ConfigValue,
@@ -22,11 +15,11 @@ from xbackend.dialects.values import (
     Setting,
     as_any,
     as_bool,
-    as_count,
     as_float,
     as_floats,
     as_ints,
     as_path,
+    as_positive_int,
     as_text,
 )
 
@@ -39,7 +32,7 @@ _MAX_SIDE = 100_000
 _HIDREAM_RESOLUTION = 1024
 _UNMAPPED = UnmappedFlags(
     no_effect={
-        "the buckets are given another way": (
+        "other keys define the buckets": (
             "*min-ar",
             "*max-ar",
             "*num-ar-buckets",
@@ -49,8 +42,8 @@ _UNMAPPED = UnmappedFlags(
             "*enable-ar-bucket",
         ),
         "samples are shuffled in every epoch": "*shuffle-metadata",
-        "the cache sees a changed caption": "*online-captions",
-        "it only serves the shuffling of tags": "*cache-shuffle-delimiter",
+        "the cache detects changed captions": "*online-captions",
+        "it only affects tag shuffling": "*cache-shuffle-delimiter",
     },
     unsupported={
         "a caption's tags keep their order": ("*shuffle-tags", "*cache-shuffle-num"),
@@ -69,25 +62,25 @@ class _Directories:
         self._dataset = dataset
         self._draft = draft
         #: The start of each table's keys, such as `directory.0.`.
-        self._prefixes = [name.removesuffix("path") for name in dataset.unread_names("directory.*.path")]
+        self._prefixes = [name.removesuffix("path") for name in dataset.list_unread("directory.*.path")]
 
-    def read_paths(self) -> JobValue | None:
+    def read_paths(self) -> SourcedValue | None:
         """Return the job's `data.path`: each directory with its repeats."""
         entries = []
         for prefix in self._prefixes:
             folder = self._dataset.read(f"{prefix}path", as_path, key="data.path")
-            stated_repeats = self._dataset.read((f"{prefix}num-repeats", "num-repeats"), as_count)
+            stated_repeats = self._dataset.read((f"{prefix}num-repeats", "num-repeats"), as_positive_int)
             if folder:
                 repeats = stated_repeats.value if stated_repeats else 1
                 entries.append(folder.with_value({"path": folder.value, "repeats": repeats}))
 
         # The top-level key counts as read even where every directory overrides it.
-        self._dataset.read("num-repeats", as_count)
+        self._dataset.read("num-repeats", as_positive_int)
         if not entries:
             return None
         return entries[0].with_value([entry.value for entry in entries])
 
-    def read_shared(self, name: str, convert: Converter, *, default: ConfigValue = None) -> JobValue | None:
+    def read_shared(self, name: str, convert: Converter, *, default: ConfigValue = None) -> SourcedValue | None:
         """Return a key's value for the first directory, falling back on the top-level key and then on `default`.
 
         A job has one such value for all of its paths, so an error is recorded if the directories differ.
@@ -106,11 +99,11 @@ class _Directories:
         if len(distinct_values) > 1:
             spelling = name.replace("-", "_")
             message = f"the directories differ in {spelling}, and a job has one for all"
-            self._draft.mark_unsettled(spelling, message, places[0] if places else None)
+            self._draft.add_error(spelling, message, places[0] if places else None)
         return first
 
 
-def put_folder_rules(draft: Draft) -> None:
+def put_directory_defaults(draft: Draft) -> None:
     """Set the keys that reproduce how diffusion-pipe reads a directory, which its dataset file cannot change."""
     draft.put_default("data.subfolders", False, "upstream reads a directory's top level")
     draft.put_default("data.folder_repeats", False, "upstream repeats by num_repeats alone")
@@ -138,15 +131,15 @@ def read_dataset(dataset: Settings, draft: Draft) -> None:
         _read_resolutions(directories, draft)
         _read_aspect_ratios(directories, draft)
         _read_frame_buckets(directories, draft)
-    dataset.account_for_unread(_UNMAPPED)
+    dataset.report_unread(_UNMAPPED)
 
 
-def _put_size_buckets(draft: Draft, buckets: JobValue) -> None:
-    """Round each bucket's width, height and length to what the model takes. A model of images skips video buckets."""
+def _put_size_buckets(draft: Draft, buckets: SourcedValue) -> None:
+    """Set `data.sizes`, rounded to sizes that the model accepts. An image model skips the video buckets."""
     family = draft.get("model.family")
     if family is None:
         return
-    rules = diffusion_models.family_rules(family)
+    rules = diffusion_models.get_family_rules(family)
     multiple = rules.side_multiple
 
     sizes = []
@@ -158,7 +151,7 @@ def _put_size_buckets(draft: Draft, buckets: JobValue) -> None:
         rounded_height = round(height / multiple) * multiple
 
         size = f"{rounded_width}x{rounded_height}"
-        if not draft.user_sets("data.frames"):  # The user's own frames take the place of the lengths.
+        if not draft.is_set_by_user("data.frames"):  # The user's `data.frames` replaces the buckets' frame counts.
             size += f"x{frames}"
         if size not in sizes:
             sizes.append(size)
@@ -169,7 +162,7 @@ def _read_resolutions(directories: _Directories, draft: Draft) -> None:
     """Set `data.resolutions`, or record an error if the file has none."""
     resolutions = directories.read_shared("resolutions", _as_resolutions)
     if resolutions is None:
-        draft.mark_unsettled("data.resolutions", "the dataset file has neither resolutions nor size_buckets")
+        draft.add_error("data.resolutions", "the dataset file has neither resolutions nor size_buckets")
         return
 
     draft.put("data.resolutions", resolutions)
@@ -180,21 +173,21 @@ def _read_resolutions(directories: _Directories, draft: Draft) -> None:
 
 def _read_aspect_ratios(directories: _Directories, draft: Draft) -> None:
     """Read the buckets' aspect ratios, which are listed, evenly spaced, or only the square."""
-    ratios: JobValue | None
+    ratios: SourcedValue | None
     if directories.read_shared("enable-ar-bucket", as_bool, default=False):
         ratios = directories.read_shared("ar-buckets", _as_aspect_ratios) or _read_spaced_ratios(directories)
     else:
         ratios = trainer_default([1.0], "without enable_ar_bucket, every bucket is square")
 
-    if draft.user_sets("data.sizes"):
+    if draft.is_set_by_user("data.sizes"):
         return
     if ratios is None:
-        draft.mark_unsettled("data.aspect_ratios", "enable_ar_bucket is on, but no ratios are given")
+        draft.add_error("data.aspect_ratios", "enable_ar_bucket is on, but no ratios are given")
     else:
         draft.put("data.aspect_ratios", ratios)
 
 
-def _read_spaced_ratios(directories: _Directories) -> JobValue | None:
+def _read_spaced_ratios(directories: _Directories) -> SourcedValue | None:
     """Return `num_ar_buckets` ratios from `min_ar` to `max_ar` in a geometric series, if all three are positive."""
     lowest = directories.read_shared("min-ar", as_float)
     highest = directories.read_shared("max-ar", as_float)
@@ -210,14 +203,14 @@ def _read_spaced_ratios(directories: _Directories) -> JobValue | None:
     for index in range(count):
         position = index / max(count - 1, 1)
         ratios.append(round(lowest.value * span**position, _RATIO_DIGITS))
-    return derived(ratios, "from min_ar to max_ar, in equal steps of their logarithm", bucket_count)
+    return derived_value(ratios, "from min_ar to max_ar, in equal steps of their logarithm", bucket_count)
 
 
 def _read_frame_buckets(directories: _Directories, draft: Draft) -> None:
-    """Read the buckets' lengths. A model of images uses only the bucket of one frame."""
+    """Read the buckets' lengths. An image model uses only the bucket of one frame."""
     frames = directories.read_shared("frame-buckets", _as_frame_buckets, default=[1])
     family = draft.get("model.family")
-    if frames and family and diffusion_models.family_rules(family).frame_step is None:
+    if frames and family and diffusion_models.get_family_rules(family).frame_step is None:
         frames = frames.with_value([1])
     diffusion_models.put_frames(draft, frames)
 

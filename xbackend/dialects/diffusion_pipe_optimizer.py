@@ -1,11 +1,6 @@
 """Import the optimizer and the learning-rate schedule from diffusion-pipe's TOML, for `diffusion_pipe.py`.
 
 The file's keys are read like flags, by dotted and hyphenated name.
-
-`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
-copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
-the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
-and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
 """
 
 from dataclasses import dataclass
@@ -41,9 +36,9 @@ _DEFAULTS = {
     "schedulefreeradam": _Defaults(lr=2.5e-3, weight_decay=0.0),
     "soap": _Defaults(lr=3e-3, weight_decay=0.01),
 }
-#: The job's names for the optimizers that the trainer spells otherwise.
+#: The job's names for the optimizers that diffusion-pipe spells differently.
 _JOB_NAMES = {"adamw8bitkahan": "adamw8bit_kahan", "stableadamw": "stableadamw_optimi"}
-#: The trainer's own code reads these keys of `[optimizer]`, so they are no options of the optimizer's class.
+#: The trainer's own code reads these keys of `[optimizer]`, so they are not passed to the optimizer's constructor.
 _TRAINER_KEYS = ("optimizer.gradient-release", "optimizer.beta2-half-life", "optimizer.stabilize")
 _COSINE_MIN_LR = 1e-6
 
@@ -53,11 +48,13 @@ def read_schedule(config: Settings, draft: Draft) -> None:
     constant_rate = config.read("force-constant-lr", as_float, key="optimizer.lr")
     if constant_rate is not None:
         draft.put("optimizer.lr", constant_rate)
-        config.ignore(("optimizer.lr", "lr-scheduler", "warmup-steps"), "force_constant_lr replaces the schedule")
+        config.mark_no_effect(
+            ("optimizer.lr", "lr-scheduler", "warmup-steps"), "force_constant_lr replaces the schedule"
+        )
         return
 
-    config.map_flag("warmup-steps", "schedule.warmup_steps", as_int, default=0)
-    config.map_flag("lr-scheduler", "schedule.kind", as_lowercase, default="constant")
+    config.copy_to_job("warmup-steps", "schedule.warmup_steps", as_int, default=0)
+    config.copy_to_job("lr-scheduler", "schedule.kind", as_lowercase, default="constant")
     kind = draft.get("schedule.kind")
 
     warmup_steps = draft.values.get("schedule.warmup_steps")
@@ -65,7 +62,7 @@ def read_schedule(config: Settings, draft: Draft) -> None:
         draft.put_derived("schedule.warmup_start", 1 / warmup_steps.value, "1 / warmup_steps", source=warmup_steps)
 
     epochs = draft.values.get("train.max_epochs") or draft.values.get("train.epochs")
-    if kind != "constant" and epochs and not draft.user_sets("train.steps", "train.epochs"):
+    if kind != "constant" and epochs and not draft.is_set_by_user("train.steps", "train.epochs"):
         reason = "upstream decays over its epochs, after the warm-up"
         draft.put_derived("schedule.decay_epochs", epochs.value, reason, source=epochs)
     if kind == "cosine":
@@ -84,7 +81,9 @@ def read_optimizer(config: Settings, draft: Draft) -> None:
     _read_rate_and_decay(config, draft, _DEFAULTS.get(name, _Defaults()))
     _read_class_options(config)
     if name == "adafactor" and "optimizer.options.relative_step" not in draft.values:
-        draft.put_default("optimizer.options.relative_step", True, "the class's own, under which it ignores the rate")
+        draft.put_default(
+            "optimizer.options.relative_step", True, "Adafactor's default, which ignores the learning rate"
+        )
 
     adapter_dtype = config.read("adapter.dtype", as_precision)
     if draft.get("train.precision") == "bf16":
@@ -103,24 +102,24 @@ def _read_betas_and_epsilon(config: Settings, optimizer_name: str) -> None:
     elif "adamw" in optimizer_name:
         default_betas = [0.9, 0.999]
         default_epsilon = 1e-8
-    config.map_flag("optimizer.betas", "optimizer.betas", as_floats, default=default_betas)
-    config.map_flag("optimizer.eps", "optimizer.eps", as_float, default=default_epsilon)
+    config.copy_to_job("optimizer.betas", "optimizer.betas", as_floats, default=default_betas)
+    config.copy_to_job("optimizer.eps", "optimizer.eps", as_float, default=default_epsilon)
 
 
 def _read_rate_and_decay(config: Settings, draft: Draft, defaults: _Defaults) -> None:
     """Set the learning rate and the weight decay. Record an error for one that has neither a value nor a default."""
-    config.map_flag("optimizer.weight-decay", "optimizer.weight_decay", as_float, default=defaults.weight_decay)
+    config.copy_to_job("optimizer.weight-decay", "optimizer.weight_decay", as_float, default=defaults.weight_decay)
     if not config.has("force-constant-lr"):
-        config.map_flag("optimizer.lr", "optimizer.lr", as_float, default=defaults.lr)
+        config.copy_to_job("optimizer.lr", "optimizer.lr", as_float, default=defaults.lr)
 
     for key in ("optimizer.lr", "optimizer.weight_decay"):
         if key not in draft.values:
-            draft.mark_unsettled(key, f"the config has no {key}, and its optimizer has no known default for it")
+            draft.add_error(key, f"the config has no {key}, and its optimizer has no known default for it")
 
 
 def _read_class_options(config: Settings) -> None:
     """Pass the remaining keys of `[optimizer]` on to the optimizer's class."""
-    for name in config.unread_names("optimizer.*"):
+    for name in config.list_unread("optimizer.*"):
         if name not in _TRAINER_KEYS:
             option = name.rpartition(".")[2].replace("-", "_")
-            config.map_flag(name, f"optimizer.options.{option}", as_any)
+            config.copy_to_job(name, f"optimizer.options.{option}", as_any)

@@ -1,12 +1,10 @@
-"""`Draft`, the job that is built up while another trainer's script or config is imported.
+"""`JobDraft`, the job that is built up while another trainer's script or config is imported.
 
-A dialect (the importer for one trainer) reads flags and calls `Draft.put` with a dotted job key and a `JobValue`. For
-example, `--lr 1e-4` becomes `draft.put("optimizer.lr", stated(1e-4, "--lr", place))`. Each value keeps its origin, so
-that `xb import` can print it and a conflict can name both lines.
+For example, `--lr 1e-4` becomes `draft.put("optimizer.lr", stated_value(1e-4, "--lr", place))`. Each value keeps its
+origin, so that `xb import` can print it, and so that a conflict between two values can name both lines.
 
-A `Place` is a file and a line. A `Finding` is a note, a warning or an error for the user, with its place and a
-suggested fix. A key or flag is unsettled if it has an error that stops `xb train` until the user resolves it. A side
-file is a config file that the script names, such as DeepSpeed's JSON.
+Problems do not raise. The draft collects them, so that the user sees all of them at once. Its errors become the job's
+`[unsettled]` table, and `xb train` refuses the job until that table is empty.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,7 +29,7 @@ class Origin:
     """
 
     kind: Literal["stated", "derived", "default", "unknown"]
-    #: The flag or key that states the value, or the reason for a value that none states.
+    #: The flag or key that states the value, or the reason for a derived or default value.
     cause: str
     place: Place | None = None
 
@@ -43,8 +41,8 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class JobValue:
-    """A value with its origin. It is true or false as the value is, so a switch that is off is false."""
+class SourcedValue:
+    """A value with its origin. It has the truthiness of its value, so use `is None` to test for absence."""
 
     value: ConfigValue
     origin: Origin
@@ -61,25 +59,25 @@ class JobValue:
         """Whether this is the other trainer's default, as opposed to a stated or derived value."""
         return self.origin.kind == "default"
 
-    def with_value(self, value: ConfigValue) -> "JobValue":
+    def with_value(self, value: ConfigValue) -> "SourcedValue":
         """Return another value from the same origin."""
-        return JobValue(value, self.origin)
+        return SourcedValue(value, self.origin)
 
 
-def stated(value: ConfigValue, name: str, place: Place | None = None) -> JobValue:
+def stated_value(value: ConfigValue, name: str, place: Place | None = None) -> SourcedValue:
     """Return a value that the script gives explicitly, in the flag, key or variable `name`."""
-    return JobValue(value, Origin("stated", name, place))
+    return SourcedValue(value, Origin("stated", name, place))
 
 
-def derived(value: ConfigValue, reason: str, source: JobValue | None = None) -> JobValue:
+def derived_value(value: ConfigValue, reason: str, source: SourcedValue | None = None) -> SourcedValue:
     """Return a value that the importer has computed. The user is shown `reason`, and the line of `source`."""
     place = None if source is None else source.place
-    return JobValue(value, Origin("derived", reason, place))
+    return SourcedValue(value, Origin("derived", reason, place))
 
 
-def trainer_default(value: ConfigValue, reason: str = "") -> JobValue:
+def trainer_default(value: ConfigValue, reason: str = "") -> SourcedValue:
     """Return the default that the other trainer uses when its script does not give a value."""
-    return JobValue(value, Origin("default", reason))
+    return SourcedValue(value, Origin("default", reason))
 
 
 @dataclass(frozen=True)
@@ -110,16 +108,16 @@ class Draft:
     dialect: str = ""
     context: ImportContext = field(default_factory=ImportContext)
     #: The job's values, by dotted key.
-    values: dict[str, JobValue] = field(default_factory=dict)
+    values: dict[str, SourcedValue] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
-    #: The errors that stop `xb train`, by the job's key or the flag's name that settles each.
+    #: The errors that stop `xb train`, by the job key or flag name with which the user resolves each.
     unsettled: dict[str, Finding] = field(default_factory=dict)
     #: What became of each flag, key and variable: it is mapped, has no effect, or is unsupported.
     flag_outcomes: dict[str, str] = field(default_factory=dict)
     #: The number of devices on all nodes together, or None if it is unknown.
-    world_size: JobValue | None = None
+    world_size: SourcedValue | None = None
     #: Values from a launcher's config, which count only where the trainer's own flags state none.
-    fallbacks: dict[str, JobValue] = field(default_factory=dict)
+    fallbacks: dict[str, SourcedValue] = field(default_factory=dict)
     #: The user's flags that the launcher or a side file has used, so that the trainer does not reject them.
     claimed_user_flags: set[str] = field(default_factory=set)
     #: Whether a DeepSpeed config defines a scheduler, which replaces the trainer's own.
@@ -133,7 +131,7 @@ class Draft:
             return self.values[key].value
         return default
 
-    def is_stated(self, key: str) -> bool:
+    def has_explicit_value(self, key: str) -> bool:
         """Return whether the key has a stated or derived value, as opposed to a default or no value."""
         return key in self.values and not self.values[key].is_default
 
@@ -141,17 +139,17 @@ class Draft:
         """Return whether `add_error` has recorded an error under `key`."""
         return key in self.unsettled
 
-    def user_sets(self, *keys: str) -> bool:
+    def is_set_by_user(self, *keys: str) -> bool:
         """Whether the user's options set any of these keys."""
         return not self.context.user_keys.isdisjoint(keys)
 
-    def put(self, key: str, new: JobValue | None) -> None:
-        """Store a value under a dotted job key. None is ignored, and so is a value for a key that is unsettled.
+    def put(self, key: str, new: SourcedValue | None) -> None:
+        """Store a value under a dotted job key. None is ignored, and so is a new key that has an error.
 
         If the key already has a value, the earlier one wins, with two exceptions:
 
         - A stated or derived value replaces a default.
-        - Two stated values that differ make the key unsettled.
+        - Two stated values that differ are an error.
         """
         if new is None or new.value is None:
             return
@@ -162,10 +160,10 @@ class Draft:
                 self.values[key] = new
         elif old.origin.kind == new.origin.kind == "stated" and old.value != new.value:
             message = f"{key} is stated twice: as {_describe(old)} and as {_describe(new)}"
-            self.mark_unsettled(key, message, new.place, fix="make them agree")
+            self.add_error(key, message, new.place, fix="make them agree")
 
-    def put_derived(self, key: str, value: ConfigValue, reason: str, *, source: JobValue | None = None) -> None:
-        self.put(key, derived(value, reason, source))
+    def put_derived(self, key: str, value: ConfigValue, reason: str, *, source: SourcedValue | None = None) -> None:
+        self.put(key, derived_value(value, reason, source))
 
     def put_default(self, key: str, value: ConfigValue, reason: str = "") -> None:
         self.put(key, trainer_default(value, reason))
@@ -179,7 +177,7 @@ class Draft:
     def _add_finding(self, severity: Severity, message: str, place: Place | None, *, fix: str) -> None:
         self.findings.append(Finding(severity, message, place or self.place, fix))
 
-    def mark_unsettled(self, key: str, message: str, place: Place | None = None, *, fix: str = "") -> None:
+    def add_error(self, key: str, message: str, place: Place | None = None, *, fix: str = "") -> None:
         """Record an error that stops training until the user resolves it. Only the first error for a `key` is kept.
 
         `key` is a dotted job key, which the user resolves with `--set KEY=VALUE`, or else a flag's name without dots,
@@ -191,13 +189,13 @@ class Draft:
             fix = f"to train without it, --set unsettled.{key}=false"
         self.unsettled.setdefault(key, Finding("error", message, place or self.place, fix))
 
-    def mark_unsupported(self, asked: JobValue, reason: str) -> None:
-        """Record an error for a flag that requests an unsupported feature. `asked` is the value read from that flag."""
-        flag = asked.origin.cause
+    def add_unsupported_error(self, flag_value: SourcedValue, reason: str) -> None:
+        """Record an error for a flag that requests an unsupported feature. Its name is in `flag_value.origin`."""
+        flag = flag_value.origin.cause
         self.flag_outcomes[flag] = f"unsupported: {reason}"
 
-        shown = flag if asked.value is True else f"{flag} {asked.value}"
-        self.mark_unsettled(unsettled_name(flag), f"{shown} is not supported: {reason}", asked.place)
+        shown = flag if flag_value.value is True else f"{flag} {flag_value.value}"
+        self.add_error(to_error_key(flag), f"{shown} is not supported: {reason}", flag_value.place)
 
     def mark_no_effect(self, settings: Sequence[Setting], reason: str) -> None:
         """Record that these settings change nothing, with one note for all of them."""
@@ -209,10 +207,10 @@ class Draft:
         self.note(f"no effect, since {reason}: {', '.join(names)}", settings[0].place)
 
 
-def _describe(job_value: JobValue) -> str:
-    return f"{job_value.value!r} ({job_value.origin.cause}, {job_value.place})"
+def _describe(entry: SourcedValue) -> str:
+    return f"{entry.value!r} ({entry.origin.cause}, {entry.place})"
 
 
-def unsettled_name(flag: str) -> str:
+def to_error_key(flag: str) -> str:
     """Return the name that a flag has in the job's `[unsettled]` table: `num_experts` for `--num-experts`."""
     return "".join(character if character.isalnum() else "_" for character in flag.lstrip("-"))

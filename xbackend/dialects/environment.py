@@ -1,11 +1,8 @@
 """Import the environment variables that a script exports to its trainer.
 
-A platform's variable becomes a portable `[backend]` setting, called an intent, where one exists. For example,
-`HCCL_CONNECT_TIMEOUT=1200` becomes `backend.connect_timeout_seconds = 1200`, which works on CUDA too. Each backend
-describes its variables as `Variable`s, whose `intents(text)` does this translation and whose `is_managed` says that
-xbackend sets the variable itself. Other variables that the workers may read are kept in the job's `[env]` table.
-
-The results go into the `Draft`, which is the job under construction.
+A platform's variable becomes a portable `[backend]` setting where one exists. For example, `HCCL_CONNECT_TIMEOUT=1200`
+becomes `backend.connect_timeout_seconds = 1200`, which works on CUDA too. Other variables that the workers may read are
+kept in the job's `[env]` table.
 """
 
 import difflib
@@ -13,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from xbackend.dialects.command_line import explain_unknown
-from xbackend.dialects.draft import MAPPED, Draft, JobValue, stated
+from xbackend.dialects.draft import MAPPED, Draft, SourcedValue, stated_value
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.values import Setting
 from xbackend.secrets import is_secret
@@ -61,7 +58,7 @@ def read_environment(exported: Mapping[str, Text], draft: Draft) -> None:
         elif variable and variable.is_managed:
             left_out["xbackend sets it where a layout needs it"].append(setting)
         else:
-            _put_variable(stated(str(text), name, place), variable or Variable(), draft)
+            _put_variable(stated_value(str(text), name, place), variable or Variable(), draft)
 
     for reason, settings in left_out.items():
         draft.mark_no_effect(settings, reason)
@@ -76,7 +73,7 @@ def _correct_spelling(name: str, known: Mapping[str, Variable]) -> str | None:
     return similar[0] if similar else None
 
 
-def _put_variable(exported: JobValue, variable: Variable, draft: Draft) -> None:
+def _put_variable(exported: SourcedValue, variable: Variable, draft: Draft) -> None:
     """Translate a variable into `[backend]` settings that suit any platform, or keep it in `[env]` if it has none."""
     name = exported.origin.cause
     try:

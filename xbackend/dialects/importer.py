@@ -1,9 +1,7 @@
-"""Import another trainer's shell script or config file. `opening.py` calls `import_file`.
+"""Import another trainer's shell script or config file, as a `JobDraft` for each training job in it.
 
-The result is a `Draft` for each training job in the file: the job's values with their origins, and the `Finding`s
-(notes, warnings and errors) about it. A script is evaluated by `read_script` and never run. The resulting `Script`
-lists the `Command`s that it would run, and a `Launch` is a command that starts a Python program. A side file is a
-config file that a launch names, and a rendered script is one that `xb render` wrote.
+A script is never run. `read_script` evaluates it to list the commands that it would run, and each command that starts
+a trainer becomes a job.
 """
 
 import re
@@ -15,7 +13,7 @@ from xbackend.dialects import diffusion_pipe, job_checks, rendered, script_check
 from xbackend.dialects.batch import derive_batch
 from xbackend.dialects.config_parser import parse_config
 from xbackend.dialects.draft import Draft, ImportContext
-from xbackend.dialects.launches import Launch, parse_launch
+from xbackend.dialects.launch_command import LaunchCommand, parse_launch
 from xbackend.dialects.settings import Settings, normalize_name
 from xbackend.dialects.shell.reader import Effort, read_script
 from xbackend.dialects.shell.script import Command, Script
@@ -43,7 +41,7 @@ _MAX_FINDINGS_IN_ERROR = 3
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportResult:
     """The jobs of one file, and the findings about the file as a whole."""
 
     drafts: list[Draft]
@@ -52,7 +50,7 @@ class Imported:
 
 @dataclass(frozen=True)
 class _LaunchedJob:
-    launch: Launch
+    launch: LaunchCommand
     draft: Draft
 
 
@@ -77,7 +75,7 @@ def is_other_trainers_file(path: Path) -> bool:
         keys = parse_config(path.with_suffix(".toml"), text)
     except InputError:
         return False
-    return diffusion_pipe.recognises_config(Settings(keys, Draft(Place(""), Path())))
+    return diffusion_pipe.matches_config(Settings(keys, Draft(Place(""), Path())))
 
 
 def import_file(
@@ -87,7 +85,7 @@ def import_file(
     user_flags: Mapping[str, str],
     user_keys: Iterable[str],
     encoding: str,
-) -> Imported:
+) -> ImportResult:
     """Import a script or a config file. Raises InputError if it contains no job.
 
     Args:
@@ -97,20 +95,20 @@ def import_file(
         user_keys: The job keys that the user sets after the import, so that their absence needs no warning.
         encoding: The encoding of the file and of its side files.
     """
-    settings = {normalize_name(name): _user_setting(name, text) for name, text in user_flags.items()}
+    settings = {normalize_name(name): _build_user_setting(name, text) for name, text in user_flags.items()}
     context = ImportContext(user_flags=settings, user_keys=frozenset(user_keys), encoding=encoding)
     if path.suffix.lower() in _CONFIG_READERS:
         return _import_config(path, context)
     return _import_script(path, arguments, context)
 
 
-def _user_setting(name: str, text: str) -> Setting:
+def _build_user_setting(name: str, text: str) -> Setting:
     """Return `--set flags.NAME=TEXT` as if the script had passed `--NAME TEXT`."""
     place = Place(f"--set flags.{name}")
     return Setting.from_words(f"--{name}", [Text.known(text, place)], place)
 
 
-def _import_config(path: Path, context: ImportContext) -> Imported:
+def _import_config(path: Path, context: ImportContext) -> ImportResult:
     """Import diffusion-pipe's TOML or PaddleNLP's JSON, each of which describes one job."""
     draft = Draft(Place(str(path), 1), Path.cwd(), context=context)
     keys = parse_config(path, read_source(path, context.encoding))
@@ -118,10 +116,10 @@ def _import_config(path: Path, context: ImportContext) -> Imported:
     read_config = _CONFIG_READERS[path.suffix.lower()]
     read_config(Settings(keys, draft, is_trainer=True), draft)
     _complete_draft(draft)
-    return Imported([draft], findings=[])
+    return ImportResult([draft], findings=[])
 
 
-def _import_script(path: Path, arguments: Sequence[str], context: ImportContext) -> Imported:
+def _import_script(path: Path, arguments: Sequence[str], context: ImportContext) -> ImportResult:
     """Import the jobs that a shell script launches.
 
     A script that lacks its arguments often launches nothing. It is therefore evaluated up to three times, once for each
@@ -141,16 +139,16 @@ def _import_script(path: Path, arguments: Sequence[str], context: ImportContext)
         if rendered.JOB_VARIABLE in script.variables:
             if context.user_flags:
                 raise InputError(f"{path} was rendered from a job, which has no flags. Use --set KEY=VALUE.")
-            return Imported([rendered.read_rendered_job(script, path)], findings=[])
+            return ImportResult([rendered.read_rendered_job(script, path)], findings=[])
 
         context = replace(context, has_missing_source=script.has_missing_source)
         jobs = _read_jobs(script, path, allocation=allocation, context=context)
         if jobs:
             return _build_result(script, path, jobs=jobs, effort=effort)
-    raise _no_trainer_error(script, path)
+    raise _build_no_trainer_error(script, path)
 
 
-def _build_result(script: Script, path: Path, *, jobs: list[_LaunchedJob], effort: Effort) -> Imported:
+def _build_result(script: Script, path: Path, *, jobs: list[_LaunchedJob], effort: Effort) -> ImportResult:
     """Return the script's training jobs, and the findings about the script as a whole.
 
     A launch that does not train, such as a conversion of weights, is left out with a note. If no launch looks like
@@ -172,16 +170,16 @@ def _build_result(script: Script, path: Path, *, jobs: list[_LaunchedJob], effor
     if effort in _EFFORT_WARNINGS:
         warning = Finding("warning", _EFFORT_WARNINGS[effort], Place(str(path)), fix="give its arguments after --")
         findings.append(warning)
-    return Imported([job.draft for job in kept_jobs], findings)
+    return ImportResult([job.draft for job in kept_jobs], findings)
 
 
-def _looks_like_training(launch: Launch) -> bool:
+def _looks_like_training(launch: LaunchCommand) -> bool:
     """Return whether the launch's arguments have a learning rate, or a config file that may contain one."""
     arguments = " ".join(str(word) for word in launch.arguments)
     return _LEARNING_RATE_OR_CONFIG.search(arguments) is not None
 
 
-def _no_trainer_error(script: Script, path: Path) -> InputError:
+def _build_no_trainer_error(script: Script, path: Path) -> InputError:
     dialects = ", ".join(dialect.name for dialect in trainers.DIALECTS)
     message = (
         f"{path} launches no trainer that can be read: {dialects} or diffusion-pipe. "
@@ -196,7 +194,7 @@ def _read_jobs(
     script: Script, path: Path, *, allocation: slurm.Allocation, context: ImportContext
 ) -> list[_LaunchedJob]:
     """Return a job for each distinct launch of a trainer among the script's commands."""
-    distinct_commands = {_job_identity(command): command for command in script.commands}
+    distinct_commands = {_build_deduplication_key(command): command for command in script.commands}
     jobs = []
     for command in distinct_commands.values():
         launch = parse_launch(command)
@@ -219,7 +217,7 @@ def _read_jobs(
     return jobs
 
 
-def _job_identity(command: Command) -> tuple[str, ...]:
+def _build_deduplication_key(command: Command) -> tuple[str, ...]:
     """Return a key that is equal for commands with the same words, folder and script-written config files."""
     words = [str(word) for word in command.words]
     side_files = [str(text) for name, text in command.written.items() if name.lower().endswith(_SIDE_FILE_SUFFIXES)]
@@ -235,14 +233,14 @@ def _read_paddle_benchmarks(script: Script, context: ImportContext) -> list[_Lau
             draft = Draft(command.place, Path.cwd(), dialect="paddlenlp", context=context)
             unknown_trainer.read_benchmark(command.exported, draft, program)
             _complete_draft(draft)
-            jobs.append(_LaunchedJob(Launch(command, launcher="paddle"), draft))
+            jobs.append(_LaunchedJob(LaunchCommand(command, launcher="paddle"), draft))
     return jobs
 
 
 def _complete_draft(draft: Draft) -> None:
     """Apply the launcher's fallback values, derive the batch sizes, and run the checks that need the whole job."""
     for key, fallback in draft.fallbacks.items():
-        if not draft.is_stated(key):
+        if not draft.has_explicit_value(key):
             draft.put(key, fallback)
     derive_batch(draft)
     job_checks.check_job(draft)

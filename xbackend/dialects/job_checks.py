@@ -5,7 +5,7 @@ import os
 import re
 
 from xbackend.data.media.caption_encoding import looks_garbled
-from xbackend.dialects.draft import Draft, unsettled_name
+from xbackend.dialects.draft import Draft, to_error_key
 
 #: Matches a parallel degree in a name, such as `tp4` in `llama_tp4_pp2`.
 _DEGREE_IN_NAME = re.compile(r"(?<![a-z])(?P<axis>dp|mp|tp|pp|cp)(?P<degree>[0-9]{1,3})(?![0-9])")
@@ -40,13 +40,13 @@ def _check_garbled_text(draft: Draft) -> None:
     """
     for key, entry in draft.values.items():
         text = json.dumps(entry.value, ensure_ascii=False, default=str)
-        if draft.user_sets(key) or not looks_garbled(text):
+        if draft.is_set_by_user(key) or not looks_garbled(text):
             continue
 
-        error_key = unsettled_name(f"garbled.{key}")
+        error_key = to_error_key(f"garbled.{key}")
         message = f"{key} looks garbled, as if its file were not in {draft.context.encoding.upper()}"
         fix = f"--set data.encoding=gbk, or the file's own. If the text is right, --set unsettled.{error_key}=false"
-        draft.mark_unsettled(error_key, message, entry.place, fix=fix)
+        draft.add_error(error_key, message, entry.place, fix=fix)
 
 
 def _check_degrees_in_output_name(draft: Draft) -> None:

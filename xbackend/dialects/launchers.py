@@ -10,21 +10,11 @@ The counts are found in three steps:
    task of `srun` or `mpirun`.
 2. Missing counts are inferred. The devices per node come from the launcher's default (one for torchrun, else the
    visible devices), and then from the `#SBATCH` lines. The nodes come from `srun`, `mpirun` or `#SBATCH` if the launch
-   may span nodes, and are otherwise usually one. `_default_devices_per_node` and `_infer_nodes` have the exact rules.
+   may span nodes, and are otherwise usually one. `_infer_devices_per_node` and `_infer_nodes` have the exact rules.
 3. If two counts are known by then, they give the third, since workers = nodes x devices per node.
 
 A count that no source has stays None and is left out of the job. The script is never run, so an option such as
 `--nnodes $NODES` may have an unknown value.
-
-The types that this module uses:
-
-- `Launch` is the command, split into `wrapper` (`srun -N 2`), `launcher` (`torchrun`) and the launcher's `options`.
-- `Draft` is the job under construction. It collects values (`put`) and messages for the user (`warn`).
-- A `Setting` is one parsed option, and `Settings` looks them up by name. Its `read` marks an option as used, and
-  reports an invalid value as an error in the draft. `has`, `peek` and `can_read` have no side effects.
-- `JobValue` is a `value` with its origin, which `xb import` prints. `derived(value, reason)` makes one for a value that
-  the script does not state literally.
-- `slurm.Allocation` maps "nodes", "tasks", "tasks-per-node" and "gpus-per-node" to the amounts that were requested.
 """
 
 import ipaddress
@@ -34,10 +24,10 @@ from dataclasses import dataclass, replace
 from xbackend.dialects import device_lists, slurm
 from xbackend.dialects.accelerate import read_accelerate
 from xbackend.dialects.command_line import explain_unknown, parse_flags
-from xbackend.dialects.draft import Draft, JobValue, derived
-from xbackend.dialects.launches import Launch
+from xbackend.dialects.draft import Draft, SourcedValue, derived_value
+from xbackend.dialects.launch_command import LaunchCommand
 from xbackend.dialects.settings import Settings, UnmappedFlags, normalize_name
-from xbackend.dialects.values import Converter, Setting, as_count, as_text
+from xbackend.dialects.values import Converter, Setting, as_positive_int, as_text
 
 # The launchers' names for each count, in normalized form: `nproc-per-node` matches `--nproc_per_node` too.
 _NODE_COUNT_OPTIONS = ("nnodes", "num-nodes", "num-machines")
@@ -62,12 +52,12 @@ _USUAL_DEVICES_PER_NODE = 8
 class _DeviceCounts:
     """The numbers of nodes, of devices per node, and of workers in total. None means not known so far."""
 
-    nodes: JobValue | None = None
-    per_node: JobValue | None = None
-    total: JobValue | None = None
+    nodes: SourcedValue | None = None
+    per_node: SourcedValue | None = None
+    total: SourcedValue | None = None
 
 
-def read_launcher(launch: Launch, draft: Draft, allocation: slurm.Allocation) -> None:
+def read_launcher(launch: LaunchCommand, draft: Draft, allocation: slurm.Allocation) -> None:
     """Set `draft.world_size` and the `cluster.*` keys of `draft` from the launcher's part of a command.
 
     For accelerate, this also sets the engine and the precision. `allocation` is from the script's `#SBATCH` lines.
@@ -78,19 +68,19 @@ def read_launcher(launch: Launch, draft: Draft, allocation: slurm.Allocation) ->
 
     stated = _read_stated_counts(options)
     if launch.launcher == "accelerate":
-        stated = _with_accelerate_config(stated, options, draft)
+        stated = _merge_accelerate_config(stated, options, draft)
     inferred = _infer_counts(launch, options, stated, draft=draft, allocation=allocation)
-    counts = _with_third_count(inferred)
+    counts = _derive_third_count(inferred)
     _warn_of_inconsistent_counts(counts, draft)
 
     draft.world_size = counts.total
     draft.put("cluster.nodes", counts.nodes)
     draft.put("cluster.devices_per_node", counts.per_node)
     _read_rendezvous(options, draft)
-    options.account_for_unread(_UNMAPPED)
+    options.report_unread(_UNMAPPED)
 
 
-def _parse_launcher_options(launch: Launch, draft: Draft) -> list[Setting]:
+def _parse_launcher_options(launch: LaunchCommand, draft: Draft) -> list[Setting]:
     """Return the launcher's options, each once, with the user's `--set flags.NAME` in place of the script's."""
     user_flags = draft.context.user_flags
     option_by_name = {}
@@ -117,12 +107,12 @@ def _warn_of_unset_variables(option_list: list[Setting], draft: Draft) -> None:
 def _read_stated_counts(options: Settings) -> _DeviceCounts:
     """Return the counts that the launcher's options state. A number takes precedence over a list to be counted."""
     nodes = (
-        _read_count(options, _NODE_COUNT_OPTIONS, as_count)
+        _read_count(options, _NODE_COUNT_OPTIONS, as_positive_int)
         or _read_count(options, ("ips",), device_lists.count_addresses)
         or _read_count(options, ("include",), device_lists.count_included_hosts)
     )
-    per_node = _read_count(options, _PER_NODE_COUNT_OPTIONS, as_count)
-    total = _read_count(options, _TOTAL_COUNT_OPTIONS, as_count)
+    per_node = _read_count(options, _PER_NODE_COUNT_OPTIONS, as_positive_int)
+    total = _read_count(options, _TOTAL_COUNT_OPTIONS, as_positive_int)
     if not per_node and not total:
         per_node = _read_count(options, ("include",), device_lists.count_included_devices)
     if not per_node and not total:
@@ -130,13 +120,13 @@ def _read_stated_counts(options: Settings) -> _DeviceCounts:
     return _DeviceCounts(nodes, per_node, total)
 
 
-def _with_accelerate_config(stated: _DeviceCounts, options: Settings, draft: Draft) -> _DeviceCounts:
+def _merge_accelerate_config(stated: _DeviceCounts, options: Settings, draft: Draft) -> _DeviceCounts:
     """Fill the gaps in `stated` from accelerate's config file. This also sets the engine and precision in `draft`."""
     in_config = read_accelerate(options, draft)
     return replace(stated, nodes=stated.nodes or in_config.machines, total=stated.total or in_config.processes)
 
 
-def _read_count(options: Settings, names: tuple[str, ...], convert: Converter) -> JobValue | None:
+def _read_count(options: Settings, names: tuple[str, ...], convert: Converter) -> SourcedValue | None:
     """Return the count from the first of the options `names` that has a usable value, or None.
 
     An unusable value, as in `--nproc_per_node auto` or `--nnodes $NODES`, is skipped without an error, because
@@ -149,7 +139,7 @@ def _read_count(options: Settings, names: tuple[str, ...], convert: Converter) -
 
 
 def _infer_counts(
-    launch: Launch, options: Settings, stated: _DeviceCounts, *, draft: Draft, allocation: slurm.Allocation
+    launch: LaunchCommand, options: Settings, stated: _DeviceCounts, *, draft: Draft, allocation: slurm.Allocation
 ) -> _DeviceCounts:
     """Return the `stated` counts, completed from the scheduler's requests and the launcher's defaults."""
     step = _parse_scheduler_step(launch, draft)
@@ -160,7 +150,7 @@ def _infer_counts(
     elif stated.per_node or stated.total:
         counts = stated
     else:
-        per_node = _default_devices_per_node(launch, options, draft=draft, allocation=allocation)
+        per_node = _infer_devices_per_node(launch, options, draft=draft, allocation=allocation)
         counts = replace(stated, per_node=per_node)
 
     are_nodes_determined = counts.nodes or (counts.total and counts.per_node)
@@ -169,7 +159,7 @@ def _infer_counts(
     return replace(counts, nodes=_infer_nodes(launch, options, counts, step=step, allocation=allocation))
 
 
-def _parse_scheduler_step(launch: Launch, draft: Draft) -> slurm.Allocation | None:
+def _parse_scheduler_step(launch: LaunchCommand, draft: Draft) -> slurm.Allocation | None:
     """Return what the `srun` or `mpirun` before the launcher requests, or None if the command has neither.
 
     A bare `srun` or `mpirun` gives an empty `Allocation`.
@@ -182,14 +172,14 @@ def _parse_scheduler_step(launch: Launch, draft: Draft) -> slurm.Allocation | No
 
 
 def _count_python_processes(
-    launch: Launch, step: slurm.Allocation | None, allocation: slurm.Allocation
+    launch: LaunchCommand, step: slurm.Allocation | None, allocation: slurm.Allocation
 ) -> _DeviceCounts:
     """Return the counts of a command that has no launcher: one process, unless srun or mpirun starts several."""
     if step is not None:
         return _count_scheduler_tasks(step, allocation)
     if launch.command.words[0].unknown_part:  # In `$LAUNCHER train.py`, the variable may be any launcher.
         return _DeviceCounts()
-    one = derived(1, "plain python starts one process")
+    one = derived_value(1, "plain python starts one process")
     return _DeviceCounts(nodes=one, per_node=one)
 
 
@@ -214,9 +204,9 @@ def _count_scheduler_tasks(step: slurm.Allocation, allocation: slurm.Allocation)
     return _DeviceCounts(nodes, per_node, total)
 
 
-def _default_devices_per_node(
-    launch: Launch, options: Settings, *, draft: Draft, allocation: slurm.Allocation
-) -> JobValue | None:
+def _infer_devices_per_node(
+    launch: LaunchCommand, options: Settings, *, draft: Draft, allocation: slurm.Allocation
+) -> SourcedValue | None:
     """Return the devices per node of a launcher whose options give no usable count.
 
     Without such an option, torchrun starts one process, and the other launchers use every visible device. In all
@@ -226,7 +216,7 @@ def _default_devices_per_node(
     if has_unusable_count:
         return allocation.gpus_per_node
     if launch.launcher == "torchrun":
-        return derived(1, "torchrun starts one process unless it is told otherwise")
+        return derived_value(1, "torchrun starts one process unless it is told otherwise")
 
     visible_devices = draft.values.get("backend.visible_devices")  # From CUDA_VISIBLE_DEVICES, for example.
     if visible_devices:
@@ -235,13 +225,13 @@ def _default_devices_per_node(
 
 
 def _infer_nodes(
-    launch: Launch,
+    launch: LaunchCommand,
     options: Settings,
     counts: _DeviceCounts,
     *,
     step: slurm.Allocation | None,
     allocation: slurm.Allocation,
-) -> JobValue | None:
+) -> SourcedValue | None:
     """Return the number of nodes where `counts` does not determine it, or None if it is unknown.
 
     A launch may span nodes if it runs under srun or mpirun, or has an option that can add nodes. It then gets the
@@ -256,13 +246,13 @@ def _infer_nodes(
     if counts.total:
         is_local_accelerate = launch.launcher == "accelerate" and not may_span_nodes
         if counts.total.value <= _USUAL_DEVICES_PER_NODE or is_local_accelerate:
-            return derived(1, f"{counts.total.value} workers, and no other nodes", counts.total)
+            return derived_value(1, f"{counts.total.value} workers, and no other nodes", counts.total)
     elif not may_span_nodes and not _may_get_nodes_elsewhere(launch, options, counts):
-        return derived(1, f"{launch.launcher} is given no other nodes")
+        return derived_value(1, f"{launch.launcher} is given no other nodes")
     return None
 
 
-def _may_get_nodes_elsewhere(launch: Launch, options: Settings, counts: _DeviceCounts) -> bool:
+def _may_get_nodes_elsewhere(launch: LaunchCommand, options: Settings, counts: _DeviceCounts) -> bool:
     """Return whether a file that the importer has not read may add nodes to the launch."""
     # Without a device count, deepspeed takes its nodes from a hostfile at a default path.
     may_use_hostfile = launch.launcher == "deepspeed" and not counts.per_node
@@ -273,13 +263,13 @@ def _may_name_other_nodes(options: Settings) -> bool:
     """Return whether any option can add nodes, even one whose value is unknown, such as `--include "$HOSTS"`."""
     if options.has(*_NODE_COUNT_OPTIONS, "hostfile", "ips"):
         return True
-    return options.has("include") and not options.peek("include").startswith("localhost:")
+    return options.has("include") and not options.peek_text("include").startswith("localhost:")
 
 
-def _with_third_count(counts: _DeviceCounts) -> _DeviceCounts:
+def _derive_third_count(counts: _DeviceCounts) -> _DeviceCounts:
     """If exactly two of the counts are known, compute the third. It stays None if the division is not exact."""
     if counts.nodes and counts.per_node and not counts.total:
-        return replace(counts, total=derived(counts.nodes.value * counts.per_node.value, "nodes x devices"))
+        return replace(counts, total=derived_value(counts.nodes.value * counts.per_node.value, "nodes x devices"))
     if counts.total and counts.nodes and not counts.per_node:
         return replace(counts, per_node=_divide_workers(counts.total, counts.nodes))
     if counts.total and counts.per_node and not counts.nodes:
@@ -287,16 +277,16 @@ def _with_third_count(counts: _DeviceCounts) -> _DeviceCounts:
     return counts
 
 
-def _divide_workers(total: JobValue, divisor: JobValue) -> JobValue | None:
+def _divide_workers(total: SourcedValue, divisor: SourcedValue) -> SourcedValue | None:
     """Return `total / divisor`, or None if that leaves a remainder."""
     if total.value % divisor.value:
         return None
-    return derived(total.value // divisor.value, f"{total.value} workers / {divisor.value}", total)
+    return derived_value(total.value // divisor.value, f"{total.value} workers / {divisor.value}", total)
 
 
 def _warn_of_inconsistent_counts(counts: _DeviceCounts, draft: Draft) -> None:
-    """Warn unless the workers fill all nodes equally. `counts` is the result of `_with_third_count`."""
-    if not counts.total or draft.user_sets("cluster.devices_per_node"):
+    """Warn unless the workers fill all nodes equally. `counts` is the result of `_derive_third_count`."""
+    if not counts.total or draft.is_set_by_user("cluster.devices_per_node"):
         return
 
     if counts.nodes and counts.per_node:
@@ -319,12 +309,12 @@ def _read_rendezvous(options: Settings, draft: Draft) -> None:
     """Copy the master's port into the job, and also its host if that is an IP address and there are several nodes."""
     for name in _PORT_OPTIONS:
         if options.can_read(name, as_text):
-            options.map_flag(name, "cluster.master_port", as_count)
+            options.copy_to_job(name, "cluster.master_port", as_positive_int)
             break
 
     has_several_nodes = draft.get("cluster.nodes", 1) > 1
     if has_several_nodes and options.can_read("master-addr", _as_ip_address):
-        options.map_flag("master-addr", "cluster.master_addr", _as_ip_address)
+        options.copy_to_job("master-addr", "cluster.master_addr", _as_ip_address)
 
 
 def _as_ip_address(setting: Setting) -> str:

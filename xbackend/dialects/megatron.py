@@ -1,12 +1,4 @@
-"""Import the flags of Megatron-LM, and of Megatron-DeepSpeed, MindSpeed, MindSpeed-LLM and MindSpeed-MM.
-
-`trainers.py` calls `recognises` and then `read`.
-
-`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
-copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
-the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
-and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
-"""
+"""Import the flags of Megatron-LM, and of Megatron-DeepSpeed, MindSpeed, MindSpeed-LLM and MindSpeed-MM."""
 
 import os
 import re
@@ -17,34 +9,34 @@ from xbackend.dialects.megatron_models import read_language_model, read_lora_tar
 from xbackend.dialects.megatron_schedule import read_schedule
 from xbackend.dialects.mindspeed_mm import read_multimodal
 from xbackend.dialects.settings import MAX_PATH_LENGTH, Settings
-from xbackend.dialects.values import as_count, as_float, as_int, as_lowercase, as_path, as_split, parse_blend
+from xbackend.dialects.values import as_float, as_int, as_lowercase, as_path, as_positive_int, as_split, parse_blend
 
-#: The ZeRO stage for each of FSDP's sharding strategies. Any other shards everything.
+#: The ZeRO stage for each of FSDP's sharding strategies. Any other strategy is stage 3.
 _FSDP_ZERO_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2}
 #: Megatron writes this file into a folder of its checkpoints.
 _CHECKPOINT_TRACKER = "latest_checkpointed_iteration.txt"
-_STOCK_CONFIG_FILES = ("config.json", "transformer/config.json")
+_HF_CONFIG_FILES = ("config.json", "transformer/config.json")
 _DEFAULT_EVAL_INTERVAL = 1000
 _MAX_LAYER_COUNT_DIGITS = 9
 
 
-def recognises(flags: Settings, program: str) -> bool:
+def matches_flags(flags: Settings, program: str) -> bool:
     """Return whether the flags are Megatron's, judging by its names for the batch sizes and parallel degrees."""
     return flags.has(
         "micro-batch-size", "global-batch-size", "tensor-model-parallel-size", "pipeline-model-parallel-size"
     )
 
 
-def read(flags: Settings, draft: Draft, program: str) -> None:
+def import_job(flags: Settings, draft: Draft, program: str) -> None:
     """Fill in the draft from the trainer's flags."""
-    flags.map_flags(megatron_flags.MAPPED)
+    flags.copy_all_to_job(megatron_flags.MAPPED)
     _read_sharding(flags, draft)
     _read_precision(flags, draft)
     common.read_betas(flags, draft)
 
     _read_timeout(flags, draft)
     if "optimizer.lr" not in draft.values and not flags.has("lr"):
-        draft.mark_unsettled("optimizer.lr", "there is no --lr, which Megatron requires for training")
+        draft.add_error("optimizer.lr", "there is no --lr, which Megatron requires for training")
 
     read_schedule(flags, draft)
     _read_recompute(flags, draft)
@@ -61,11 +53,11 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     _read_lora(flags, draft)
     _read_layers_per_virtual_stage(flags, draft)
     _check_batch_formula(draft)
-    flags.account_for_unread(megatron_flags.UNMAPPED)
+    flags.report_unread(megatron_flags.UNMAPPED)
 
 
 def _read_timeout(flags: Settings, draft: Draft) -> None:
-    minutes = flags.read("distributed-timeout-minutes", as_count, optional=True)
+    minutes = flags.read("distributed-timeout-minutes", as_positive_int, optional=True)
     if minutes:
         draft.put("backend.timeout_seconds", minutes.with_value(60 * minutes.value))
 
@@ -78,17 +70,17 @@ def _read_sharding(flags: Settings, draft: Draft) -> None:
     """
     if flags.read_switch("deepspeed"):
         stage = flags.read("zero-stage", as_int, key="parallel.zero")
-        if stage is not None and not draft.is_stated("parallel.zero"):
+        if stage is not None and not draft.has_explicit_value("parallel.zero"):
             draft.values.pop("parallel.zero", None)
             draft.put("parallel.zero", stage)
-    flags.ignore("zero-stage", "DeepSpeed is off")
+    flags.mark_no_effect("zero-stage", "DeepSpeed is off")
 
     fsdp = flags.read_switch(("use-torch-fsdp2", "use-megatron-fsdp", "use-custom-fsdp"))
     if fsdp:
         strategy = flags.read("data-parallel-sharding-strategy", as_lowercase)
         strategy_name = strategy.value if strategy else ""
         draft.put("parallel.zero", fsdp.with_value(_FSDP_ZERO_STAGES.get(strategy_name, 3)))
-        flags.ignore("use-distributed-optimizer", "FSDP shards the optimizer's state")
+        flags.mark_no_effect("use-distributed-optimizer", "FSDP shards the optimizer's state")
     else:
         distributed_optimizer = flags.read_switch("use-distributed-optimizer")
         if distributed_optimizer:
@@ -98,19 +90,19 @@ def _read_sharding(flags: Settings, draft: Draft) -> None:
 
     # Megatron's engine supports neither ZeRO 2 or 3 nor offloading. For those, xbackend chooses the engine later.
     if draft.get("parallel.zero", 0) <= 1 and not draft.get("memory.offload_optimizer"):
-        draft.put_derived("parallel.engine", "megatron", "the trainer is Megatron's")
+        draft.put_derived("parallel.engine", "megatron", "the trainer is based on Megatron")
 
 
 def _read_precision(flags: Settings, draft: Draft) -> None:
     """Set `train.precision`, and for fp16 the loss scale."""
     common.read_half_precision(flags, draft)
-    if flags.has("fsdp2-config-path") and not draft.is_stated("train.precision"):
+    if flags.has("fsdp2-config-path") and not draft.has_explicit_value("train.precision"):
         draft.values.pop("train.precision", None)
-        draft.mark_unsettled("train.precision", "the precision is in --fsdp2-config-path, which is not read")
+        draft.add_error("train.precision", "the precision is in --fsdp2-config-path, which is not read")
 
     if draft.get("train.precision") == "fp16":
-        flags.map_flag(("loss-scale", "initial-loss-scale"), "train.loss_scale", as_float, default=2.0**32)
-        flags.map_flag("loss-scale-window", "train.loss_scale_window", as_count)
+        flags.copy_to_job(("loss-scale", "initial-loss-scale"), "train.loss_scale", as_float, default=2.0**32)
+        flags.copy_to_job("loss-scale-window", "train.loss_scale_window", as_positive_int)
 
 
 def _read_recompute(flags: Settings, draft: Draft) -> None:
@@ -150,7 +142,7 @@ def _warn_of_partial_checkpoints(flags: Settings, draft: Draft) -> None:
     draft.warn(message, first_flag.place, fix="remove it, if the script is still to run upstream")
 
     reason = "a checkpoint always holds the whole state"
-    flags.ignore(tuple(names), reason)
+    flags.mark_no_effect(tuple(names), reason)
     # Reading the first flag, to get its line, has recorded it as mapped.
     draft.flag_outcomes[f"--{names[0]}"] = f"no effect: {reason}"
 
@@ -161,35 +153,35 @@ def _read_starting_weights(flags: Settings, draft: Draft) -> None:
     Scripts often pass the same folder to `--load` and `--save` only to resume. If that folder has no Megatron
     checkpoint and there is no `--finetune`, the flag is ignored.
     """
-    loads_from_save_folder = flags.has("load") and flags.peek("load") == flags.peek("save")
-    has_weights = flags.has("finetune") or os.path.isfile(draft.root / flags.peek("load") / _CHECKPOINT_TRACKER)
+    loads_from_save_folder = flags.has("load") and flags.peek_text("load") == flags.peek_text("save")
+    has_weights = flags.has("finetune") or os.path.isfile(draft.root / flags.peek_text("load") / _CHECKPOINT_TRACKER)
     if loads_from_save_folder and not has_weights:
-        flags.ignore("load", "a run resumes from its own newest checkpoint")
+        flags.mark_no_effect("load", "a run resumes from its own newest checkpoint")
         return
 
     source = flags.read("load", as_path, key="model.source")
     if not source:
         return
     folder = draft.root / source.value
-    if any(os.path.isfile(folder / name) for name in _STOCK_CONFIG_FILES):
+    if any(os.path.isfile(folder / name) for name in _HF_CONFIG_FILES):
         draft.put("model.source", source)
     else:
-        message = f"{source.value} is no folder of transformers or diffusers, and Megatron's checkpoints cannot be read"
+        message = f"{source.value} is not a transformers or diffusers folder, and Megatron's checkpoints cannot be read"
         fix = "--set model.source=FOLDER with the weights in that form, or --set model.init=random"
-        draft.mark_unsettled("model.source", message, source.place, fix=fix)
+        draft.add_error("model.source", message, source.place, fix=fix)
 
 
 def _read_token_files(flags: Settings, draft: Draft) -> None:
-    """Read the paths of the training and validation data, and the tokenizer if it is a folder here."""
+    """Read the paths of the training and validation data, and the tokenizer if it is a local folder."""
     paths = flags.read(("data-path", "train-data-path"), as_path, key="data.path")
     if paths:
         draft.put("data.path", paths.with_value(parse_blend(paths.value)))
-    flags.map_flag("split", "data.split", as_split)
-    flags.map_flag("valid-data-path", "eval.path", as_path)
+    flags.copy_to_job("split", "data.split", as_split)
+    flags.copy_to_job("valid-data-path", "eval.path", as_path)
 
-    tokenizer = flags.peek("tokenizer-name-or-path")[:MAX_PATH_LENGTH]
+    tokenizer = flags.peek_text("tokenizer-name-or-path")[:MAX_PATH_LENGTH]
     if flags.has("tokenizer-name-or-path") and os.path.isdir(draft.root / tokenizer):
-        flags.map_flag("tokenizer-name-or-path", "data.tokenizer", as_path)
+        flags.copy_to_job("tokenizer-name-or-path", "data.tokenizer", as_path)
 
 
 def _read_evaluation(flags: Settings, draft: Draft) -> None:
@@ -197,36 +189,38 @@ def _read_evaluation(flags: Settings, draft: Draft) -> None:
     eval_iters = flags.read("eval-iters", as_int, default=100)
     split = draft.get("data.split", [])
     splits_off_validation = len(split) > 1 and split[1] != 0
-    has_validation = splits_off_validation or "eval.path" in draft.values or draft.user_sets("data.split", "eval.path")
+    has_validation = (
+        splits_off_validation or "eval.path" in draft.values or draft.is_set_by_user("data.split", "eval.path")
+    )
 
     if eval_iters and has_validation:
         # A shorter run never reaches Megatron's default interval.
         default_interval = None
         if draft.get("train.steps", _DEFAULT_EVAL_INTERVAL) >= _DEFAULT_EVAL_INTERVAL:
             default_interval = _DEFAULT_EVAL_INTERVAL
-        flags.map_flag("eval-interval", "eval.every_steps", as_count, default=default_interval)
+        flags.copy_to_job("eval-interval", "eval.every_steps", as_positive_int, default=default_interval)
 
         global_batch = draft.get("train.global_batch_size")
         if global_batch:
             samples = eval_iters.value * global_batch
             draft.put_derived("eval.max_samples", samples, "--eval-iters x the global batch", source=eval_iters)
-    flags.ignore("eval-interval", "nothing is held out to evaluate on")
+    flags.mark_no_effect("eval-interval", "nothing is held out to evaluate on")
 
 
 def _read_lora(flags: Settings, draft: Draft) -> None:
     """Fill in `[lora]`, if the script has `--lora-r` or `--lora-target-modules`."""
     if not flags.has("lora-r", "lora-target-modules"):
         return
-    flags.map_flag("lora-r", "lora.rank", as_count, default=16)
-    flags.map_flag("lora-alpha", "lora.alpha", as_float, default=32)
-    flags.map_flag("lora-dropout", "lora.dropout", as_float)
+    flags.copy_to_job("lora-r", "lora.rank", as_positive_int, default=16)
+    flags.copy_to_job("lora-alpha", "lora.alpha", as_float, default=32)
+    flags.copy_to_job("lora-dropout", "lora.dropout", as_float)
     read_lora_targets(flags, draft)
 
 
 def _read_layers_per_virtual_stage(flags: Settings, draft: Draft) -> None:
     """Derive the number of virtual stages from the layers in each, if the model divides evenly."""
-    layers_per_stage = flags.read("num-layers-per-virtual-pipeline-stage", as_count)
-    layer_count = flags.peek("num-layers")
+    layers_per_stage = flags.read("num-layers-per-virtual-pipeline-stage", as_positive_int)
+    layer_count = flags.peek_text("num-layers")
     if not layers_per_stage or not layer_count.isdecimal():
         return
 

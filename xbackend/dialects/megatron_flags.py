@@ -1,44 +1,44 @@
 """The tables by which `megatron.py` imports the flags of Megatron-LM and MindSpeed.
 
-Flags are written without their leading hyphens. `Flag(names, key, converter, default)` copies a flag, or the first of
-its aliases, to a dotted key of the xbackend job. `default` is Megatron's own default for an absent flag.
+Flags are written without their leading hyphens. `MAPPED` copies a flag, or the first of its aliases, to a key of the
+xbackend job, with Megatron's own default for an absent flag.
 
-`UNMAPPED` classifies the flags that no code reads, and its names may contain the wildcard `*`. Each `no_effect` entry
-gives a note, and each `unsupported` entry an error, with the dict's key as the reason that the user is shown.
-`neutral_values` lists the values at which an otherwise unsupported flag is harmless.
+`UNMAPPED` classifies the flags that no code reads. Each `no_effect` entry gives a note, and each `unsupported` entry an
+error, with the dict's key as the reason that the user is shown. `neutral_values` lists the values at which an otherwise
+unsupported flag is harmless.
 """
 
 from xbackend.dialects import common
-from xbackend.dialects.settings import Flag, UnmappedFlags
-from xbackend.dialects.values import as_bool, as_count, as_float, as_int, as_path
+from xbackend.dialects.settings import FlagMapping, UnmappedFlags
+from xbackend.dialects.values import as_bool, as_float, as_int, as_path, as_positive_int
 
 #: The flags whose values are copied into the job unchanged.
 MAPPED = (
-    Flag("tensor-model-parallel-size", "parallel.tp", as_count, default=1),
-    Flag("pipeline-model-parallel-size", "parallel.pp", as_count, default=1),
-    Flag(("context-parallel-size", "ds-sequence-parallel-size"), "parallel.cp", as_count, default=1),
-    Flag(
+    FlagMapping("tensor-model-parallel-size", "parallel.tp", as_positive_int, default=1),
+    FlagMapping("pipeline-model-parallel-size", "parallel.pp", as_positive_int, default=1),
+    FlagMapping(("context-parallel-size", "ds-sequence-parallel-size"), "parallel.cp", as_positive_int, default=1),
+    FlagMapping(
         ("num-virtual-stages-per-pipeline-rank", "virtual-pipeline-model-parallel-size"),
         "parallel.virtual_stages",
-        as_count,
+        as_positive_int,
     ),
-    Flag("sequence-parallel", "parallel.sequence_parallel", as_bool),
-    Flag("overlap-grad-reduce", "parallel.overlap_grad_reduce", as_bool),
-    Flag("overlap-param-gather", "parallel.overlap_param_gather", as_bool),
-    Flag("micro-batch-size", "train.micro_batch_size", as_count),
-    Flag("global-batch-size", "train.global_batch_size", as_count),
-    Flag(("seq-length", "encoder-seq-length"), "data.seq_len", as_count),
-    Flag("seed", "train.seed", as_int, default=1234),
-    Flag("lr", "optimizer.lr", as_float),
-    Flag("min-lr", "schedule.min_lr", as_float, default=0.0),
-    Flag("adam-eps", "optimizer.eps", as_float, default=1e-8),
-    Flag("weight-decay", "optimizer.weight_decay", as_float, default=0.01),
-    Flag("clip-grad", "optimizer.clip_grad_norm", as_float, default=1.0),
-    Flag("save", "output.dir", as_path),
-    Flag("save-interval", "checkpoint.every_steps", as_count),
-    Flag("log-interval", "output.log_every_steps", as_count),
-    Flag("allow-tf32", "backend.tf32", as_bool),
-    Flag(("deterministic-mode", "use-deter-comp", "npu-deterministic"), "backend.deterministic", as_bool),
+    FlagMapping("sequence-parallel", "parallel.sequence_parallel", as_bool),
+    FlagMapping("overlap-grad-reduce", "parallel.overlap_grad_reduce", as_bool),
+    FlagMapping("overlap-param-gather", "parallel.overlap_param_gather", as_bool),
+    FlagMapping("micro-batch-size", "train.micro_batch_size", as_positive_int),
+    FlagMapping("global-batch-size", "train.global_batch_size", as_positive_int),
+    FlagMapping(("seq-length", "encoder-seq-length"), "data.seq_len", as_positive_int),
+    FlagMapping("seed", "train.seed", as_int, default=1234),
+    FlagMapping("lr", "optimizer.lr", as_float),
+    FlagMapping("min-lr", "schedule.min_lr", as_float, default=0.0),
+    FlagMapping("adam-eps", "optimizer.eps", as_float, default=1e-8),
+    FlagMapping("weight-decay", "optimizer.weight_decay", as_float, default=0.01),
+    FlagMapping("clip-grad", "optimizer.clip_grad_norm", as_float, default=1.0),
+    FlagMapping("save", "output.dir", as_path),
+    FlagMapping("save-interval", "checkpoint.every_steps", as_positive_int),
+    FlagMapping("log-interval", "output.log_every_steps", as_positive_int),
+    FlagMapping("allow-tf32", "backend.tf32", as_bool),
+    FlagMapping(("deterministic-mode", "use-deter-comp", "npu-deterministic"), "backend.deterministic", as_bool),
 )
 
 UNMAPPED = UnmappedFlags(
@@ -124,7 +124,7 @@ UNMAPPED = UnmappedFlags(
             "kv-head-repeat-*",
             "use-te",
         ),
-        "it changes only memory, which [memory] and [parallel] are for": (
+        "it only affects memory use, which the job's [memory] and [parallel] control": (
             "swap-*",
             "recompute-*",
             "distribute-saved-activations",
@@ -176,11 +176,11 @@ UNMAPPED = UnmappedFlags(
             "apply-query-key-layer-scaling",
             "no-query-key-layer-scaling",
         ),
-        "only fp16 has a loss scale, which finds its own level": ("*loss-scale*", "hysteresis"),
+        "only fp16 has a loss scale, and it is adjusted dynamically": ("*loss-scale*", "hysteresis"),
         "the vocabulary is padded as each layout needs": "make-vocab-size-divisible-by",
     },
     unsupported={
-        "mixtures of experts are not among the language models": (
+        "xbackend's language models have no mixture-of-experts layers": (
             "moe-*",
             "expert-*",
             "num-experts",
@@ -193,7 +193,7 @@ UNMAPPED = UnmappedFlags(
             "n-group",
             "router-*",
         ),
-        "latent attention and multi-token prediction are not among the language models": (
+        "xbackend's language models have no latent attention or multi-token prediction": (
             "multi-*latent-attention",
             "*-lora-rank",
             "qk-*-dim",
@@ -201,7 +201,7 @@ UNMAPPED = UnmappedFlags(
             "mtp-*",
             "mla-*",
         ),
-        "only pretraining on token files is": (
+        "only pretraining on token files can be imported": (
             "stage",
             "is-instruction-dataset",
             "prompt-type",
@@ -215,9 +215,9 @@ UNMAPPED = UnmappedFlags(
             "task",
         ),
         "attention and positions run across the ends of documents": ("reset-*", "eod-mask-loss"),
-        "fp8 arithmetic is not": "fp8*",
+        "xbackend has no fp8 arithmetic": "fp8*",
         "the global batch is constant": "rampup-batch-size",
-        "the model's layers are the stock ones": (
+        "the model uses transformers' layers unchanged": (
             "spec",
             "rope-scaling-*",
             "use-rope-scaling",

@@ -1,21 +1,15 @@
 """Translate Megatron's architecture flags into a transformers config, under the job's `model.config`.
 
-For example, `--num-layers 32` becomes `num_hidden_layers = 32` for a Llama, and `n_layer = 32` for a GPT-2. The stock
-model is the unmodified transformers class. `megatron.py` calls this module.
-
-`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
-copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
-the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
-and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
+For example, `--num-layers 32` becomes `num_hidden_layers = 32` for a Llama, and `n_layer = 32` for a GPT-2.
 """
 
 import os
 import re
 from dataclasses import dataclass
 
-from xbackend.dialects.draft import Draft, JobValue, derived, trainer_default
+from xbackend.dialects.draft import Draft, SourcedValue, derived_value, trainer_default
 from xbackend.dialects.settings import Settings
-from xbackend.dialects.values import as_count, as_float, as_lowercase, as_words
+from xbackend.dialects.values import as_float, as_lowercase, as_positive_int, as_words
 
 
 @dataclass(frozen=True)
@@ -55,8 +49,8 @@ _DEFAULT_VOCABULARY_MULTIPLE = 128
 _SWIGLU_WIDTH_MULTIPLE = 64
 #: A model's name in a program such as `pretrain_bert.py`.
 _OTHER_MODEL = re.compile(r"(?<![a-z])(bert|t5|mamba|retro|vlm|vision|ict|glm)(?![a-z])")
-#: Maps the aliases of each of Megatron's fused layers to the stock layers that it contains, by model family.
-_STOCK_LAYERS = {
+#: Maps the aliases of each of Megatron's fused layers to the transformers layers that it contains, by model family.
+_HF_LAYER_NAMES = {
     ("linear_qkv", "query_key_value", "proj_qkv"): {
         "llama": ["q_proj", "k_proj", "v_proj"],
         "gpt2": ["c_attn"],
@@ -72,10 +66,10 @@ _STOCK_LAYERS = {
 class _Architecture:
     """The flags that distinguish a Llama from a GPT-2. None stands for a flag whose value is unknown or invalid."""
 
-    positions: JobValue | None
-    norm: JobValue | None
-    swiglu: JobValue
-    no_bias: JobValue
+    positions: SourcedValue | None
+    norm: SourcedValue | None
+    swiglu: SourcedValue
+    no_bias: SourcedValue
     has_grouped_queries: bool
 
     @property
@@ -98,7 +92,7 @@ class _Architecture:
         return description
 
 
-def _value_as_text(choice: JobValue | None) -> str | None:
+def _value_as_text(choice: SourcedValue | None) -> str | None:
     return None if choice is None else str(choice.value)
 
 
@@ -110,8 +104,8 @@ def read_language_model(flags: Settings, draft: Draft, program: str) -> None:
 
     keys = _GPT2_KEYS if architecture.is_gpt2 else _LLAMA_KEYS
     for flag, key in keys.sizes.items():
-        flags.map_flag(flag, f"model.config.{key}", as_count)
-    flags.map_flag("init-method-std", "model.config.initializer_range", as_float, default=0.02)
+        flags.copy_to_job(flag, f"model.config.{key}", as_positive_int)
+    flags.copy_to_job("init-method-std", "model.config.initializer_range", as_float, default=0.02)
     draft.put("model.config.tie_word_embeddings", untied.with_value(not untied))
 
     norm_epsilon = flags.read(("norm-epsilon", "layernorm-epsilon"), as_float, default=1e-5)
@@ -130,7 +124,7 @@ def read_language_model(flags: Settings, draft: Draft, program: str) -> None:
 
 
 def _read_architecture(flags: Settings) -> _Architecture:
-    flags.ignore("no-position-embedding", "the positions are rotary, or the model is another")
+    flags.mark_no_effect("no-position-embedding", "--position-embedding-type determines the positions")
     uses_rope = flags.read_switch("use-rotary-position-embeddings")
     default_positions = "rope" if uses_rope else "learned_absolute"
     return _Architecture(
@@ -146,17 +140,17 @@ def _put_family(flags: Settings, draft: Draft, architecture: _Architecture, *, p
     """Set `model.family` to `llama` or `gpt2`, or record an error that says why the model is neither."""
     other_model = _OTHER_MODEL.search(os.path.basename(program))
     if other_model:
-        draft.mark_unsettled("model.family", f"the model is neither a Llama nor a GPT-2, but {other_model[1]}")
+        draft.add_error("model.family", f"the model is neither a Llama nor a GPT-2, but {other_model[1]}")
     elif not flags.has("num-layers") or flags.has("model-id", "init-from-hf-path"):
-        draft.mark_unsettled("model.family", "the model is not described by Megatron's flags")
+        draft.add_error("model.family", "the model is not described by Megatron's flags")
     elif architecture.is_gpt2 or architecture.is_llama:
         family = "gpt2" if architecture.is_gpt2 else "llama"
         draft.put_derived("model.family", family, "its positions, norms and activation", source=architecture.norm)
     else:
-        draft.mark_unsettled("model.family", f"the model is neither a Llama nor a GPT-2: it has {architecture}")
+        draft.add_error("model.family", f"the model is neither a Llama nor a GPT-2: it has {architecture}")
 
 
-def _read_gpt2(flags: Settings, draft: Draft, hidden_dropout: JobValue | None) -> None:
+def _read_gpt2(flags: Settings, draft: Draft, hidden_dropout: SourcedValue | None) -> None:
     draft.put("model.config.resid_pdrop", hidden_dropout)
     draft.put("model.config.embd_pdrop", hidden_dropout)
 
@@ -165,7 +159,7 @@ def _read_gpt2(flags: Settings, draft: Draft, hidden_dropout: JobValue | None) -
     draft.put("model.config.activation_function", openai_gelu.with_value(activation))
 
 
-def _refuse_hidden_dropout(draft: Draft, hidden_dropout: JobValue | None) -> None:
+def _refuse_hidden_dropout(draft: Draft, hidden_dropout: SourcedValue | None) -> None:
     """Record an error if a Llama has a nonzero `--hidden-dropout`, which transformers' Llama does not implement."""
     if not hidden_dropout or not draft.get("model.family"):
         return
@@ -174,10 +168,10 @@ def _refuse_hidden_dropout(draft: Draft, hidden_dropout: JobValue | None) -> Non
     if hidden_dropout.is_default:
         message += ", which is Megatron's default"
     message += ", but the stock Llama has no such dropout"
-    draft.mark_unsettled("hidden_dropout", message, hidden_dropout.place)
+    draft.add_error("hidden_dropout", message, hidden_dropout.place)
 
 
-def _read_llama_variant(flags: Settings, draft: Draft, no_bias: JobValue) -> None:
+def _read_llama_variant(flags: Settings, draft: Draft, no_bias: SourcedValue) -> None:
     """Tell Llama, Qwen2 and Qwen3 apart by their biases and by the norms on queries and keys."""
     qkv_bias = flags.read_switch("add-qkv-bias")
     qk_norm = flags.read_switch("qk-layernorm")
@@ -193,8 +187,8 @@ def _read_llama_variant(flags: Settings, draft: Draft, no_bias: JobValue) -> Non
         has_bias = no_bias.with_value(not no_bias)
         draft.put("model.config.attention_bias", has_bias)
         draft.put("model.config.mlp_bias", has_bias)
-    if "qwen3_spec" in flags.peek("spec"):
-        flags.ignore("spec", "the stock Qwen3 has these layers")
+    if "qwen3_spec" in flags.peek_text("spec"):
+        flags.mark_no_effect("spec", "the stock Qwen3 has these layers")
 
 
 def _read_llama_sizes(flags: Settings, draft: Draft) -> None:
@@ -203,15 +197,15 @@ def _read_llama_sizes(flags: Settings, draft: Draft) -> None:
     width = draft.values.get("model.config.hidden_size")
 
     if flags.read_switch("group-query-attention") or flags.has("num-key-value-heads"):
-        flags.map_flag(
-            ("num-query-groups", "num-key-value-heads"), "model.config.num_key_value_heads", as_count, default=1
+        flags.copy_to_job(
+            ("num-query-groups", "num-key-value-heads"), "model.config.num_key_value_heads", as_positive_int, default=1
         )
     elif heads:
         draft.put_derived("model.config.num_key_value_heads", heads.value, "one per attention head", source=heads)
-    flags.ignore("num-query-groups", "--group-query-attention is not given")
+    flags.mark_no_effect("num-query-groups", "--group-query-attention is not given")
 
-    flags.map_flag("kv-channels", "model.config.head_dim", as_count)
-    flags.map_flag("rotary-base", "model.config.rope_theta", as_float, default=1e4)
+    flags.copy_to_job("kv-channels", "model.config.head_dim", as_positive_int)
+    flags.copy_to_job("rotary-base", "model.config.rope_theta", as_float, default=1e4)
 
     if width and heads:
         draft.put_derived("model.config.head_dim", width.value // heads.value, "the width / the heads", source=width)
@@ -219,55 +213,59 @@ def _read_llama_sizes(flags: Settings, draft: Draft) -> None:
         draft.put_derived("model.config.intermediate_size", mlp_width, "Megatron's rule for SwiGLU", source=width)
 
 
-def _read_vocabulary_size(flags: Settings, draft: Draft) -> JobValue | None:
+def _read_vocabulary_size(flags: Settings, draft: Draft) -> SourcedValue | None:
     """Return the number of rows in the embedding, or None if the script does not determine it.
 
     An explicit padded size wins. Otherwise `--vocab-size`, or the size of GPT-2's tokenizer, is rounded up as Megatron
     does, to a multiple of `--make-vocab-size-divisible-by` x tp. For example, 50257 becomes 50304 with tp 1.
     """
     key = "model.config.vocab_size"
-    padded = flags.read(("padded-vocab-size", "pad-vocab-size-to"), as_count, key=key)
-    unpadded = flags.read("vocab-size", as_count, key=key)
+    padded = flags.read(("padded-vocab-size", "pad-vocab-size-to"), as_positive_int, key=key)
+    unpadded = flags.read("vocab-size", as_positive_int, key=key)
     if padded:
         return padded
 
-    uses_gpt2_tokenizer = flags.peek("tokenizer-type") in ("", "GPT2BPETokenizer") and flags.has("merge-file")
+    uses_gpt2_tokenizer = flags.peek_text("tokenizer-type") in ("", "GPT2BPETokenizer") and flags.has("merge-file")
     if not unpadded and uses_gpt2_tokenizer:
         unpadded = trainer_default(_GPT2_VOCABULARY_SIZE)
     if not unpadded:
         if "model.source" not in draft.values:
-            draft.mark_unsettled(key, "the vocabulary's size is the tokenizer's, which the script does not state")
+            draft.add_error(key, "the vocabulary's size is the tokenizer's, which the script does not state")
         return None
 
-    stated_multiple = flags.read("make-vocab-size-divisible-by", as_count)
+    stated_multiple = flags.read("make-vocab-size-divisible-by", as_positive_int)
     multiple_per_rank = stated_multiple.value if stated_multiple else _DEFAULT_VOCABULARY_MULTIPLE
     multiple = multiple_per_rank * draft.get("parallel.tp", 1)
     padding = -unpadded.value % multiple
-    return derived(unpadded.value + padding, f"{unpadded.value} words, padded to a multiple of {multiple}", unpadded)
+    return derived_value(
+        unpadded.value + padding, f"{unpadded.value} words, padded to a multiple of {multiple}", unpadded
+    )
 
 
 def read_lora_targets(flags: Settings, draft: Draft) -> None:
-    """Translate `--lora-target-modules` from Megatron's fused layers to the stock model's."""
+    """Translate `--lora-target-modules` from Megatron's fused layers to those of the transformers model."""
     family = draft.get("model.family")
     targets = flags.read("lora-target-modules", as_words, key="lora.targets")
     if not family or not targets:
         return
 
-    stock_targets = []
+    hf_targets = []
     for target in targets.value:
-        stock_layers = _stock_layers(target, family)
-        if not stock_layers:
-            draft.mark_unsettled("lora.targets", f"{target} is no layer whose stock name is known", targets.place)
+        hf_layers = _find_hf_layers(target, family)
+        if not hf_layers:
+            draft.add_error(
+                "lora.targets", f"{target} has no known counterpart in the transformers model", targets.place
+            )
             return
-        stock_targets += stock_layers
+        hf_targets += hf_layers
 
-    draft.put("lora.targets", targets.with_value(stock_targets))
-    draft.note("where upstream fuses layers, they share one adapter. Here each has its own", targets.place)
+    draft.put("lora.targets", targets.with_value(hf_targets))
+    draft.note("upstream's fused layers share one adapter, but in xbackend each layer has its own", targets.place)
 
 
-def _stock_layers(megatron_layer: str, family: str) -> list[str]:
-    """Return the stock layers that correspond to one of Megatron's, or an empty list if they are not known."""
-    for names, layers_by_family in _STOCK_LAYERS.items():
+def _find_hf_layers(megatron_layer: str, family: str) -> list[str]:
+    """Return the transformers layers that correspond to one of Megatron's, or an empty list if they are not known."""
+    for names, layers_by_family in _HF_LAYER_NAMES.items():
         if megatron_layer in names:
             return layers_by_family.get(family, [])
     return []

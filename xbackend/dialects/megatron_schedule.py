@@ -2,22 +2,17 @@
 
 Megatron takes each duration in iterations, samples or tokens, and an xbackend job counts optimizer updates. For
 example, `--train-samples 640` with a global batch of 32 becomes `train.steps = 20`.
-
-`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
-copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
-the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
-and `mark_unsupported` record errors that stop training.
 """
 
 from dataclasses import dataclass
 
-from xbackend.dialects.draft import Draft, JobValue, derived
+from xbackend.dialects.draft import Draft, SourcedValue, derived_value
 from xbackend.dialects.settings import Settings
 from xbackend.dialects.values import as_float, as_int, as_lowercase
 
 
 @dataclass(frozen=True)
-class _Duration:
+class _DurationFlags:
     """A length that `--PREFIX-iters`, `--PREFIX-samples` or `--PREFIX-tokens` gives."""
 
     prefix: str
@@ -31,9 +26,9 @@ class _Duration:
         return amount // per_update
 
 
-_TRAINING = _Duration("train", "train.steps")
-_DECAY = _Duration("lr-decay", "schedule.decay_steps")
-_WARMUP = _Duration("lr-warmup", "schedule.warmup_steps", may_be_fractional=True)
+_TRAINING = _DurationFlags("train", "train.steps")
+_DECAY = _DurationFlags("lr-decay", "schedule.decay_steps")
+_WARMUP = _DurationFlags("lr-warmup", "schedule.warmup_steps", may_be_fractional=True)
 
 
 def read_schedule(flags: Settings, draft: Draft) -> None:
@@ -42,7 +37,7 @@ def read_schedule(flags: Settings, draft: Draft) -> None:
 
     style = flags.read("lr-decay-style", as_lowercase, default="linear", key="schedule.kind")
     if style and style.value not in ("constant", "linear", "cosine"):
-        draft.mark_unsupported(style, "the schedules are constant, linear and cosine")
+        draft.add_unsupported_error(style, "the supported schedules are constant, linear and cosine")
     else:
         draft.put("schedule.kind", style)
 
@@ -57,7 +52,7 @@ def read_schedule(flags: Settings, draft: Draft) -> None:
         draft.put_derived("schedule.warmup_start", share, "--lr-warmup-init / --lr", source=first_rate)
 
 
-def _read_warmup_length(flags: Settings, draft: Draft, decay_steps: JobValue | None) -> None:
+def _read_warmup_length(flags: Settings, draft: Draft, decay_steps: SourcedValue | None) -> None:
     """Read the warm-up. `--lr-warmup-fraction` is a share of the decay, which by default lasts the whole run."""
     fraction = flags.read("lr-warmup-fraction", as_float, key="schedule.warmup_ratio")
     if fraction and decay_steps:
@@ -71,7 +66,7 @@ def _read_warmup_length(flags: Settings, draft: Draft, decay_steps: JobValue | N
         draft.put_default("schedule.warmup_steps", 0)
 
 
-def _read_updates(flags: Settings, draft: Draft, duration: _Duration) -> JobValue | None:
+def _read_updates(flags: Settings, draft: Draft, duration: _DurationFlags) -> SourcedValue | None:
     """Return a duration in updates, or None if it is not given or cannot be converted.
 
     `--PREFIX-tokens` takes precedence over iterations and samples, except that the training length is the shorter of
@@ -90,10 +85,10 @@ def _read_updates(flags: Settings, draft: Draft, duration: _Duration) -> JobValu
     updates = duration.to_updates(tokens.value, tokens_per_update)
     if duration is _TRAINING and by_iters_or_samples and by_iters_or_samples.value < updates:
         return by_iters_or_samples
-    return derived(updates, f"--{duration.prefix}-tokens / the tokens of an update", tokens)
+    return derived_value(updates, f"--{duration.prefix}-tokens / the tokens of an update", tokens)
 
 
-def _read_iters_or_samples(flags: Settings, draft: Draft, duration: _Duration) -> JobValue | None:
+def _read_iters_or_samples(flags: Settings, draft: Draft, duration: _DurationFlags) -> SourcedValue | None:
     """Return a duration in updates, from its flag in iterations or else from that in samples."""
     iters_flag = f"{duration.prefix}-iters"
     samples_flag = f"{duration.prefix}-samples"
@@ -107,9 +102,9 @@ def _read_iters_or_samples(flags: Settings, draft: Draft, duration: _Duration) -
         return None
 
     updates = duration.to_updates(samples.value, global_batch)
-    return derived(updates, f"--{samples_flag} / the global batch", samples)
+    return derived_value(updates, f"--{samples_flag} / the global batch", samples)
 
 
-def _report_unknown_batch(draft: Draft, duration: _Duration, *, unit: str) -> None:
-    message = f"--{duration.prefix}-{unit} gives no number of updates without one global batch size"
-    draft.mark_unsettled(duration.key, message)
+def _report_unknown_batch(draft: Draft, duration: _DurationFlags, *, unit: str) -> None:
+    message = f"--{duration.prefix}-{unit} cannot be converted to updates without a constant global batch"
+    draft.add_error(duration.key, message)

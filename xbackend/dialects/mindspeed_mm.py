@@ -1,22 +1,15 @@
 """Import MindSpeed-MM's two JSON files, `--mm-model` and `--mm-data`. Only its CogVideoX can be trained.
 
 `megatron.py` calls `read_multimodal`. The files' keys are read like flags, by dotted and hyphenated name.
-
-`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
-copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
-the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
-and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
-
-Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
 """
 
 from dataclasses import dataclass
 
 from xbackend.dialects import common, diffusion_models
-from xbackend.dialects.draft import Draft, JobValue
-from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
+from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.settings import FlagMapping, Settings, UnmappedFlags
 from xbackend.dialects.side_files import open_side_file
-from xbackend.dialects.values import as_bool, as_count, as_float, as_int, as_lowercase, as_path, as_text
+from xbackend.dialects.values import as_bool, as_float, as_int, as_lowercase, as_path, as_positive_int, as_text
 
 # Abbreviations for the nested tables from which several keys are read.
 _PATHS = "dataset-param.basic-parameters"
@@ -63,11 +56,11 @@ _MODEL_UNMAPPED = UnmappedFlags(
     },
 )
 _DATA_MAPPED = (
-    Flag(f"{_PATHS}.data-path", "data.path", as_path),
-    Flag(f"{_PATHS}.data-folder", "data.folder", as_path),
-    Flag(f"{_VIDEO}.train-fps", "data.fps", as_float, default="source"),
-    Flag(f"{_VIDEO}.skip-frame-num", "data.skip_frames", as_int),
-    Flag("dataset-param.tokenizer-config.model-max-length", "data.caption_tokens", as_count),
+    FlagMapping(f"{_PATHS}.data-path", "data.path", as_path),
+    FlagMapping(f"{_PATHS}.data-folder", "data.folder", as_path),
+    FlagMapping(f"{_VIDEO}.train-fps", "data.fps", as_float, default="source"),
+    FlagMapping(f"{_VIDEO}.skip-frame-num", "data.skip_frames", as_int),
+    FlagMapping("dataset-param.tokenizer-config.model-max-length", "data.caption_tokens", as_positive_int),
 )
 _DATA_UNMAPPED = UnmappedFlags(
     no_effect={
@@ -84,9 +77,9 @@ _DATA_UNMAPPED = UnmappedFlags(
             "dataset-param.support-chinese",
             f"{_VIDEO}.cfg",
         ),
-        "CogVideoX's processor applies no such pipeline": f"{_VIDEO}.train-pipeline.video*",
+        "CogVideoX's processor does not apply these transforms": f"{_VIDEO}.train-pipeline.video*",
     },
-    unsupported={"an image is cropped as a clip is": f"{_VIDEO}.train-pipeline.image*"},
+    unsupported={"images are cropped in the same way as clips": f"{_VIDEO}.train-pipeline.image*"},
 )
 
 
@@ -105,7 +98,7 @@ def read_multimodal(flags: Settings, draft: Draft) -> None:
     """Read the model and the data of a Megatron launch that has `--mm-model` and `--mm-data`."""
     draft.put_default("optimizer.decay_1d", True)
     _read_evaluation(flags, draft)
-    flags.ignore(_LANGUAGE_MODEL_FLAGS, "the model is that of --mm-model")
+    flags.mark_no_effect(_LANGUAGE_MODEL_FLAGS, "the model is that of --mm-model")
 
     model_name = flags.read("mm-model", as_path, optional=True)
     model = open_side_file(draft, model_name, if_missing="the model and its caption dropout are unknown")
@@ -121,17 +114,17 @@ def read_multimodal(flags: Settings, draft: Draft) -> None:
 
 def _read_evaluation(flags: Settings, draft: Draft) -> None:
     """Keep `--eval-interval` only if the user supplies validation data, of which MindSpeed-MM has none."""
-    if draft.user_sets("data.split", "eval.path"):
-        flags.map_flag("eval-interval", "eval.every_steps", as_count)
+    if draft.is_set_by_user("data.split", "eval.path"):
+        flags.copy_to_job("eval-interval", "eval.every_steps", as_positive_int)
     else:
         interval = flags.read("eval-interval", as_int)
         if interval:
             message = "evaluation never runs: MindSpeed-MM builds no validation data"
             draft.warn(message, interval.place, fix="--set data.split=[99,1]")
-    flags.ignore("eval-iters", "there is no validation data")
+    flags.mark_no_effect("eval-iters", "there is no validation data")
 
 
-def _put_family(draft: Draft, file_name: JobValue | None, model: Settings | None) -> None:
+def _put_family(draft: Draft, file_name: SourcedValue | None, model: Settings | None) -> None:
     """Set `model.family` if the model is a CogVideoX, and add an error otherwise.
 
     `model` is the content of the `--mm-model` file. If that file cannot be read, its name is the only evidence.
@@ -145,13 +138,13 @@ def _put_family(draft: Draft, file_name: JobValue | None, model: Settings | None
 
     if variant is None:
         place = file_name.place if file_name else None
-        draft.mark_unsettled("model.family", "of MindSpeed-MM's models, only CogVideoX is read", place)
+        draft.add_error("model.family", "of MindSpeed-MM's models, only CogVideoX is read", place)
         return
 
     draft.put_derived("model.family", "cogvideox", variant.evidence, source=file_name)
     draft.values.pop("data.seq_len", None)  # Megatron requires --seq-length, but a video model does not use it.
     if "model.source" not in draft.values:
-        draft.mark_unsettled("model.source", "there is no --load, so the weights are unknown")
+        draft.add_error("model.source", "there is no --load, so the weights are unknown")
 
     hints = [variant.preset_hint.replace("/", " "), "cogvideox-5b"]
     diffusion_models.put_preset_for_missing_weights(draft, hints, hint_source=variant.evidence)
@@ -165,12 +158,12 @@ def _identify_variant_from_config(model: Settings) -> _Variant | None:
     if not predictor or predictor.value != _COGVIDEOX_PREDICTOR:
         return None
 
-    task = model.peek("task")
+    task = model.peek_text("task")
     words = ["cogvideox", task]
     # Only CogVideoX 1.5 has patches of two frames, as in `"patch_size": [2, 2, 2]`.
-    if model.peek("predictor.patch-size").startswith("[2"):
+    if model.peek_text("predictor.patch-size").startswith("[2"):
         words.append("1.5")
-    is_2b = model.peek("predictor.num-heads") == str(_COGVIDEOX_2B_HEADS)
+    is_2b = model.peek_text("predictor.num-heads") == str(_COGVIDEOX_2B_HEADS)
     words.append("2b" if is_2b else "5b")
     return _Variant(preset_hint=" ".join(words), is_image_to_video="i2v" in task.lower(), evidence="the model file")
 
@@ -184,16 +177,16 @@ def _identify_variant_from_name(path: str) -> _Variant | None:
 
 def _read_model_file(model: Settings, draft: Draft) -> None:
     """Read the training's settings from the model file. The model's sizes come from its weights instead."""
-    model.map_flag("text-encoder.ucg-rate", "diffusion.caption_dropout", as_float)
-    model.map_flag("ae.use-tiling", "prepare.vae_tiling", as_bool, default=False)
+    model.copy_to_job("text-encoder.ucg-rate", "diffusion.caption_dropout", as_float)
+    model.copy_to_job("ae.use-tiling", "prepare.vae_tiling", as_bool, default=False)
 
     for name, reason in _UNSUPPORTED_SWITCHES.items():
         switch = model.read_switch(name)
         if switch:
-            draft.mark_unsupported(switch, reason)
+            draft.add_unsupported_error(switch, reason)
     weights = model.read("predictor.from-pretrained", as_text)
     if weights:
-        draft.mark_unsupported(weights, "the transformer's weights are those of model.source")
+        draft.add_unsupported_error(weights, "the transformer's weights are those of model.source")
 
     dropout = model.read("predictor.dropout", as_float)
     if dropout:
@@ -204,12 +197,12 @@ def _read_model_file(model: Settings, draft: Draft) -> None:
     if model.has(f"{_IMAGE}.*"):
         _read_image_conditioning(model, draft)
     _read_noise_sampler(model, draft)
-    model.account_for_unread(_MODEL_UNMAPPED)
+    model.report_unread(_MODEL_UNMAPPED)
 
 
 def _read_image_conditioning(model: Settings, draft: Draft) -> None:
     """Read the dropout and the noise of an image-to-video model's conditioning image."""
-    model.map_flag(f"{_IMAGE}.noised-image-dropout", "diffusion.image_dropout", as_float, default=0.05)
+    model.copy_to_job(f"{_IMAGE}.noised-image-dropout", "diffusion.image_dropout", as_float, default=0.05)
     adds_noise = model.read_switch(f"{_IMAGE}.noised-image-input", default=True)
     if not adds_noise:
         draft.put("diffusion.image_noise_draws", adds_noise.with_value(0))
@@ -227,7 +220,7 @@ def _read_noise_sampler(model: Settings, draft: Draft) -> None:
 
 def _read_data_file(data: Settings, draft: Draft) -> None:
     """Read the data file's paths, clips and order. A job that would rewrite its captions is stopped."""
-    data.map_flags(_DATA_MAPPED)
+    data.copy_all_to_job(_DATA_MAPPED)
     _read_clips(data, draft)
     _read_order(data, draft)
 
@@ -235,20 +228,20 @@ def _read_data_file(data: Settings, draft: Draft) -> None:
     cleans_captions = data.read_switch("dataset-param.enable-text-preprocessing", default=True)
     if tokenizes and cleans_captions:
         message = "with enable_text_preprocessing, which is on by default, upstream rewrites captions and drops some"
-        draft.mark_unsettled("enable_text_preprocessing", message, cleans_captions.place)
-    data.account_for_unread(_DATA_UNMAPPED)
+        draft.add_error("enable_text_preprocessing", message, cleans_captions.place)
+    data.report_unread(_DATA_UNMAPPED)
 
 
 def _read_clips(data: Settings, draft: Draft) -> None:
     """Read the clips' frame count and size, and set the keys that reproduce how MindSpeed-MM cuts clips."""
     processor = data.read(f"{_VIDEO}.video-processor-type", as_text)
     if processor and processor.value != "CogVideoXProcessor":
-        draft.mark_unsupported(processor, "clips are cut as CogVideoXProcessor cuts them")
+        draft.add_unsupported_error(processor, "clips are cut as CogVideoXProcessor cuts them")
 
-    frames = data.read(f"{_VIDEO}.num-frames", as_count, default=16, key="data.frames")
+    frames = data.read(f"{_VIDEO}.num-frames", as_positive_int, default=16, key="data.frames")
     diffusion_models.put_frames(draft, frames)
-    width = data.read(f"{_VIDEO}.max-width", as_count, default=640, key="data.sizes")
-    height = data.read(f"{_VIDEO}.max-height", as_count, default=480, key="data.sizes")
+    width = data.read(f"{_VIDEO}.max-width", as_positive_int, default=640, key="data.sizes")
+    height = data.read(f"{_VIDEO}.max-height", as_positive_int, default=480, key="data.sizes")
     diffusion_models.put_size(draft, width, height)
 
     draft.put_default("data.short_clips", "spread")
@@ -260,6 +253,6 @@ def _read_order(data: Settings, draft: Draft) -> None:
     sampler = data.read("dataloader-param.sampler-type", as_text)
     if sampler and sampler.value == "SequentialSampler":
         draft.put_derived("data.shuffle", False, "SequentialSampler keeps the file's order", source=sampler)
-        data.ignore("dataloader-param.shuffle", "SequentialSampler ignores it")
+        data.mark_no_effect("dataloader-param.shuffle", "SequentialSampler ignores it")
     else:
-        data.map_flag("dataloader-param.shuffle", "data.shuffle", as_bool)
+        data.copy_to_job("dataloader-param.shuffle", "data.shuffle", as_bool)

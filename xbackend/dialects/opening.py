@@ -1,19 +1,18 @@
 """Open another trainer's script or config as the JOB argument of an `xb` command, and apply the command's options.
 
-`import_with_overrides` gives a `Draft` for each job in the file: its values with their origins, and its unsettled keys,
-which are errors that stop training until the user resolves them. `job_file` validates a draft into a `JobFile`, the
-form in which all commands take a job.
+`import_with_overrides` gives a `JobDraft` for each job in the file, and `job_file` validates a draft into the `JobFile`
+that all commands take.
 
-Throughout, `overrides` are the texts of `--set KEY=VALUE`, and `options` are the job keys that options such as
-`--devices` set. An override of `flags.NAME` replaces one of the script's flags instead of a job key.
+`overrides` are the texts of `--set KEY=VALUE`, and `options` are the job keys that options such as `--devices` set. An
+override of `flags.NAME` replaces one of the script's flags instead of a job key.
 """
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from xbackend.dialects.batch import derive_batch, is_derived_batch_size
-from xbackend.dialects.draft import Draft, derived, stated
-from xbackend.dialects.importer import Imported, import_file
+from xbackend.dialects.draft import Draft, derived_value, stated_value
+from xbackend.dialects.importer import ImportResult, import_file
 from xbackend.dialects.rendered import OWN_DIALECT
 from xbackend.dialects.tables import drop_invalid_values, to_tables
 from xbackend.dialects.values import ConfigValue
@@ -24,14 +23,20 @@ from xbackend.secrets import is_secret
 
 _FLAG_PREFIX = "flags."
 #: The importer sets these keys to imitate a trainer, although it records them as derived or stated values.
-_RULE_KEYS = ("data.shuffle", "data.skip_frames", "schedule.decay_epochs", "train.master_weights", "optimizer.name")
+_TRAINER_BEHAVIOR_KEYS = (
+    "data.shuffle",
+    "data.skip_frames",
+    "schedule.decay_epochs",
+    "train.master_weights",
+    "optimizer.name",
+)
 #: These keys never count as implied, because removing a flag is a valid way to change a run's length or batch.
 _LENGTH_AND_BATCH_KEYS = ("train.epochs", "train.micro_batch_size", "train.accumulation_steps")
 
 
 def import_with_overrides(
     path: Path, arguments: Sequence[str], overrides: Sequence[str], devices: int | None = None
-) -> Imported:
+) -> ImportResult:
     """Import a file. The overrides of `flags.NAME` and `data.encoding` apply before a dialect reads it."""
     user_flags = {}
     for override in overrides:
@@ -39,11 +44,11 @@ def import_with_overrides(
             name, _, value = override.removeprefix(_FLAG_PREFIX).partition("=")
             user_flags[name.strip()] = value
 
-    user_keys = [_overridden_key(override) for override in overrides]
+    user_keys = [_parse_override_key(override) for override in overrides]
     if devices:
         user_keys.append("cluster.devices_per_node")
 
-    encoding = _requested_encoding(overrides)
+    encoding = _parse_encoding_override(overrides)
     imported = import_file(path, arguments, user_flags=user_flags, user_keys=user_keys, encoding=encoding)
     for draft in imported.drafts:
         if draft.dialect != OWN_DIALECT:
@@ -51,17 +56,17 @@ def import_with_overrides(
     return imported
 
 
-def _overridden_key(override: str) -> str:
+def _parse_override_key(override: str) -> str:
     return override.partition("=")[0].strip()
 
 
-def _requested_encoding(overrides: Sequence[str]) -> str:
+def _parse_encoding_override(overrides: Sequence[str]) -> str:
     """Return the user's `data.encoding`, validated in an empty job, since it is needed to read the real one."""
-    encoding_overrides = [override for override in overrides if _overridden_key(override) == "data.encoding"]
+    encoding_overrides = [override for override in overrides if _parse_override_key(override) == "data.encoding"]
     return validate_job({}, encoding_overrides, {}, lambda key: "--set").data.encoding
 
 
-def select_drafts(imported: Imported, number: int | None) -> list[Draft]:
+def select_drafts(imported: ImportResult, number: int | None) -> list[Draft]:
     """Return the job that `--job NUMBER` picks, counted from 1, or without a number all jobs."""
     if number is None:
         return imported.drafts
@@ -73,7 +78,7 @@ def select_drafts(imported: Imported, number: int | None) -> list[Draft]:
 def job_file(draft: Draft, overrides: Sequence[str], options: Mapping[str, ConfigValue]) -> JobFile:
     """Validate the draft as a job, with the user's overrides and options on top."""
     key_overrides = [override for override in overrides if not override.startswith(_FLAG_PREFIX)]
-    places = {key: job_value.place for key, job_value in draft.values.items() if job_value.place}
+    places = {key: entry.place for key, entry in draft.values.items() if entry.place}
 
     def locate(key: str) -> str:
         return str(places.get(key, draft.place))
@@ -85,11 +90,11 @@ def job_file(draft: Draft, overrides: Sequence[str], options: Mapping[str, Confi
         Path(draft.place.file).stem,
         draft.root,
         places=places | command_line_places(key_overrides, options),
-        implied=implied_keys(draft, key_overrides, options),
+        implied=find_implied_keys(draft, key_overrides, options),
     )
 
 
-def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, ConfigValue]) -> frozenset[str]:
+def find_implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, ConfigValue]) -> frozenset[str]:
     """Return the keys that the importer has added to imitate the trainer, and that the user has not chosen.
 
     An example is `data.subfolders = false` for diffusion-pipe. When a checkpoint of format 1 is resumed, it keeps its
@@ -98,10 +103,10 @@ def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, C
     if draft.dialect == OWN_DIALECT:
         return frozenset()
 
-    implied = {key for key, job_value in draft.values.items() if job_value.is_default}
-    implied.update(key for key in _RULE_KEYS if key in draft.values)
+    implied = {key for key, entry in draft.values.items() if entry.is_default}
+    implied.update(key for key in _TRAINER_BEHAVIOR_KEYS if key in draft.values)
 
-    # Plain Adam is the only optimizer that an older importer read as another.
+    # Format 1 checkpoints may record "adamw" for a script that now imports as "adam". Other names are unaffected.
     if draft.get("optimizer.name") != "adam":
         implied.discard("optimizer.name")
     implied.difference_update(_LENGTH_AND_BATCH_KEYS, command_line_places(overrides, options))
@@ -131,7 +136,7 @@ def copy_options_to_draft(draft: Draft, file: JobFile) -> None:
         outdated_keys = [key for key in draft.values if is_derived_batch_size(draft, key)]
         for key in outdated_keys:
             del draft.values[key]
-        draft.world_size = derived(job.cluster.devices_per_node * job.cluster.nodes, "nodes x devices")
+        draft.world_size = derived_value(job.cluster.devices_per_node * job.cluster.nodes, "nodes x devices")
         derive_batch(draft)
 
 
@@ -142,7 +147,7 @@ def _copy_option(draft: Draft, key: str, value: ConfigValue) -> None:
             for alternative in alternatives:
                 draft.values.pop(alternative, None)
     if value is not None and not key.startswith("unsettled."):
-        draft.values[key] = stated(value, "an option")
+        draft.values[key] = stated_value(value, "an option")
 
 
 def _get_dotted(tables: dict[str, ConfigValue], key: str) -> ConfigValue:

@@ -1,32 +1,24 @@
 """Import the flags of Open-Sora-Plan's trainer, and of its fork for autoregressive pyramid flow.
 
-Only the fork's model can be trained. Any other is imported so that it can be checked. `trainers.py` calls `recognises`
-and then `read`.
-
-`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
-copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
-the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
-and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
-
-Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
+Only the fork's model can be trained. Any other is imported so that it can be checked.
 """
 
 from xbackend.dialects import common, diffusers_style, diffusion_models
-from xbackend.dialects.draft import Draft, JobValue, trainer_default
-from xbackend.dialects.settings import Flag, Names, Settings, UnmappedFlags
+from xbackend.dialects.draft import Draft, SourcedValue, trainer_default
+from xbackend.dialects.settings import FlagMapping, Names, Settings, UnmappedFlags
 from xbackend.dialects.side_files import read_lines
-from xbackend.dialects.values import as_count, as_float, as_int, as_path, as_text
+from xbackend.dialects.values import as_float, as_int, as_path, as_positive_int, as_text
 
 _MAPPED = (
     *diffusers_style.MAPPED,
-    Flag("learning-rate", "optimizer.lr", as_float, default=1e-4),
-    Flag("adam-weight-decay", "optimizer.weight_decay", as_float, default=0.01),
-    Flag("train-batch-size", "train.micro_batch_size", as_count, default=1),
-    Flag("seed", "train.seed", as_int),
-    Flag("cfg", "diffusion.caption_dropout", as_float, default=0.1),
-    Flag("train-fps", "data.fps", as_float, default=24),
-    Flag("checkpointing-steps", "checkpoint.every_steps", as_count, default=500),
-    Flag("sp-size", "parallel.cp", as_count, default=1),
+    FlagMapping("learning-rate", "optimizer.lr", as_float, default=1e-4),
+    FlagMapping("adam-weight-decay", "optimizer.weight_decay", as_float, default=0.01),
+    FlagMapping("train-batch-size", "train.micro_batch_size", as_positive_int, default=1),
+    FlagMapping("seed", "train.seed", as_int),
+    FlagMapping("cfg", "diffusion.caption_dropout", as_float, default=0.1),
+    FlagMapping("train-fps", "data.fps", as_float, default=24),
+    FlagMapping("checkpointing-steps", "checkpoint.every_steps", as_positive_int, default=500),
+    FlagMapping("sp-size", "parallel.cp", as_positive_int, default=1),
 )
 _UNMAPPED = UnmappedFlags(
     no_effect={
@@ -92,10 +84,10 @@ _UNMAPPED = UnmappedFlags(
     },
 )
 _PYRAMID_MAPPED = (
-    Flag("model", "model.source", as_path),
-    Flag("ae-path", "model.components.vae", as_path),
-    Flag("pretrained", "model.components.transformer", as_path),
-    Flag("valid-data", "eval.path", as_path),
+    FlagMapping("model", "model.source", as_path),
+    FlagMapping("ae-path", "model.components.vae", as_path),
+    FlagMapping("pretrained", "model.components.transformer", as_path),
+    FlagMapping("valid-data", "eval.path", as_path),
 )
 #: Maps a reason to the flags that have no effect on a pyramid-flow job for that reason.
 _PYRAMID_NO_EFFECT: dict[str, Names] = {
@@ -127,16 +119,16 @@ _STAGE_SPLIT_SAMPLES = 4
 _RANKS_FOR_ALL_FRAMES = 8
 
 
-def recognises(flags: Settings, program: str) -> bool:
+def matches_flags(flags: Settings, program: str) -> bool:
     """Return whether the launch has this trainer's own flags, or a batch size and "opensora" in its program."""
     if flags.has("ae", "ae-path", "diffusion-formula"):
         return True
     return "opensora" in program and flags.has("train-batch-size")
 
 
-def read(flags: Settings, draft: Draft, program: str) -> None:
+def import_job(flags: Settings, draft: Draft, program: str) -> None:
     """Fill in the draft from the trainer's flags."""
-    flags.map_flags(_MAPPED)
+    flags.copy_all_to_job(_MAPPED)
     draft.put_default("checkpoint.keep", 10)
     common.read_length(flags, step_names="max-train-steps", epoch_names="num-train-epochs", default_epochs=100)
     diffusers_style.read_resume(flags, draft)
@@ -146,7 +138,7 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     common.put_full_recompute(draft, flags.read_switch("gradient-checkpointing"))
 
     formula = flags.read("diffusion-formula", as_text, default="DDPM")
-    if formula and formula.value == "AutoregressivePyramidFlow" and flags.peek("model-type") == "flux_arpf":
+    if formula and formula.value == "AutoregressivePyramidFlow" and flags.peek_text("model-type") == "flux_arpf":
         flags.read("model-type", as_text)
         draft.put("model.family", formula.with_value("pyramid_flow"))
         _read_pyramid_flow(flags, draft)
@@ -156,33 +148,33 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     _read_clip_shape(flags, draft)
     _read_layout(flags, draft)
     _read_lora_or_ema(flags)
-    flags.account_for_unread(_UNMAPPED)
+    flags.report_unread(_UNMAPPED)
 
 
-def _read_unsupported_model(flags: Settings, draft: Draft, formula: JobValue | None) -> None:
+def _read_unsupported_model(flags: Settings, draft: Draft, formula: SourcedValue | None) -> None:
     """Stop the job from training, and read enough that its data can still be checked."""
     model = flags.read("model", as_text, optional=True) or formula
     message = (
         "the model cannot be trained: of this trainer's models, "
         "only the flux_arpf one for AutoregressivePyramidFlow is supported"
     )
-    draft.mark_unsettled("model.family", message, model.place if model else None)
+    draft.add_error("model.family", message, model.place if model else None)
 
-    flags.map_flag("model-max-length", "data.caption_tokens", as_count)
-    flags.map_flag("data", "data.path", as_path)
+    flags.copy_to_job("model-max-length", "data.caption_tokens", as_positive_int)
+    flags.copy_to_job("data", "data.path", as_path)
     draft.put_default("optimizer.decay_1d", True)
 
 
 def _read_clip_shape(flags: Settings, draft: Draft) -> None:
     """Set `data.frames` and `data.sizes`. `--max_image_size` takes precedence over the width and the height."""
-    diffusion_models.put_frames(draft, flags.read("num-frames", as_count, default=65, key="data.frames"))
+    diffusion_models.put_frames(draft, flags.read("num-frames", as_positive_int, default=65, key="data.frames"))
 
-    side = flags.read("max-image-size", as_count, key="data.sizes")
+    side = flags.read("max-image-size", as_positive_int, key="data.sizes")
     if side:
         diffusion_models.put_size(draft, side, side)
     elif not flags.has("max-hxw"):
-        width = flags.read("max-width", as_count, default=240, key="data.sizes")
-        height = flags.read("max-height", as_count, default=320, key="data.sizes")
+        width = flags.read("max-width", as_positive_int, default=240, key="data.sizes")
+        height = flags.read("max-height", as_positive_int, default=320, key="data.sizes")
         diffusion_models.put_size(draft, width, height)
 
 
@@ -193,7 +185,7 @@ def _read_layout(flags: Settings, draft: Draft) -> None:
         draft.fallbacks["parallel.engine"] = uses_deepspeed.with_value("deepspeed")
 
     if draft.get("parallel.cp", 1) > 1:
-        factor = flags.read("train-sp-batch-size", as_count, default=1)
+        factor = flags.read("train-sp-batch-size", as_positive_int, default=1)
         if factor and factor.value > 1:
             batch = draft.values.pop("train.micro_batch_size", trainer_default(1))
             enlarged = batch.value * factor.value
@@ -201,31 +193,31 @@ def _read_layout(flags: Settings, draft: Draft) -> None:
 
 
 def _read_lora_or_ema(flags: Settings) -> None:
-    """Read the LoRA, or else the moving average, which the trainer keeps only of a fully trained model."""
+    """Read the LoRA, or else the EMA, which the trainer supports only in full fine-tuning."""
     uses_lora = flags.read_switch("lora")
     if uses_lora:
-        flags.map_flag("rank", "lora.rank", as_count, default=128)
-        flags.map_flag("lora-alpha", "lora.alpha", as_float, default=128)
+        flags.copy_to_job("rank", "lora.rank", as_positive_int, default=128)
+        flags.copy_to_job("lora-alpha", "lora.alpha", as_float, default=128)
 
     uses_ema = flags.read_switch("use-ema")
     if uses_ema and not uses_lora:
-        flags.map_flag("ema-decay", "ema.decay", as_float, default=0.999)
-        flags.map_flag("ema-start-step", "ema.start_step", as_int, default=0)
-    flags.ignore(("ema-*", "rank", "lora-alpha"), "what it is for is turned off")
+        flags.copy_to_job("ema-decay", "ema.decay", as_float, default=0.999)
+        flags.copy_to_job("ema-start-step", "ema.start_step", as_int, default=0)
+    flags.mark_no_effect(("ema-*", "rank", "lora-alpha"), "the feature that it configures is off")
 
 
 def _read_pyramid_flow(flags: Settings, draft: Draft) -> None:
     """Read the fork's model, data and evaluation."""
-    flags.map_flags(_PYRAMID_MAPPED)
-    diffusion_models.put_preset_for_missing_weights(draft, [flags.peek("model")], hint_source="--model_type")
+    flags.copy_all_to_job(_PYRAMID_MAPPED)
+    diffusion_models.put_preset_for_missing_weights(draft, [flags.peek_text("model")], hint_source="--model_type")
     _read_pyramid_data(flags, draft)
 
     if "eval.path" in draft.values:
         _read_pyramid_evaluation(flags, draft)
-    flags.ignore(("evaluation-*", "max-num-evaluate-samples"), "there is no --valid_data")
+    flags.mark_no_effect(("evaluation-*", "max-num-evaluate-samples"), "there is no --valid_data")
 
     for reason, names in _PYRAMID_NO_EFFECT.items():
-        flags.ignore(names, reason)
+        flags.mark_no_effect(names, reason)
     _report_pyramid_differences(flags, draft)
 
 
@@ -239,11 +231,11 @@ def _read_pyramid_data(flags: Settings, draft: Draft) -> None:
     draft.put_default("data.folder_repeats", False)
     draft.put_default("data.last_batch", "drop", "upstream drops each bucket's last partial global batch")
     draft.put_default("prepare.vae_tiling", True, "upstream always tiles")
-    draft.put_default("data.clean_captions", True, "upstream lowers their case, and strips links, markup and Chinese")
+    draft.put_default("data.clean_captions", True, "upstream lowercases and strips links, markup and Chinese")
     draft.put_default("data.fps_mode", "stride", "upstream takes every n-th frame")
 
 
-def _list_manifests(draft: Draft, data: JobValue) -> JobValue | None:
+def _list_manifests(draft: Draft, data: SourcedValue) -> SourcedValue | None:
     """Return the CSV files of `--data`, which names them directly or names a `.txt` file that lists them."""
     if " " in data.value:
         return data.with_value(data.value.split())
@@ -252,17 +244,17 @@ def _list_manifests(draft: Draft, data: JobValue) -> JobValue | None:
 
     manifests = read_lines(draft, data.value)
     if manifests is None:
-        draft.mark_unsettled("data.path", f"{data.value} is not here, so its CSV files are unknown", data.place)
+        draft.add_error("data.path", f"{data.value} is not here, so its CSV files are unknown", data.place)
         return None
     return data.with_value(manifests)
 
 
 def _read_pyramid_evaluation(flags: Settings, draft: Draft) -> None:
     """Fill in `[eval]`. `--evaluation_steps N` becomes the midpoints of N equal ranges of the noise level."""
-    flags.map_flag("evaluation-every", "eval.every_steps", as_count, default=1000)
-    flags.map_flag("max-num-evaluate-samples", "eval.max_samples", as_count, default=5)
+    flags.copy_to_job("evaluation-every", "eval.every_steps", as_positive_int, default=1000)
+    flags.copy_to_job("max-num-evaluate-samples", "eval.max_samples", as_positive_int, default=5)
 
-    evaluation_steps = flags.read("evaluation-steps", as_count, default=5)
+    evaluation_steps = flags.read("evaluation-steps", as_positive_int, default=5)
     if evaluation_steps:
         count = min(evaluation_steps.value, _MAX_NOISE_LEVELS)
         midpoints = [round((index + 0.5) / count, 4) for index in range(count)]
@@ -284,7 +276,7 @@ def _report_pyramid_differences(flags: Settings, draft: Draft) -> None:
         processes = draft.world_size.value
         draft.note(f"with {processes} process(es), upstream would train only some frames. Here all are trained")
 
-    height = flags.peek("max-height")
+    height = flags.peek_text("max-height")
     if "768" in draft.get("output.dir", "") and height not in ("", "768"):
         message = f"the output folder is named for 768p, but --max_height is {height}"
         draft.warn(message, draft.values["output.dir"].place)

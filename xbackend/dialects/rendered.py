@@ -1,8 +1,6 @@
 """Recover the job from a launch script that `xb render` wrote.
 
-Such a script embeds its job as TOML in the variable `XB_JOB`, so there are no flags to translate. `Script` is the
-evaluated script, and each of its `variables` is a `Text`, whose `plain` is the value, or None if only running the
-script would give it. The result is a `Draft`, the importer's form of a job.
+Such a script embeds its job as TOML in the variable `XB_JOB`, so there are no flags to translate.
 """
 
 import os
@@ -11,7 +9,7 @@ import tomllib
 from pathlib import Path
 
 from xbackend.dialects.command_line import require_decoded
-from xbackend.dialects.draft import Draft, stated
+from xbackend.dialects.draft import Draft, stated_value
 from xbackend.dialects.shell.script import Script
 from xbackend.dialects.shell.values import Text
 from xbackend.errors import InputError
@@ -51,10 +49,10 @@ def read_rendered_job(script: Script, path: Path) -> Draft:
     for name, table in tables.items():
         if isinstance(table, dict) and table:
             for key, value in table.items():
-                draft.values[f"{name}.{key}"] = stated(value, key, place)
+                draft.values[f"{name}.{key}"] = stated_value(value, key, place)
         else:
-            draft.values[name] = stated(table, name, place)
+            draft.values[name] = stated_value(table, name, place)
 
     if output.plain:
-        draft.put("output.dir", stated(output.plain, "XB_OUTPUT", place))
+        draft.put("output.dir", stated_value(output.plain, "XB_OUTPUT", place))
     return draft

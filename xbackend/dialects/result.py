@@ -1,9 +1,9 @@
 """Format an imported job for `xb import`: as JSON, or as a TOML job file with each value's origin in a comment.
 
-The `Draft` is the imported job. Its `values` are by dotted key, and each has an `Origin`: the flag and line, or the
-reason, that gave it. Its `unsettled` entries are errors that stop `xb train` until the user resolves them, and are
-printed as an `[unsettled]` table. Its `flag_outcomes` say whether each flag was mapped, has no effect, or is
-unsupported.
+    [optimizer]
+    lr = 0.0001    # stated at pretrain.sh:12: --lr
+
+The draft's errors are printed as an `[unsettled]` table, which stops `xb train` until the user resolves them.
 """
 
 import os
@@ -39,33 +39,33 @@ def _origin_as_json(origin: Origin) -> dict[str, ConfigValue]:
 
 def _collect_origins(draft: Draft) -> dict[str, Origin]:
     """Return the origin of each of the job's keys, including those that are unknown."""
-    origins = {key: job_value.origin for key, job_value in draft.values.items()}
+    origins = {key: entry.origin for key, entry in draft.values.items()}
     for key, error in draft.unsettled.items():
         is_job_key = "." in key
         if is_job_key:
             origins[key] = Origin("unknown", error.message, error.place)
     if not draft.world_size and "cluster.devices_per_node" not in draft.values:
-        origins["cluster.devices_per_node"] = Origin("unknown", "the file does not tell")
+        origins["cluster.devices_per_node"] = Origin("unknown", "the file does not state it")
     return origins
 
 
 def as_toml(draft: Draft) -> Iterator[str]:
     """Yield the lines of a job file."""
-    yield from _header_lines(draft)
+    yield from _format_header(draft)
 
     origins = _collect_origins(draft)
     for name, table in to_tables(draft).items():
         yield f"\n[{name}]"
         if name == "unsettled":
-            yield from _unsettled_lines(table)
+            yield from _format_errors(table)
         else:
-            yield from _table_lines(name, table, draft=draft, origins=origins)
+            yield from _format_table(name, table, draft=draft, origins=origins)
 
     yield ""
-    yield from _unmapped_flag_lines(draft)
+    yield from _format_unmapped_flags(draft)
 
 
-def _header_lines(draft: Draft) -> Iterator[str]:
+def _format_header(draft: Draft) -> Iterator[str]:
     source = str(draft.place)
     if draft.dialect:
         source += f", in the {draft.dialect} dialect"
@@ -77,19 +77,19 @@ def _header_lines(draft: Draft) -> Iterator[str]:
     yield printable(f"# Its relative paths start at {folder}: save it there.")
 
 
-def _unsettled_lines(table: dict[str, ConfigValue]) -> Iterator[str]:
+def _format_errors(table: dict[str, ConfigValue]) -> Iterator[str]:
     yield "# `xb train` refuses the job while any of these stands. Settle each, and delete its line."
     yield "# A --set of flags.NAME is for the script, so import that again with it."
     for key, value in _flatten(table):
-        yield _assignment(key, value, table_name="unsettled")
+        yield _format_assignment(key, value, table_name="unsettled")
 
 
-def _table_lines(
+def _format_table(
     name: str, table: dict[str, ConfigValue], *, draft: Draft, origins: dict[str, Origin]
 ) -> Iterator[str]:
     """Yield a table's values with their origins. A batch size that follows from the device count is commented out."""
     for key, value in _flatten(table):
-        line = _assignment(key, value, table_name=name)
+        line = _format_assignment(key, value, table_name=name)
         dotted_key = f"{name}.{key}"
         if dotted_key in origins:
             comment = printable(str(origins[dotted_key]))
@@ -99,7 +99,7 @@ def _table_lines(
         yield line
 
 
-def _assignment(key: str, value: ConfigValue, *, table_name: str) -> str:
+def _format_assignment(key: str, value: ConfigValue, *, table_name: str) -> str:
     """Return the TOML line `key = value`. In `[env]` and `[unsettled]`, a key that contains dots is quoted."""
     if table_name in FREE_FORM_TABLES:
         key = tomlkit.key(key).as_string()
@@ -117,7 +117,7 @@ def _flatten(table: dict[str, ConfigValue]) -> Iterator[tuple[str, ConfigValue]]
             yield key, value
 
 
-def _unmapped_flag_lines(draft: Draft) -> Iterator[str]:
+def _format_unmapped_flags(draft: Draft) -> Iterator[str]:
     """Yield a comment for each reason that flags were not mapped."""
     flags_by_outcome: dict[str, list[str]] = defaultdict(list)
     for flag, outcome in draft.flag_outcomes.items():

@@ -1,20 +1,11 @@
 """Read the flags of a command, or the keys of a config file, and keep track of those that were not used.
 
-A dialect is the importer for one trainer, such as `megatron.py`. It takes what it understands from a `Settings` object,
-and finally calls `account_for_unread`, so that no flag is dropped silently:
+A trainer's importer takes what it understands from a `Settings` object, and finally calls `report_unread`, so that no
+flag is dropped silently:
 
-    flags.map_flag("lr", "optimizer.lr", as_float)  # --lr 1e-4 becomes optimizer.lr = 0.0001
-    flags.ignore("log-*", "it only affects logging")
-    flags.account_for_unread(UnmappedFlags())  # Any other flag is an error.
-
-The terms that this module uses:
-
-- A `Setting` is one flag or key with its raw value. Its `unknown_part` is set if only running the script would give the
-  value, as in `--lr $RATE`.
-- A `Converter`, such as `as_float`, gives a setting a type or raises ValueError.
-- The `Draft` is the job under construction. It also collects the messages for the user.
-- A `JobValue` is a value with its origin: stated by the script, derived, or the trainer's default.
-- An unsettled key or flag has an error that stops `xb train` until the user resolves it, usually with `--set`.
+    flags.copy_to_job("lr", "optimizer.lr", as_float)  # --lr 1e-4 becomes optimizer.lr = 0.0001
+    flags.mark_no_effect("log-*", "it only affects logging")
+    flags.report_unread(UnmappedFlags())  # Any other flag is an error.
 """
 
 import fnmatch
@@ -22,16 +13,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from xbackend.dialects.command_line import explain_unknown, report_unknown_flags
-from xbackend.dialects.draft import MAPPED, Draft, JobValue, stated, trainer_default
+from xbackend.dialects.draft import MAPPED, Draft, SourcedValue, stated_value, trainer_default
 from xbackend.dialects.values import (
     ConfigValue,
     Converter,
     Setting,
     as_bool,
     as_path,
+    find_extra_words,
     is_off,
     is_placeholder,
-    stray_words,
 )
 from xbackend.secrets import is_secret
 
@@ -47,7 +38,7 @@ _OPTIONAL_KEY_PREFIXES = ("output.", "backend.", "cluster.master")
 
 
 @dataclass(frozen=True)
-class Flag:
+class FlagMapping:
     """A trainer's flag or config key that gives one of the job's keys its value."""
 
     #: The flag's name, or its aliases. The first alias that the script uses is read.
@@ -84,9 +75,9 @@ def normalize_name(name: str) -> str:
 class Settings:
     """The settings of one command or config file, by normalized name.
 
-    `read`, `read_switch`, `map_flag` and `ignore` have side effects. They mark a setting as used, record its outcome in
-    `draft.flag_outcomes`, and add any warning or error to the draft. `has`, `peek`, `can_read` and `unread_names` only
-    look.
+    The `read*`, `copy*` and `mark_no_effect` methods mark a setting as used, record its outcome in
+    `draft.flag_outcomes`, and add any warning or error to the draft. `has`, `peek_text`, `can_read` and `list_unread`
+    have no side effects.
     """
 
     def __init__(self, settings: Iterable[Setting], draft: Draft, *, is_trainer: bool = False) -> None:
@@ -125,11 +116,11 @@ class Settings:
         """Whether any setting, read or not, matches any of the patterns."""
         return any(fnmatch.filter(self._all, pattern) for pattern in patterns)
 
-    def unread_names(self, pattern: str) -> list[str]:
+    def list_unread(self, pattern: str) -> list[str]:
         """Return the names that match a wildcard pattern and have not been read or ignored yet."""
         return fnmatch.filter(self._unread, pattern)
 
-    def peek(self, name: str) -> str:
+    def peek_text(self, name: str) -> str:
         """Return a setting's text, or an empty string, and leave the setting unread."""
         if name not in self._all:
             return ""
@@ -154,7 +145,7 @@ class Settings:
         default: ConfigValue = None,
         key: str | None = None,
         optional: bool = False,
-    ) -> JobValue | None:
+    ) -> SourcedValue | None:
         """Mark a setting as used, and return its converted value.
 
         Args:
@@ -162,12 +153,12 @@ class Settings:
             convert: Gives the value its type.
             default: The trainer's default, for a setting that is absent, null or DeepSpeed's "auto".
             key: The job key that the value is meant for. If the value is unknown or invalid, this key is removed from
-                the draft and marked unsettled. Without a key, the flag itself is marked unsettled.
+                the draft and gets an error. Without a key, the error is recorded under the flag's name.
             optional: Report an unknown or invalid value as a warning instead.
 
         Returns:
             The value, or else `default`. The result is None if the setting is absent and has no default, and also if
-            its value is unknown or invalid. Note that a `JobValue` of 0 or False is falsy too.
+            its value is unknown or invalid. Note that a `SourcedValue` of 0 or False is falsy too.
         """
         spellings = to_tuple(names)
         given = [name for name in spellings if name in self._all]
@@ -185,7 +176,7 @@ class Settings:
 
     def _convert(
         self, setting: Setting, convert: Converter, *, key: str | None, optional: bool, is_first_read: bool
-    ) -> JobValue | None:
+    ) -> SourcedValue | None:
         """Return the setting's value, or report the problem and return None.
 
         A setting may be read several times. Its problem is reported on the first read, and again for each job `key`.
@@ -203,7 +194,7 @@ class Settings:
             if key or is_first_read:
                 self._report(setting, str(problem), key=key, optional=optional)
             return None
-        return stated(value, setting.name, setting.value_place or setting.place)
+        return stated_value(value, setting.name, setting.value_place or setting.place)
 
     def _require_value(self, setting: Setting, convert: Converter, *, warn_of_extra_words: bool) -> ConfigValue:
         """Apply `convert`. Raises _UnusableSetting for a value that is unknown, invalid or a placeholder."""
@@ -218,11 +209,11 @@ class Settings:
         except ValueError as error:
             raise _UnusableSetting(f"`{setting}` must be {error}") from None
         except OSError:
-            raise _UnusableSetting(f"`{setting}` is no path") from None
+            raise _UnusableSetting(f"`{setting}` is not a valid path") from None
 
-        strays = stray_words(setting, convert)
-        if strays and warn_of_extra_words:
-            message = f"`{' '.join(strays)}` after {setting.name} belongs to no flag, and is left out"
+        extra_words = find_extra_words(setting, convert)
+        if extra_words and warn_of_extra_words:
+            message = f"`{' '.join(extra_words)}` after {setting.name} belongs to no flag, and is left out"
             self._draft.warn(message, setting.place)
         return value
 
@@ -237,43 +228,43 @@ class Settings:
             draft.warn(f"{problem}, so it is left out", place)
         elif key:
             draft.values.pop(key, None)
-            draft.mark_unsettled(key, problem, place, fix=f"--set {key}=VALUE")
+            draft.add_error(key, problem, place, fix=f"--set {key}=VALUE")
         else:
             flag = normalize_name(setting.name)
             name = flag.replace("-", "_").replace(".", "_")
-            draft.mark_unsettled(name, problem, place, fix=f"--set flags.{flag}=VALUE")
+            draft.add_error(name, problem, place, fix=f"--set flags.{flag}=VALUE")
 
-    def read_switch(self, names: Names, *, default: bool = False, key: str | None = None) -> JobValue:
+    def read_switch(self, names: Names, *, default: bool = False, key: str | None = None) -> SourcedValue:
         """Read a boolean flag. The result is truthy if it is on. An unusable value is reported and gives `default`."""
         switch = self.read(names, as_bool, default=default, key=key)
         if switch is None:
             return trainer_default(default)
         return switch
 
-    def map_flag(self, names: Names, key: str, convert: Converter, *, default: ConfigValue = None) -> None:
+    def copy_to_job(self, names: Names, key: str, convert: Converter, *, default: ConfigValue = None) -> None:
         """Read a flag as `read` does, and store its value in the draft under the job's dotted `key`."""
         if key.startswith(_OPTIONAL_KEY_PREFIXES):
-            job_value = self.read(names, convert, default=default, optional=True)
+            entry = self.read(names, convert, default=default, optional=True)
         else:
-            job_value = self.read(names, convert, default=default, key=key)
-        self._draft.put(key, job_value)
+            entry = self.read(names, convert, default=default, key=key)
+        self._draft.put(key, entry)
 
-    def map_flags(self, flags: Iterable[Flag]) -> None:
+    def copy_all_to_job(self, flags: Iterable[FlagMapping]) -> None:
         for flag in flags:
-            self.map_flag(flag.names, flag.key, flag.convert, default=flag.default)
+            self.copy_to_job(flag.names, flag.key, flag.convert, default=flag.default)
 
-    def ignore(self, patterns: Names, reason: str) -> None:
+    def mark_no_effect(self, patterns: Names, reason: str) -> None:
         """Mark the unread settings that match `patterns` as used, and tell the user why they have no effect."""
         self._draft.mark_no_effect(self._pop_unread(patterns), reason)
 
     def _pop_unread(self, patterns: Names) -> list[Setting]:
         settings = []
         for pattern in to_tuple(patterns):
-            for name in self.unread_names(pattern):
+            for name in self.list_unread(pattern):
                 settings.append(self._unread.pop(name))
         return settings
 
-    def account_for_unread(self, table: UnmappedFlags) -> None:
+    def report_unread(self, table: UnmappedFlags) -> None:
         """Classify every setting that is still unread. Call this last.
 
         The first rule that matches a setting applies:
@@ -287,22 +278,22 @@ class Settings:
             self._unread.pop(name, None)
 
         secrets = [name for name in self._unread if is_secret(f"--{name}")]
-        self.ignore(tuple(secrets), "a job holds no secret")
+        self.mark_no_effect(tuple(secrets), "a job holds no secret")
         for reason, patterns in table.no_effect.items():
-            self.ignore(patterns, reason)
+            self.mark_no_effect(patterns, reason)
 
         neutral_names = [name for name in self._unread if self._has_harmless_value(name, table)]
         neutral = [self._unread.pop(name) for name in neutral_names]
-        self._draft.mark_no_effect(neutral, "at this value it asks for nothing")
+        self._draft.mark_no_effect(neutral, "this value leaves the feature off")
 
         for reason, patterns in table.unsupported.items():
             self._refuse(patterns, reason)
-        self._refuse("*", "it is not known here, and may change the training")
+        self._refuse("*", "xbackend does not know it, and it may change the training")
 
     def _has_harmless_value(self, name: str, table: UnmappedFlags) -> bool:
         """Return whether an unread setting has a neutral value, or turns a feature off, as `--use-foo false` does."""
         if name in table.neutral_values:
-            return self.peek(name).lower() in to_tuple(table.neutral_values[name])
+            return self.peek_text(name).lower() in to_tuple(table.neutral_values[name])
 
         unsupported_patterns: list[str] = []
         for patterns in table.unsupported.values():
@@ -315,8 +306,8 @@ class Settings:
     def _refuse(self, patterns: Names, reason: str) -> None:
         """Report each unread setting that matches `patterns` as an unsupported flag, which is an error."""
         for setting in self._pop_unread(patterns):
-            asked = stated(setting.raw_text or True, setting.name, setting.place)
-            self._draft.mark_unsupported(asked, reason)
+            flag_value = stated_value(setting.raw_text or True, setting.name, setting.place)
+            self._draft.add_unsupported_error(flag_value, reason)
 
 
 class _UnusableSetting(Exception):
@@ -325,4 +316,4 @@ class _UnusableSetting(Exception):
 
 def _defers_to_trainer(setting: Setting) -> bool:
     """Whether a config names a key and leaves its value to the trainer, with null or DeepSpeed's `auto`."""
-    return not setting.is_words and setting.content in (None, "auto")
+    return not setting.is_command_line and setting.content in (None, "auto")

@@ -1,12 +1,6 @@
-"""Find and parse side files: the JSON, TOML and YAML configs that an imported script names in its flags.
+"""Find and open side files: the JSON, TOML and YAML configs that an imported script names in its flags.
 
-A file is flattened into `Setting`s with dotted names and line numbers. For example, `{"optimizer": {"lr": 1}}` gives
-`optimizer.lr`, and the first `[[directory]]` table gives `directory.0.path`. A side file may be on disk, or the script
-may write it itself, as with `cat <<END > ds.json`.
-
-The `Draft` is the job under construction, which receives any messages. A `JobValue` is a flag's value with its origin.
-`Text` is shell text, which has no `fragments` if nothing was written, and an `unknown_part` if only running the script
-would give all of it.
+A side file may be on disk, or the script may write it itself, as with `cat <<END > ds.json`.
 """
 
 import os
@@ -14,7 +8,7 @@ from pathlib import Path
 
 from xbackend.dialects.command_line import require_decoded
 from xbackend.dialects.config_parser import parse_config
-from xbackend.dialects.draft import Draft, JobValue
+from xbackend.dialects.draft import Draft, SourcedValue
 from xbackend.dialects.settings import Settings, normalize_name
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.values import Text
@@ -33,7 +27,7 @@ def find_side_file(draft: Draft, name: str) -> Path | None:
 
 
 def open_side_file(
-    draft: Draft, name: JobValue | None, *, if_missing: str, key: str | None = None, is_trainer: bool = False
+    draft: Draft, name: SourcedValue | None, *, if_missing: str, key: str | None = None, is_trainer: bool = False
 ) -> Settings | None:
     """Return the keys of a side file. Text that the script writes to it takes precedence over the file on disk.
 
@@ -65,7 +59,7 @@ def open_side_file(
     message = f"{name.value} is not checked, so {if_missing}: {reason}"
     fix = f"--set flags.{normalize_name(name.origin.cause)}=FILE"
     if key:
-        draft.mark_unsettled(key, message, name.place, fix=f"{fix}, or --set {key}=VALUE")
+        draft.add_error(key, message, name.place, fix=f"{fix}, or --set {key}=VALUE")
     else:
         draft.warn(message, name.place, fix=fix)
     return None

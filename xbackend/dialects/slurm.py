@@ -6,7 +6,7 @@ For example, `#SBATCH -N 4 --gres=gpu:a100:8` requests 4 nodes and 8 GPUs per no
 import re
 from dataclasses import dataclass
 
-from xbackend.dialects.draft import JobValue, derived, stated
+from xbackend.dialects.draft import SourcedValue, derived_value, stated_value
 from xbackend.dialects.shell.values import Text
 from xbackend.job.findings import Place
 
@@ -39,10 +39,10 @@ _MAX_SEARCHED_LENGTH = 2000
 class Allocation:
     """The requested resources, each with the option and line that requested it. None means not requested."""
 
-    nodes: JobValue | None = None
-    tasks: JobValue | None = None
-    tasks_per_node: JobValue | None = None
-    gpus_per_node: JobValue | None = None
+    nodes: SourcedValue | None = None
+    tasks: SourcedValue | None = None
+    tasks_per_node: SourcedValue | None = None
+    gpus_per_node: SourcedValue | None = None
 
 
 def parse_options(options: str, place: Place) -> Allocation:
@@ -52,7 +52,7 @@ def parse_options(options: str, place: Place) -> Allocation:
 
 def parse_header(script: str, file: str) -> Allocation:
     """Return the resources that a script's `#SBATCH` lines request. A later line overrides an earlier one."""
-    amounts: dict[str, JobValue] = {}
+    amounts: dict[str, SourcedValue] = {}
     for number, line in enumerate(script.split("\n"), start=1):
         if line.startswith("#SBATCH"):
             without_comment = line.removeprefix("#").partition("#")[0]
@@ -61,16 +61,16 @@ def parse_header(script: str, file: str) -> Allocation:
     nodes = amounts.get("nodes")
     tasks_per_node = amounts.get("tasks_per_node")
     if nodes and tasks_per_node and "tasks" not in amounts:
-        amounts["tasks"] = derived(nodes.value * tasks_per_node.value, "nodes x tasks per node", tasks_per_node)
+        amounts["tasks"] = derived_value(nodes.value * tasks_per_node.value, "nodes x tasks per node", tasks_per_node)
     return Allocation(**amounts)
 
 
-def _parse_amounts(options: str, place: Place) -> dict[str, JobValue]:
+def _parse_amounts(options: str, place: Place) -> dict[str, SourcedValue]:
     """Return the amount that each known option requests, by the name of its field in `Allocation`."""
     amounts = {}
     for match in _OPTION.finditer(options[:_MAX_SEARCHED_LENGTH]):
         option = match["option"]
-        amounts[_FIELD_BY_OPTION[option]] = stated(int(match["amount"]), option, place)
+        amounts[_FIELD_BY_OPTION[option]] = stated_value(int(match["amount"]), option, place)
     return amounts
 
 

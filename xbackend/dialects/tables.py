@@ -1,7 +1,6 @@
 """Convert an imported job into the nested tables of a job file, and remove the values that the schema rejects.
 
-The `Draft` is the imported job. Its `values` are by dotted key, so `optimizer.lr` becomes `tables["optimizer"]["lr"]`.
-Its `unsettled` entries are errors that stop training until the user resolves them.
+A draft stores its values by dotted key, so `optimizer.lr` becomes `tables["optimizer"]["lr"]`.
 """
 
 from pydantic import ValidationError
@@ -27,9 +26,9 @@ def to_tables(draft: Draft, *, with_derived_batch: bool = True) -> dict[str, Con
     suits a job that is about to run, possibly on another number of devices.
     """
     tables: dict[str, ConfigValue] = {}
-    for key, job_value in draft.values.items():
+    for key, entry in draft.values.items():
         if with_derived_batch or not is_derived_batch_size(draft, key):
-            _set_dotted(tables, key, job_value.value)
+            _set_dotted(tables, key, entry.value)
 
     if draft.unsettled:
         tables["unsettled"] = {key: f"{error.message}. Fix: {error.fix}" for key, error in draft.unsettled.items()}
@@ -91,4 +90,4 @@ def _drop(draft: Draft, key: str, message: str) -> None:
     if key.startswith(_OPTIONAL_KEY_PREFIXES):
         draft.warn(f"{message}, so it is left out", dropped.place)
     else:
-        draft.mark_unsettled(key, message, dropped.place)
+        draft.add_error(key, message, dropped.place)

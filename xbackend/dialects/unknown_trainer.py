@@ -1,75 +1,76 @@
 """Import as much as possible from a trainer that xbackend has no dedicated importer for.
 
 Such a job cannot be trained, but `xb check` can still check its batch sizes and parallel degrees, which are read by
-their usual flag names. `Settings` holds the trainer's flags, and each `Flag` maps some aliases to a key of the `Draft`,
-which is the job under construction. `mark_unsettled` records the error that stops it from training.
+their usual flag names.
 """
 
 import re
 from collections.abc import Mapping
 
-from xbackend.dialects.draft import Draft, JobValue
-from xbackend.dialects.settings import Flag, Names, Settings, UnmappedFlags, to_tuple
+from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.settings import FlagMapping, Names, Settings, UnmappedFlags, to_tuple
 from xbackend.dialects.shell.values import Text
-from xbackend.dialects.values import Setting, as_count, as_float, as_path, as_precision, as_text
+from xbackend.dialects.values import Setting, as_float, as_path, as_positive_int, as_precision, as_text
 
 _BATCH_NAMES = ("train-batch-size", "per-device-train-batch-size", "micro-batch-size", "batch-size")
 _STEP_NAMES = ("max-train-steps", "max-steps", "train-iters", "max-iter")
 _EPOCH_NAMES = ("num-train-epochs", "num-epochs", "epochs")
 _USUAL_FLAGS = (
-    Flag(_BATCH_NAMES, "train.micro_batch_size", as_count),
-    Flag("global-batch-size", "train.global_batch_size", as_count),
-    Flag("gradient-accumulation-steps", "train.accumulation_steps", as_count),
-    Flag(("learning-rate", "lr"), "optimizer.lr", as_float),
-    Flag(("mixed-precision", "fp-item"), "train.precision", as_precision),
-    Flag(("max-seq-length", "seq-length", "cutoff-len"), "data.seq_len", as_count),
-    Flag(("rank", "lora-rank", "lora-r"), "lora.rank", as_count),
-    Flag(("model-parallel-size", "tensor-parallel-degree", "mp-degree", "tp-size"), "parallel.tp", as_count),
-    Flag(("pipeline-parallel-degree", "pp-degree"), "parallel.pp", as_count),
-    Flag(("virtual-pp-degree", "vpp-degree"), "parallel.virtual_stages", as_count),
-    Flag(("sp-size", "cp-size"), "parallel.cp", as_count),
-    Flag("output-dir", "output.dir", as_path),
-    Flag(_STEP_NAMES, "train.steps", as_count),
+    FlagMapping(_BATCH_NAMES, "train.micro_batch_size", as_positive_int),
+    FlagMapping("global-batch-size", "train.global_batch_size", as_positive_int),
+    FlagMapping("gradient-accumulation-steps", "train.accumulation_steps", as_positive_int),
+    FlagMapping(("learning-rate", "lr"), "optimizer.lr", as_float),
+    FlagMapping(("mixed-precision", "fp-item"), "train.precision", as_precision),
+    FlagMapping(("max-seq-length", "seq-length", "cutoff-len"), "data.seq_len", as_positive_int),
+    FlagMapping(("rank", "lora-rank", "lora-r"), "lora.rank", as_positive_int),
+    FlagMapping(
+        ("model-parallel-size", "tensor-parallel-degree", "mp-degree", "tp-size"), "parallel.tp", as_positive_int
+    ),
+    FlagMapping(("pipeline-parallel-degree", "pp-degree"), "parallel.pp", as_positive_int),
+    FlagMapping(("virtual-pp-degree", "vpp-degree"), "parallel.virtual_stages", as_positive_int),
+    FlagMapping(("sp-size", "cp-size"), "parallel.cp", as_positive_int),
+    FlagMapping("output-dir", "output.dir", as_path),
+    FlagMapping(_STEP_NAMES, "train.steps", as_positive_int),
 )
 _UNMAPPED = UnmappedFlags(no_effect={"its trainer is unknown": "*"})
 #: How a benchmark's `run_mode`, such as `DP2_MP4_PP2`, spells each degree.
 _DEGREES_IN_RUN_MODE = {"parallel.tp": "[MT]P", "parallel.pp": "PP", "parallel.virtual_stages": "VPP"}
 
 
-def recognises(flags: Settings) -> bool:
-    """Whether the flags give a batch size and a learning rate, as any trainer's do."""
+def matches_flags(flags: Settings) -> bool:
+    """Whether the flags give a batch size and a learning rate, which any trainer needs."""
     return flags.has(*_BATCH_NAMES) and flags.has("learning-rate", "lr")
 
 
-def read(flags: Settings, draft: Draft, program: str) -> None:
+def import_job(flags: Settings, draft: Draft, program: str) -> None:
     """Read the sizes, and stop the job from training."""
-    draft.mark_unsettled("model.family", f"{program} is no trainer that can be read", fix="write a job file")
+    draft.add_error("model.family", f"{program} is not a trainer that can be imported", fix="write a job file")
     read_sizes(flags, draft)
 
 
 def read_sizes(flags: Settings, draft: Draft) -> None:
-    """Read the flags that have usual names, and pass over all others."""
+    """Read the flags that have usual names, and report all others as having no effect."""
     for flag in _USUAL_FLAGS:
-        flags.map_flag(_add_dotted_aliases(flags, flag.names), flag.key, flag.convert)
+        flags.copy_to_job(_add_dotted_aliases(flags, flag.names), flag.key, flag.convert)
     if "train.steps" not in draft.values:
-        flags.map_flag(_add_dotted_aliases(flags, _EPOCH_NAMES), "train.epochs", as_float)
+        flags.copy_to_job(_add_dotted_aliases(flags, _EPOCH_NAMES), "train.epochs", as_float)
 
     for precision in ("bf16", "fp16"):
         enabled = flags.read_switch(_add_dotted_aliases(flags, precision))
         if enabled:
             draft.put("train.precision", enabled.with_value(precision))
 
-    fsdp_size = flags.read(_add_dotted_aliases(flags, "fsdp-size"), as_count, optional=True)
+    fsdp_size = flags.read(_add_dotted_aliases(flags, "fsdp-size"), as_positive_int, optional=True)
     if fsdp_size:
         draft.put("parallel.zero", fsdp_size.with_value(3))
-    flags.account_for_unread(_UNMAPPED)
+    flags.report_unread(_UNMAPPED)
 
 
 def _add_dotted_aliases(flags: Settings, names: Names) -> Names:
     """Return `names` plus the flags that end in one of them after a dot. For `lr`, that adds `--training.lr`."""
     spellings = list(to_tuple(names))
     for name in to_tuple(names):
-        spellings += flags.unread_names(f"*.{name}")
+        spellings += flags.list_unread(f"*.{name}")
     return tuple(spellings)
 
 
@@ -82,7 +83,7 @@ def read_benchmark(variables: Mapping[str, Text], draft: Draft, program: str) ->
 
     if devices:
         _put_benchmark_devices(devices, draft)
-    read(flags, draft, program)
+    import_job(flags, draft, program)
     if not run_mode:
         return
 
@@ -92,7 +93,7 @@ def read_benchmark(variables: Mapping[str, Text], draft: Draft, program: str) ->
             draft.put_derived(key, int(degree[1]), "the name in run_mode", source=run_mode)
 
 
-def _put_benchmark_devices(devices: JobValue, draft: Draft) -> None:
+def _put_benchmark_devices(devices: SourcedValue, draft: Draft) -> None:
     """Read a name such as `N4C32`, which stands for 4 nodes with 32 devices in all."""
     counts = re.fullmatch("N([1-9][0-9]{0,4})C([1-9][0-9]{0,5})", devices.value)
     if not counts:

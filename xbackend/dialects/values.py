@@ -3,9 +3,6 @@
 A command line's values are untyped words, whereas a config's values are typed by its parser. Each `as_*` converter
 takes both: `as_float` gives 0.1 for `--dropout 0.1` and for `dropout = 0.1`. A converter raises ValueError with a
 description of what it accepts, which completes the message "`--flag x` must be ...".
-
-`Text` is one word of a shell script, made of `Fragment`s. A fragment is unknown if only running the script would give
-its value, as with `$(date)` or an unset variable. A `Place` is a file and a line.
 """
 
 import math
@@ -54,13 +51,13 @@ class Setting:
     """A command-line flag with its words, or a config's key with its value."""
 
     name: str
-    #: A list of words if `is_words`, and otherwise the value that the config's parser made.
+    #: A list of words if `is_command_line`, and otherwise the value that the config's parser made.
     content: ConfigValue
     place: Place
     #: The first fragment of the words whose value is unknown, or None if the whole value is known.
     unknown_part: Fragment | None = None
     #: True for a command-line flag, whose words have no type yet. False for a config's key.
-    is_words: bool = False
+    is_command_line: bool = False
     #: Where the words were written. That differs from `place` when they come from a variable.
     value_place: Place | None = None
 
@@ -74,19 +71,19 @@ class Setting:
             content=[str(word) for word in words],
             place=place,
             unknown_part=all_words.unknown_part,
-            is_words=True,
+            is_command_line=True,
             value_place=places[0] if places else place,
         )
 
     @property
     def raw_text(self) -> str:
         """The content as text, whatever its type."""
-        if self.is_words:
+        if self.is_command_line:
             return " ".join(self.content)
         return str(self.content)
 
     def __str__(self) -> str:
-        if self.is_words:
+        if self.is_command_line:
             return " ".join([self.name, *self.content])
         return f"{self.name} = {self.content!r}"
 
@@ -96,7 +93,7 @@ Converter = Callable[[Setting], ConfigValue]
 
 def as_text(setting: Setting) -> str:
     """Read a flag's words joined by spaces, or a config's string."""
-    if not setting.is_words and not isinstance(setting.content, str):
+    if not setting.is_command_line and not isinstance(setting.content, str):
         raise ValueError("text")
     return setting.raw_text
 
@@ -120,7 +117,7 @@ def as_words(setting: Setting) -> list[str]:
 def as_float(setting: Setting) -> float:
     """Read a finite number. Of a flag's words, only the first is read."""
     content = setting.content
-    if setting.is_words:
+    if setting.is_command_line:
         content = content[0] if content else ""
     elif isinstance(content, str):
         raise ValueError("a number, without quotes")
@@ -142,7 +139,7 @@ def as_int(setting: Setting) -> int:
     return int(number)
 
 
-def as_count(setting: Setting) -> int:
+def as_positive_int(setting: Setting) -> int:
     """Read a whole number that is at least 1."""
     count = as_int(setting)
     if count < 1:
@@ -152,8 +149,8 @@ def as_count(setting: Setting) -> int:
 
 def as_floats(setting: Setting) -> list[float]:
     """Read a config's list of numbers, or a flag's numbers between spaces or commas."""
-    if setting.is_words:
-        items = [Setting(setting.name, [word], setting.place, is_words=True) for word in as_words(setting)]
+    if setting.is_command_line:
+        items = [Setting(setting.name, [word], setting.place, is_command_line=True) for word in as_words(setting)]
     elif isinstance(setting.content, list):
         items = [Setting(setting.name, item, setting.place) for item in setting.content]
     else:
@@ -168,7 +165,7 @@ def as_ints(setting: Setting) -> list[int]:
 
 def as_bool(setting: Setting) -> bool:
     """Read a switch. A flag is on unless the word after it turns it off."""
-    if setting.is_words:
+    if setting.is_command_line:
         first_word = setting.content[0] if setting.content else ""
         return _BOOLEANS.get(first_word.lower(), True)
     if setting.content not in (True, False):
@@ -178,7 +175,7 @@ def as_bool(setting: Setting) -> bool:
 
 def as_any(setting: Setting) -> ConfigValue:
     """Keep a config's value as it is. Read a flag's words as a TOML value, or else as text."""
-    if not setting.is_words:
+    if not setting.is_command_line:
         return setting.content
     try:
         return parse_toml(f"value = {setting.raw_text}", setting.name)["value"]
@@ -209,9 +206,9 @@ def as_yaml_word(setting: Setting) -> str:
     return as_lowercase(setting)
 
 
-def stray_words(setting: Setting, convert: Converter) -> list[str]:
+def find_extra_words(setting: Setting, convert: Converter) -> list[str]:
     """Return the extra words after a flag whose converter takes at most one: ["b"] for `--lr 1e-4 b`."""
-    if not setting.is_words or convert not in (as_float, as_int, as_count, as_bool):
+    if not setting.is_command_line or convert not in (as_float, as_int, as_positive_int, as_bool):
         return []
     words = list(setting.content)
     if convert is as_bool and words and words[0].lower() not in _BOOLEANS:
@@ -220,8 +217,8 @@ def stray_words(setting: Setting, convert: Converter) -> list[str]:
 
 
 def is_off(setting: Setting) -> bool:
-    """Whether the setting has a value that usually turns a feature off. A flag that stands alone is on."""
-    if setting.is_words and not setting.content:
+    """Whether the setting has a value that usually turns a feature off. A flag without a value is on."""
+    if setting.is_command_line and not setting.content:
         return False
     return setting.raw_text.lower() in _OFF_VALUES
 

@@ -3,8 +3,7 @@
 For example, `srun -N 2 torchrun --nnodes 2 train.py --lr 1` has the wrapper `srun -N 2`, the launcher `torchrun`, the
 options `--nnodes 2`, the program `train.py` and the arguments `--lr 1`.
 
-A `Command` has its expanded `words` and its `exported` variables. Each word is a `Text`, whose `unknown_part` is set if
-only running the script would give its value.
+The script is never run, so a word such as `$PYTHON` may have an `unknown_part`.
 """
 
 import os
@@ -30,12 +29,12 @@ _WRAPPERS = name_set(
     """command conda docker env exec mpirun nohup nsys numactl setsid singularity srun stdbuf sudo taskset time
     timeout uv"""
 )
-#: Python's own options may stand before `-m`, which is sought among this many words from `python` on.
+#: `-m` may follow other options, as in `python -u -m`. It is looked for in this many words, starting at `python`.
 _MODULE_SEARCH_WORDS = 5
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchCommand:
     """A command that starts a Python program."""
 
     command: Command
@@ -43,7 +42,7 @@ class Launch:
     launcher: str
     #: The words before the launcher, such as `srun` and its options.
     wrapper: Sequence[Text] = ()
-    #: The launcher's own options, which stand between the launcher and the program.
+    #: The launcher's own options, which come between the launcher and the program.
     options: Sequence[Text] = ()
     #: The Python file or module that is started.
     program: str = ""
@@ -57,11 +56,11 @@ class _Launcher:
     index: int
 
 
-def parse_launch(command: Command) -> Launch | None:
-    """Split a command into a `Launch`, or return None if it starts no Python program."""
+def parse_launch(command: Command) -> LaunchCommand | None:
+    """Split a command into a `LaunchCommand`, or return None if it starts no Python program."""
     words = command.words
     first_name = os.path.basename(str(words[0]))
-    if not (first_name in _WRAPPERS or _launcher_name(first_name) or words[0].unknown_part):
+    if not (first_name in _WRAPPERS or _identify_launcher(first_name) or words[0].unknown_part):
         return None
 
     launcher = _find_launcher([str(word) for word in words])
@@ -70,18 +69,18 @@ def parse_launch(command: Command) -> Launch | None:
         return None
 
     wrapper = words[: launcher.index]
-    exported = {**command.exported, **_assigned_variables(wrapper)}
-    return Launch(
+    exported = {**command.exported, **_parse_assignments(wrapper)}
+    return LaunchCommand(
         replace(command, exported=exported),
         launcher.name,
         wrapper=wrapper,
-        options=_long_options(words[launcher.index + 1 : program_index]),
+        options=_normalize_options(words[launcher.index + 1 : program_index]),
         program=str(words[program_index]),
         arguments=words[program_index + 1 :],
     )
 
 
-def _launcher_name(program: str) -> str | None:
+def _identify_launcher(program: str) -> str | None:
     """Return the launcher that an executable's name stands for, such as "python" for `python3.11`, or else None."""
     if program in _LAUNCHER_PROGRAMS:
         return program
@@ -97,7 +96,7 @@ def _find_launcher(words: list[str]) -> _Launcher:
     """
     launcher = _Launcher("python", 0)
     for index, word in enumerate(words):
-        name = _launcher_name(os.path.basename(word))
+        name = _identify_launcher(os.path.basename(word))
         if name:
             launcher = _Launcher(name, index)
             break
@@ -121,7 +120,7 @@ def _find_program(words: Sequence[Text], launcher_index: int) -> int | None:
         if is_module or str(words[index]).endswith(".py"):
             return index
 
-    # The program's name is in an unknown variable, which is the first word that is no option and no option's value.
+    # No word ends in `.py`, as in `torchrun $SCRIPT`. Take the first word that is neither an option nor its value.
     for index in later_indices:
         is_option_value = re.fullmatch("--[^=]*", str(words[index - 1]))
         if not is_flag(words[index]) and not is_option_value:
@@ -129,7 +128,7 @@ def _find_program(words: Sequence[Text], launcher_index: int) -> int | None:
     return None
 
 
-def _long_options(words: Sequence[Text]) -> list[Text]:
+def _normalize_options(words: Sequence[Text]) -> list[Text]:
     """Spell out deepspeed's `-H`, and leave out the other options of one letter, such as Python's `-u`."""
     options = []
     for word in words:
@@ -140,7 +139,7 @@ def _long_options(words: Sequence[Text]) -> list[Text]:
     return options
 
 
-def _assigned_variables(wrapper: Sequence[Text]) -> dict[str, Text]:
+def _parse_assignments(wrapper: Sequence[Text]) -> dict[str, Text]:
     """Return the variables that a wrapper sets, as in `env NAME=value`."""
     variables = {}
     for word in wrapper:
