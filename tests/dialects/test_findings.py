@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.dialects.scripts import MEGATRON, PADDLE, check_findings
+from tests.dialects.scripts import MEGATRON, PADDLE, check_findings, import_text
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,24 @@ from tests.dialects.scripts import MEGATRON, PADDLE, check_findings
 def test_check_finds_a_mistake_that_is_put_into_a_script(xb, old, new, finding):
     Path("run.sh").write_text(MEGATRON.replace(old, new))
     assert finding in check_findings(xb, "run.sh")
+
+
+@pytest.mark.parametrize(
+    ("first_line", "stops_on_failure"),
+    [
+        ("set -xe", True),
+        ("set -x -e", True),
+        ("set -o errexit", True),
+        ("#!/bin/bash -e", True),
+        ("set -o pipefail", False),
+        ("#!/bin/bash", False),
+    ],
+)
+def test_several_launches_get_a_note_unless_the_script_stops_on_failure(xb, first_line, stops_on_failure):
+    second_launch = PADDLE.replace("--max_steps 30", "--max_steps 40")
+    findings = import_text(xb, f"{first_line}\n{PADDLE}{second_launch}").findings
+    has_note = "even if the one before failed" in findings
+    assert has_note != stops_on_failure
 
 
 def test_a_model_with_an_empty_norm_is_described_in_words(xb):

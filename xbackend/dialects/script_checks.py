@@ -14,8 +14,14 @@ from xbackend.job.findings import Finding, Place
 _RECURSIVE_OPTION = re.compile("-[a-z]*[rR][a-z]*|--recursive")
 #: Matches `$OUT` and `${OUT}`, but not `${OUT:?}`, which stops the script if the variable is empty.
 _UNGUARDED_VARIABLE = re.compile(r"\$\{?\w+\b(?!:\?)")
-#: Matches a line such as `set -e` or `set -xe`.
-_ENABLES_ERREXIT = re.compile(r"^\s*set -\w*e", re.MULTILINE)
+_ENABLES_ERREXIT = re.compile(
+    r"""
+    (?: ^[ \t]*set | \A\#!\S+ )  # The `set` builtin, or the interpreter in the `#!` line,
+    (?: [ \t]+ (?!--\s) [\w+-]+ )*?  # any earlier options, but not the `--` that ends them,
+    [ \t]+ (?: -[a-zA-Z]*e | -[a-zA-Z]*o[ \t]+errexit )  # and `-e` or `-o errexit`.
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 #: Matches a line continuation with no space before it, as in `--lr 1\`.
 _BACKSLASH_AFTER_WORD = re.compile(r"\w\\$")
 _STARTS_WITH_FLAG = re.compile(r"\s*--[a-z]")
