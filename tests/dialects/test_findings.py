@@ -20,6 +20,7 @@ from tests.dialects.scripts import MEGATRON, PADDLE, check_findings, import_text
         ("--lr 1e-3", "--lr 0", "warning 12: optimizer.lr is 0"),
         ("--bf16", "--save-interval 50", "longer than the run's 20 steps"),
         ("--bf16", "--lr 1e-4", "`--lr 1e-4` replaces `--lr 1e-3`"),
+        ("--bf16", "--num-layers-per-virtual-pipeline-stage 3", "8 layers do not divide into pp 2"),
         ("--bf16", "--no-save-optim", "cannot resume exactly"),
         ('"$@"', "| tee log", "`| tee` hides a crash"),
         ("NPUS=8;", "OUT=a; rm -rf $OUT/; NPUS=8;", "warning 3: `rm -rf a/` deletes a path from a variable"),

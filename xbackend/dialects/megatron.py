@@ -218,17 +218,25 @@ def _read_lora(flags: Settings, draft: Draft) -> None:
 
 
 def _read_layers_per_virtual_stage(flags: Settings, draft: Draft) -> None:
-    """Derive the number of virtual stages from the layers in each, if the model divides evenly."""
+    """Derive the number of virtual stages from the layers in each, or warn if the layers do not divide evenly."""
     layers_per_stage = flags.read("num-layers-per-virtual-pipeline-stage", as_positive_int)
     layer_count = flags.peek_text("num-layers")
     if not layers_per_stage or not layer_count.isdecimal():
         return
 
     layers = int(layer_count[:_MAX_LAYER_COUNT_DIGITS])
-    stages, spare_layers = divmod(layers, draft.get("parallel.pp", 1) * layers_per_stage.value)
-    if not spare_layers:
-        reason = "layers / pp / layers per virtual stage"
-        draft.put_derived("parallel.virtual_stages", stages, reason, source=layers_per_stage)
+    pp = draft.get("parallel.pp", 1)
+    stages, spare_layers = divmod(layers, pp * layers_per_stage.value)
+    if spare_layers:
+        message = (
+            f"{layers_per_stage.origin.cause} is left out, because {layers} layers do not divide into "
+            f"pp {pp} x virtual stages of {layers_per_stage.value} layers"
+        )
+        draft.warn(message, layers_per_stage.place, fix="--set parallel.virtual_stages=N")
+        return
+
+    reason = "layers / pp / layers per virtual stage"
+    draft.put_derived("parallel.virtual_stages", stages, reason, source=layers_per_stage)
 
 
 def _check_batch_formula(draft: Draft) -> None:
