@@ -1,14 +1,13 @@
 """Import the flags of CogVideo's two trainers: the newer `finetune` one, and the older diffusers-style one."""
 
-import os
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from xbackend.dialects import common, diffusers_style, diffusion_models
-from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.cogvideo_validation import read_validation
+from xbackend.dialects.draft import Draft
 from xbackend.dialects.settings import FlagMapping, Settings, UnmappedFlags
-from xbackend.dialects.side_files import read_lines
+from xbackend.dialects.side_files import join_path
 from xbackend.dialects.values import (
     Setting,
     as_bool,
@@ -150,7 +149,7 @@ def import_job(flags: Settings, draft: Draft, program: str) -> None:
     _read_data_lists(flags, draft)
     _read_resize_mode(flags, draft, crops_by_default="image_to_video" in program)
     _read_clips(flags, draft, version)
-    _read_validation(flags, draft)
+    read_validation(flags, draft)
     flags.report_unread(_UNMAPPED)
 
 
@@ -161,8 +160,9 @@ def _read_model(flags: Settings, draft: Draft, program: str, *, version: _Traine
     description = " ".join(names)
 
     # The older trainer, and a --model_name without 1.5, are for the first version of the model.
-    fallback = "cogvideox-5b" if version is _DIFFUSERS_TRAINER or flags.has("model-name") else ""
-    hints = [description.replace("/", " "), fallback]
+    is_first_version = version is _DIFFUSERS_TRAINER or flags.has("model-name")
+    fallback_hint = "cogvideox-5b" if is_first_version else ""
+    hints = [description.replace("/", " "), fallback_hint]
     diffusion_models.put_preset_for_missing_weights(draft, hints, hint_source="the flags")
 
     takes_image = "i2v" in description.lower()
@@ -217,7 +217,7 @@ def _read_data_lists(flags: Settings, draft: Draft) -> None:
     root = flags.read(("data-root", "instance-data-root"), as_path, key="data.path")
     for flag, key in _LIST_FLAGS.items():
         list_name = flags.read(flag, as_path, key=key)
-        draft.put(key, _join_path(root, list_name))
+        draft.put(key, join_path(root, list_name))
 
     if root is None and draft.has_error("data.path"):
         _advise_on_unknown_root(flags, draft)
@@ -243,12 +243,6 @@ def _advise_on_unknown_root(flags: Settings, draft: Draft) -> None:
     elif captions:
         draft.add_error("data.captions", f"{captions} is under an unknown folder", error.place, fix=error.fix)
     draft.unsettled["data.path"] = replace(error, fix=fix)
-
-
-def _join_path(folder: SourcedValue | None, name: SourcedValue | None) -> SourcedValue | None:
-    if not folder or not name:
-        return None
-    return name.with_value(os.path.join(folder.value, name.value))
 
 
 def _read_resize_mode(flags: Settings, draft: Draft, *, crops_by_default: bool) -> None:
@@ -313,59 +307,3 @@ def _as_resolution(setting: Setting) -> _Resolution:
         raise ValueError("FRAMESxHEIGHTxWIDTH")
     frames, height, width = text.split("x")
     return _Resolution(int(frames), int(height), int(width))
-
-
-def _read_validation(flags: Settings, draft: Draft) -> None:
-    """Read the trainer's validation, which generates videos from prompts and computes no loss."""
-    prompts = flags.read("validation-prompt", as_text, optional=True)
-    if prompts:
-        _read_prompts_in_flags(flags, draft, prompts)
-    elif flags.read_switch("do-validation"):
-        _read_prompts_in_files(flags, draft)
-
-
-def _read_prompts_in_flags(flags: Settings, draft: Draft, prompts: SourcedValue) -> None:
-    """Read the older trainer's prompts and images, which are given inline, as in `--validation_prompt a:::b`."""
-    stated_separator = flags.read("validation-prompt-separator", as_text)
-    separator = stated_separator.value if stated_separator else ":::"
-    draft.put("sample.prompts", prompts.with_value(prompts.value.split(separator)))
-
-    images = flags.read("validation-images", as_path, key="sample.images")
-    if images:
-        draft.put("sample.images", images.with_value(images.value.split(separator)))
-    flags.copy_to_job("validation-epochs", "sample.every_epochs", as_float, default=50)
-
-
-def _read_prompts_in_files(flags: Settings, draft: Draft) -> None:
-    """Read the newer trainer's prompts and images, which two files in `--validation_dir` list."""
-    folder = flags.read("validation-dir", as_path, key="sample.prompts")
-
-    prompts_file = _join_path(folder, flags.read("validation-prompts", as_path, key="sample.prompts"))
-    draft.put("sample.prompts", _read_list_file(draft, prompts_file, key="sample.prompts"))
-
-    images_file = _join_path(folder, flags.read("validation-images", as_path, key="sample.images"))
-    images = _read_list_file(draft, images_file, key="sample.images")
-    if images_file and images is not None:
-        images_folder = Path(images_file.value).parent
-        paths = [str(images_folder / name) for name in images.value]
-        draft.put("sample.images", images.with_value(paths))
-
-    if "sample.prompts" not in draft.values and not draft.is_set_by_user("sample.prompts"):
-        flags.mark_no_effect("validation-steps", "the prompts are unknown")
-        return
-
-    flags.copy_to_job("validation-steps", "sample.every_steps", as_positive_int)
-    if draft.get("sample.every_steps", 0) % draft.get("checkpoint.every_steps", 1):
-        message = "upstream requires a multiple of --checkpointing_steps, but xbackend accepts any interval"
-        draft.note(message, draft.values["sample.every_steps"].place)
-
-
-def _read_list_file(draft: Draft, file: SourcedValue | None, *, key: str) -> SourcedValue | None:
-    """Return the nonblank lines of `file`. If it is missing, record an error for the job's `key` and return None."""
-    if file is None:
-        return None
-    lines = read_lines(draft, file.value)
-    if lines is None:
-        draft.add_error(key, f"{file.value} is not here, so {key} is unknown", file.place)
-        return None
-    return file.with_value(lines)

@@ -94,9 +94,11 @@ def _may_hold_more_flags(word: Text, previous: _FlagWords) -> bool:
     if not is_wholly_unknown or not previous.value_words:
         return False
 
-    # A flag for paths takes several words, so there the variable's name decides, as in `$EXTRA_ARGS`.
+    # `--data-path a $B` may list several paths, so there only a name like `$EXTRA_ARGS` or `$OPTS` counts.
+    if "path" not in previous.name:
+        return True
     variable = str(word).lower()
-    return "path" not in previous.name or "arg" in variable or "opt" in variable
+    return "arg" in variable or "opt" in variable
 
 
 def report_unknown_flags(unknown: Fragment, draft: Draft) -> None:
@@ -118,7 +120,7 @@ def explain_unknown(unknown: Fragment, draft: Draft) -> str:
     """Say why a value that the job needs is unknown. Raises InputError if its bytes did not decode."""
     require_decoded(unknown, draft.context.encoding)
 
-    # A command's arguments may hold a password that cannot be recognized, so they are all hidden.
+    # Show `$(mysql -pabc)` as `$(mysql ...)`, because the arguments may contain a password.
     without_arguments = re.sub(r"^\$\(([^\s()]+) .*", r"$(\1 ...)", unknown.text, flags=re.DOTALL)
     return _UNKNOWN_REASONS[str(unknown.unknown)].format(without_arguments)
 

@@ -61,5 +61,5 @@ def read_half_precision(flags: Settings, draft: Draft, *, default_reason: str = 
 
 def put_full_recompute(draft: Draft, enabled: SourcedValue) -> None:
     """Set `memory.recompute` to "full" or "none", from a trainer's switch for gradient checkpointing."""
-    extent = "full" if enabled else "none"
-    draft.put("memory.recompute", enabled.with_value(extent))
+    recompute_mode = "full" if enabled else "none"
+    draft.put("memory.recompute", enabled.with_value(recompute_mode))

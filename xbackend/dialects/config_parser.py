@@ -51,7 +51,7 @@ def parse_config(path: Path, text: str, *, start: Place | None = None) -> list[S
         mentions = lines_by_key.get(name.rpartition(".")[2])
         if mentions:
             position = bisect.bisect_left(mentions, line_index)
-            line_index = mentions[position % len(mentions)]
+            line_index = mentions[position] if position < len(mentions) else mentions[0]
 
         line_number = (start.line or 1) + line_index
         place = Place(start.file, line_number, lines[line_index][:_MAX_SHOWN_LENGTH])

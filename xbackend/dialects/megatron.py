@@ -107,27 +107,27 @@ def _read_precision(flags: Settings, draft: Draft) -> None:
 
 def _read_recompute(flags: Settings, draft: Draft) -> None:
     """Read how much is recomputed, and in how many layers."""
-    extent = flags.read("recompute-granularity", as_lowercase, key="memory.recompute")
+    recompute_mode = flags.read("recompute-granularity", as_lowercase, key="memory.recompute")
     method = flags.read("recompute-method", as_lowercase)
     layers = flags.read("recompute-num-layers", as_int)
 
     # Either of Megatron's older switches overrides the granularity.
     recompute_activations = flags.read_switch("recompute-activations")
     if recompute_activations:
-        extent = recompute_activations.with_value("selective")
+        recompute_mode = recompute_activations.with_value("selective")
     else:
         checkpoint_activations = flags.read_switch("checkpoint-activations")
         if checkpoint_activations:
-            extent = checkpoint_activations.with_value("full")
-    draft.put("memory.recompute", extent)
-    if not extent:
+            recompute_mode = checkpoint_activations.with_value("full")
+    draft.put("memory.recompute", recompute_mode)
+    if not recompute_mode:
         return
 
-    if extent.value == "full" and method and method.value == "block" and layers:
+    if recompute_mode.value == "full" and method and method.value == "block" and layers:
         draft.put("memory.recompute_layers", layers)
-    elif extent.value == "selective":
+    elif recompute_mode.value == "selective":
         message = "selective recompute keeps attention's result here, where Megatron's redoes attention alone"
-        draft.note(message, extent.place)
+        draft.note(message, recompute_mode.place)
 
 
 def _warn_of_partial_checkpoints(flags: Settings, draft: Draft) -> None:

@@ -128,15 +128,10 @@ def import_job(flags: Settings, draft: Draft, program: str) -> None:
     _read_schedule(flags, draft)
     _read_layout(flags, draft)
     _read_sharding(flags, draft)
-    common.read_half_precision(flags, draft, default_reason="neither --fp16 nor --bf16 is on")
+    _read_precision(flags, draft)
 
     if flags.read_switch("lora"):
         flags.copy_to_job("lora-rank", "lora.rank", as_positive_int, default=8)
-
-    precision = draft.get("train.precision")
-    if precision == "fp16":
-        flags.copy_to_job("scale-loss", "train.loss_scale", as_float, default=32768.0)
-    flags.mark_no_effect(("fp16-opt-level", "scale-loss"), f"the job is plain {precision}, with fp32 masters")
 
     _read_recompute(flags, draft)
     if flags.read_switch("do-eval"):
@@ -145,6 +140,15 @@ def import_job(flags: Settings, draft: Draft, program: str) -> None:
         ("recompute-granularity", "eval-steps", "evaluation-strategy"), "the feature that it configures is off"
     )
     flags.report_unread(_UNMAPPED)
+
+
+def _read_precision(flags: Settings, draft: Draft) -> None:
+    """Set `train.precision`, and for fp16 the initial loss scale."""
+    common.read_half_precision(flags, draft, default_reason="neither --fp16 nor --bf16 is on")
+    precision = draft.get("train.precision")
+    if precision == "fp16":
+        flags.copy_to_job("scale-loss", "train.loss_scale", as_float, default=32768.0)
+    flags.mark_no_effect(("fp16-opt-level", "scale-loss"), f"the job is plain {precision}, with fp32 masters")
 
 
 def _list_token_files(draft: Draft, input_dir: SourcedValue) -> SourcedValue:
@@ -311,5 +315,5 @@ def _read_recompute(flags: Settings, draft: Draft) -> None:
     if not enabled:
         return
     granularity = flags.read("recompute-granularity", as_lowercase)
-    extent = "selective" if granularity and granularity.value != "full" else "full"
-    draft.put("memory.recompute", enabled.with_value(extent))
+    recompute_mode = "selective" if granularity and granularity.value != "full" else "full"
+    draft.put("memory.recompute", enabled.with_value(recompute_mode))

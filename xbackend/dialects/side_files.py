@@ -81,3 +81,10 @@ def read_lines(draft: Draft, name: str) -> list[str] | None:
         return None
     lines = read_source(path, draft.context.encoding).split("\n")
     return [line.strip() for line in lines if line.strip()]
+
+
+def join_path(folder: SourcedValue | None, name: SourcedValue | None) -> SourcedValue | None:
+    """Return the path `folder/name`, with the origin of `name`, or None if either part is missing."""
+    if not folder or not name:
+        return None
+    return name.with_value(os.path.join(folder.value, name.value))

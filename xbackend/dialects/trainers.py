@@ -47,15 +47,12 @@ def read_launch(launch: LaunchCommand, allocation: slurm.Allocation, context: Im
     """
     draft = _create_draft(launch, context)
 
+    paddle_json = _find_paddle_json(launch, draft)
     arguments = launch.arguments
-    first_argument = str(arguments[0]) if arguments else ""
-    paddle_json = None
-    may_be_paddle = launch.launcher == "paddle" or "run_" in launch.program  # As in PaddleNLP's `run_pretrain.py`.
-    if first_argument.endswith(".json") and may_be_paddle:
-        paddle_json = stated_value(first_argument, "arguments", draft.place)
+    if paddle_json:
         arguments = arguments[1:]
-    elif first_argument.endswith((".yaml", ".yml")):
-        draft.warn(f"{first_argument} is the config of a trainer that cannot be read, so its keys are unknown")
+    elif arguments and str(arguments[0]).endswith((".yaml", ".yml")):
+        draft.warn(f"{arguments[0]} is the config of a trainer that cannot be read, so its keys are unknown")
         arguments = arguments[1:]
 
     settings = parse_flags(arguments, draft)
@@ -89,6 +86,17 @@ def _create_draft(launch: LaunchCommand, context: ImportContext) -> Draft:
     if not os.path.isdir(root):
         root = Path.cwd()
     return Draft(command.place, root, context=replace(context, written_files=command.written))
+
+
+def _find_paddle_json(launch: LaunchCommand, draft: Draft) -> SourcedValue | None:
+    """Return the file name in a PaddleNLP launch such as `run_pretrain.py arguments.json`, or None for any other."""
+    may_be_paddle = launch.launcher == "paddle" or "run_" in launch.program
+    if not may_be_paddle or not launch.arguments:
+        return None
+    first_argument = str(launch.arguments[0])
+    if not first_argument.endswith(".json"):
+        return None
+    return stated_value(first_argument, "arguments", draft.place)
 
 
 def _find_dialect(flags: Settings, program: str) -> Dialect | None:

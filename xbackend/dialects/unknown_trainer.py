@@ -88,6 +88,7 @@ def read_benchmark(variables: Mapping[str, Text], draft: Draft, program: str) ->
         return
 
     for key, spelling in _DEGREES_IN_RUN_MODE.items():
+        # The lookbehind keeps `PP` from matching inside `VPP`.
         degree = re.search(f"(?<![A-Z]){spelling}([0-9]{{1,4}})", run_mode.value)
         if degree:
             draft.put_derived(key, int(degree[1]), "the name in run_mode", source=run_mode)
