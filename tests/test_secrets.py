@@ -20,7 +20,7 @@ from xbackend.secrets import is_secret, masked
 HUSH = "hushHUSH7"
 TOKEN = f"hf_{HUSH}{'Ab3' * 8}"
 #: Names that make any value a secret.
-NAMES = """
+SECRET_NAMES = """
 HF_TOKEN_WRITE HF_AUTH OBS_SK OBS_AK AUTHORIZATION HUGGING_FACE_HUB_TOKEN AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY
 WANDB_API_KEY_TEAM MYSQL_PWD REDIS_PASS DB_PASSWORD_PROD GITHUB_PAT apiToken HFTOKEN TOKEN KEY SSH_PASSPHRASE COOKIE
 SLACK_WEBHOOK_URL SENTRY_DSN LABEL_STUDIO_TOKEN TEXT_API_KEY N8N_TOKEN
@@ -28,7 +28,7 @@ SSHPASS SERVERCHAN_SENDKEY OTEL_EXPORTER_OTLP_HEADERS HF_TOKEN_FOR_DIR
 WANDB_LOGIN DB_PSW SMTP_PSWD VPN_PSK GIT_CRED DOOR_PASSCODE
 """
 #: Values that are secrets under any name.
-VALUES = [
+SECRET_VALUES = [
     f"me:{HUSH}@host:80",
     f"me@corp.example:{HUSH}@10.0.0.1:8080",
     f"DOMAIN\\me:a@b#{HUSH}@proxy.example",
@@ -106,11 +106,11 @@ URLS_AND_COMMANDS = [
     f"sqlplus -s scott/{HUSH}@main",
     f"jdbc:oracle:thin:scott/{HUSH}@db",
 ]
-SECRETS = dict.fromkeys(NAMES.split(), HUSH)
+SECRETS = dict.fromkeys(SECRET_NAMES.split(), HUSH)
 SECRETS["ALERT_URL"] = f"https://any.example/{HUSH}"
-SECRETS |= {f"PLAIN_{number}": value for number, value in enumerate(VALUES + URLS_AND_COMMANDS)}
-#: Variables that look like secrets, and are none.
-SETTINGS = {
+SECRETS |= {f"PLAIN_{number}": value for number, value in enumerate(SECRET_VALUES + URLS_AND_COMMANDS)}
+#: Variables that look like secrets but are not.
+NON_SECRETS = {
     "MAX_TOKENS": "4096",
     "MAX_TOKEN_LEN": "512",
     "EOS_TOKEN": "end",
@@ -155,28 +155,28 @@ SETTINGS = {
 }
 
 
-def leaked_lines(result):
+def find_leaked_lines(result):
     """Return the lines of a command's output and messages that have a secret in them."""
     lines = (result.out + result.err).splitlines()
     return [line for line in lines if HUSH in line]
 
 
-def leaked_files(folder):
+def find_leaked_files(folder):
     """Return the files at any depth of a folder that have a secret in them."""
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
     return [file for file in files if HUSH.encode() in file.read_bytes()]
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "kubernetes"])
-def test_a_script_names_each_secret_and_holds_none(xb, launcher):
-    result = xb("render", write_job(env=SECRETS | SETTINGS), "--platform", "cuda", "--launcher", launcher)
+def test_a_rendered_script_requires_each_secret_without_containing_it(xb, launcher):
+    result = xb("render", write_job(env=SECRETS | NON_SECRETS), "--platform", "cuda", "--launcher", launcher)
     assert result.status == 0, result.err
-    assert leaked_lines(result) == []
+    assert find_leaked_lines(result) == []
 
     # A script demands a variable with the shell's ${NAME:?message}.
-    demanded = {name for name in SECRETS | SETTINGS if f"${{{name}:?" in result.out}
+    demanded = {name for name in SECRETS | NON_SECRETS if f"${{{name}:?" in result.out}
     assert demanded == set(SECRETS)
-    assert all(json.dumps(value) in result.out for value in SETTINGS.values())
+    assert all(json.dumps(value) in result.out for value in NON_SECRETS.values())
 
 
 @pytest.mark.parametrize("text", URLS_AND_COMMANDS)
@@ -197,7 +197,7 @@ def test_a_flags_secret_is_masked(flag):
 @pytest.mark.parametrize(
     "flag", ["--tokenizer", "--max-tokens", "--id_token", "--json-key", "--calculate-per-token-loss", "--eos-token-id"]
 )
-def test_a_models_own_tokens_and_keys_are_no_secrets(flag):
+def test_model_flags_with_token_or_key_in_their_name_are_not_secret(flag):
     assert not is_secret(flag)
     assert masked(f"{flag} kept") == f"{flag} kept"
 
@@ -254,7 +254,7 @@ def test_another_trainers_script_is_shown_without_its_secrets(xb):
     )
     for command in (["import"], ["import", "--json"], ["check"], ["check", "--json"], ["render", "--platform", "cuda"]):
         result = xb(*command, "run.sh")
-        assert leaked_lines(result) == [], command
+        assert find_leaked_lines(result) == [], command
     assert 'TOKENIZERS_PARALLELISM = "false"' in xb("import", "run.sh").out
 
 
@@ -278,7 +278,7 @@ def test_an_import_prints_no_secret_that_an_option_or_an_older_script_gives(xb):
         result = xb("import", "run.sh", "--set", f"env.OBS_SK={HUSH}", *form)
         assert result.status == 0
         assert "kept" in result.out
-        assert leaked_lines(result) == []
+        assert find_leaked_lines(result) == []
 
 
 def test_workers_get_every_variable_and_a_runs_folder_only_the_platforms(xb, monkeypatch):
@@ -298,7 +298,7 @@ def test_workers_get_every_variable_and_a_runs_folder_only_the_platforms(xb, mon
     trained = xb("train", write_job(env=variables), "--platform", "cpu")
     assert trained.status == 0, trained.err
     assert variables.items() <= given[-1].items()
-    assert leaked_files("run") == []
+    assert find_leaked_files("run") == []
     assert 'NCCL_ALGO = "Ring"' in Path("run/job.resolved.toml").read_text()
     assert HUSH not in trained.err + xb("report", "run").out
 
@@ -326,7 +326,7 @@ def test_an_error_that_quotes_a_variable_leaves_it_in_no_file_or_message(xb):
     assert "cannot reach ***" in failed.err
     assert HUSH not in failed.err
     assert "cannot reach ***" in Path("run/ranks/0.json").read_text()
-    assert leaked_files("run") == []
+    assert find_leaked_files("run") == []
 
 
 @pytest.mark.parametrize(
@@ -363,7 +363,7 @@ def test_a_name_that_begins_like_a_token_is_a_path(path):
 
 
 @pytest.mark.parametrize("path", ["books:v2@cleaned", TOKEN])
-def test_a_path_that_exists_is_no_secret_and_a_stored_job_opens_without_it(path):
+def test_an_existing_path_is_not_secret_and_a_stored_job_loads_after_it_is_deleted(path):
     Path("jobs").mkdir()
     Path(write_job(data={"path": path})).rename("jobs/job.toml")
     with pytest.raises(InputError, match="has a token or a login"):

@@ -65,7 +65,7 @@ def test_an_import_is_planned_by_the_name_in_a_real_path_or_a_placeholder(family
     assert_planned_as(path, family, preset)
 
 
-def test_check_does_not_hold_the_data_to_a_smaller_model(xb):
+def test_check_uses_the_preset_that_matches_the_missing_weights(xb):
     Path("run.toml").write_text(PIPE.replace("'flux'", "'wan'").replace("'model'", "'./absent/Wan2.2-T2V-A14B'"))
     report = json.loads(xb("check", "run.toml", "--json").out)
     messages = [finding["message"] for finding in report["findings"]]

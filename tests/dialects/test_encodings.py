@@ -111,7 +111,7 @@ def test_gbk_that_happens_to_be_valid_utf8_is_unsettled():
     assert job.data.caption_prefix == "山水, "
     assert job.unsettled == {}
 
-    # Text that really is in these alphabets raises no alarm.
+    # Text that really is in these alphabets raises no problem.
     Path("dataset.toml").write_text(dataset.replace("山水", "été, Łódź, пейзаж, τοπίο"), encoding="utf-8")
     assert load_job("run.toml", []).job.unsettled == {}
 

@@ -83,7 +83,7 @@ def test_variables_move_between_platforms_and_no_secret_is_copied(xb):
     assert "dropped backend.rdma_gid_index" in checked
 
 
-def test_a_move_to_ascend_accounts_for_all_that_is_cudas_alone(xb):
+def test_moving_to_ascend_reports_every_cuda_only_setting(xb):
     variables = "export NCCL_IB_HCA=mlx5_0 NCCL_IB_TC=162 NCCL_IB_DISABLE=0 NVTE_FUSED_ATTN=1\n"
     Path("run.sh").write_text(variables + MEGATRON)
     options = ["--platform", "ascend", "--set", "optimizer.name=adamw8bit"]

@@ -64,7 +64,7 @@ def test_the_printed_job_and_a_rendered_script_give_the_same_job_back(xb):
         assert xb("render", "rendered.sh", "--platform", platform).out == rendered
 
 
-def test_no_flag_vanishes_and_one_that_changes_the_training_stops_it(xb):
+def test_every_flag_has_an_outcome_and_unsupported_flags_block_training(xb):
     arguments = ["--use-flash-attn", "--num-experts", "8", "--never-heard-of", "--expert-model-parallel-size", "1"]
     imported = import_text(xb, MEGATRON.replace("NODES=2", "NODES=1"), *arguments)
 
@@ -234,7 +234,7 @@ def test_what_may_change_the_training_is_unsettled(xb, preamble, flags, unsettle
     assert imported.job.keys().isdisjoint(unsettled)
 
 
-def test_a_trainer_of_no_dialect_still_gives_its_sizes(xb):
+def test_batch_sizes_are_imported_from_an_unknown_trainer(xb):
     flags = "--train_batch_size=2 --learning_rate 1e-6 --max_train_steps 9 --mixed_precision bf16 --rank 8"
     imported = import_text(xb, f"accelerate launch --num_processes 4 train_dreambooth.py {flags}")
 

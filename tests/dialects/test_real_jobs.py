@@ -1,4 +1,4 @@
-"""Five jobs as their owners wrote them. They are not ours, so they lie outside the repository. None is executed."""
+"""Import five third-party jobs, which are kept outside the repository in $REAL_JOBS. The scripts are never run."""
 
 import json
 import os
@@ -19,10 +19,10 @@ from xbackend.spec.diffusion import RANDOM
 from xbackend.spec.registry import family_spec
 
 FOLDER = Path(os.environ.get("REAL_JOBS", Path(__file__).parents[3] / "shared/jobs")).absolute()
-pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="REAL_JOBS names no folder")
+pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="REAL_JOBS is not a folder")
 
 #: For each job, parts of the findings that `xb check --platform ascend` must make.
-TRAPS = {
+EXPECTED_FINDINGS = {
     "pyramid_flow_t2v.sh": (
         "optimizer.lr is 0",
         "93 frames",
@@ -71,7 +71,7 @@ TRAPS = {
     ),
 }
 #: For each launch, by its file and its number there: the engine, TP and PP.
-LAUNCHES = {
+EXPECTED_LAYOUTS = {
     ("pyramid_flow_t2v.sh", 1): ("megatron", 1, 1),
     ("cogvideox_t2v_sft.sh", 1): ("megatron", 1, 1),
     ("cogvideox_i2v_ascend.sh", 1): ("megatron", 1, 1),
@@ -86,25 +86,25 @@ def _offline(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
-@pytest.mark.parametrize("name", TRAPS)
-def test_check_finds_a_jobs_traps_and_raises_no_false_alarm(xb, name):
+@pytest.mark.parametrize("name", EXPECTED_FINDINGS)
+def test_check_reports_known_mistakes_without_false_positives(xb, name):
     findings = check_findings(xb, FOLDER / name, "--platform", "ascend")
-    missed = [trap for trap in TRAPS[name] if trap not in findings]
+    missed = [expected for expected in EXPECTED_FINDINGS[name] if expected not in findings]
     assert missed == []
 
-    alarms = [line for line in findings.split("\n") if not line.startswith("note")]
-    for alarm in alarms:
-        assert "nccl" not in alarm
-        assert "MAX_CONNECTIONS" not in alarm
-        assert "not supported" not in alarm
+    problems = [line for line in findings.split("\n") if not line.startswith("note")]
+    for problem in problems:
+        assert "nccl" not in problem
+        assert "MAX_CONNECTIONS" not in problem
+        assert "not supported" not in problem
 
 
-def launches_with_default(*default):
+def make_launch_cases(*default):
     """Return all launches as test cases. Only the `default` one runs outside the exhaustive suite."""
-    return [launch if launch == default else exhaustive(*launch) for launch in LAUNCHES]
+    return [launch if launch == default else exhaustive(*launch) for launch in EXPECTED_LAYOUTS]
 
 
-@pytest.mark.parametrize(("name", "number"), LAUNCHES)
+@pytest.mark.parametrize(("name", "number"), EXPECTED_LAYOUTS)
 def test_a_job_renders_for_either_platform(xb, name, number):
     for platform in ("ascend", "cuda"):
         result = xb("render", FOLDER / name, "--job", number, "--platform", platform)
@@ -113,18 +113,18 @@ def test_a_job_renders_for_either_platform(xb, name, number):
         subprocess.run([Path(sys.executable).parent / "shellcheck", "rendered.sh"], check=True, timeout=60)
 
 
-@pytest.mark.parametrize(("name", "number"), launches_with_default("paddle_llama_gpt.sh", 2))
+@pytest.mark.parametrize(("name", "number"), make_launch_cases("paddle_llama_gpt.sh", 2))
 def test_a_job_rehearses_in_its_layout(xb, name, number):
     result = xb("train", FOLDER / name, "--job", number, "--rehearse", "--platform", "cpu", "--output", "run")
     assert result.status == 0, result.err
     assert column("step") == [1, 2, 3]
 
     parallel = tomllib.loads(Path("run/job.resolved.toml").read_text())["parallel"]
-    assert (parallel["engine"], parallel["tp"], parallel["pp"]) == LAUNCHES[name, number]
+    assert (parallel["engine"], parallel["tp"], parallel["pp"]) == EXPECTED_LAYOUTS[name, number]
 
 
 @pytest.mark.parametrize("hardware", [exhaustive("h100-80gb"), "ascend-910b2"])
-@pytest.mark.parametrize(("name", "number"), launches_with_default("cogvideox_t2v_sft.sh", 1))
+@pytest.mark.parametrize(("name", "number"), make_launch_cases("cogvideox_t2v_sft.sh", 1))
 def test_a_job_gets_a_plan_for_eight_devices(xb, name, number, hardware):
     result = xb("plan", FOLDER / name, "--job", number, "--hardware", hardware, "--devices", 8, "--json")
     assert result.status == 0, result.err
@@ -241,7 +241,7 @@ PREPARATIONS = {
 }
 
 
-@pytest.mark.parametrize(("name", "number"), [exhaustive(*launch) for launch in LAUNCHES])
+@pytest.mark.parametrize(("name", "number"), [exhaustive(*launch) for launch in EXPECTED_LAYOUTS])
 def test_a_job_trains_resumes_and_exports(xb, name, number):
     train = ["train", FOLDER / name, "--job", number, "--platform", "cpu", "--output", "run"]
     for override in PREPARATIONS[name, number](xb):

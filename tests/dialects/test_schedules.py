@@ -17,18 +17,18 @@ PEAK_RATE = 1e-3
 STEPS = 20
 
 
-def job_rates(job, schedule=None):
+def compute_job_rates(job, schedule=None):
     """Return the rate of each of the job's updates."""
     schedule = schedule or job.schedule
     steps = job.train.steps
     return [learning_rate(schedule, job.optimizer.lr, step, steps) for step in range(1, steps + 1)]
 
 
-def stock_optimizer():
+def make_optimizer():
     return torch.optim.SGD([torch.zeros(1)], PEAK_RATE)
 
 
-def stock_rates(scheduler, *step_arguments):
+def approx_reference_rates(scheduler, *step_arguments):
     """Return the rates that a library's scheduler gives its optimizer, to compare with."""
     rates = []
     for _ in range(STEPS):
@@ -56,7 +56,7 @@ def stock_rates(scheduler, *step_arguments):
 def test_megatrons_schedule(flags, first_rate, warmup_steps, decay_steps, style):
     job = script_job(MEGATRON, "--min-lr", "1e-5", *flags.split()).job
     scheduler = OptimizerParamScheduler(
-        stock_optimizer(),
+        make_optimizer(),
         init_lr=first_rate,
         max_lr=PEAK_RATE,
         min_lr=1e-5,
@@ -70,16 +70,16 @@ def test_megatrons_schedule(flags, first_rate, warmup_steps, decay_steps, style)
     )
 
     increment = 1
-    assert job_rates(job) == stock_rates(scheduler, increment)
+    assert compute_job_rates(job) == approx_reference_rates(scheduler, increment)
     assert not job.optimizer.decay_1d
 
 
 @pytest.mark.parametrize("kind", ["constant", "constant_with_warmup", "linear", "cosine"])
 def test_opensoras_schedule(kind):
     job = script_job(OPENSORA, "--lr_scheduler", kind, "--lr_warmup_steps", "5").job
-    scheduler = get_scheduler(kind, stock_optimizer(), num_warmup_steps=5, num_training_steps=STEPS)
+    scheduler = get_scheduler(kind, make_optimizer(), num_warmup_steps=5, num_training_steps=STEPS)
 
-    assert job_rates(job) == stock_rates(scheduler)
+    assert compute_job_rates(job) == approx_reference_rates(scheduler)
     assert job.optimizer.decay_1d is False
     assert job.optimizer.betas == [0.9, 0.999]
     assert job.optimizer.weight_decay == 0.01
@@ -87,9 +87,9 @@ def test_opensoras_schedule(kind):
 
 def test_cogvideo_without_a_deepspeed_file_has_its_own_schedule_and_betas():
     job = script_job(COGVIDEO).job
-    scheduler = get_scheduler("constant_with_warmup", stock_optimizer(), num_warmup_steps=100)
+    scheduler = get_scheduler("constant_with_warmup", make_optimizer(), num_warmup_steps=100)
 
-    assert job_rates(job) == stock_rates(scheduler)
+    assert compute_job_rates(job) == approx_reference_rates(scheduler)
     assert job.optimizer.betas == [0.9, 0.95]
     assert job.optimizer.decay_1d is True
     assert job.lora.rank == 128
@@ -101,14 +101,14 @@ def test_cogvideo_with_a_deepspeed_file_has_that_files_schedule_and_betas(flags,
     write_side_files()
     job = script_job(COGVIDEO, *flags).job
     scheduler = WarmupDecayLR(
-        stock_optimizer(),
+        make_optimizer(),
         total_num_steps=STEPS,
         warmup_min_lr=0,
         warmup_max_lr=PEAK_RATE,
         warmup_num_steps=warmup_steps,
     )
 
-    assert job_rates(job) == stock_rates(scheduler)
+    assert compute_job_rates(job) == approx_reference_rates(scheduler)
     assert job.optimizer.betas == [0.9, 0.999]
     assert job.parallel.zero == 2
     assert job.cluster.devices_per_node == 4
@@ -121,7 +121,7 @@ def test_diffusion_pipes_schedule_and_dataset():
     )
     job = script_job(PIPE, name="run.toml").job
 
-    assert job_rates(job) == stock_rates(LinearLR(stock_optimizer(), 1 / 5, total_iters=5))
+    assert compute_job_rates(job) == approx_reference_rates(LinearLR(make_optimizer(), 1 / 5, total_iters=5))
     assert job.data.resolutions == [512, 200]
     assert job.data.aspect_ratios == [0.5, 1, 2]
     assert [(entry.path, entry.repeats) for entry in job.data.path] == [("a", 5), ("b", 1)]
@@ -136,7 +136,7 @@ def test_diffusion_pipes_rate_decays_over_its_epochs_even_if_max_steps_ends_the_
     job = pipe_job(f"epochs = 10\nlr_scheduler = '{kind}'\n{PIPE}").job
     schedule = with_decay_in_steps(job.schedule, steps_per_epoch=4, steps=STEPS)
 
-    optimizer = stock_optimizer()
+    optimizer = make_optimizer()
     if kind == "linear":
         decay = LinearLR(optimizer, 1.0, 0.0, total_iters=40)
     else:
@@ -144,16 +144,16 @@ def test_diffusion_pipes_rate_decays_over_its_epochs_even_if_max_steps_ends_the_
     warmup = LinearLR(optimizer, 1 / 5, total_iters=5)
     scheduler = SequentialLR(optimizer, [warmup, decay], milestones=[5])
 
-    assert job_rates(job, schedule) == stock_rates(scheduler)
+    assert compute_job_rates(job, schedule) == approx_reference_rates(scheduler)
 
 
 def test_paddles_schedule_counts_from_one_and_rounds_nothing():
     job = script_job(PADDLE, "--warmup_ratio", "0.01").job
-    rates = job_rates(job)
+    rates = compute_job_rates(job)
     assert [*rates[:2], rates[-1]] == pytest.approx([9.7879e-5, 9.4848e-5, 1e-5], rel=1e-5)
     assert job.optimizer.decay_1d is False
     assert job.model.source == "gpt2-medium"
     assert job.parallel.engine == "mesh"
 
     with_warmup = script_job(PADDLE, "--warmup_steps", "4").job
-    assert job_rates(with_warmup)[:4] == pytest.approx([2.5e-5, 5e-5, 7.5e-5, 1e-4])
+    assert compute_job_rates(with_warmup)[:4] == pytest.approx([2.5e-5, 5e-5, 7.5e-5, 1e-4])

@@ -12,7 +12,7 @@ def test_a_flag_and_a_side_file_that_disagree_are_both_named(xb):
     assert expected in import_text(xb, COGVIDEO).findings
 
 
-def test_a_global_batch_that_the_other_sizes_do_not_make_is_reported(xb):
+def test_an_inconsistent_global_batch_is_reported(xb):
     write_side_files(train_batch_size=16)
     assert "x dp 4 = 8" in import_text(xb, COGVIDEO).findings
 
@@ -80,7 +80,7 @@ def test_the_users_flag_replaces_a_dotted_key_of_a_side_file(xb):
     assert "error" not in imported.findings
 
 
-def test_aliases_that_multiply_are_refused(xb):
+def test_yaml_with_exponentially_nested_aliases_is_rejected(xb):
     lines = ["a0: &a0 [1]"]
     for level in range(1, 11):
         aliases = ", ".join([f"*a{level - 1}"] * 9)

@@ -36,7 +36,7 @@ OLD_COGVIDEO = """python train_cogvideox_lora.py --pretrained_model_name_or_path
 MINDSPEED = "torchrun pretrain_sora.py --micro-batch-size 1 --lr 1e-5 --mm-model model.json --mm-data data.json"
 
 
-def sample_shapes(file):
+def list_sample_shapes(file):
     """Return each sample as its file's name, its width, its height and its frames."""
     shapes = []
     for example in training_examples(file):
@@ -49,25 +49,25 @@ def test_a_size_bucket_keeps_its_own_length():
     add_image("photo.png")
     add_video("clip.mp4", frames=20, fps=16)
     file = pipe_job(WAN, "size_buckets = [[1024, 1024, 1], [256, 256, 17]]")
-    assert sample_shapes(file) == [("clip.mp4", 256, 256, 17), ("photo.png", 1024, 1024, 1)]
+    assert list_sample_shapes(file) == [("clip.mp4", 256, 256, 17), ("photo.png", 1024, 1024, 1)]
 
 
 def test_size_buckets_are_rounded_to_what_the_model_takes():
     add_video("clip.mp4", frames=20, fps=16)
-    assert sample_shapes(pipe_job(WAN, "size_buckets = [[250, 140, 16]]")) == [("clip.mp4", 256, 144, 13)]
+    assert list_sample_shapes(pipe_job(WAN, "size_buckets = [[250, 140, 16]]")) == [("clip.mp4", 256, 144, 13)]
 
 
 def test_only_a_directorys_top_level_is_read_and_its_name_repeats_nothing():
     add_image("10_cat/kept.png")
     add_image("10_cat/rejected/blurred.png")
-    assert sample_shapes(pipe_job(FLUX, folder="media/10_cat")) == [("kept.png", 64, 64, 1)]
+    assert list_sample_shapes(pipe_job(FLUX, folder="media/10_cat")) == [("kept.png", 64, 64, 1)]
 
 
 def test_images_have_a_bucket_whatever_the_frame_buckets():
     add_image("photo.png")
     add_video("clip.mp4", frames=20, fps=16)
     file = pipe_job(WAN, "resolutions = [64]\nframe_buckets = [17]")
-    assert sample_shapes(file) == [("clip.mp4", 64, 64, 17), ("photo.png", 64, 64, 1)]
+    assert list_sample_shapes(file) == [("clip.mp4", 64, 64, 17), ("photo.png", 64, 64, 1)]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_model_of_images_ignores_the_buckets_for_videos(xb, dataset):
 
 def test_without_aspect_buckets_every_picture_is_a_square_of_the_resolution():
     add_image("small_portrait.png", width=32, height=64)
-    assert sample_shapes(pipe_job(FLUX, "resolutions = [512]")) == [("small_portrait.png", 512, 512, 1)]
+    assert list_sample_shapes(pipe_job(FLUX, "resolutions = [512]")) == [("small_portrait.png", 512, 512, 1)]
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def import_changed_pipe(xb, old, new):
         ("'adamw_optimi'", "'AdamW8bitKahan'\nstabilize = false", {"optimizer.options.stabilize": None}),
     ],
 )
-def test_diffusion_pipes_other_keys_are_mapped_or_ask_for_nothing(xb, old, new, expected):
+def test_other_diffusion_pipe_keys_are_mapped_or_have_no_effect(xb, old, new, expected):
     imported = import_changed_pipe(xb, old, new)
     imported.assert_has(expected)
     assert imported.unsettled == []
@@ -265,7 +265,7 @@ def test_cogvideos_image_is_scaled_as_its_trainers_scale_it():
     assert older.data.fit == "crop"
 
 
-def mindspeed_job(dataset_keys=None, **model_keys):
+def load_mindspeed_job(dataset_keys=None, **model_keys):
     """Load MindSpeed-MM's launch of CogVideoX, with further keys in its data file and its model file."""
     dataset = {
         "basic_parameters": {"data_path": "data.jsonl", "data_folder": "media"},
@@ -291,7 +291,7 @@ def mindspeed_job(dataset_keys=None, **model_keys):
 def test_mindspeed_mm_keeps_its_order_skips_frames_and_spreads_short_clips():
     add_video("short.mp4", frames=24, fps=30)
     Path("data.jsonl").write_text('{"file": "short.mp4", "captions": "a clip"}')
-    file = mindspeed_job(ae={"i2v_processor": {"noised_image_input": False}})
+    file = load_mindspeed_job(ae={"i2v_processor": {"noised_image_input": False}})
     job = file.job
     assert list(job.unsettled) == ["model.source"]
     assert job.data.shuffle is False
@@ -302,11 +302,11 @@ def test_mindspeed_mm_keeps_its_order_skips_frames_and_spreads_short_clips():
 
 
 def test_what_mindspeed_mm_would_do_to_captions_is_unsettled():
-    file = mindspeed_job({"use_text_processer": True}, text_encoder={"use_attention_mask": True})
+    file = load_mindspeed_job({"use_text_processer": True}, text_encoder={"use_attention_mask": True})
     assert {"enable_text_preprocessing", "text_encoder_use_attention_mask"} <= file.job.unsettled.keys()
 
 
-def test_a_trainers_rules_are_told_from_what_its_file_or_an_option_states():
+def test_implied_keys_exclude_values_from_the_config_and_the_options():
     pipe_job(PIPE)
     overrides = ["data.subfolders=true"]
     (draft,) = import_with_overrides(Path("run.toml"), (), overrides).drafts

@@ -89,7 +89,7 @@ def test_a_run_in_progress_and_one_that_has_only_begun(xb):
     assert "No update has been made" in report_page(xb, begun).text
 
 
-def test_what_is_missing_or_damaged_is_said(xb):
+def test_missing_and_damaged_files_get_a_note(xb):
     parallel = {"tp": 2, "pp": 1, "cp": 1, "zero": 0, "engine": "mesh"}
     run = write_run(parallel=parallel, cluster={"nodes": 2, "devices_per_node": 2})
     metrics = run / "metrics.jsonl"
@@ -109,7 +109,7 @@ def test_what_is_missing_or_damaged_is_said(xb):
     assert "mesh, dp 2, tp 2, zero 0" in page.section("layout").text
 
 
-def test_restarts_name_a_kill_and_join_skips(xb):
+def test_the_restart_table_shows_kills_and_merges_skips(xb):
     skips = [event("skip", step, "not finite") for step in (1, 2, 3)]
     unknown_records = [event("eclipse", 1), {"event": ["start"]}, []]
     events = [
@@ -182,7 +182,7 @@ def test_runs_differ_in_their_keys_and_curves(xb):
         ("runs/one/job.resolved.toml", "expected an object"),
     ],
 )
-def test_what_is_no_run_is_bad_input(xb, path, message):
+def test_a_path_that_is_not_a_run_is_rejected(xb, path, message):
     write_run("runs/one")
     Path("empty").mkdir()
     result = xb("report", "runs/one", path)
