@@ -21,7 +21,7 @@ def read_validation(flags: Settings, draft: Draft) -> None:
 
 
 def _read_prompts_in_flags(flags: Settings, draft: Draft, prompts: SourcedValue) -> None:
-    """Read the diffusers-style trainer's prompts and images, which are given inline, as in `--validation_prompt a:::b`."""
+    """Read the diffusers-style trainer's inline prompts and images, as in `--validation_prompt a:::b`."""
     stated_separator = flags.read("validation-prompt-separator", as_text)
     separator = stated_separator.value if stated_separator else ":::"
     draft.put("sample.prompts", prompts.with_value(prompts.value.split(separator)))
