@@ -94,14 +94,14 @@ DEFAULT_ASCEND_CASES = (
 )
 
 
-def emulated_cases(models):
+def make_emulated_cases(models):
     cases = []
     for model in models:
         cases.extend(Case(model, layout_name) for layout_name in EMULATED_LAYOUTS)
     return cases
 
 
-ASCEND_CASES = emulated_cases(case.model for case in DEFAULT_ASCEND_CASES)
+ASCEND_CASES = make_emulated_cases(case.model for case in DEFAULT_ASCEND_CASES)
 
 
 @pytest.mark.parametrize("case", as_parameters(ASCEND_CASES, DEFAULT_ASCEND_CASES))
@@ -110,7 +110,7 @@ def test_emulated_ascend_has_parity(pretrained, case):
     check_parity(pretrained, case.model, case.job(), platform="ascend")
 
 
-@pytest.mark.parametrize("case", as_parameters(emulated_cases(["gpt2"]), default_cases=()))
+@pytest.mark.parametrize("case", as_parameters(make_emulated_cases(["gpt2"]), default_cases=()))
 def test_emulated_cuda_has_parity(pretrained, case):
     check_parity(pretrained, case.model, case.job(), platform="cuda")
 
@@ -141,19 +141,19 @@ def test_half_precision_stays_within_a_few_roundings(pretrained, monkeypatch, ca
     assert_gradients(case.model, samples, trace, case.precision)
 
     if is_sensitive:
-        plain_updates = plain_updates_at_equal_weights(case.model, trace, batches)
+        plain_updates = run_plain_updates_from_trace(case.model, trace, batches)
     else:
         plain_updates = list(plain_loop(with_weights(case.model, trace.weights[0]), batches))
     assert trace.losses == pytest.approx([update.loss for update in plain_updates], rel=epsilon)
 
     if case.lora:
         # Over several updates, even stock PEFT in fp16 strays from its own fp32 run by more than the bound.
-        plain_updates = plain_updates_at_equal_weights(case.model, trace, batches)
+        plain_updates = run_plain_updates_from_trace(case.model, trace, batches)
     grad_norms = [step.grad_norm for step in trace.steps]
     assert grad_norms == pytest.approx([update.grad_norm for update in plain_updates], rel=4 * epsilon)
 
 
-def plain_updates_at_equal_weights(model, trace, batches):
+def run_plain_updates_from_trace(model, trace, batches):
     """Run each update of the plain loop from the weights that the trace had before that update."""
     updates = []
     for weights, batch in zip(trace.weights, batches, strict=False):

@@ -31,7 +31,7 @@ class Combination(NamedTuple):
         return set(itertools.combinations(self._asdict().items(), 2))
 
 
-def axes_of(job):
+def list_used_axes(job):
     parallel = job.parallel
     is_used = {
         "dp": job.dp > 1,
@@ -43,7 +43,7 @@ def axes_of(job):
     return [axis for axis in AXES if is_used[axis]]
 
 
-def runnable_pairs():
+def find_runnable_pairs():
     """Return every pair of values that can run together, for the engines and the families that are installed."""
     families = [spec.name for spec in family_specs()]
     pairs = set()
@@ -59,20 +59,20 @@ def runnable_pairs():
     return pairs
 
 
-def pairs_met_by(cases):
+def find_covered_pairs(cases):
     pairs = set()
     for case in cases:
         job = case.job()
-        for axis in axes_of(job):
+        for axis in list_used_axes(job):
             pairs |= Combination(job.parallel.engine, family_name(case.model), axis, job.train.precision).pairs()
     return pairs
 
 
 def test_the_default_cases_meet_every_pair_that_can_run():
-    required = runnable_pairs()
+    required = find_runnable_pairs()
     cases_of_real_families = [case for case in DEFAULT_CASES if case.model != "toy"]
 
-    assert pairs_met_by(cases_of_real_families) == required
+    assert find_covered_pairs(cases_of_real_families) == required
 
 
 def test_every_default_case_is_one_that_the_suite_runs():

@@ -35,7 +35,7 @@ def test_results_and_gradients_are_those_of_a_whole_mask(platform, queries, keys
     torch.testing.assert_close(actual_gradients, expected_gradients)
 
 
-def kept_bytes(backend, tokens, layers):
+def count_saved_bytes(backend, tokens, layers):
     """Return how many bytes a stack of windowed attention layers keeps for the backward pass."""
     storages = {}
 
@@ -56,7 +56,7 @@ def test_layers_share_one_mask_which_does_not_grow_with_the_sequence(platform):
     backend = load_unfused(platform)
     bytes_per_token = 128  # That is a few copies of a token's 8 values.
 
-    small = kept_bytes(backend, tokens=2048, layers=1)
-    large = kept_bytes(backend, tokens=8192, layers=4)
+    small = count_saved_bytes(backend, tokens=2048, layers=1)
+    large = count_saved_bytes(backend, tokens=8192, layers=4)
 
     assert large - small < 4 * 8192 * bytes_per_token

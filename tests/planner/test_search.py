@@ -198,7 +198,7 @@ def test_an_invalid_hardware_file_is_refused_with_the_cause(xb, text, cause):
 
 
 @pytest.mark.parametrize("devices", [exhaustive(1), 2])
-def test_calibration_writes_a_usable_hardware_file_and_never_overwrites_one(xb, plan, devices):
+def test_a_calibration_is_hardware_and_overwrites_nothing(xb, plan, devices):
     assert xb("plan", "--calibrate", "here.toml", "--platform", "cpu", "--devices", devices).status == 0
     written = Path("here.toml").read_text()
     assert tomllib.loads(written)["here"]["source"].startswith("Measured on")
