@@ -7,7 +7,7 @@ from xbackend.job.engine import choose_engine
 from xbackend.job.file import dump_job, parse_job
 
 
-def job(*settings):
+def make_job(*settings):
     """Return the default job with each `key=value` applied."""
     return parse_job("", "job", settings)
 
@@ -23,8 +23,8 @@ def job(*settings):
         (("parallel.zero=3", "parallel.pp=2"), "mesh"),
     ],
 )
-def test_a_job_without_an_engine_gets_one_and_is_told(capsys, settings, engine):
-    assert choose_engine(job(*settings)).parallel.engine == engine
+def test_a_job_without_an_engine_gets_one_with_a_note(capsys, settings, engine):
+    assert choose_engine(make_job(*settings)).parallel.engine == engine
     assert f"using {engine}" in capsys.readouterr().err
 
 
@@ -42,12 +42,12 @@ def test_a_job_without_an_engine_gets_one_and_is_told(capsys, settings, engine):
 )
 def test_what_an_engine_cannot_run_is_refused_with_one_that_can(settings, message):
     with pytest.raises(InputError, match=message):
-        choose_engine(job(*settings))
+        choose_engine(make_job(*settings))
 
 
-def test_what_an_engine_changes_or_drops_is_said(capsys):
+def test_changed_and_dropped_settings_are_reported(capsys):
     settings = ("parallel.engine=deepspeed", "parallel.virtual_stages=2", "parallel.zero=0", "train.precision=bf16")
-    parallel = choose_engine(job(*settings)).parallel
+    parallel = choose_engine(make_job(*settings)).parallel
     assert parallel.virtual_stages == 1
     assert parallel.zero == 1
 
@@ -59,7 +59,7 @@ def test_what_an_engine_changes_or_drops_is_said(capsys):
 @pytest.mark.parametrize("complete", [False, True])
 def test_an_empty_lora_table_survives_rendering(complete):
     with_table = dump_job(parse_job("[lora]", "job"), complete=complete)
-    without_table = dump_job(job(), complete=complete)
+    without_table = dump_job(make_job(), complete=complete)
 
     assert parse_job(with_table, "job").lora is not None
     assert parse_job(without_table, "job").lora is None

@@ -1,4 +1,4 @@
-"""A classic slip in a setting is pointed out before the run, and ordinary settings are left alone."""
+"""Common mistakes in a setting get a warning or an error before the run, and ordinary settings get neither."""
 
 import pytest
 from transformers.activations import ACT2CLS
@@ -18,7 +18,7 @@ def warnings_for(settings):
     return "\n".join(job_warnings(file.job, resolve_model(file).sizes))
 
 
-def overridden(preset, settings):
+def resolve_with_overrides(preset, settings):
     """Resolve a preset with the space-separated `settings` as overrides in `model.config`."""
     overrides = [f"model.config.{setting}" for setting in settings.split()]
     return resolve_model(open_job(None, [f"model={{source='{preset}'}}", *overrides]))
@@ -52,7 +52,7 @@ def overridden(preset, settings):
         ("train.global_batch_size=524288 data.seq_len=2048", "use 256"),
     ],
 )
-def test_a_slip_is_named_with_what_was_probably_meant(settings, advice):
+def test_a_likely_mistake_gets_a_warning_with_a_suggestion(settings, advice):
     assert advice in warnings_for(settings)
 
 
@@ -105,16 +105,16 @@ def test_ordinary_settings_get_no_warning(settings):
 )
 def test_an_override_that_would_fail_or_mistrain_is_refused(preset, settings, message):
     with pytest.raises(InputError) as refusal:
-        overridden(preset, settings)
+        resolve_with_overrides(preset, settings)
     assert message in str(refusal.value)
 
 
 def test_every_activation_of_transformers_is_accepted():
     for name in ACT2CLS:
-        assert overridden(LLAMA, f"hidden_act={name}").config["hidden_act"] == name
+        assert resolve_with_overrides(LLAMA, f"hidden_act={name}").config["hidden_act"] == name
 
 
 def test_random_weights_that_are_all_zero_are_pointed_out():
-    model = overridden(LLAMA, "initializer_range=0.0")
+    model = resolve_with_overrides(LLAMA, "initializer_range=0.0")
     (warning,) = model.family.config_warnings(model.config)
     assert "initializer_range" in warning

@@ -11,7 +11,7 @@ from xbackend.job.file import parse_job
 COMMANDS = (["check"], ["plan"], ["render", "--platform", "cuda"], ["train", "--platform", "cpu"])
 
 
-def refusals(xb, *arguments):
+def run_rejected_commands(xb, *arguments):
     """Run each command, require that it refuses before a run begins, and return what each one printed."""
     results = [xb(*command, *arguments) for command in COMMANDS]
     assert all(result.status in (1, 2) for result in results), results
@@ -48,14 +48,14 @@ def refusals(xb, *arguments):
 )
 def test_a_number_beyond_its_limit_is_refused(xb, assignment):
     key = assignment.partition("=")[0]
-    for text in refusals(xb, write_job(), "--set", assignment):
+    for text in run_rejected_commands(xb, write_job(), "--set", assignment):
         assert f"{key} is " in text
         assert "its limit of" in text
 
 
 def test_a_batch_that_is_too_large_only_as_a_product_is_refused(xb):
     write_job(train={"global_batch_size": None, "micro_batch_size": 4096, "accumulation_steps": 4096})
-    assert all("its limit of" in text for text in refusals(xb, "job.toml"))
+    assert all("its limit of" in text for text in run_rejected_commands(xb, "job.toml"))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_size_in_a_models_own_config_is_refused(xb, file, config):
     Path("model/transformer").mkdir(parents=True)
     Path("model", file).write_text(json.dumps(config))
     write_job(model={"source": "model", "config": None})
-    assert all("its limit of" in text for text in refusals(xb, "job.toml"))
+    assert all("its limit of" in text for text in run_rejected_commands(xb, "job.toml"))
 
 
 def test_the_largest_real_jobs_are_within_the_limits():
@@ -120,7 +120,7 @@ DEEP = "[" * 2000 + "]" * 2000
 )
 def test_a_job_file_beyond_the_limits_is_refused(xb, text, cause):
     Path("job.toml").write_text(text)
-    assert all(cause in refusal for refusal in refusals(xb, "job.toml"))
+    assert all(cause in refusal for refusal in run_rejected_commands(xb, "job.toml"))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_job_file_beyond_the_limits_is_refused(xb, text, cause):
     ids=["lists", "dotted key", "digits"],
 )
 def test_an_option_beyond_the_limits_is_refused_briefly(xb, assignment):
-    for text in refusals(xb, write_job(), "--set", assignment):
+    for text in run_rejected_commands(xb, write_job(), "--set", assignment):
         assert "the limit" in text
         assert len(text) < 500
 
@@ -138,7 +138,7 @@ def test_a_config_or_a_hardware_file_that_is_nested_too_deep_is_refused(xb):
     Path("model").mkdir()
     Path("model/config.json").write_text(f'{{"model_type": "llama", "a": {DEEP}}}')
     write_job(model={"source": "model", "config": None})
-    assert all("nested more than" in text for text in refusals(xb, "job.toml"))
+    assert all("nested more than" in text for text in run_rejected_commands(xb, "job.toml"))
 
     Path("hardware.toml").write_text(f"[mine]\ntflops = {DEEP}")
     write_job(cluster={"hardware": "hardware.toml"})

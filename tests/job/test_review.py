@@ -7,7 +7,7 @@ from xbackend.job.findings import Finding, Place
 from xbackend.job.review import CheckReport
 
 
-def test_blank_lines_are_no_findings():
+def test_blank_lines_are_not_findings():
     report = CheckReport()
     report.add("error", "first\n\n  \nsecond\n")
     assert report.findings == [Finding("error", "first"), Finding("error", "second")]

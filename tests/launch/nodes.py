@@ -51,22 +51,22 @@ def nodes(count):
     if os.geteuid():
         pytest.skip("making network namespaces needs root")
     with contextlib.ExitStack() as stack:
-        made = []
+        created = []
         for number in range(1, count + 1):
             command = ["unshare", "--net", "sh", "-c", "echo; exec sleep 3600"]
             holder = stack.enter_context(running(command, stdout=subprocess.PIPE))
             assert holder.stdout.readline()
-            made.append(Node(holder.pid, f"192.0.2.{number}"))
-            made[-1].run("ip", "link", "set", "lo", "up")
+            created.append(Node(holder.pid, f"192.0.2.{number}"))
+            created[-1].run("ip", "link", "set", "lo", "up")
 
         # A node that is alone has both ends: without an address beside loopback, Slurm resolves no name.
         other_name = "link0" if count == 2 else "link1"
-        other_end = ("name", other_name, "netns", str(made[-1].pid))
-        made[0].run("ip", "link", "add", "name", "link0", "type", "veth", "peer", *other_end)
-        for node in made:
+        other_end = ("name", other_name, "netns", str(created[-1].pid))
+        created[0].run("ip", "link", "add", "name", "link0", "type", "veth", "peer", *other_end)
+        for node in created:
             node.run("ip", "address", "add", f"{node.address}/24", "dev", "link0")
             node.run("ip", "link", "set", "link0", "up")
-        yield made
+        yield created
 
 
 @contextlib.contextmanager

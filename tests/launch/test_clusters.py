@@ -30,7 +30,7 @@ def node():
 
 
 @contextlib.contextmanager
-def launching(launcher, node):
+def script_starter(launcher, node):
     """Yield a function that starts ./run.sh on `node`: directly, or for Slurm through `sbatch`."""
     if launcher != "slurm":
         yield lambda *arguments: start(*arguments, through=[*node.enter, "bash"], **LAUNCHER_TOOLS)
@@ -63,10 +63,10 @@ def wait_for_update(script, step):
         time.sleep(0.05)
 
 
-def workers():
+def find_workers():
     """Return this test's workers by rank."""
     found = {}
-    for process in psutil.Process().children(recursive=True) + slurm_steps():
+    for process in psutil.Process().children(recursive=True) + find_slurm_processes():
         with contextlib.suppress(psutil.Error):
             variables = process.environ()
             rank = variables.get("RANK") or variables.get("PADDLE_GLOBAL_RANK") or variables.get("MS_NODE_ID")
@@ -75,8 +75,8 @@ def workers():
     return found
 
 
-def slurm_steps():
-    """Return the processes of this test's Slurm. It detaches them from its daemon, so their environment tells."""
+def find_slurm_processes():
+    """Return the processes of this test's Slurm. Slurm detaches them, so they are found by their environment."""
     own_config = str(Path("slurm/slurm.conf").absolute())
     found = []
     for process in psutil.process_iter(["environ"]):
@@ -86,7 +86,7 @@ def slurm_steps():
     return found
 
 
-def support_table():
+def generate_launch_cases():
     """Yield every launcher with every platform and engine.
 
     The cases that are not marked exhaustive form a Latin square, which has each pair of the three.
@@ -101,7 +101,7 @@ def support_table():
                     yield exhaustive(launcher, platform, engine)
 
 
-@pytest.mark.parametrize(("launcher", "platform", "engine"), list(support_table()))
+@pytest.mark.parametrize(("launcher", "platform", "engine"), list(generate_launch_cases()))
 def test_every_launcher_gives_the_same_losses(xb, node, launcher, platform, engine):
     write_job(parallel={"engine": engine}, cluster={"devices_per_node": 2}, backend={"visible_devices": [2, 5]})
     options = ["--platform", platform, "--launcher", launcher]
@@ -109,7 +109,7 @@ def test_every_launcher_gives_the_same_losses(xb, node, launcher, platform, engi
         options.append("--emulate")
     render(xb, "job.toml", *options)
 
-    with launching(launcher, node) as launch:
+    with script_starter(launcher, node) as launch:
         status, output = finish(launch(), 400)
     logs = [path.read_text() for path in Path("run/logs").glob("*.log")]
     assert status == 0, output + "".join(logs)
@@ -120,10 +120,10 @@ def test_every_launcher_gives_the_same_losses(xb, node, launcher, platform, engi
 def test_a_failing_worker_fails_the_script_and_leaves_no_other(xb, node, launcher):
     write_endless_job(cluster={"max_restarts": 0})
     render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", launcher)
-    with launching(launcher, node) as launch:
+    with script_starter(launcher, node) as launch:
         script = launch()
         wait_for_update(script, 1)
-        ranks = workers()
+        ranks = find_workers()
         ranks[1].kill()
         assert finish(script).status != 0
         assert survivors(list(ranks.values())) == []
@@ -133,10 +133,10 @@ def test_a_failing_worker_fails_the_script_and_leaves_no_other(xb, node, launche
 def test_a_frozen_worker_is_named_and_leaves_no_process(xb, node, launcher):
     write_endless_job(backend={"timeout_seconds": 20})
     render(xb, "job.toml", "--platform", "cpu", "--devices", 2, "--launcher", launcher)
-    with launching(launcher, node) as launch:
+    with script_starter(launcher, node) as launch:
         script = launch()
         wait_for_update(script, 1)
-        ranks = workers()
+        ranks = find_workers()
         ranks[1].suspend()
         try:
             assert finish(script, 120).status != 0
@@ -152,10 +152,10 @@ def test_a_frozen_worker_is_named_and_leaves_no_process(xb, node, launcher):
 def test_a_signal_to_the_script_has_its_workers_save_and_end(xb, node, launcher):
     write_endless_job()
     render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", launcher)
-    with launching(launcher, node) as launch:
+    with script_starter(launcher, node) as launch:
         script = launch()
         wait_for_update(script, 1)
-        ranks = list(workers().values())
+        ranks = list(find_workers().values())
         script.terminate()
         assert len(ranks) == 2
         assert finish(script, 60).status == 75
@@ -181,19 +181,19 @@ def test_a_cancelled_slurm_job_saves(xb, node):
     with slurm(node) as variables:
         script = start(through=[*node.enter, "sbatch", "--wait", f"--output={Path.cwd()}/slurm.out"], **variables)
         wait_for_update(script, 1)
-        ranks = list(workers().values())
+        ranks = list(find_workers().values())
         node.run("scancel", "1", **variables)
         finish(script)
         assert psutil.wait_procs(ranks, timeout=60)[1] == []
     assert steps_saved() == column("step")[-1:], Path("slurm.out").read_text()
 
 
-def test_an_elastic_run_goes_on_from_its_checkpoint(xb, node):
+def test_an_elastic_run_resumes_from_its_checkpoint(xb, node):
     write_job(train={"steps": 30}, checkpoint={"every_steps": 2, "keep": 1})
     render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", "torchrun-elastic")
     script = start(through=[*node.enter, "bash"])
     wait_for_update(script, 3)
-    workers()[1].kill()
+    find_workers()[1].kill()
     status, output = finish(script, 400)
     assert status == 0, output
     assert "resuming" in output, output
@@ -261,7 +261,7 @@ def test_a_signal_on_one_node_stops_both(xb):
     assert steps_saved() == column("step")[-1:]
 
 
-def test_an_elastic_run_that_loses_a_node_goes_on_with_the_other(xb):
+def test_an_elastic_run_that_loses_a_node_continues_with_the_other(xb):
     cluster = {"nodes": 2, "min_nodes": 1, "devices_per_node": 1}
     checkpoint = {"every_steps": 2, "keep": 1}
     write_job(cluster=cluster, checkpoint=checkpoint, train={"steps": 20}, backend={"interface": "link0"})
@@ -280,7 +280,7 @@ def test_an_elastic_run_that_loses_a_node_goes_on_with_the_other(xb):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "msrun"])
-def test_nodes_that_share_no_folder_are_told_at_the_start(xb, launcher):
+def test_nodes_that_share_no_folder_fail_at_the_start(xb, launcher):
     render_for_two(xb, launcher)
     with nodes(2) as pair:
         statuses, output = run_on_both(pair, outputs=("run", "elsewhere"))

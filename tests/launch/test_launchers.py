@@ -93,8 +93,8 @@ def test_xb_train_leaves_no_worker_behind(stop, status):
     )
     processes = wait_for_training(process)
     os.kill(process.pid, stop)
-    ended, output = finish(process)
-    assert ended == status
+    exit_status, output = finish(process)
+    assert exit_status == status
     assert "Traceback" not in output
     assert survivors(processes) == []
 
@@ -118,7 +118,7 @@ def test_under_a_launcher_running_out_of_memory_ends_with_advice(xb):
 
 
 @pytest.mark.exhaustive
-def test_the_script_names_a_rank_that_no_other_has_outlived(xb):
+def test_the_script_reports_the_death_of_the_only_rank(xb):
     render(xb, write_job(train={"steps": 10**6}), "--platform", "cpu")
     script = start()
     wait_for_training(script)

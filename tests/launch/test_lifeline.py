@@ -38,7 +38,7 @@ subprocess.run([sys.executable, "-c", worker, *sys.argv[1:]], start_new_session=
 
 
 @pytest.fixture(autouse=True)
-def _signals_are_heeded():
+def _unignore_signals():
     """A test run in the background or under nohup inherits ignored signals, and would pass that on."""
     before = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGHUP)}
     yield
@@ -66,13 +66,13 @@ def kill_survivors(processes):
     return commands
 
 
-def launcher_of(script):
+def find_launcher(script):
     """Return the script's child that has the job on its command line."""
     children = psutil.Process(script.pid).children()
     return next(child for child in children if "env:XB_JOB" in child.cmdline())
 
 
-def fake_torchrun(program):
+def install_fake_torchrun(program):
     """Install `program` under the name torchrun, and return the folder to put on PATH."""
     launcher = Path("fakes/torchrun").absolute()
     launcher.parent.mkdir()
@@ -84,7 +84,7 @@ def fake_torchrun(program):
 def start_with_fake_launcher(xb, program=SLEEPY_LAUNCHER, **options):
     """Start a rendered script with `program` as its launcher. Return it and its processes once a worker is up."""
     render(xb, "--platform", "cuda")
-    script = start(before=[fake_torchrun(program)], **options)
+    script = start(before=[install_fake_torchrun(program)], **options)
     return script, wait_for_training(script)
 
 
@@ -94,7 +94,7 @@ def test_nothing_outlives_a_killed_script_or_launcher(xb, victim):
     if victim == "script":
         script.kill()
     elif victim == "launcher":
-        launcher_of(script).kill()
+        find_launcher(script).kill()
     else:
         os.killpg(script.pid, signal.SIGKILL)
     assert kill_survivors(processes) == []
@@ -123,7 +123,7 @@ def test_workers_end_with_a_killed_script_or_launcher(xb, launcher, victim):
     if victim == "script":
         script.kill()
     else:
-        launcher_of(script).kill()
+        find_launcher(script).kill()
     assert kill_survivors(processes) == []
     finish(script)
     assert variables["MINE"] == "hush-hush"
@@ -163,11 +163,11 @@ def test_a_run_under_nohup_outlives_its_shell(xb, command):
     shell.wait(30)
     time.sleep(3)  # Several times as long as anything takes to notice that its parent has gone.
     before = len(column("step"))
-    goes_on = any(f"step {before + 20}/" in line for line in shell.stdout)
+    keeps_training = any(f"step {before + 20}/" in line for line in shell.stdout)
 
     processes[0].kill()
     assert kill_survivors(processes) == []
-    assert goes_on
+    assert keeps_training
 
 
 #: Runs `xb` as its console script does, and presses Ctrl-C at the given moment.
@@ -298,7 +298,11 @@ def test_a_scripts_log_holds_no_value_of_env_whoever_prints_it(xb):
     talkative = '#!/bin/sh\nprintf "%s" "$MINE"\necho " $PASSED $HF_AUTH $NCCL_ALGO" >&2\nprintf "step 1/2 $MINE"\n'
     render(xb, write_job(env={"MINE": "hush-mine", "NCCL_ALGO": "CollnetChain"}), "--platform", "cuda")
     script = start(
-        "--set", "env.PASSED=hush-passed", before=[fake_torchrun(talkative)], HF_AUTH="hush-auth", PASSED="hush-passed"
+        "--set",
+        "env.PASSED=hush-passed",
+        before=[install_fake_torchrun(talkative)],
+        HF_AUTH="hush-auth",
+        PASSED="hush-passed",
     )
     assert finish(script).status == 0
     assert Path("run/logs/node0.log").read_text() == "*** *** *** CollnetChain\nstep 1/2 ***"

@@ -17,10 +17,12 @@ from tests.launch.scripts import TOOLS, finish, render, start
 from xbackend.job.file import open_job, parse_job
 
 #: Text that would create the file {0}/hacked if bash, Jinja or a here-document were to interpret it.
-NASTY = "a b'\"$(touch {0}/hacked)`touch {0}/hacked` ${{HOME}} {{{{ 7*7 }}}} \\ ~ * ; é\nEND_OF_JOB\ntouch {0}/hacked"
+SHELL_METACHARACTERS = (
+    "a b'\"$(touch {0}/hacked)`touch {0}/hacked` ${{HOME}} {{{{ 7*7 }}}} \\ ~ * ; é\nEND_OF_JOB\ntouch {0}/hacked"
+)
 
 
-def fake_launchers(*names, status=0):
+def install_fake_launchers(*names, status=0):
     """Install launchers that print how they were called and exit with `status`. Return the folders to put on PATH.
 
     They print in hexadecimal, since a script's log hides the values of [env].
@@ -44,7 +46,7 @@ class LauncherCall(NamedTuple):
     folder: str
 
 
-def launched(*arguments, **options):
+def capture_launcher_call(*arguments, **options):
     """Run ./run.sh with a fake launcher, and return what that launcher was given."""
     status, output = finish(start(*arguments, **options))
     assert status == 0, output
@@ -60,7 +62,7 @@ def script_in_manifest(manifest):
     return manifest["spec"]["trainer"]["command"][2].replace("$$", "$")
 
 
-def shellcheck():
+def run_shellcheck():
     """Return shellcheck's complaints about ./run.sh."""
     return subprocess.run([TOOLS / "shellcheck", "run.sh"], capture_output=True, text=True, timeout=60).stdout
 
@@ -88,7 +90,7 @@ def test_rendering_needs_no_job_and_loads_nothing_heavy(platform):
 )
 def test_the_launcher_is_chosen_where_the_script_runs(xb, options, installed, expected):
     render(xb, *options)
-    assert launched(before=fake_launchers(*installed)).command.startswith(expected)
+    assert capture_launcher_call(before=install_fake_launchers(*installed)).command.startswith(expected)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def test_the_launcher_is_chosen_where_the_script_runs(xb, options, installed, ex
 )
 def test_node_rank_master_and_root_come_from_the_environment(xb, tmp_path, launcher, expected):
     render(xb, "--launcher", launcher, "--set", "cluster.nodes=2")
-    fakes = fake_launchers(launcher)
+    fakes = install_fake_launchers(launcher)
     status, output = finish(start(before=fakes, MASTER_ADDR="head"))
     assert status != 0
     assert "NODE_RANK: set it" in output
@@ -108,7 +110,7 @@ def test_node_rank_master_and_root_come_from_the_environment(xb, tmp_path, launc
     root = tmp_path / "elsewhere"
     root.mkdir()
     variables = {"NODE_RANK": "1", "MASTER_ADDR": "head", "MASTER_PORT": "7", "XB_ROOT": str(root)}
-    command, _, folder = launched("--set", "train.steps=1", before=fakes, **variables)
+    command, _, folder = capture_launcher_call("--set", "train.steps=1", before=fakes, **variables)
     assert expected in command
     assert command.endswith("--output runs/demo --set train.steps=1")
     assert folder == str(root)
@@ -120,7 +122,9 @@ def test_cann_is_sourced_although_it_reads_unset_variables(xb, tmp_path):
     cann.mkdir(parents=True)
     (cann / "set_env.sh").write_text('export FROM_CANN="yes$NEVER_SET"\nfalse\nexport PYTHONPATH=/cann\n')
 
-    variables = launched(before=fake_launchers("torchrun"), HOME=str(tmp_path), PYTORCH_ALLOC_CONF="x").variables
+    variables = capture_launcher_call(
+        before=install_fake_launchers("torchrun"), HOME=str(tmp_path), PYTORCH_ALLOC_CONF="x"
+    ).variables
     assert variables["PYTHONPATH"] == "/mine:/cann"
     assert variables["FROM_CANN"] == "yes"
     assert "PYTORCH_ALLOC_CONF" not in variables
@@ -128,33 +132,33 @@ def test_cann_is_sourced_although_it_reads_unset_variables(xb, tmp_path):
 
 def test_the_status_is_passed_on_and_the_log_grows(xb):
     render(xb, "--platform", "cuda")
-    fakes = fake_launchers("torchrun", status=7)
+    fakes = install_fake_launchers("torchrun", status=7)
     assert [finish(start(before=fakes)).status for _ in range(2)] == [7, 7]
     assert len(Path("runs/demo/logs/node0.log").read_text().splitlines()) == 2
 
 
 @pytest.mark.parametrize("platform", ["cuda", "ascend", "cpu"])
 def test_whatever_the_user_typed_stays_text(xb, tmp_path, monkeypatch, platform):
-    nasty = NASTY.format(tmp_path)
-    root = tmp_path / NASTY.format("x").replace("/", "")
+    special_text = SHELL_METACHARACTERS.format(tmp_path)
+    root = tmp_path / SHELL_METACHARACTERS.format("x").replace("/", "")
     root.mkdir()
-    variables = {"A": nasty, "B": "", "C": "~/x", "status": "9", "XB_ROOT": "/", "HCCL_RDMA_TC": nasty}
+    variables = {"A": special_text, "B": "", "C": "~/x", "status": "9", "XB_ROOT": "/", "HCCL_RDMA_TC": special_text}
     write_job(
         root / "job.toml",
-        data={"path": nasty},
-        backend={"interface": nasty},
-        cluster={"master_addr": nasty},
+        data={"path": special_text},
+        backend={"interface": special_text},
+        cluster={"master_addr": special_text},
         output={"dir": "-o $(x) 'y'"},
         env=variables,
     )
     render(xb, root / "job.toml", "--platform", platform)
-    assert shellcheck() == ""
+    assert run_shellcheck() == ""
 
-    command, seen, folder = launched(before=fake_launchers("torchrun"))
+    command, seen, folder = capture_launcher_call(before=install_fake_launchers("torchrun"))
     assert variables.items() <= seen.items()
-    assert [value for name, value in seen.items() if name.endswith("IFNAME") and value != "lo"] == [nasty]
-    assert f"--master-addr {nasty} " in command
-    assert parse_job(seen["XB_JOB"], "script").data.path[0].path == nasty
+    assert [value for name, value in seen.items() if name.endswith("IFNAME") and value != "lo"] == [special_text]
+    assert f"--master-addr {special_text} " in command
+    assert parse_job(seen["XB_JOB"], "script").data.path[0].path == special_text
     assert folder == str(root)
     assert (root / "-o $(x) 'y'/logs/node0.log").exists()
     assert not (tmp_path / "hacked").exists()
@@ -201,13 +205,13 @@ def test_every_launchers_script_is_sound_and_holds_no_secret(xb, launcher, nodes
     assert "TOKENIZERS_PARALLELISM=false" in text
     if launcher == "kubernetes":
         Path("run.sh").write_text(script_in_manifest(yaml.safe_load(text)))
-    assert shellcheck() == ""
+    assert run_shellcheck() == ""
 
 
 def test_a_variable_that_is_passed_to_the_script_stays_off_the_launchers_command_line(xb):
     render(xb, "--platform", "cuda")
     options = ("--set", "env.ONE=hush 1", "--set=env.TWO=hush=2", "--set", "train.steps=1")
-    command, variables, _ = launched(*options, before=fake_launchers("torchrun"))
+    command, variables, _ = capture_launcher_call(*options, before=install_fake_launchers("torchrun"))
     assert "hush" not in command
     os.environ.update(variables)
     assignments = re.findall(r"--set[ =](\S+)", command)
@@ -239,7 +243,10 @@ def test_a_template_is_decoded_strictly_and_by_its_byte_order_mark(xb):
 def test_the_manifest_fits_kubeflow_trainers_schema(xb, tmp_path, platform, resource):
     cluster = {"nodes": 2, "devices_per_node": 2, "image": "registry.example/xb:1", "volume_claim": "123"}
     write_job(
-        "My Job.toml", cluster=cluster, env={"HF_TOKEN": "hush"}, data={"path": NASTY.format(tmp_path) + "\u2028$$"}
+        "My Job.toml",
+        cluster=cluster,
+        env={"HF_TOKEN": "hush"},
+        data={"path": SHELL_METACHARACTERS.format(tmp_path) + "\u2028$$"},
     )
     manifest = yaml.safe_load(render(xb, "My Job.toml", "--platform", platform, "--launcher", "kubernetes"))
     # Its classes drop the keys that they do not know, so nothing may be lost on the way through them.
@@ -247,7 +254,7 @@ def test_the_manifest_fits_kubeflow_trainers_schema(xb, tmp_path, platform, reso
     trainer = manifest["spec"]["trainer"]
     assert manifest["metadata"]["name"] == "xb-my-job"
     assert trainer["resourcesPerNode"] == {"limits": {resource: 2}}
-    assert NASTY.format(tmp_path)[:30] in script_in_manifest(manifest).replace('\\"', '"')
+    assert SHELL_METACHARACTERS.format(tmp_path)[:30] in script_in_manifest(manifest).replace('\\"', '"')
 
 
 def test_slurm_books_the_platforms_devices(xb):
@@ -277,7 +284,7 @@ def test_a_users_templates_extend_ours_and_add_launchers(xb):
         "{% macro launch() %}stop=TERM; launcher=(ours {{ job.dp }}){% endmacro %}"
     )
     render(xb, "--platform", "ascend", "--templates", "site", "--launcher", "ours")
-    command, variables, _ = launched(before=fake_launchers("ours"))
+    command, variables, _ = capture_launcher_call(before=install_fake_launchers("ours"))
     assert command.startswith("ours 2 -m xbackend")
     assert variables["SITE"] == "xb-demo"
 

@@ -1,4 +1,4 @@
-"""Tiny language models' folders as people have them, and the model that a job begins with."""
+"""Helpers that write tiny models' folders, and compare the model that a job starts from with transformers' own."""
 
 import json
 from pathlib import Path
@@ -66,18 +66,18 @@ def give_another_head():
 def save_adapter(folder="adapter", targets=("q_proj", "down_proj"), **options):
     """Save with PEFT an adapter of rank 2 and alpha 5 on ./base, none of whose weights is zero."""
     config = peft.LoraConfig(r=2, lora_alpha=5, target_modules=list(targets), **options)
-    adapted = peft.get_peft_model(stock("base"), config)
+    adapted = peft.get_peft_model(load_with_transformers("base"), config)
     scattered(adapted, seed=1).save_pretrained(folder)
 
 
-def stock(folder="base"):
+def load_with_transformers(folder="base"):
     """Load a folder with transformers alone."""
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def merged(folder="base"):
+def load_and_merge_adapter(folder="base"):
     """Load with transformers a folder that also has an adapter, and merge that into the weights with PEFT."""
-    model = stock(folder)
+    model = load_with_transformers(folder)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             layer.merge()
@@ -85,18 +85,18 @@ def merged(folder="base"):
     return model.requires_grad_(True)
 
 
-def job_file(*settings):
+def load_job(*settings):
     """Load ./job.toml with each `key=value` applied."""
     job = parse_job(Path("job.toml").read_text(), "job.toml", settings)
     return JobFile(job, "job.toml", Path.cwd())
 
 
-def starting_model(*settings):
+def build_starting_model(*settings):
     """Build the unsharded model that a run of ./job.toml begins with."""
-    file = job_file(*settings)
+    file = load_job(*settings)
     resolved = resolve_model(file)
     file = JobFile(settle_layout(file.job, resolved.sizes, 1), "job.toml", Path.cwd())
-    setup = plan_setup(file, resolved, "cpu", False, no_zeros=False)
+    setup = plan_setup(file, resolved, "cpu", emulate=False, no_zeros=False)
 
     family = load_family(setup.model, "fp32")
     model = family.build_plain()
@@ -137,7 +137,7 @@ def assert_same_model(ours, expected):
         assert difference <= 1e-5 * wanted.norm() + 1e-7 * expected_total_norm, name
 
 
-def checked(xb, *settings):
+def check_findings(xb, *settings):
     """Return the warnings and errors of `xb check` on ./job.toml, with each `key=value` applied, as one text."""
     options = []
     for setting in settings:

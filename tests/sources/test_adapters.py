@@ -1,4 +1,4 @@
-"""An adapter computes what PEFT makes of it, or is refused."""
+"""A continued adapter gives the same loss and gradients as it does in PEFT, or is rejected."""
 
 import dataclasses
 import json
@@ -12,15 +12,15 @@ from safetensors.torch import save_file
 
 from tests.sources.folders import (
     assert_same_model,
-    checked,
+    build_starting_model,
+    check_findings,
     edit_json,
     edit_tensors,
-    job_file,
     job_on,
+    load_job,
+    load_with_transformers,
     save_adapter,
     save_model,
-    starting_model,
-    stock,
 )
 from xbackend.errors import InputError
 from xbackend.job.model import resolve_model
@@ -35,17 +35,17 @@ def _job(_own_folder_and_environment):
     job_on(lora={"adapter": "adapter"})
 
 
-def by_peft():
+def load_with_peft():
     """Load ./adapter on ./base with PEFT alone."""
-    return peft.PeftModel.from_pretrained(stock(), "adapter", is_trainable=True)
+    return peft.PeftModel.from_pretrained(load_with_transformers(), "adapter", is_trainable=True)
 
 
 @pytest.mark.parametrize("start", ["pissa", "pissa_niter_4", "olora"])
 def test_an_adapter_that_rewrites_its_base_is_refused(xb, start):
     save_adapter(init_lora_weights=start)
-    assert f'it has init_lora_weights = "{start}"' in checked(xb)
+    assert f'it has init_lora_weights = "{start}"' in check_findings(xb)
 
-    older_run = replace(job_file(), began_in_format_1=True)
+    older_run = replace(load_job(), began_in_format_1=True)
     assert resolve_model(older_run).lora.rank == 2
 
 
@@ -61,16 +61,16 @@ def test_an_adapter_that_rewrites_its_base_is_refused(xb, start):
     ],
     ids=str,
 )
-def test_settings_that_leave_a_plain_lora_are_taken(options):
+def test_settings_of_a_plain_lora_are_accepted(options):
     save_adapter(**options)
     edit_json(CONFIG, a_future_switch=False, a_future_table=None)
-    assert_same_model(starting_model(), by_peft())
+    assert_same_model(build_starting_model(), load_with_peft())
 
 
 def test_a_config_without_an_alpha_has_pefts_default():
     save_adapter()
     edit_json(CONFIG, remove=["lora_alpha"])
-    assert_same_model(starting_model(), by_peft())
+    assert_same_model(build_starting_model(), load_with_peft())
 
 
 @pytest.mark.parametrize(
@@ -88,20 +88,20 @@ def test_a_config_without_an_alpha_has_pefts_default():
 def test_other_settings_are_refused(xb, change, message):
     save_adapter()
     edit_json(CONFIG, **change)
-    assert message in checked(xb)
+    assert message in check_findings(xb)
 
 
 def test_a_renamed_file_keeps_its_scale_or_is_refused(xb):
     save_adapter()
     shutil.copy("adapter/adapter_model.safetensors", "adapter/mine.safetensors")
-    assert_same_model(starting_model("lora.adapter=adapter/mine.safetensors"), by_peft())
+    assert_same_model(build_starting_model("lora.adapter=adapter/mine.safetensors"), load_with_peft())
 
     shutil.move("adapter/mine.safetensors", ".")
-    assert "keeps its scale in adapter_config.json" in checked(xb, "lora.adapter=./mine.safetensors")
+    assert "keeps its scale in adapter_config.json" in check_findings(xb, "lora.adapter=./mine.safetensors")
 
 
-def single_file(alphas=(), **settings):
-    """Return a job on an adapter file of two layers in diffusers' form.
+def write_single_file_adapter(alphas=(), **settings):
+    """Return a job on an adapter file of two layers in diffusers' format.
 
     The first layers get `alphas` as tensors, and any `settings` make a PEFT config in the file's metadata.
     """
@@ -120,7 +120,7 @@ def single_file(alphas=(), **settings):
         metadata = {"lora_adapter_metadata": json.dumps(pipeline_config)}
 
     save_file(tensors, "file.safetensors", metadata)
-    return job_file("lora.adapter=./file.safetensors")
+    return load_job("lora.adapter=./file.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -132,15 +132,15 @@ def single_file(alphas=(), **settings):
     ],
     ids=str,
 )
-def test_a_single_file_is_held_to_the_same_list(contents, message):
-    assert resolve_model(single_file(lora_alpha=3)).lora.alpha == 3
+def test_a_single_file_adapter_gets_the_same_checks(contents, message):
+    assert resolve_model(write_single_file_adapter(lora_alpha=3)).lora.alpha == 3
     with pytest.raises(InputError, match=message):
-        resolve_model(single_file(**contents))
+        resolve_model(write_single_file_adapter(**contents))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64], ids=str)
 def test_an_alpha_tensor_is_read_in_each_type(dtype):
-    file = single_file()
+    file = write_single_file_adapter()
     alphas = {f"transformer.{layer}.alpha": torch.tensor(6, dtype=dtype) for layer in ("first", "second")}
     edit_tensors(lambda tensors: tensors | alphas, "file.safetensors")
     assert resolve_model(file).lora.alpha == 6

@@ -1,4 +1,4 @@
-"""Folders and settings on which stock libraries go on in silence, or fail far from the cause."""
+"""Unusual folders and settings that transformers and PEFT accept silently, or reject with an unrelated error."""
 
 import codecs
 from pathlib import Path
@@ -12,7 +12,16 @@ from transformers import AutoTokenizer
 from tests.checkpoint import published
 from tests.checkpoint.runs import train
 from tests.jobs import LORA, write_job
-from tests.sources.folders import checked, edit_json, edit_tensors, job_file, job_on, save_adapter, save_model, stock
+from tests.sources.folders import (
+    check_findings,
+    edit_json,
+    edit_tensors,
+    job_on,
+    load_job,
+    load_with_transformers,
+    save_adapter,
+    save_model,
+)
 from xbackend.data.indexed import open_tokens
 from xbackend.data.tokens import prepare_tokens
 from xbackend.errors import InputError
@@ -21,15 +30,15 @@ from xbackend.job.model import resolve_model
 from xbackend.modeling.loading import load_family
 
 
-def job_with_own_tokenizer(**tables):
+def write_job_with_model_tokenizer(**tables):
     """Write ./job.toml on ./base, with a text that the model's own tokenizer is to read."""
     Path("text.txt").write_text(published.TEXT)
     write_job(model={"source": "base", "config": None}, data={"path": "text.txt", "tokenizer": None}, **tables)
 
 
-def tokens(*settings):
+def tokenize_corpus(*settings):
     """Tokenize the corpus of ./job.toml, with each `key=value` applied, and return its tokens."""
-    file = job_file(*settings)
+    file = load_job(*settings)
     (corpus,) = prepare_tokens(file, resolve_model(file)).corpora
     return open_tokens(corpus.prefixes[0]).tolist()
 
@@ -41,13 +50,13 @@ def test_documents_end_with_the_configs_end_token_where_the_tokenizer_has_none()
     expected = [*tokenizer.encode(published.TEXT, add_special_tokens=False), end_token_in_config]
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         Path("base", name).unlink()
-    job_with_own_tokenizer()
-    assert tokens()[-len(expected) :] == expected
+    write_job_with_model_tokenizer()
+    assert tokenize_corpus()[-len(expected) :] == expected
 
     edit_json("base/config.json", eos_token_id=50)
     with pytest.raises(InputError, match="documents would run into each other"):
-        tokens()
-    assert tokens("model.config.eos_token_id=50")[-1] == 50
+        tokenize_corpus()
+    assert tokenize_corpus("model.config.eos_token_id=50")[-1] == 50
 
 
 @pytest.mark.exhaustive
@@ -57,8 +66,8 @@ def test_a_continued_adapter_brings_its_own_tokenizer(xb):
     tokenizer = AutoTokenizer.from_pretrained("base", eos_token="<|end_of_turn|>")
     tokenizer.chat_template = "The adapter's."
     tokenizer.save_pretrained("adapter")
-    job_with_own_tokenizer(lora={"adapter": "adapter"}, train={"steps": 1})
-    assert tokens()[-1] == tokenizer.eos_token_id == 3
+    write_job_with_model_tokenizer(lora={"adapter": "adapter"}, train={"steps": 1})
+    assert tokenize_corpus()[-1] == tokenizer.eos_token_id == 3
     train(xb)
     assert xb("export", "run", "out").status == 0
     exported = AutoTokenizer.from_pretrained("out")
@@ -73,17 +82,17 @@ def test_an_adapter_is_continued_only_on_the_base_that_its_runs_config_made(xb):
     train(xb)
     assert xb("export", "run", "adapter", "--format", "peft").status == 0
     job_on(lora={"adapter": "adapter"})
-    assert "was trained with model.config.rope_theta = 50.0" in checked(xb)
+    assert "was trained with model.config.rope_theta = 50.0" in check_findings(xb)
     for setting in ("model.config.rope_theta=50.0", "model.config.rope_theta=60.0", "model.source=adapter/base"):
-        assert "error" not in checked(xb, setting)
+        assert "error" not in check_findings(xb, setting)
 
 
 @pytest.mark.exhaustive
-def test_an_export_refuses_fp16_overflow_and_no_checkpoint_has_the_sources_login(xb):
+def test_an_export_refuses_fp16_overflow_and_no_checkpoint_has_the_sources_password(xb):
     published.write_chat_model("base")
     edit_tensors(lambda tensors: tensors | {"model.norm.weight": 1e5 * torch.ones_like(tensors["model.norm.weight"])})
     edit_json("base/config.json", _name_or_path="https://me:made-up-password@localhost/m")
-    job_with_own_tokenizer(train={"steps": 1, "global_batch_size": 1})
+    write_job_with_model_tokenizer(train={"steps": 1, "global_batch_size": 1})
     train(xb)
 
     result = xb("export", "run", "out", "--dtype", "fp16")
@@ -104,23 +113,23 @@ def test_an_export_refuses_fp16_overflow_and_no_checkpoint_has_the_sources_login
 def test_a_rope_scaling_that_hides_the_configs_theta_is_reported(xb):
     save_model(rope_parameters={"rope_type": "default", "rope_theta": 100.0})
     edit_json("base/config.json", rope_scaling={"rope_type": "linear", "factor": 2.0})
-    assert stock().config.rope_parameters["rope_theta"] != 100.0
-    assert "set model.config.rope_theta = 100.0" in checked(xb)
-    assert "rope_scaling beside" not in checked(xb, "model.config.rope_theta=100.0")
+    assert load_with_transformers().config.rope_parameters["rope_theta"] != 100.0
+    assert "set model.config.rope_theta = 100.0" in check_findings(xb)
+    assert "rope_scaling beside" not in check_findings(xb, "model.config.rope_theta=100.0")
 
 
 @pytest.mark.parametrize("setting", ["attention_dropout=1.5", "rms_norm_eps=-1", "eos_token_id=[0, 999]"])
 def test_an_override_out_of_range_is_refused(setting):
     write_job()
     with pytest.raises(InputError, match=setting.partition("=")[0]):
-        resolve_model(job_file(f"model.config.{setting}"))
+        resolve_model(load_job(f"model.config.{setting}"))
 
 
 def test_all_linear_targets_what_peft_does():
     save_model()
     job_on(lora={"targets": ["all-linear"]})
-    adapted = peft.get_peft_model(stock(), peft.LoraConfig(target_modules="all-linear"))
-    family = load_family(resolve_model(job_file()), "fp32")
+    adapted = peft.get_peft_model(load_with_transformers(), peft.LoraConfig(target_modules="all-linear"))
+    family = load_family(resolve_model(load_job()), "fp32")
     assert set(family.targets) == set(adapted.targeted_module_names)
 
 
@@ -133,12 +142,12 @@ def test_an_adapter_of_a_text_encoder_is_named_as_one():
 
 def test_a_vocabulary_that_is_too_small_and_a_byte_order_mark_are_named_as_the_cause():
     published.write_chat_model("base")
-    job_with_own_tokenizer()
+    write_job_with_model_tokenizer()
     edit_json("base/config.json", vocab_size=270)
     with pytest.raises(InputError, match="resize_token_embeddings"):
-        tokens()
+        tokenize_corpus()
 
     config = Path("base/config.json")
     config.write_bytes(codecs.BOM_UTF8 + config.read_bytes())
     with pytest.raises(InputError, match=r"config\.json begins with a byte-order mark"):
-        tokens()
+        tokenize_corpus()

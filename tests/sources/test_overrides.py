@@ -7,7 +7,14 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
-from tests.sources.folders import assert_same_model, edit_json, job_file, save_model, starting_model, stock
+from tests.sources.folders import (
+    assert_same_model,
+    build_starting_model,
+    edit_json,
+    load_job,
+    load_with_transformers,
+    save_model,
+)
 from xbackend.errors import InputError
 from xbackend.job.model import resolve_model
 from xbackend.messages import collected_notes
@@ -22,23 +29,23 @@ FULL = "full_attention"
 SLIDING = "sliding_attention"
 
 
-def stock_with(**changes):
+def load_with_config_changes(**changes):
     """Load with transformers the source's weights, under a config.json that has `changes`."""
     shutil.copytree("base", "expected", dirs_exist_ok=True)
     edit_json("expected/config.json", remove=("rope_theta", "rope_scaling"), **changes)
-    return stock("expected")
+    return load_with_transformers("expected")
 
 
 def in_model_config(settings):
     return [f"model.config.{setting}" for setting in settings]
 
 
-def overridden(*settings):
+def build_with_overrides(*settings):
     """Build the job's starting model with each `key=value` as an override in `model.config`."""
-    return starting_model(*in_model_config(settings))
+    return build_starting_model(*in_model_config(settings))
 
 
-def spell_as_version_4(rope):
+def rewrite_rope_as_version_4(rope):
     """Rewrite the source's `rope_parameters` as transformers 4 saved them."""
     scaling = dict(rope)
     theta = scaling.pop("rope_theta")
@@ -66,8 +73,8 @@ def spell_as_version_4(rope):
 def test_a_rope_override_changes_what_it_names_and_keeps_the_rest(saved_by, source, setting, expected):
     save_model(rope_parameters=source)
     if saved_by == 4:
-        spell_as_version_4(source)
-    assert_same_model(overridden(setting), stock_with(rope_parameters=expected))
+        rewrite_rope_as_version_4(source)
+    assert_same_model(build_with_overrides(setting), load_with_config_changes(rope_parameters=expected))
 
 
 def test_an_imported_rotary_base_applies(xb):
@@ -80,7 +87,7 @@ def test_an_imported_rotary_base_applies(xb):
         "--micro-batch-size 1 --train-iters 3 --lr 1e-4 --load base --finetune --rotary-base 5000000\n"
     )
     Path("job.toml").write_text(xb("import", "train.sh").out)
-    config = resolve_model(job_file()).config
+    config = resolve_model(load_job()).config
     assert AutoConfig.for_model(**config).rope_parameters == PLAIN | {"rope_theta": 5e6}
 
 
@@ -99,8 +106,8 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 6}
 )
 def test_a_window_override_applies_to_a_source_that_lists_its_layers(source, settings, window, layers):
     save_model("qwen3", **source)
-    expected = stock_with(use_sliding_window=True, sliding_window=window, layer_types=layers)
-    assert_same_model(overridden(*settings), expected)
+    expected = load_with_config_changes(use_sliding_window=True, sliding_window=window, layer_types=layers)
+    assert_same_model(build_with_overrides(*settings), expected)
 
 
 @pytest.mark.parametrize(
@@ -128,32 +135,32 @@ def test_an_override_that_would_have_no_effect_is_refused(model, settings, messa
     save_model(model)
     edit_json("base/config.json", rope_interleaved=False, n_ctx=32)
     with pytest.raises(InputError, match=message):
-        resolve_model(job_file(*in_model_config(settings)))
+        resolve_model(load_job(*in_model_config(settings)))
 
 
 def test_an_override_wins_over_a_second_name_in_the_source():
     save_model("gpt2")
     edit_json("base/config.json", num_attention_heads=2)
-    assert_same_model(starting_model(), stock())
-    assert_same_model(overridden("n_head=8"), stock_with(num_attention_heads=8))
+    assert_same_model(build_starting_model(), load_with_transformers())
+    assert_same_model(build_with_overrides("n_head=8"), load_with_config_changes(num_attention_heads=8))
 
 
 def test_both_spellings_of_a_config_are_the_same_model_on_resume():
     save_model(rope_parameters=LLAMA3)
-    model = resolve_model(job_file())
-    spell_as_version_4(LLAMA3)
-    respelt = resolve_model(job_file())
-    changed = resolve_model(job_file("model.config.rope_theta=5e6"))
+    model = resolve_model(load_job())
+    rewrite_rope_as_version_4(LLAMA3)
+    rewritten = resolve_model(load_job())
+    changed = resolve_model(load_job("model.config.rope_theta=5e6"))
 
     identity = model.family.identity
-    assert identity(respelt.config) == identity(model.config)
+    assert identity(rewritten.config) == identity(model.config)
     assert identity(changed.config) != identity(model.config)
 
 
 def test_a_run_from_format_1_keeps_the_config_that_it_began_with():
     save_model(rope_parameters=PLAIN)
-    plain_run = replace(job_file(), began_in_format_1=True)
-    run_with_override = replace(job_file("model.config.rope_theta=5e6"), began_in_format_1=True)
+    plain_run = replace(load_job(), began_in_format_1=True)
+    run_with_override = replace(load_job("model.config.rope_theta=5e6"), began_in_format_1=True)
     with collected_notes() as notes:
         resolve_model(plain_run)
         config = resolve_model(run_with_override).config
