@@ -2,7 +2,7 @@
 
 from xbackend.data.reader import DataReader
 from xbackend.data.samples import PreparedData
-from xbackend.data.sources import job_tokenizer, prepare_sources
+from xbackend.data.sources import load_job_tokenizer, prepare_sources
 from xbackend.data.summary import source_as_json
 from xbackend.data.tokenizer import Tokenizer
 from xbackend.data.tokens import TokenData, prepare_tokens
@@ -63,10 +63,10 @@ def _show_samples(data: TokenData, job: Job, tokenizer: Tokenizer | None, report
 def _tokenizer_for_display(data: TokenData, file: JobFile, model: ResolvedModel) -> Tokenizer | None:
     """Return the job's tokenizer, or None for a job that reads only token files and has none."""
     if file.job.data.tokenizer or any(corpus.from_text for corpus in data.corpora):
-        return job_tokenizer(file, model)
+        return load_job_tokenizer(file, model)
     if not model.location:
         return None
     try:
-        return job_tokenizer(file, model)
+        return load_job_tokenizer(file, model)
     except InputError:
         return None

@@ -77,7 +77,7 @@ def remove_duplicates(training: TokenizedFiles, held_out: Sequence[Path], vocabu
     filtered = training.prefix.with_name(key)
 
     with FileLock(f"{filtered}.lock"):
-        result = _cached_result(training, filtered)
+        result = _load_cached_result(training, filtered)
         if result is not None:
             return result
 
@@ -86,13 +86,13 @@ def remove_duplicates(training: TokenizedFiles, held_out: Sequence[Path], vocabu
             counts = _recount_files(training, statuses)
             prefix = training.prefix
             if _removes_documents(counts):
-                write_tokens(filtered, _kept_tokens(training, counts, statuses), vocabulary)
+                write_tokens(filtered, _read_kept_tokens(training, counts, statuses), vocabulary)
                 prefix = filtered
         write_counts(filtered, counts)
     return TokenizedFiles(prefix, counts)
 
 
-def _cached_result(training: TokenizedFiles, filtered: Path) -> TokenizedFiles | None:
+def _load_cached_result(training: TokenizedFiles, filtered: Path) -> TokenizedFiles | None:
     """Return what an earlier call left under the prefix `filtered`, or None if that is missing or incomplete."""
     counts = read_counts(filtered)
     if counts is None:
@@ -118,9 +118,9 @@ def _classify_documents(training: TokenizedFiles, held_out: Sequence[Path], scra
     occurrence_count = logged_bytes // DOCUMENT_RECORD.itemsize
     bucket_count = min(math.ceil(occurrence_count / _DOCUMENTS_IN_MEMORY), _MAX_BUCKETS)
     buckets = [scratch / f"bucket-{number}" for number in range(bucket_count)]
-    for occurrences in _training_occurrences(training):
+    for occurrences in _read_training_occurrences(training):
         _append_to_buckets(occurrences, buckets)
-    for occurrences in _held_out_occurrences(held_out):
+    for occurrences in _read_held_out_occurrences(held_out):
         _append_to_buckets(occurrences, buckets)
 
     statuses = np.memmap(scratch / "statuses", np.uint8, mode="w+", shape=document_count)
@@ -130,7 +130,7 @@ def _classify_documents(training: TokenizedFiles, held_out: Sequence[Path], scra
     return statuses
 
 
-def _training_occurrences(training: TokenizedFiles) -> Iterator[_Records]:
+def _read_training_occurrences(training: TokenizedFiles) -> Iterator[_Records]:
     """Yield an `_OCCURRENCE` for each training document, in batches.
 
     A document's priority is its file's rank by size, with 0 for the largest. So if `all.jsonl` contains every document
@@ -153,7 +153,7 @@ def _training_occurrences(training: TokenizedFiles) -> Iterator[_Records]:
         first_number += len(documents)
 
 
-def _held_out_occurrences(held_out: Sequence[Path]) -> Iterator[_Records]:
+def _read_held_out_occurrences(held_out: Sequence[Path]) -> Iterator[_Records]:
     """Yield an `_OCCURRENCE` for each held-out document, in batches, with a priority that beats all training files."""
     for prefix in held_out:
         for documents in _read_records(log_path(prefix), DOCUMENT_RECORD):
@@ -219,7 +219,7 @@ def _recount_files(training: TokenizedFiles, statuses: _Statuses) -> list[FileCo
     shape = (len(training.counts), len(_Status))
     documents_by_file = np.zeros(shape, np.int64)
     tokens_by_file = np.zeros(shape, np.int64)
-    for batch in _document_batches(training, statuses):
+    for batch in _read_document_batches(training, statuses):
         np.add.at(documents_by_file[batch.file_number], batch.statuses, 1)
         np.add.at(tokens_by_file[batch.file_number], batch.statuses, batch.lengths)
 
@@ -240,13 +240,13 @@ def _recount_files(training: TokenizedFiles, statuses: _Statuses) -> list[FileCo
     return recounted
 
 
-def _kept_tokens(
+def _read_kept_tokens(
     training: TokenizedFiles, counts: Sequence[FileCounts], statuses: _Statuses
 ) -> Iterator[tuple[Tokens, bool]]:
     """Yield the tokens of the documents that stay, in chunks, each with whether it ends its document."""
     dtype = open_tokens(training.prefix).dtype
     with token_files(training.prefix).tokens.open("rb") as token_file:
-        for batch in _document_batches(training, statuses):
+        for batch in _read_document_batches(training, statuses):
             is_redundant = counts[batch.file_number].is_redundant
             for length, status in zip(batch.lengths.tolist(), batch.statuses.tolist(), strict=True):
                 if is_redundant or status == _Status.HELD_OUT:
@@ -261,7 +261,7 @@ def _kept_tokens(
                     yield tokens, remaining == 0
 
 
-def _document_batches(training: TokenizedFiles, statuses: _Statuses) -> Iterator[_DocumentBatch]:
+def _read_document_batches(training: TokenizedFiles, statuses: _Statuses) -> Iterator[_DocumentBatch]:
     """Yield the lengths and the statuses of all training documents, in order."""
     start = 0
     with log_path(training.prefix).open("rb") as log:

@@ -60,7 +60,7 @@ class _Header(NamedTuple):
 
 
 def token_files(prefix: Path) -> TokenFiles:
-    """Return the .bin and the .idx of `prefix`. A prefix may have dots of its own, so the endings are appended."""
+    """Return the .bin and the .idx of `prefix`. A prefix may have dots of its own, so the extensions are appended."""
     return TokenFiles(Path(f"{prefix}.bin"), Path(f"{prefix}.idx"))
 
 

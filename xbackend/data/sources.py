@@ -88,7 +88,7 @@ def prepare_sources(file: JobFile, model: ResolvedModel) -> list[Source]:
     return builder.without_duplicates(builder.build_sources())
 
 
-def job_tokenizer(file: JobFile, model: ResolvedModel) -> Tokenizer:
+def load_job_tokenizer(file: JobFile, model: ResolvedModel) -> Tokenizer:
     """Load `data.tokenizer`, or else the model's tokenizer, or else the byte tokenizer. It must fit the model."""
     stated = file.job.data.tokenizer
     location = stated or model.tokenizer_location or BYTES
@@ -141,7 +141,7 @@ class _SourceBuilder:
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
         """The job's tokenizer, loaded on first use, since a job that has only token files may have none."""
-        tokenizer = job_tokenizer(self._file, self._model)
+        tokenizer = load_job_tokenizer(self._file, self._model)
         ensure_end_token(tokenizer, self._model)
         return tokenizer
 
@@ -263,11 +263,11 @@ class _SourceBuilder:
 
 
 def _group_by_stem(files: Sequence[CorpusFile]) -> list[list[CorpusFile]]:
-    """Return the groups of two or more text files whose names differ only in their endings."""
+    """Return the groups of two or more text files whose names differ only in their extensions."""
     files_by_stem = defaultdict(list)
     for file in files:
         if file.path.suffix != ".bin":
-            files_by_stem[file.name.parent / file.bare_name].append(file)
+            files_by_stem[file.name.parent / file.stem].append(file)
     return [group for group in files_by_stem.values() if len(group) > 1]
 
 

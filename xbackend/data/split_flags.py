@@ -18,7 +18,7 @@ _TRUTH_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 @functools.lru_cache(maxsize=1024)
-def flagged_split(column: str) -> str | None:
+def parse_flag_column(column: str) -> str | None:
     """Return the split that a column such as `is_train` or `meta.is_val` flags, or None for any other column."""
     flag = _FLAG_COLUMN.fullmatch(column.rpartition(".")[2])
     if flag is None:
@@ -32,7 +32,7 @@ def split_by_flag(column: str, value: object) -> str | None:
     `is_train=1` and `is_val=0` give TRAIN. `is_train=0` and `is_val=1` give TEST, which stands for any held-out split.
     The result is None if the column is not a flag, or the value is not a boolean.
     """
-    split = flagged_split(column)
+    split = parse_flag_column(column)
     if split is None:
         return None
 

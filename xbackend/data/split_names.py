@@ -68,7 +68,7 @@ class ParsedName:
 
 def parse_split_name(name: str) -> ParsedName:
     """Split a name into words, and find the split that it mentions. Validation together with test counts as test."""
-    words = _words_of(name)
+    words = _split_into_words(name)
     split_words = tuple(word for word in words if word in _SPLIT_BY_WORD)
     other_words = tuple(word for word in words if word not in _SPLIT_BY_WORD and word not in _FILLERS)
 
@@ -125,7 +125,7 @@ def is_column_of_splits(values: Iterable[object]) -> bool:
     return TRAIN in splits and len(splits) > 1
 
 
-def _words_of(name: str) -> list[str]:
+def _split_into_words(name: str) -> list[str]:
     """Return the name's words in lower case, without digits and punctuation: `valData2` gives `["val", "data"]`."""
     spaced = _CAMEL_CASE_BOUNDARY.sub(" ", name).lower()
     spaced = _HELD_OUT_AS_TWO_WORDS.sub(r"\1out", spaced)

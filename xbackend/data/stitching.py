@@ -48,7 +48,7 @@ class _QueuedPassage:
 
 
 @dataclass(frozen=True)
-class _Joint:
+class _Splice:
     """The tokens of two neighbouring passages, divided at a place where both tokenizations agree."""
 
     before: Tokens
@@ -64,16 +64,16 @@ def encode_passages(passages: Iterable[tuple[int, Passage]], tokenizer: Tokenize
 
     # The last tokens of a passage can change with the text that follows, so its tokens wait for the next passage.
     pending: Tokens = np.empty(0, np.int64)
-    for batch in _batches(passages):
+    for batch in _batch_passages(passages):
         texts = [queued.context() + queued.passage.text for queued in batch]
         for queued, tokens in zip(batch, tokenizer.encode(texts), strict=True):
             passage = queued.passage
             is_at_seam = False
             if passage.continues_previous:
-                joint = _find_joint(pending, tokens, queued, tokenizer)
-                pending = joint.before
-                tokens = joint.after
-                is_at_seam = joint.is_seam
+                splice = _find_splice(pending, tokens, queued, tokenizer)
+                pending = splice.before
+                tokens = splice.after
+                is_at_seam = splice.is_seam
 
             settled = start_tokens if passage.starts_document else pending
             if passage.ends_document:
@@ -83,12 +83,12 @@ def encode_passages(passages: Iterable[tuple[int, Passage]], tokenizer: Tokenize
             yield TokenChunk(settled, passage.ends_document, queued.file_number, is_at_seam=is_at_seam)
 
 
-def _find_joint(pending: Tokens, with_context: Tokens, queued: _QueuedPassage, tokenizer: Tokenizer) -> _Joint:
+def _find_splice(pending: Tokens, with_context: Tokens, queued: _QueuedPassage, tokenizer: Tokenizer) -> _Splice:
     """Find where to join the tokens of two consecutive passages.
 
     The context is first tokenized alone. It is usable if at least its last half of tokens matches the end of `pending`.
     Otherwise it is extended by one character and tried again. If no context works, the passage is tokenized without
-    one, and the joint is a seam.
+    one, and the splice is a seam.
 
     Args:
         pending: The previous passage's tokens that have not been yielded yet.
@@ -112,10 +112,10 @@ def _find_joint(pending: Tokens, with_context: Tokens, queued: _QueuedPassage, t
         unchanged_count = _common_prefix_length(context_tokens, with_context)
         changed_count = len(context_tokens) - unchanged_count
         if changed_count < agreeing_count or agreeing_count == len(context_tokens):
-            return _Joint(before=pending[: len(pending) - changed_count], after=with_context[unchanged_count:])
+            return _Splice(before=pending[: len(pending) - changed_count], after=with_context[unchanged_count:])
         break
 
-    return _Joint(before=pending, after=tokenizer.encode([text])[0], is_seam=True)
+    return _Splice(before=pending, after=tokenizer.encode([text])[0], is_seam=True)
 
 
 def _common_prefix_length(first: Tokens, second: Tokens) -> int:
@@ -126,7 +126,7 @@ def _common_prefix_length(first: Tokens, second: Tokens) -> int:
     return int(differences[0])
 
 
-def _batches(passages: Iterable[tuple[int, Passage]]) -> Iterator[Sequence[_QueuedPassage]]:
+def _batch_passages(passages: Iterable[tuple[int, Passage]]) -> Iterator[Sequence[_QueuedPassage]]:
     """Group passages into batches of bounded size, which a fast tokenizer spreads over the cores."""
     batch = []
     character_count = 0

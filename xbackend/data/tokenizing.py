@@ -21,7 +21,7 @@ from filelock import FileLock
 from xbackend.data.cache import cache_key
 from xbackend.data.corpus.compression import detect_codec
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.file_names import Format, format_ending
+from xbackend.data.corpus.file_names import Format, format_extension
 from xbackend.data.corpus.formats import looks_like_table
 from xbackend.data.corpus.passages import Passage
 from xbackend.data.document_log import DocumentLogWriter, log_path
@@ -73,15 +73,15 @@ class TokenizedFiles:
 def tokenize_files(files: Sequence[Path], *, tokenizer: Tokenizer, reader: Reader, cache: Path) -> TokenizedFiles:
     """Return the cached token files for `files`, creating them if needed. A file lock lets only one process do so."""
     with translate_cache_errors(cache):
-        key = cache_key(_CACHE_VERSION, tokenizer.fingerprint, reader, _content_keys(files))
-        prefix = _token_folder(cache) / key
-        counts = _counts_if_complete(prefix)
+        key = cache_key(_CACHE_VERSION, tokenizer.fingerprint, reader, _compute_content_keys(files))
+        prefix = _make_token_folder(cache) / key
+        counts = _read_counts_if_complete(prefix)
         if counts is not None:
             return TokenizedFiles(prefix, counts)
 
         with FileLock(f"{prefix}.lock"):
             # Another process may have made the files while this one waited for the lock.
-            counts = _counts_if_complete(prefix)
+            counts = _read_counts_if_complete(prefix)
             if counts is None:
                 counts = _Tokenization(files, tokenizer, reader).write(prefix)
         return TokenizedFiles(prefix, counts)
@@ -90,12 +90,12 @@ def tokenize_files(files: Sequence[Path], *, tokenizer: Tokenizer, reader: Reade
 def digest_documents(file: Path, reader: Reader, cache: Path) -> str:
     """Return a digest that is the same for files with the same documents, in whatever format. It is cached."""
     with translate_cache_errors(cache):
-        folder = _token_folder(cache)
-        key = cache_key(_CACHE_VERSION, reader, _content_keys([file]))
+        folder = _make_token_folder(cache)
+        key = cache_key(_CACHE_VERSION, reader, _compute_content_keys([file]))
         cached = folder / f"{key}.sha256"
         if not cached.exists():
             digest = hashlib.sha256()
-            for passage in reader.passages(file, scratch=folder):
+            for passage in reader.read_passages(file, scratch=folder):
                 digest.update(passage.text.encode())
                 if passage.text and passage.ends_document:
                     digest.update(_DOCUMENT_SEPARATOR)
@@ -153,7 +153,7 @@ class _Tokenization:
         _counts_path(prefix).unlink(missing_ok=True)
         try:
             with log_path(prefix).open("wb") as log_file:
-                chunks = self._token_chunks(DocumentLogWriter(log_file), scratch=prefix.parent)
+                chunks = self._tokenize(DocumentLogWriter(log_file), scratch=prefix.parent)
                 write_tokens(prefix, chunks, self._tokenizer.vocabulary)
         except BaseException:
             pair.tokens.unlink(missing_ok=True)
@@ -162,12 +162,12 @@ class _Tokenization:
         write_counts(prefix, self._counts)
         return self._counts
 
-    def _passages(self, log: DocumentLogWriter, scratch: Path) -> Iterator[tuple[int, Passage]]:
+    def _read_passages(self, log: DocumentLogWriter, scratch: Path) -> Iterator[tuple[int, Passage]]:
         """Yield each passage that has text, with the number of its file."""
         for file_number, file in enumerate(self._files):
             counts = self._counts[file_number]
             is_plain_text = counts.format == Format.TEXT
-            for passage in self._reader.passages(file, scratch):
+            for passage in self._reader.read_passages(file, scratch):
                 if not passage.text:
                     counts.empty += 1
                     continue
@@ -176,10 +176,10 @@ class _Tokenization:
                 log.add_passage(passage)
                 yield file_number, passage
 
-    def _token_chunks(self, log: DocumentLogWriter, scratch: Path) -> Iterator[tuple[Tokens, bool]]:
+    def _tokenize(self, log: DocumentLogWriter, scratch: Path) -> Iterator[tuple[Tokens, bool]]:
         """Yield the tokens in chunks, each with whether it ends a document, and report progress now and then."""
         last_report = time.monotonic()
-        for chunk in encode_passages(self._passages(log, scratch), self._tokenizer):
+        for chunk in encode_passages(self._read_passages(log, scratch), self._tokenizer):
             log.add_tokens(len(chunk.tokens), ends_document=chunk.ends_document)
             counts = self._counts[chunk.file_number]
             counts.tokens += len(chunk.tokens)
@@ -195,7 +195,7 @@ class _Tokenization:
                 last_report = time.monotonic()
 
 
-def _token_folder(cache: Path) -> Path:
+def _make_token_folder(cache: Path) -> Path:
     folder = cache / "tokens"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -205,14 +205,14 @@ def _counts_path(prefix: Path) -> Path:
     return prefix.with_suffix(".counts")
 
 
-def _content_keys(files: Sequence[Path]) -> list[object]:
-    """Return, for each file, all that decides what is read from it: its compression, its ending and its bytes."""
+def _compute_content_keys(files: Sequence[Path]) -> list[object]:
+    """Return, for each file, all that decides what is read from it: its compression, its extension and its bytes."""
     codecs = [detect_codec(file) for file in files]
-    endings = [format_ending(file) for file in files]
-    return list(zip(codecs, endings, file_digests(files), strict=True))
+    extensions = [format_extension(file) for file in files]
+    return list(zip(codecs, extensions, file_digests(files), strict=True))
 
 
-def _counts_if_complete(prefix: Path) -> list[FileCounts] | None:
+def _read_counts_if_complete(prefix: Path) -> list[FileCounts] | None:
     """Return the counts of a cache entry that has all its files, and otherwise None."""
     needed_files = [*token_files(prefix), log_path(prefix)]
     if not all(file.exists() for file in needed_files):

@@ -55,7 +55,7 @@ class TokenData:
 
     def splits(self, job: Job) -> Splits:
         """Open the data sets of the run. The held-out ones are cut to `eval.max_samples`."""
-        full = self._full_splits(job)
+        full = self._open_full_splits(job)
         max_samples = job.eval.max_samples
         validation = Truncated(full.validation, max_samples) if full.validation else None
         test = Truncated(full.test, max_samples) if full.test else None
@@ -63,7 +63,7 @@ class TokenData:
 
     def describe(self, job: Job) -> list[str]:
         """Return the lines that list each source's files, and a last line with the number of samples in each set."""
-        full = self._full_splits(job)
+        full = self._open_full_splits(job)
         lines: list[str] = []
         for source in self.sources:
             lines += describe_source(source)
@@ -115,7 +115,7 @@ class TokenData:
     def _corpora_of(self, split: str) -> list[Corpus]:
         return [source.corpus_by_split[split] for source in self.sources if split in source.corpus_by_split]
 
-    def _full_splits(self, job: Job) -> Splits:
+    def _open_full_splits(self, job: Job) -> Splits:
         """Open the data sets at full length. Held-out files take priority over the shares of `data.split`."""
         by_share = open_splits(self.corpora, job.data, vocabulary=self.vocabulary, seed=job.train.seed)
         validation = self._open_held_out_files(job, VALIDATION) or by_share.validation

@@ -34,7 +34,7 @@ def decode(content: bytes, source: Path | str, encoding: str | None = None) -> s
     return text
 
 
-def decoded_chunks(chunks: Iterable[bytes], source: Path | str, encoding: str) -> Iterator[str]:
+def decode_chunks(chunks: Iterable[bytes], source: Path | str, encoding: str) -> Iterator[str]:
     """Decode a file of any size chunk by chunk, as `decode` does at once. No yielded text is empty."""
     decoder = webencodings.IncrementalDecoder(encoding, errors="strict")
     line = 1

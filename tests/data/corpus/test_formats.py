@@ -224,5 +224,5 @@ def test_json_that_overflows_the_window_reads_as_it_was_written(monkeypatch, row
     monkeypatch.setattr(json_stream, "_WINDOW_CHARACTERS", 30)
     monkeypatch.setattr(json_stream, "read_text_with_line_feeds", lambda *_: iter(content))
 
-    passages = json_records.json_passages(Path("a.json"), "text", "utf-8")
+    passages = json_records.read_json_passages(Path("a.json"), "text", "utf-8")
     assert [passage.text for passage in passages] == [record["text"] for record in records]

@@ -13,14 +13,14 @@ from pathlib import Path, PurePath
 from xbackend.data.corpus.compression import require_real_file, translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile
 from xbackend.data.corpus.file_names import (
-    ARCHIVE_ENDINGS,
-    DATA_ENDINGS,
+    ARCHIVE_EXTENSIONS,
+    DATA_EXTENSIONS,
     describe_side_file,
-    format_ending,
-    has_vague_ending,
-    name_without_endings,
+    format_extension,
+    has_generic_extension,
+    strip_extensions,
 )
-from xbackend.data.corpus.walk import SYSTEM_FOLDERS, files_in
+from xbackend.data.corpus.walk import SYSTEM_FOLDERS, list_files_under
 from xbackend.errors import InputError
 from xbackend.files.digests import file_digests
 
@@ -33,11 +33,11 @@ def expand_if_archive(file: CorpusFile, cache: Path) -> list[CorpusFile]:
     An archive is marked as left out, and not extracted, if it has already been unpacked next to itself or contains no
     data files. Any other archive that is not a zip stays included, and is refused when it is read.
     """
-    is_archive = format_ending(file.name) in ARCHIVE_ENDINGS
+    is_archive = format_extension(file.name) in ARCHIVE_EXTENSIONS
     if not is_archive or not file.is_included or describe_side_file(file.name):
         return [file]
 
-    member_names = _member_names(file.path)
+    member_names = _read_member_names(file.path)
     if _is_already_unpacked(file.path, member_names):
         file.left_out_reason = "an archive that lies unpacked beside it"
     elif member_names and not any(_may_be_data(name) for name in member_names):
@@ -57,7 +57,7 @@ def unpack_zip(archive: CorpusFile, cache: Path) -> list[CorpusFile]:
             _extract_atomically(archive.path, folder)
 
     # A member inherits whatever has been decided about its archive.
-    return [replace(archive, path=member.path, name=archive.name / member.name) for member in files_in(folder)]
+    return [replace(archive, path=member.path, name=archive.name / member.name) for member in list_files_under(folder)]
 
 
 def _extract_atomically(archive: Path, folder: Path) -> None:
@@ -82,7 +82,7 @@ def _extract_atomically(archive: Path, folder: Path) -> None:
                 raise
 
 
-def _member_names(archive: Path) -> list[PurePath]:
+def _read_member_names(archive: Path) -> list[PurePath]:
     """Return the names of the files in a zip archive, or no names if `archive` cannot be read as one."""
     try:
         with zipfile.ZipFile(archive) as opened:
@@ -94,11 +94,11 @@ def _member_names(archive: Path) -> list[PurePath]:
 
 def _is_already_unpacked(archive: Path, member_names: list[PurePath]) -> bool:
     """Whether `data.zip` has a sibling named `data`, or all of its members exist in the archive's own folder."""
-    if archive.with_name(name_without_endings(archive)).exists():
+    if archive.with_name(strip_extensions(archive)).exists():
         return True
     return bool(member_names) and all((archive.parent / name).exists() for name in member_names)
 
 
 def _may_be_data(name: PurePath) -> bool:
     """Whether the extension is that of a data format, or says nothing about the format, as in `part-00000`."""
-    return format_ending(name) in DATA_ENDINGS or has_vague_ending(name)
+    return format_extension(name) in DATA_EXTENSIONS or has_generic_extension(name)

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-from xbackend.data.corpus.file_names import CODEC_BY_ENDING
+from xbackend.data.corpus.file_names import CODEC_BY_EXTENSION
 from xbackend.errors import InputError
 
 PARQUET_SIGNATURE = b"PAR1\x15"
@@ -52,7 +52,7 @@ def detect_codec(path: Path) -> str | None:
     if signature.startswith(PARQUET_SIGNATURE):
         return None
 
-    codec_by_name = CODEC_BY_ENDING.get(path.suffix.lower())
+    codec_by_name = CODEC_BY_EXTENSION.get(path.suffix.lower())
     if codec_by_name and not signature:
         raise InputError(f"{path} cannot be read: it is empty. Download or copy it again.")
     return codec_by_name

@@ -8,8 +8,8 @@ is bounded, and a large corpus is only spot-checked.
 import mmap
 from collections.abc import Sequence
 
-from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count
-from xbackend.data.corpus.file_names import FORMAT_BY_ENDING, Format
+from xbackend.data.corpus.corpus_file import CorpusFile, format_file_names
+from xbackend.data.corpus.file_names import FORMAT_BY_EXTENSION, Format
 
 _EXCERPT_BYTES = 256
 #: An excerpt with fewer distinct bytes, such as a row of dashes, could match by chance.
@@ -22,10 +22,10 @@ _MAX_EXCERPTS = 16
 _SEARCH_BUDGET_BYTES = 1 << 29
 
 
-def containment_warnings(training: Sequence[CorpusFile], held_out: Sequence[CorpusFile]) -> list[str]:
+def check_for_contained_files(training: Sequence[CorpusFile], held_out: Sequence[CorpusFile]) -> list[str]:
     """Return warnings about the `training` files that contain a `held_out` file, or another training file."""
-    training_texts = _plain_texts_largest_first(training)
-    held_out_texts = _plain_texts_largest_first(held_out)
+    training_texts = _select_plain_texts(training)
+    held_out_texts = _select_plain_texts(held_out)
     containers = training_texts[:_MAX_SEARCHED_FILES]
     search = _BoundedSearch()
 
@@ -36,13 +36,13 @@ def containment_warnings(training: Sequence[CorpusFile], held_out: Sequence[Corp
         if leaked:
             warnings.append(
                 f"{container.name} is trained on, and seems to contain the held-out text of "
-                f"{first_name_and_count(leaked)}. Remove that text from it, or move it out of data.path"
+                f"{format_file_names(leaked)}. Remove that text from it, or move it out of data.path"
             )
     for container in containers:
         repeated = search.find_contained(container, training_texts[:_MAX_EXCERPTS])
         if repeated:
             warnings.append(
-                f"{container.name} seems to contain {first_name_and_count(repeated)}, whose text is then trained on "
+                f"{container.name} seems to contain {format_file_names(repeated)}, whose text is then trained on "
                 "twice. Keep either the merged file or its parts in data.path"
             )
     return warnings
@@ -71,9 +71,9 @@ class _BoundedSearch:
         return sorted(contained, key=lambda file: file.name)
 
 
-def _plain_texts_largest_first(files: Sequence[CorpusFile]) -> list[CorpusFile]:
+def _select_plain_texts(files: Sequence[CorpusFile]) -> list[CorpusFile]:
     """Return the uncompressed text files that are long enough to take an excerpt from."""
-    texts = [file for file in files if FORMAT_BY_ENDING.get(file.path.suffix.lower()) is Format.TEXT]
+    texts = [file for file in files if FORMAT_BY_EXTENSION.get(file.path.suffix.lower()) is Format.TEXT]
     long_texts = [file for file in texts if file.size >= _EXCERPT_BYTES]
     return sorted(long_texts, key=lambda file: file.size, reverse=True)
 

@@ -9,7 +9,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from xbackend.data.corpus.file_names import FORMAT_BY_ENDING, TOKEN_ENDINGS, Format, format_ending, name_without_endings
+from xbackend.data.corpus.file_names import (
+    FORMAT_BY_EXTENSION,
+    TOKEN_EXTENSIONS,
+    Format,
+    format_extension,
+    strip_extensions,
+)
 from xbackend.data.split_names import TRAIN, split_named_exactly
 
 
@@ -23,7 +29,7 @@ class CorpusFile:
     #: The split that the file belongs to, or None while that is undecided.
     split: str | None = None
     #: Whether the file is for training only because nothing gives it a split.
-    is_unlabelled: bool = False
+    is_training_by_default: bool = False
     #: Why the file is not read, or None if it is read.
     left_out_reason: str | None = None
     #: Why the file's use is unclear, or None if it is clear. An ambiguous file stops the job unless the job names it.
@@ -37,23 +43,23 @@ class CorpusFile:
     @property
     def is_token_file(self) -> bool:
         """Whether the file is one half of a pre-tokenized Megatron `.bin`/`.idx` pair."""
-        return self.path.suffix in TOKEN_ENDINGS
+        return self.path.suffix in TOKEN_EXTENSIONS
 
     @property
-    def bare_name(self) -> str:
-        """The file's own name without the endings of its format and compression: `a` for `data/a.jsonl.gz`."""
-        return name_without_endings(self.name)
+    def stem(self) -> str:
+        """The file's own name without the extensions of its format and compression: `a` for `data/a.jsonl.gz`."""
+        return strip_extensions(self.name)
 
     @property
     def is_named_held_out(self) -> bool:
         """Whether the file or a parent folder is named exactly like a validation or test split, as in `dev/a.txt`."""
-        parts = [*self.name.parent.parts, self.bare_name]
+        parts = [*self.name.parent.parts, self.stem]
         return any(split_named_exactly(part) not in (None, TRAIN) for part in parts)
 
     @property
     def format_by_name(self) -> Format | None:
-        """The format that the file's ending stands for, or None if the ending stands for no format that is read."""
-        return FORMAT_BY_ENDING.get(format_ending(self.name))
+        """The format that the file's extension indicates, or None for an unknown or unsupported extension."""
+        return FORMAT_BY_EXTENSION.get(format_extension(self.name))
 
     @property
     def size(self) -> int:
@@ -77,14 +83,14 @@ def leave_out(files: Iterable[CorpusFile], reason: str) -> None:
         file.left_out_reason = reason
 
 
-def train_on_unlabelled(files: Iterable[CorpusFile]) -> None:
+def train_by_default(files: Iterable[CorpusFile]) -> None:
     """Mark the files for training, noting that nothing names them as a training split."""
     for file in files:
         file.split = TRAIN
-        file.is_unlabelled = True
+        file.is_training_by_default = True
 
 
-def first_name_and_count(files: Sequence[CorpusFile]) -> str:
+def format_file_names(files: Sequence[CorpusFile]) -> str:
     """Name the files in a message: `a.txt` for one, and `a.txt and 2 more` for three."""
     if len(files) == 1:
         return str(files[0].name)

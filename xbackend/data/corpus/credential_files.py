@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile
-from xbackend.data.corpus.file_names import FORMAT_BY_ENDING, Format
+from xbackend.data.corpus.file_names import FORMAT_BY_EXTENSION, Format
 from xbackend.data.corpus.formats import read_first_lines
 from xbackend.errors import InputError
 from xbackend.files.text import decode
@@ -57,7 +57,7 @@ _EXAMPLE_PASSWORD = re.compile(r"^\$\w+$|pass|secret|example|change|your|x{4}", 
 def leave_out_credential_files(files: Sequence[CorpusFile], encoding: str) -> None:
     """Leave out cookies, and each short text that has an access token, or is a key, a password or recovery codes."""
     for file in files:
-        is_text = FORMAT_BY_ENDING.get(file.path.suffix.lower(), Format.TEXT) is Format.TEXT
+        is_text = FORMAT_BY_EXTENSION.get(file.path.suffix.lower(), Format.TEXT) is Format.TEXT
         if not is_text or not file.size:
             continue
         if file.size > _MAX_SEARCHED_BYTES:
@@ -71,7 +71,7 @@ def leave_out_credential_files(files: Sequence[CorpusFile], encoding: str) -> No
             text = decode(content, file.path, encoding)
         except InputError:
             continue  # Reading the file's documents decompresses it, or says what is wrong with it.
-        if _contains_secret(file.bare_name, text.strip()):
+        if _contains_secret(file.stem, text.strip()):
             file.left_out_reason = _HOLDS_SECRET
 
 

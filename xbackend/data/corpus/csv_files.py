@@ -1,7 +1,6 @@
 """Reads one column of a CSV or TSV file with pyarrow, after working out how the file quotes its fields.
 
-`Table` calls `csv_arrays`. The quoting is checked first because pyarrow silently merges rows after a stray quote, which
-is a quote that opens a field without a matching one at the field's end.
+The quoting is checked first because pyarrow silently merges the rows that follow an unclosed quote.
 """
 
 import contextlib
@@ -26,7 +25,9 @@ _QUOTE_OR_ESCAPE = re.compile(rb'\\["\\]|"')
 _STANDARD_SPELLING = {rb"\"": b'""', rb"\\": b"\\"}
 
 
-def csv_arrays(path: Path, header: CsvHeader, *, column: str, encoding: str, scratch: Path) -> Iterator[pyarrow.Array]:
+def read_csv_column(
+    path: Path, header: CsvHeader, *, column: str, encoding: str, scratch: Path
+) -> Iterator[pyarrow.Array]:
     """Yield the column's cells, a block at a time. pyarrow reads a UTF-8 copy of the file, made in `scratch`.
 
     Standard quoting is tried first, and then backslash escapes. If both leave a stray quote, a tab-separated file is
@@ -34,23 +35,23 @@ def csv_arrays(path: Path, header: CsvHeader, *, column: str, encoding: str, scr
     """
     delimiter = header.delimiter
     with contextlib.ExitStack() as stack:
-        copy = stack.enter_context(temporary_file(_utf8_chunks(path, header, encoding), scratch))
+        copy = stack.enter_context(temporary_file(_read_as_utf8(path, header, encoding), scratch))
 
-        stray_line = _line_of_stray_quote(copy, delimiter)
-        if stray_line:
+        unclosed_line = _find_unclosed_quote(copy, delimiter)
+        if unclosed_line:
             # Spark and MySQL write a quote inside a field as \" and not as "".
-            unescaped = stack.enter_context(temporary_file(_without_backslash_escapes(copy, delimiter), scratch))
-            if _line_of_stray_quote(unescaped, delimiter) is None:
+            unescaped = stack.enter_context(temporary_file(_convert_backslash_escapes(copy, delimiter), scratch))
+            if _find_unclosed_quote(unescaped, delimiter) is None:
                 copy = unescaped
-                stray_line = None
+                unclosed_line = None
 
         is_quoted = True
         if delimiter == "\t":
             # Many tab-separated files have no quoting, so that their quotes are text.
-            is_quoted = not stray_line and not _quotes_are_literal_text(copy, len(header.names))
-        elif stray_line:
+            is_quoted = not unclosed_line and not _quotes_are_literal_text(copy, len(header.names))
+        elif unclosed_line:
             raise InputError(
-                f"{path}:{stray_line}: a quote opens this field, and none ends it. "
+                f"{path}:{unclosed_line}: a quote opens this field, and none ends it. "
                 "Put the whole field in quotes and double the quotes inside it, or copy the file again."
             )
 
@@ -72,7 +73,7 @@ def _parse_options(delimiter: str, *, is_quoted: bool) -> pyarrow.csv.ParseOptio
     )
 
 
-def _utf8_chunks(path: Path, header: CsvHeader, encoding: str) -> Iterator[bytes]:
+def _read_as_utf8(path: Path, header: CsvHeader, encoding: str) -> Iterator[bytes]:
     """Yield the file as UTF-8. Excel's `sep=;` line is left blank, so that the other lines keep their numbers."""
     characters_to_skip = len(header.delimiter_line)
     for text in read_text(path, encoding):
@@ -128,7 +129,7 @@ def _quotes_are_literal_text(path: Path, column_count: int) -> bool:
     return has_open_quote and column_count > 1
 
 
-def _line_of_stray_quote(path: Path, delimiter: str) -> int | None:
+def _find_unclosed_quote(path: Path, delimiter: str) -> int | None:
     """Return the first line on which a field opens with a quote and does not end with one, or None.
 
     pyarrow would run such rows together in silence.
@@ -152,7 +153,7 @@ def _line_of_stray_quote(path: Path, delimiter: str) -> int | None:
     return opening_line
 
 
-def _without_backslash_escapes(path: Path, delimiter: str) -> Iterator[bytes]:
+def _convert_backslash_escapes(path: Path, delimiter: str) -> Iterator[bytes]:
     """Yield the file's lines, with the backslash escapes of quoted fields spelled as standard CSV has them."""
     is_in_quotes = False
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.file_names import Format
 from xbackend.data.corpus.formats import detect_format, first_records_have_key, read_csv_header
-from xbackend.data.corpus.json_records import is_json_description, json_column_values, json_passages
+from xbackend.data.corpus.json_records import is_json_metadata, read_json_column_values, read_json_passages
 from xbackend.data.corpus.passages import Passage
-from xbackend.data.corpus.plain_text import text_passages
-from xbackend.data.corpus.python_literals import undo_python_literals
+from xbackend.data.corpus.plain_text import read_text_passages
+from xbackend.data.corpus.python_literals import decode_python_literals
 from xbackend.data.corpus.split_columns import ColumnValue, require_one_split
 
 
@@ -36,47 +36,47 @@ class Reader:
     def detect_format(self, path: Path) -> Format:
         return detect_format(path, self.text_key, self.encoding)
 
-    def passages(self, path: Path, scratch: Path) -> Iterator[Passage]:
+    def read_passages(self, path: Path, scratch: Path) -> Iterator[Passage]:
         """Yield the text of the file's documents. Temporary files go in the folder `scratch`."""
         file_format = self.detect_format(path)
-        passages = self.stored_passages(path, file_format, scratch)
+        passages = self.read_raw_passages(path, file_format, scratch)
         if file_format is Format.TEXT:
             return passages
         if file_format is Format.CSV:
-            passages = _without_sql_nulls(passages)
-        return undo_python_literals(passages, path, self.encoding, is_csv=file_format is Format.CSV)
+            passages = _blank_sql_nulls(passages)
+        return decode_python_literals(passages, path, self.encoding, is_csv=file_format is Format.CSV)
 
-    def stored_passages(self, path: Path, file_format: Format, scratch: Path) -> Iterator[Passage]:
-        """Like `passages`, but text that is stored as a Python bytes literal, such as `b'abc'`, is not decoded."""
+    def read_raw_passages(self, path: Path, file_format: Format, scratch: Path) -> Iterator[Passage]:
+        """Like `read_passages`, but text that is stored as a Python bytes literal, such as `b'abc'`, is not decoded."""
         if file_format is Format.TEXT:
-            return text_passages(path, self.encoding, self.text_part_characters)
+            return read_text_passages(path, self.encoding, self.text_part_characters)
         if file_format is Format.JSON:
-            return json_passages(path, self.text_key, self.encoding)
+            return read_json_passages(path, self.text_key, self.encoding)
 
         with translate_read_errors(path):  # pyarrow is slow to import, and only tables need it.
             from xbackend.data.corpus.tables import Table
-        return Table(path, file_format, self.text_key, self.encoding, scratch).passages()
+        return Table(path, file_format, self.text_key, self.encoding, scratch).read_passages()
 
     def require_one_split(self, paths: Sequence[Path], scratch: Path) -> None:
         """Raise InputError if a column of these files, such as `split`, contains both training and held-out rows."""
         if self.named_splits:
-            require_one_split({path: self._column_values(path, scratch) for path in paths})
+            require_one_split({path: self._read_column_values(path, scratch) for path in paths})
 
-    def _column_values(self, path: Path, scratch: Path) -> Iterator[ColumnValue]:
+    def _read_column_values(self, path: Path, scratch: Path) -> Iterator[ColumnValue]:
         """Yield the values of the file's columns other than the text. A plain text file has none."""
         file_format = self.detect_format(path)
         if file_format is Format.JSON:
-            yield from json_column_values(path, self.text_key, self.encoding)
+            yield from read_json_column_values(path, self.text_key, self.encoding)
         elif file_format is not Format.TEXT:
             with translate_read_errors(path):
                 from xbackend.data.corpus.tables import Table
-            yield from Table(path, file_format, self.text_key, self.encoding, scratch).column_values()
+            yield from Table(path, file_format, self.text_key, self.encoding, scratch).read_column_values()
 
-    def is_json_description(self, path: Path) -> bool:
+    def is_json_metadata(self, path: Path) -> bool:
         """Whether the file is one JSON value without documents, such as a data set's statistics."""
-        return is_json_description(path, self.text_key, self.encoding)
+        return is_json_metadata(path, self.text_key, self.encoding)
 
-    def lacks_text_key(self, path: Path) -> bool:
+    def is_missing_text_key(self, path: Path) -> bool:
         """Whether the file is JSON or CSV, and its first records do not have `text_key`."""
         file_format = self.detect_format(path)
         if file_format is Format.CSV:
@@ -87,7 +87,7 @@ class Reader:
         return False
 
 
-def _without_sql_nulls(passages: Iterator[Passage]) -> Iterator[Passage]:
+def _blank_sql_nulls(passages: Iterator[Passage]) -> Iterator[Passage]:
     r"""Empty the records whose whole text is `\N`, which is how MySQL and PostgreSQL export a null."""
     for passage in passages:
         if passage == Passage(r"\N"):

@@ -13,7 +13,7 @@ from xbackend.data.corpus.corpus_file import CorpusFile
 from xbackend.data.corpus.file_names import SHARD_NAME
 from xbackend.errors import InputError
 
-_UNFINISHED_ENDINGS = (".incomplete", ".part", ".partial", ".crdownload", ".download", ".aria2", ".gstmp")
+_UNFINISHED_EXTENSIONS = (".incomplete", ".part", ".partial", ".crdownload", ".download", ".aria2", ".gstmp")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class _ShardSeries:
     count: int
 
 
-def current_snapshot(folder: Path) -> Path:
+def resolve_hub_snapshot(folder: Path) -> Path:
     """Return `snapshots/<revision>` if `folder` is a cached `datasets--owner--name` repository, or else `folder`.
 
     The revision is the one in `refs/main`, or the only snapshot. Otherwise InputError is raised.
@@ -62,15 +62,15 @@ def require_finished_hub_download(folder: Path) -> None:
 
 
 def require_finished_files(files: Sequence[CorpusFile]) -> None:
-    """Raise InputError for a file with an ending that browsers and downloaders give to unfinished files."""
+    """Raise InputError for a file with an extension that browsers and downloaders give to unfinished files."""
     for file in files:
-        if file.path.suffix.lower() in _UNFINISHED_ENDINGS:
+        if file.path.suffix.lower() in _UNFINISHED_EXTENSIONS:
             raise InputError(
                 f"{file.path} belongs to a download that has not finished. Finish it, or delete this file."
             )
 
 
-def missing_shard_warnings(entry: str, files: Sequence[CorpusFile]) -> list[str]:
+def check_for_missing_shards(entry: str, files: Sequence[CorpusFile]) -> list[str]:
     """Return a warning for each series such as `train-00000-of-00128` that lacks some of its shards.
 
     People do download a few shards of a large data set on purpose, so this is no error.

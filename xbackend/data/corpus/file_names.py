@@ -1,6 +1,6 @@
 """Classifies files by name alone: their format, their compression, and whether they are data at all.
 
-An "ending" is a file extension with its dot, in lower case. A "side file" accompanies a data set without being data,
+An "extension" is a file extension with its dot, in lower case. A "side file" accompanies a data set without being data,
 such as a README, a licence or a checksum file.
 """
 
@@ -21,14 +21,14 @@ class Format(StrEnum):
     ARROW = "Arrow"
 
 
-FORMAT_BY_ENDING = {
+FORMAT_BY_EXTENSION = {
     **dict.fromkeys((".txt", ".text", ".md"), Format.TEXT),
     **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jsonlines", ".jl"), Format.JSON),
     **dict.fromkeys((".csv", ".tsv"), Format.CSV),
     **dict.fromkeys((".parquet", ".parq", ".pq"), Format.PARQUET),
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), Format.ARROW),
 }
-CODEC_BY_ENDING = {
+CODEC_BY_EXTENSION = {
     ".gz": "gzip",
     ".gzip": "gzip",
     ".bz2": "bz2",
@@ -38,15 +38,15 @@ CODEC_BY_ENDING = {
     ".zstd": "zstd",
     ".lz4": "lz4",
 }
-TOKEN_ENDINGS = (".bin", ".idx")
-ARCHIVE_ENDINGS = (".7z", ".rar", ".tar", ".tgz", ".zip")
-#: Files with these endings hold data sets in formats that are not read.
-UNSUPPORTED_ENDINGS = (
+TOKEN_EXTENSIONS = (".bin", ".idx")
+ARCHIVE_EXTENSIONS = (".7z", ".rar", ".tar", ".tgz", ".zip")
+#: Files with these extensions hold data sets in formats that are not read.
+UNSUPPORTED_EXTENSIONS = (
     *(".avro", ".orc", ".lance", ".vortex", ".mds", ".tfrecord", ".tfrecords", ".h5", ".hdf5", ".npy", ".npz"),
     *(".xls", ".xlsx", ".ods", ".sqlite", ".pkl", ".pickle", ".warc", ".wet", ".br", ".snappy", ".lzo", ".deflate"),
 )
-#: A file with one of these endings is meant as data, so it is either read or refused.
-DATA_ENDINGS = (*FORMAT_BY_ENDING, *ARCHIVE_ENDINGS, *UNSUPPORTED_ENDINGS)
+#: A file with one of these extensions is meant as data, so it is either read or refused.
+DATA_EXTENSIONS = (*FORMAT_BY_EXTENSION, *ARCHIVE_EXTENSIONS, *UNSUPPORTED_EXTENSIONS)
 
 #: Matches the start of a name such as `train-00003-of-00128.parquet`.
 SHARD_NAME = re.compile(r"(?P<series>.*?)(?P<number>\d+)[-_]of[-_](?P<count>\d+)")
@@ -58,7 +58,7 @@ _DOCUMENTATION_WORDS = (
     "code_of_conduct|datasheet|data(set)?[-_]?card|terms[-_]of[-_]use|requirements"
 )
 #: A lower-case name must match in full, since `license_plates.txt` may be data and `LICENSE-MIT` is not.
-_CARD_OR_LICENCE = re.compile(
+_DOCUMENTATION_NAME = re.compile(
     rf"(?i:{_DOCUMENTATION_WORDS}|readme[-_.][a-z_-]+|licen[cs]e[-_.](mit|apache|cc|odc|gpl|bsd|data|code).*)"
     r"|([A-Z_-]+[-_])?(README|LICEN[CS]E|COPYING)([-_.].*)?"
 )
@@ -69,38 +69,38 @@ _METADATA = re.compile(
     re.IGNORECASE,
 )
 _CACHED_BY_DATASETS = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
-#: These endings say nothing of a format, as in `part-00000`, `data.jsonl.001` or `wiki.train.raw`.
-_VAGUE_ENDING = re.compile(r"|\.(raw|tokens|data|dat|[-_a-z\d]*\d\d+|\d+|(jsonl?|parquet|csv|txt|part)[-_\d]\w*)")
+#: These extensions say nothing of a format, as in `part-00000`, `data.jsonl.001` or `wiki.train.raw`.
+_GENERIC_EXTENSION = re.compile(r"|\.(raw|tokens|data|dat|[-_a-z\d]*\d\d+|\d+|(jsonl?|parquet|csv|txt|part)[-_\d]\w*)")
 
 
-def format_ending(path: PurePath) -> str:
-    """Return the ending that tells the file's format, in small letters: `.jsonl` for `A.JSONL.gz`."""
-    return _without_compression_extension(path).suffix.lower()
+def format_extension(path: PurePath) -> str:
+    """Return the extension that tells the file's format, in small letters: `.jsonl` for `A.JSONL.gz`."""
+    return _strip_compression_extension(path).suffix.lower()
 
 
-def name_without_endings(path: PurePath) -> str:
-    """Return the file's own name without the endings of its format and compression: `a` for `data/a.jsonl.gz`."""
-    uncompressed = _without_compression_extension(path)
-    if format_ending(path) in (*FORMAT_BY_ENDING, *ARCHIVE_ENDINGS):
+def strip_extensions(path: PurePath) -> str:
+    """Return the file's own name without the extensions of its format and compression: `a` for `data/a.jsonl.gz`."""
+    uncompressed = _strip_compression_extension(path)
+    if format_extension(path) in (*FORMAT_BY_EXTENSION, *ARCHIVE_EXTENSIONS):
         return uncompressed.stem
     return uncompressed.name
 
 
-def without_shard_hash(name: str) -> str:
+def strip_shard_hash(name: str) -> str:
     """Return `train-00000-of-00002` for `train-00000-of-00002-1f0c9e`, and any other name as it is."""
     return _HASH_AFTER_SHARD.sub(r"\1", name)
 
 
-def has_vague_ending(path: PurePath) -> bool:
-    """Whether the file has no ending, or one that leaves its format open, such as `.raw`, `.001` or `.train`."""
-    ending = format_ending(path)
-    return _VAGUE_ENDING.fullmatch(ending) is not None or split_mentioned_in(ending) is not None
+def has_generic_extension(path: PurePath) -> bool:
+    """Whether the file has no extension, or one that leaves its format open, such as `.raw`, `.001` or `.train`."""
+    extension = format_extension(path)
+    return _GENERIC_EXTENSION.fullmatch(extension) is not None or split_mentioned_in(extension) is not None
 
 
 def describe_side_file(path: PurePath) -> str | None:
     """Return a short description of a side file, such as "metadata" for `state.json`, or None for any other name."""
-    is_prose = FORMAT_BY_ENDING.get(format_ending(path), Format.TEXT) is Format.TEXT
-    if is_prose and _CARD_OR_LICENCE.fullmatch(name_without_endings(path)):
+    is_prose = FORMAT_BY_EXTENSION.get(format_extension(path), Format.TEXT) is Format.TEXT
+    if is_prose and _DOCUMENTATION_NAME.fullmatch(strip_extensions(path)):
         return "a card or licence"
     if _METADATA.fullmatch(path.name):
         return "metadata"
@@ -109,7 +109,7 @@ def describe_side_file(path: PurePath) -> str | None:
     return None
 
 
-def _without_compression_extension(path: PurePath) -> PurePath:
-    if path.suffix.lower() in CODEC_BY_ENDING:
+def _strip_compression_extension(path: PurePath) -> PurePath:
+    if path.suffix.lower() in CODEC_BY_EXTENSION:
         return path.with_suffix("")
     return path

@@ -8,18 +8,18 @@ before. The rules choose files by extension alone, and never hold a file out bec
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
-from xbackend.data.corpus.corpus_file import CorpusFile, train_on_unlabelled
+from xbackend.data.corpus.corpus_file import CorpusFile, train_by_default
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.file_names import FORMAT_BY_ENDING, Format, describe_side_file, format_ending
+from xbackend.data.corpus.file_names import FORMAT_BY_EXTENSION, Format, describe_side_file, format_extension
 from xbackend.data.corpus.listing import Lister, Listing
 from xbackend.data.corpus.passages import Passage
 from xbackend.data.corpus.selection import choose_validation_files, find_copies
-from xbackend.data.corpus.walk import files_in
+from xbackend.data.corpus.walk import list_files_under
 from xbackend.data.split_names import TRAIN
 from xbackend.errors import InputError
 
-_JSON_LINES_ENDINGS = (".jsonl", ".ndjson")
-_TEXT_ENDINGS = (".txt", ".text", ".md")
+_JSON_LINES_EXTENSIONS = (".jsonl", ".ndjson")
+_TEXT_EXTENSIONS = (".txt", ".text", ".md")
 _FILES_NAMED_IN_WARNING = 3
 
 
@@ -27,28 +27,28 @@ class Format1Reader(Reader):
     """A reader that treats a `.txt` file as plain text even if it contains JSON, and decodes no bytes literals."""
 
     def detect_format(self, path: Path) -> Format:
-        if FORMAT_BY_ENDING.get(format_ending(path)) is Format.TEXT:
+        if FORMAT_BY_EXTENSION.get(format_extension(path)) is Format.TEXT:
             return Format.TEXT
         return super().detect_format(path)
 
-    def passages(self, path: Path, scratch: Path) -> Iterator[Passage]:
-        return self.stored_passages(path, self.detect_format(path), scratch)
+    def read_passages(self, path: Path, scratch: Path) -> Iterator[Passage]:
+        return self.read_raw_passages(path, self.detect_format(path), scratch)
 
     def require_one_split(self, paths: Sequence[Path], scratch: Path) -> None:
         """Do nothing, since these rules ignore columns that assign rows to splits."""
 
 
 class Format1Lister(Lister):
-    """Trains on every file of a folder that has one of format 1's endings."""
+    """Trains on every file of a folder that has one of format 1's extensions."""
 
-    def files_listed_in(self, file: CorpusFile) -> list[CorpusFile]:
+    def read_file_list(self, file: CorpusFile) -> list[CorpusFile]:
         """Return no files: a list is read as text."""
         return []
 
     def list_folder(self, key: str, entry: str, folder: Path) -> Listing:
         """List the folder's text and JSON files for training, or only its token files if it has any."""
-        listing = Listing(key, entry, files_in(folder, self.skipped_folders))
-        _choose_by_ending(listing.files)
+        listing = Listing(key, entry, list_files_under(folder, self.skipped_folders))
+        _choose_by_extension(listing.files)
         if listing.has_token_files:
             listing.keep_only_token_files()
         if not listing.included:
@@ -74,22 +74,22 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None) -> Non
             )
 
 
-def _choose_by_ending(files: Sequence[CorpusFile]) -> None:
+def _choose_by_extension(files: Sequence[CorpusFile]) -> None:
     """Mark each file for training or leave it out. `.json` files count only where there are no JSON Lines."""
-    endings = [*_TEXT_ENDINGS, *_JSON_LINES_ENDINGS]
-    has_json_lines = any(_ending_without_gzip(file) in _JSON_LINES_ENDINGS for file in files)
+    extensions = [*_TEXT_EXTENSIONS, *_JSON_LINES_EXTENSIONS]
+    has_json_lines = any(_extension_without_gzip(file) in _JSON_LINES_EXTENSIONS for file in files)
     if not has_json_lines:
-        endings.append(".json")
+        extensions.append(".json")
 
     for file in files:
-        is_text = _ending_without_gzip(file) in endings and file.path.is_file()
+        is_text = _extension_without_gzip(file) in extensions and file.path.is_file()
         if is_text or file.is_token_file:
-            train_on_unlabelled([file])
+            train_by_default([file])
         else:
             file.left_out_reason = "not read under data.file_rules = 1"
 
 
-def _ending_without_gzip(file: CorpusFile) -> str:
+def _extension_without_gzip(file: CorpusFile) -> str:
     name = file.name.name.lower().removesuffix(".gz")
     return PurePath(name).suffix
 

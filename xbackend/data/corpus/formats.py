@@ -13,14 +13,14 @@ from pathlib import Path
 
 from xbackend.data.corpus.compression import PARQUET_SIGNATURE, read_chunks
 from xbackend.data.corpus.file_names import (
-    ARCHIVE_ENDINGS,
-    FORMAT_BY_ENDING,
-    UNSUPPORTED_ENDINGS,
+    ARCHIVE_EXTENSIONS,
+    FORMAT_BY_EXTENSION,
+    UNSUPPORTED_EXTENSIONS,
     Format,
-    format_ending,
+    format_extension,
 )
 from xbackend.errors import InputError
-from xbackend.files.text import decoded_chunks
+from xbackend.files.text import decode_chunks
 
 #: A file's format is judged by this much of its start.
 _START_BYTES = 1 << 16
@@ -67,10 +67,10 @@ def detect_format(path: Path, text_key: str, encoding: str) -> Format:
     A Parquet or Arrow signature wins over the extension. Next, an extension such as `.jsonl` or `.csv` is trusted. Any
     other file is inspected, so that JSON or CSV in a `.txt` file is not trained on as raw text.
     """
-    ending = format_ending(path)
-    if ending in ARCHIVE_ENDINGS:
+    extension = format_extension(path)
+    if extension in ARCHIVE_EXTENSIONS:
         raise _unread_archive_error(path)
-    if ending in UNSUPPORTED_ENDINGS:
+    if extension in UNSUPPORTED_EXTENSIONS:
         raise InputError(
             f"{path} holds data in a form that is not read. "
             "Convert it to JSON Lines or Parquet, or move it out of data.path."
@@ -82,7 +82,7 @@ def detect_format(path: Path, text_key: str, encoding: str) -> Format:
     if first_bytes.startswith(_ARROW_SIGNATURES):
         return Format.ARROW
 
-    format_by_name = FORMAT_BY_ENDING.get(ending, Format.TEXT)
+    format_by_name = FORMAT_BY_EXTENSION.get(extension, Format.TEXT)
     if format_by_name is not Format.TEXT:
         return format_by_name
     _refuse_non_text(path, first_bytes)
@@ -109,15 +109,15 @@ def _detect_format_of_text(path: Path, text_key: str, encoding: str) -> Format:
     A text extension demands more evidence. For JSON, that is two records or the `text_key`. For CSV, it is rows that
     match the header. A `.md` file is never CSV.
     """
-    ending = format_ending(path)
-    is_named_text = ending in FORMAT_BY_ENDING
+    extension = format_extension(path)
+    is_named_text = extension in FORMAT_BY_EXTENSION
     start = _read_start(path, encoding)
 
     if _JSON_RECORD.match(start):
         has_records = _TWO_JSON_LINES.match(start) or _has_json_key(start, text_key)
         if has_records or not is_named_text:
             return Format.JSON
-    if ending == ".md" or text_key not in start:
+    if extension == ".md" or text_key not in start:
         return Format.TEXT
 
     two_python_dicts = rf"\{{'(.*, ')?{re.escape(text_key)}': .*\}}\r?\n\{{'"
@@ -167,11 +167,11 @@ def read_csv_header(path: Path, text_key: str, encoding: str) -> CsvHeader:
     start = _read_start(path, encoding)
     stated = _DELIMITER_LINE.match(start)
     if stated:
-        names = _first_row(start[stated.end() :], stated["delimiter"])
+        names = _parse_first_row(start[stated.end() :], stated["delimiter"])
         return CsvHeader(stated["delimiter"], names, delimiter_line=stated[0])
 
-    delimiters = "\t,;|" if format_ending(path) == ".tsv" else ",;\t|"
-    headers = [CsvHeader(delimiter, _first_row(start, delimiter)) for delimiter in delimiters]
+    delimiters = "\t,;|" if format_extension(path) == ".tsv" else ",;\t|"
+    headers = [CsvHeader(delimiter, _parse_first_row(start, delimiter)) for delimiter in delimiters]
     for header in headers:
         if text_key in header.names:
             return header
@@ -193,7 +193,7 @@ def read_first_lines(path: Path, encoding: str) -> list[str]:
     """
     try:
         first_bytes = next(read_chunks(path, _FIRST_LINES_BYTES), b"")
-        start = next(decoded_chunks(iter([first_bytes]), path, encoding), "")
+        start = next(decode_chunks(iter([first_bytes]), path, encoding), "")
     except InputError:
         return []
 
@@ -203,11 +203,11 @@ def read_first_lines(path: Path, encoding: str) -> list[str]:
     return [line.strip() for line in lines if line.strip()]
 
 
-def _first_row(start: str, delimiter: str) -> list[str]:
+def _parse_first_row(start: str, delimiter: str) -> list[str]:
     lines = io.StringIO(start.lstrip("\r\n"), newline="")
     return next(csv.reader(lines, delimiter=delimiter), [])
 
 
 def _read_start(path: Path, encoding: str) -> str:
     chunks = read_chunks(path, _START_BYTES)
-    return next(decoded_chunks(chunks, path, encoding), "")
+    return next(decode_chunks(chunks, path, encoding), "")

@@ -33,11 +33,11 @@ def find_wrapper(stream: JsonStream, text_key: str) -> Wrapper | None:
     # Reading the file as records reports what is malformed.
     with contextlib.suppress(InputError, RecursionError):
         if stream.peek() == "{":
-            return _only_wrapper(stream, text_key)
+            return _find_only_wrapper(stream, text_key)
     return None
 
 
-def _only_wrapper(stream: JsonStream, text_key: str) -> Wrapper | None:
+def _find_only_wrapper(stream: JsonStream, text_key: str) -> Wrapper | None:
     """Scan the top-level object, and return its one member that contains documents.
 
     Returns None if there are several such members or none, if the object is itself a record, if more JSON follows it,

@@ -28,7 +28,7 @@ _MAX_QUOTED_CHARACTERS = 40
 _MISSING_VALUE_OPENINGS = ("n", "N")
 
 
-def json_passages(path: Path, text_key: str, encoding: str) -> Iterator[Passage]:
+def read_json_passages(path: Path, text_key: str, encoding: str) -> Iterator[Passage]:
     """Yield the text of each record.
 
     These layouts are accepted, shown for the `text_key` "text":
@@ -43,15 +43,15 @@ def json_passages(path: Path, text_key: str, encoding: str) -> Iterator[Passage]
     try:
         if wrapper:
             _advance_to_member(stream, wrapper.key)
-            read_member = _column_passages if wrapper.is_column else _array_passages
+            read_member = _read_pandas_column if wrapper.is_column else _read_array
             yield from read_member(stream, text_key)
         elif stream.peek() == "[":
-            yield from _array_passages(stream, text_key)
+            yield from _read_array(stream, text_key)
             if stream.peek():
                 raise _not_records_error(stream, text_key)
         else:
             while stream.peek():
-                yield from _record_passages(stream, text_key)
+                yield from _read_record(stream, text_key)
     except RecursionError:
         raise stream.error("this JSON is nested too deeply to be read.") from None
 
@@ -66,16 +66,16 @@ def _advance_to_member(stream: JsonStream, key: str) -> None:
         stream.skip_value()
 
 
-def _array_passages(stream: JsonStream, text_key: str) -> Iterator[Passage]:
+def _read_array(stream: JsonStream, text_key: str) -> Iterator[Passage]:
     """Consume an array, and yield the text of its members."""
     for _ in stream.visit_members(closing="]"):
         if stream.peek() == '"':
             yield from cut_into_passages(stream.read_string())
         else:
-            yield from _record_passages(stream, text_key)
+            yield from _read_record(stream, text_key)
 
 
-def _column_passages(stream: JsonStream, text_key: str) -> Iterator[Passage]:
+def _read_pandas_column(stream: JsonStream, text_key: str) -> Iterator[Passage]:
     """Consume an object that maps the numbers of rows to texts, and yield the texts."""
     for _ in stream.visit_members(closing="}"):
         row = stream.read_key()
@@ -87,7 +87,7 @@ def _column_passages(stream: JsonStream, text_key: str) -> Iterator[Passage]:
             raise stream.error(f"{text_key!r} must be text, but is not in row {row}.")
 
 
-def _record_passages(stream: JsonStream, text_key: str) -> Iterator[Passage]:
+def _read_record(stream: JsonStream, text_key: str) -> Iterator[Passage]:
     """Consume one object, and yield the text under its `text_key`."""
     if stream.peek() != "{":
         stream.skip_value()  # This raises a more exact error if the text is no JSON at all.
@@ -95,7 +95,7 @@ def _record_passages(stream: JsonStream, text_key: str) -> Iterator[Passage]:
 
     record = stream.read_value()
     if not isinstance(record, dict):
-        yield from _long_record_passages(stream, text_key)
+        yield from _read_long_record(stream, text_key)
         return
     if text_key not in record:
         raise _missing_key_error(stream, text_key, list(record))
@@ -115,7 +115,7 @@ def _is_missing(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _long_record_passages(stream: JsonStream, text_key: str) -> Iterator[Passage]:
+def _read_long_record(stream: JsonStream, text_key: str) -> Iterator[Passage]:
     """Consume, member by member, an object that is too long to parse at once, and yield its text."""
     keys: list[str] = []
     for _ in stream.visit_members(closing="}"):
@@ -144,7 +144,7 @@ def _missing_key_error(stream: JsonStream, text_key: str, keys: list[str]) -> In
     return stream.error(f"no key {text_key!r}. Set data.text_key. {advice}")
 
 
-def json_column_values(path: Path, text_key: str, encoding: str) -> Iterator[ColumnValue]:
+def read_json_column_values(path: Path, text_key: str, encoding: str) -> Iterator[ColumnValue]:
     """Yield the non-empty values of every key that might assign records to splits. Nested keys get dotted names.
 
     A key is skipped after the first value that proves it does not, such as `sports` under `topic`.
@@ -207,7 +207,7 @@ def _flatten_record(record: dict[str, object], ruled_out: Set[str], parents: str
             yield ColumnValue(dotted_name, str(value))
 
 
-def is_json_description(path: Path, text_key: str, encoding: str) -> bool:
+def is_json_metadata(path: Path, text_key: str, encoding: str) -> bool:
     """Whether the file is one JSON value that holds no documents, as a data set's statistics or list of files is."""
     text = ""
     for chunk in read_text_with_line_feeds(path, encoding):

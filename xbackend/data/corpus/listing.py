@@ -12,16 +12,16 @@ from pathlib import Path, PurePath
 
 from xbackend.data.corpus import downloads, side_files, sifting, split_lists
 from xbackend.data.corpus.archives import expand_if_archive, unpack_zip
-from xbackend.data.corpus.corpus_file import CorpusFile, included_files, train_on_unlabelled
+from xbackend.data.corpus.corpus_file import CorpusFile, included_files, train_by_default
 from xbackend.data.corpus.credential_files import leave_out_credential_files
-from xbackend.data.corpus.declared import apply_declarations
+from xbackend.data.corpus.declared_splits import apply_declarations
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.file_names import TOKEN_ENDINGS, describe_side_file
+from xbackend.data.corpus.file_names import TOKEN_EXTENSIONS, describe_side_file
 from xbackend.data.corpus.non_prose import leave_out_non_prose
 from xbackend.data.corpus.placeholders import leave_out_placeholders
 from xbackend.data.corpus.splits import assign_splits_by_name
 from xbackend.data.corpus.versions import leave_out_copies, require_one_version
-from xbackend.data.corpus.walk import files_in, files_matching, is_glob, parts_from_first_wildcard
+from xbackend.data.corpus.walk import is_glob, list_files_matching, list_files_under, parts_from_first_wildcard
 from xbackend.data.indexed import token_files
 from xbackend.data.split_names import TRAIN, split_mentioned_in
 from xbackend.errors import InputError
@@ -105,7 +105,7 @@ class Lister:
         if any(os.path.lexists(file) for file in pair):
             return self._list_file(key, entry, pair.tokens)
         if os.path.isdir(path):
-            return self.list_folder(key, entry, downloads.current_snapshot(path))
+            return self.list_folder(key, entry, downloads.resolve_hub_snapshot(path))
         if os.path.lexists(path):
             return self._list_file(key, entry, path)
         if is_glob(expanded):
@@ -117,7 +117,7 @@ class Lister:
 
     def list_folder(self, key: str, entry: str, folder: Path) -> Listing:
         """List a folder. What a card or a saved data set declares comes before what the files' names suggest."""
-        files = files_in(folder, self.skipped_folders)
+        files = list_files_under(folder, self.skipped_folders)
         downloads.require_finished_hub_download(folder)
         listing = Listing(key, entry, files, warnings=apply_declarations(files))
         has_declared_splits = any(file.split for file in files)
@@ -125,7 +125,7 @@ class Lister:
 
         if key == "data.path" and not has_declared_splits:
             require_one_version(entry, listing.files_of_split(TRAIN))
-        listing.warnings += downloads.missing_shard_warnings(entry, listing.included)
+        listing.warnings += downloads.check_for_missing_shards(entry, listing.included)
         return listing
 
     def _list_file(self, key: str, entry: str, path: Path) -> Listing:
@@ -134,7 +134,7 @@ class Lister:
         A zip archive is listed like a folder, and a text file of paths stands for those paths. Any other file is used
         whatever its name suggests.
         """
-        if path.suffix in TOKEN_ENDINGS:
+        if path.suffix in TOKEN_EXTENSIONS:
             path = path.with_suffix(".bin")
         file = CorpusFile(path, PurePath(path.name))
 
@@ -145,27 +145,27 @@ class Lister:
             return listing
 
         downloads.require_finished_files([file])
-        listed_files = self.files_listed_in(file)
+        listed_files = self.read_file_list(file)
         if listed_files:
             return Listing(key, entry, listed_files)
 
         file.split = TRAIN
         return Listing(key, entry, [file], is_single_file=True)
 
-    def files_listed_in(self, file: CorpusFile) -> list[CorpusFile]:
+    def read_file_list(self, file: CorpusFile) -> list[CorpusFile]:
         """Return the files that a file of the job stands for, if it is a list of them."""
-        return split_lists.files_listed_in(file, self.reader.encoding)
+        return split_lists.read_file_list(file, self.reader.encoding)
 
     def _list_glob(self, key: str, entry: str, pattern: str) -> Listing:
         """List the files that match a glob. A literal extension, as in `*.log`, makes such files count as data."""
-        files = files_matching(pattern, self.root, self.skipped_folders)
+        files = list_files_matching(pattern, self.root, self.skipped_folders)
         if not files:
             raise InputError(f"{key}: no file matches {self.root / pattern}. Paths start at the job file.")
 
         listing = Listing(key, entry, files)
-        ending = PurePath(pattern).suffix
-        names_an_ending = bool(ending) and not is_glob(ending)
-        self._classify_files(listing, any_ending_is_data=names_an_ending)
+        extension = PurePath(pattern).suffix
+        names_an_extension = bool(extension) and not is_glob(extension)
+        self._classify_files(listing, any_extension_is_data=names_an_extension)
 
         # A pattern such as `test-*.parquet` asks for those files to be trained on, as naming one file does.
         wild_text = " ".join(parts_from_first_wildcard(pattern))
@@ -176,10 +176,10 @@ class Lister:
                 file.ambiguity = None
         return listing
 
-    def _classify_files(self, listing: Listing, *, any_ending_is_data: bool = False) -> None:
+    def _classify_files(self, listing: Listing, *, any_extension_is_data: bool = False) -> None:
         """Give each file of the listing a split, or leave it out. Raises InputError if no data is left.
 
-        `any_ending_is_data` turns off the rule that leaves out files with unknown extensions.
+        `any_extension_is_data` turns off the rule that leaves out files with unknown extensions.
         """
         side_files.leave_out_installed_packages(listing.files)
         expanded_files = []
@@ -190,7 +190,7 @@ class Lister:
                 expanded_files += expand_if_archive(file, self.cache)
         listing.files = expanded_files
 
-        self._leave_out_non_data_files(listing, any_ending_is_data=any_ending_is_data)
+        self._leave_out_non_data_files(listing, any_extension_is_data=any_extension_is_data)
         if not listing.included:
             raise _no_data_error(listing)
         self._assign_splits(listing)
@@ -203,15 +203,15 @@ class Lister:
         if unread:
             listing.warnings.append(
                 f"most of {listing.entry} is in formats that are not read, such as {unread[0].name}. "
-                "If those files are text to train on, name them by a glob with their ending"
+                "If those files are text to train on, name them by a glob with their extension"
             )
 
-    def _leave_out_non_data_files(self, listing: Listing, *, any_ending_is_data: bool) -> None:
+    def _leave_out_non_data_files(self, listing: Listing, *, any_extension_is_data: bool) -> None:
         """Apply the rules in their order. Each sees only the files that the rules before it have kept."""
         for file in listing.files:
             file.left_out_reason = describe_side_file(file.name) or file.left_out_reason
         side_files.leave_out_writers_folders(listing.included)
-        leave_out_placeholders(listing.included, any_ending_is_data=any_ending_is_data)
+        leave_out_placeholders(listing.included, any_extension_is_data=any_extension_is_data)
         downloads.require_finished_files(listing.included)
 
         if listing.has_token_files:
@@ -220,7 +220,7 @@ class Lister:
 
         # A list may be in a format that is not read as data, such as YAML.
         possible_lists = listing.included
-        if not any_ending_is_data:
+        if not any_extension_is_data:
             sifting.leave_out_unread_formats(listing.included, self.reader)
         listing.listed_splits = split_lists.read_split_lists(possible_lists, listing.included, self.reader)
 
@@ -236,12 +236,12 @@ class Lister:
         """Give a split to each included file that has no declared one: by a list, or else by its name."""
         undecided = [file for file in listing.included if file.split is None]
         if not self.reader.named_splits:
-            train_on_unlabelled(undecided)
+            train_by_default(undecided)
             return
 
         split_lists.assign_listed_splits(undecided, listing.listed_splits)
         warnings = assign_splits_by_name([file for file in undecided if file.split is None])
-        warnings += split_lists.unlisted_file_warnings(listing.included, listing.listed_splits)
+        warnings += split_lists.check_for_unlisted_files(listing.included, listing.listed_splits)
         if listing.key == "data.path":
             listing.warnings += warnings
 

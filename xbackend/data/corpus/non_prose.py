@@ -84,4 +84,4 @@ def _is_training_log(file: CorpusFile, lines: Sequence[str]) -> bool:
     metric_line_count = sum(1 for line in lines if _METRIC.search(line))
     if metric_line_count < _MIN_METRIC_LINES:
         return False
-    return 2 * metric_line_count > len(lines) or "log" in parse_split_name(file.bare_name).other_words
+    return 2 * metric_line_count > len(lines) or "log" in parse_split_name(file.stem).other_words

@@ -10,11 +10,11 @@ from pathlib import PurePath
 
 from xbackend.data.corpus.corpus_file import CorpusFile
 from xbackend.data.corpus.file_names import (
-    DATA_ENDINGS,
-    TOKEN_ENDINGS,
+    DATA_EXTENSIONS,
+    TOKEN_EXTENSIONS,
     describe_side_file,
-    format_ending,
-    has_vague_ending,
+    format_extension,
+    has_generic_extension,
 )
 from xbackend.errors import InputError
 
@@ -23,7 +23,7 @@ _NAME_TEMPLATES = (".{}.icloud", "{}.dvc", "{}.nextcloud", "{}.owncloud")
 _PLACEHOLDER = re.compile(r"\.(?P<hidden>.+)\.icloud|(?P<visible>.+)\.(?:dvc|nextcloud|owncloud)")
 
 
-def placeholder_target_name(path: PurePath) -> str | None:
+def parse_placeholder_name(path: PurePath) -> str | None:
     """Return the name of the file that `path` is a placeholder for, or None if `path` is no placeholder."""
     match = _PLACEHOLDER.fullmatch(path.name)
     if match is None:
@@ -36,19 +36,22 @@ def placeholder_patterns(pattern: PurePath) -> list[PurePath]:
     return [pattern.with_name(template.format(pattern.name)) for template in _NAME_TEMPLATES]
 
 
-def leave_out_placeholders(files: Sequence[CorpusFile], *, any_ending_is_data: bool) -> None:
+def leave_out_placeholders(files: Sequence[CorpusFile], *, any_extension_is_data: bool) -> None:
     """Leave out the placeholders among `files`, but raise InputError for one whose missing file would be read.
 
-    `any_ending_is_data` says that files with unknown extensions would be read too, as for the glob `*.log`.
+    `any_extension_is_data` says that files with unknown extensions would be read too, as for the glob `*.log`.
     """
     for file in files:
-        name = placeholder_target_name(file.path)
+        name = parse_placeholder_name(file.path)
         if name is None:
             continue
 
         original = file.path.with_name(name)
-        has_data_ending = format_ending(original) in (*DATA_ENDINGS, *TOKEN_ENDINGS) or has_vague_ending(original)
-        would_be_read = (any_ending_is_data or has_data_ending) and not describe_side_file(original)
+        has_data_extension = format_extension(original) in (
+            *DATA_EXTENSIONS,
+            *TOKEN_EXTENSIONS,
+        ) or has_generic_extension(original)
+        would_be_read = (any_extension_is_data or has_data_extension) and not describe_side_file(original)
         if would_be_read and not original.exists():
             raise InputError(
                 f"{file.path} stands for {name}, which has not been downloaded. Download it, or delete the placeholder."

@@ -10,7 +10,7 @@ from pathlib import Path
 from xbackend.data.corpus.compression import read_chunks
 from xbackend.data.corpus.passages import Passage, cut_into_passages
 from xbackend.errors import InputError
-from xbackend.files.text import decoded_chunks
+from xbackend.files.text import decode_chunks
 
 
 def read_text(path: Path, encoding: str) -> Iterator[str]:
@@ -19,7 +19,7 @@ def read_text(path: Path, encoding: str) -> Iterator[str]:
     Raises InputError if the file does not decode, or contains a NUL character.
     """
     line = 1
-    for text in decoded_chunks(read_chunks(path), path, encoding):
+    for text in decode_chunks(read_chunks(path), path, encoding):
         # Binary files, and UTF-16 that has no byte-order mark, can be valid UTF-8. Their NULs give them away.
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
@@ -39,7 +39,7 @@ def read_text_with_line_feeds(path: Path, encoding: str) -> Iterator[str]:
     yield newlines.decode("", final=True)
 
 
-def text_passages(path: Path, encoding: str, part_characters: int | None) -> Iterator[Passage]:
+def read_text_passages(path: Path, encoding: str, part_characters: int | None) -> Iterator[Passage]:
     """Yield a text file as one document.
 
     With `part_characters`, the document is cut at line ends into parts of about that length, and each part is

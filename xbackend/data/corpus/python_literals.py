@@ -24,7 +24,9 @@ _BYTES_OPENINGS = ("b'", 'b"')
 _CONTAINER_OPENINGS = ("['", "{'", "[{'", "[['")
 
 
-def undo_python_literals(passages: Iterator[Passage], path: Path, encoding: str, *, is_csv: bool) -> Iterator[Passage]:
+def decode_python_literals(
+    passages: Iterator[Passage], path: Path, encoding: str, *, is_csv: bool
+) -> Iterator[Passage]:
     """Yield the passages of a file's records, decoded if the file's first documents are all like `b'caf\\xc3\\xa9'`.
 
     A CSV column of printed lists or dicts raises InputError, as a column of real lists does in other formats.

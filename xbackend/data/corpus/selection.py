@@ -8,9 +8,9 @@ validation or test. A file is "ambiguous" if its name left its split unclear.
 from collections.abc import Sequence
 from pathlib import Path
 
-from xbackend.data.corpus.containment import containment_warnings
+from xbackend.data.corpus.containment import check_for_contained_files
 from xbackend.data.corpus.corpus_file import CorpusFile, leave_out
-from xbackend.data.corpus.file_names import name_without_endings
+from xbackend.data.corpus.file_names import strip_extensions
 from xbackend.data.corpus.listing import Listing
 from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_mentioned_in
 from xbackend.errors import InputError
@@ -57,7 +57,7 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
     if evaluation:
         held_out += evaluation.included
     for listing in listings:
-        listing.warnings += containment_warnings(listing.files_of_split(TRAIN), held_out)
+        listing.warnings += check_for_contained_files(listing.files_of_split(TRAIN), held_out)
 
 
 def choose_validation_files(evaluation: Listing) -> None:
@@ -66,7 +66,7 @@ def choose_validation_files(evaluation: Listing) -> None:
     If `eval.path` is a whole data set with a training split of its own, only one of its splits is used: validation, or
     else test, or else training. The others are left out.
     """
-    has_training_split = any(not file.is_unlabelled for file in evaluation.files_of_split(TRAIN))
+    has_training_split = any(not file.is_training_by_default for file in evaluation.files_of_split(TRAIN))
     if not has_training_split:
         for file in evaluation.included:
             file.split = VALIDATION
@@ -99,7 +99,7 @@ def find_copies(files: Sequence[CorpusFile], originals: Sequence[CorpusFile]) ->
 
 def _require_no_ambiguous_files(listings: Sequence[Listing], evaluation: Listing | None) -> None:
     """Raise InputError for a file whose use is ambiguous, unless `eval.path` or another entry has the file too."""
-    if not any(_ambiguous_files(listing) for listing in listings):
+    if not any(_find_ambiguous_files(listing) for listing in listings):
         return
 
     explicit_files = _training_files(listings)
@@ -108,12 +108,12 @@ def _require_no_ambiguous_files(listings: Sequence[Listing], evaluation: Listing
     explicit_paths = {file.path.resolve() for file in explicit_files}
 
     for listing in listings:
-        unresolved = [file for file in _ambiguous_files(listing) if file.path.resolve() not in explicit_paths]
+        unresolved = [file for file in _find_ambiguous_files(listing) if file.path.resolve() not in explicit_paths]
         if unresolved:
             raise _ambiguity_error(listing.entry, unresolved)
 
 
-def _ambiguous_files(listing: Listing) -> list[CorpusFile]:
+def _find_ambiguous_files(listing: Listing) -> list[CorpusFile]:
     return [file for file in listing.files if file.ambiguity]
 
 
@@ -136,13 +136,13 @@ def _leave_out_evaluation_files(listings: Sequence[Listing], evaluation: Listing
     leave_out(find_copies(files, evaluation.included), _HELD_OUT_BY_JOB)
 
     # `a.jsonl.gz` and `a.parquet` are, as a rule, other forms of the `a.jsonl` beside them.
-    held_out_stems = {_path_without_endings(file) for file in evaluation.included}
-    other_forms = [file for file in files if _path_without_endings(file) in held_out_stems]
+    held_out_stems = {_path_without_extensions(file) for file in evaluation.included}
+    other_forms = [file for file in files if _path_without_extensions(file) in held_out_stems]
     leave_out(other_forms, _HELD_OUT_BY_JOB)
 
 
-def _path_without_endings(file: CorpusFile) -> Path:
-    return file.path.parent.resolve() / name_without_endings(file.path)
+def _path_without_extensions(file: CorpusFile) -> Path:
+    return file.path.parent.resolve() / strip_extensions(file.path)
 
 
 def _resolve_training_and_held_out_overlap(listings: Sequence[Listing]) -> None:

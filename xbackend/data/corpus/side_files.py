@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from xbackend.data.corpus.compression import translate_read_errors
-from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count, leave_out, total_size
-from xbackend.data.corpus.file_names import Format, format_ending
+from xbackend.data.corpus.corpus_file import CorpusFile, format_file_names, leave_out, total_size
+from xbackend.data.corpus.file_names import Format, format_extension
 from xbackend.data.split_names import TRAIN, split_mentioned_in, split_named_exactly
 from xbackend.errors import InputError
 
@@ -88,16 +88,16 @@ def leave_out_notes_and_tokenizer_files(files: Sequence[CorpusFile]) -> None:
     In a corpus of short pages, such as a wiki or a diary, an `about.md` that resembles the other pages is kept.
     """
     tokenizer_files = [file for file in files if _TOKENIZER_FILE_NAME.fullmatch(file.name.name)]
-    notes = [file for file in files if _is_short_text(file) and _NOTE_NAME.fullmatch(file.bare_name)]
+    notes = [file for file in files if _is_short_text(file) and _NOTE_NAME.fullmatch(file.stem)]
     if len(tokenizer_files) < len(files):
         leave_out(tokenizer_files, "a tokenizer's file")
     if not notes or len(tokenizer_files) + len(notes) >= len(files):
         return
 
     side_paths = {file.path for file in (*tokenizer_files, *notes)}
-    page_size_by_ending = _median_page_sizes([file for file in files if file.path not in side_paths])
+    page_size_by_extension = _median_page_sizes([file for file in files if file.path not in side_paths])
     for note in notes:
-        page_size = page_size_by_ending.get(format_ending(note.name))
+        page_size = page_size_by_extension.get(format_extension(note.name))
         if page_size is None or not page_size / _MAX_PAGE_SIZE_RATIO <= note.size <= page_size * _MAX_PAGE_SIZE_RATIO:
             note.left_out_reason = "a note on the data"
 
@@ -107,22 +107,26 @@ def _median_page_sizes(data_files: Sequence[CorpusFile]) -> dict[str, float]:
 
     A corpus with a folder such as `train/` has no pages: an `about.txt` next to that describes the data set.
     """
-    sizes_by_ending: dict[str, list[int]] = {}
+    sizes_by_extension: dict[str, list[int]] = {}
     for file in data_files:
         if TRAIN in map(split_named_exactly, file.name.parent.parts):
             return {}
         if _is_page(file):
-            sizes_by_ending.setdefault(format_ending(file.name), []).append(file.size)
+            sizes_by_extension.setdefault(format_extension(file.name), []).append(file.size)
 
-    page_count = sum(map(len, sizes_by_ending.values()))
+    page_count = sum(map(len, sizes_by_extension.values()))
     if 2 * page_count <= len(data_files):
         return {}
-    return {ending: statistics.median(sizes) for ending, sizes in sizes_by_ending.items() if len(sizes) >= _MIN_PAGES}
+    return {
+        extension: statistics.median(sizes)
+        for extension, sizes in sizes_by_extension.items()
+        if len(sizes) >= _MIN_PAGES
+    }
 
 
 def _is_page(file: CorpusFile) -> bool:
     """Whether the file is a short text that is not named for a split. `testing.md` is a page, and `test.txt` is not."""
-    if format_ending(file.name) == ".md":
+    if format_extension(file.name) == ".md":
         return file.split is None and file.size <= _MAX_NOTE_BYTES
     return _is_short_text(file)
 
@@ -132,7 +136,7 @@ def leave_out_markdown_beside_shards(files: Sequence[CorpusFile]) -> None:
     shards = [file for file in files if _is_data_set_shard(file)]
     folders = _folders_at_or_above(shards)
     for file in files:
-        if file.split is None and format_ending(file.name) == ".md" and file.name.parent in folders:
+        if file.split is None and format_extension(file.name) == ".md" and file.name.parent in folders:
             file.left_out_reason = "a card or licence"
 
 
@@ -140,7 +144,7 @@ def _is_data_set_shard(file: CorpusFile) -> bool:
     """Whether the file is Parquet or Arrow, or is no plain text and is named for a split."""
     if file.format_by_name in (Format.PARQUET, Format.ARROW):
         return True
-    return file.format_by_name is not Format.TEXT and split_mentioned_in(file.bare_name) is not None
+    return file.format_by_name is not Format.TEXT and split_mentioned_in(file.stem) is not None
 
 
 def leave_out_short_texts_beside_records(files: Sequence[CorpusFile]) -> list[str]:
@@ -158,7 +162,7 @@ def leave_out_short_texts_beside_records(files: Sequence[CorpusFile]) -> list[st
     if is_small_share and all(_is_short_text(file) for file in texts):
         leave_out(texts, "a short text beside the records")
         return []
-    names = first_name_and_count(texts)
+    names = format_file_names(texts)
     return [f"{names}: plain text beside records is data too. To read the records alone, give a glob"]
 
 
@@ -171,7 +175,7 @@ def _folders_at_or_above(files: Sequence[CorpusFile]) -> set[PurePath]:
 
 def _is_unlabelled_text(file: CorpusFile) -> bool:
     """Whether the file is plain text that neither a declaration nor its own name gives to a split."""
-    return file.format_by_name is Format.TEXT and file.split is None and split_mentioned_in(file.bare_name) is None
+    return file.format_by_name is Format.TEXT and file.split is None and split_mentioned_in(file.stem) is None
 
 
 def _is_short_text(file: CorpusFile) -> bool:

@@ -15,7 +15,7 @@ from pathlib import PurePath
 from xbackend.data.corpus.compression import detect_codec
 from xbackend.data.corpus.corpus_file import CorpusFile, included_files, leave_out, total_size
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.file_names import DATA_ENDINGS, Format, format_ending, has_vague_ending
+from xbackend.data.corpus.file_names import DATA_EXTENSIONS, Format, format_extension, has_generic_extension
 from xbackend.data.corpus.formats import read_csv_header, read_first_rows
 from xbackend.data.split_names import split_mentioned_in
 from xbackend.errors import InputError
@@ -39,10 +39,10 @@ def leave_out_unread_formats(files: Sequence[CorpusFile], reader: Reader) -> Non
     """
     vague_texts = []
     for file in files:
-        if has_vague_ending(file.name):
+        if has_generic_extension(file.name):
             if not _contains_records(file, reader):
                 vague_texts.append(file)
-        elif format_ending(file.name) not in DATA_ENDINGS:
+        elif format_extension(file.name) not in DATA_EXTENSIONS:
             file.left_out_reason = _UNREAD_FORMAT
 
     leave_out(vague_texts, _UNREAD_FORMAT)
@@ -116,11 +116,11 @@ def _is_metadata(file: CorpusFile, reader: Reader, *, folder_has_records: bool) 
     is_one_text_among_texts = file.format_by_name is Format.TEXT and not folder_has_records
     if _is_named_metadata(file) and not is_one_text_among_texts:
         return True
-    if _POSSIBLE_METADATA_NAME.fullmatch(file.bare_name) and reader.lacks_text_key(file.path):
+    if _POSSIBLE_METADATA_NAME.fullmatch(file.stem) and reader.is_missing_text_key(file.path):
         return True
     if file.path.suffix.lower() != ".json" or _is_named_like_shard(file):
         return False
-    return reader.is_json_description(file.path)
+    return reader.is_json_metadata(file.path)
 
 
 def leave_out_small_tables_without_text(files: Sequence[CorpusFile], reader: Reader) -> None:
@@ -132,7 +132,7 @@ def leave_out_small_tables_without_text(files: Sequence[CorpusFile], reader: Rea
     - A table contains prose, and other tables are accepted as data.
     """
     tables = [file for file in files if file.format_by_name is Format.CSV]
-    without_text = [file for file in tables if not _is_named_like_shard(file) and reader.lacks_text_key(file.path)]
+    without_text = [file for file in tables if not _is_named_like_shard(file) and reader.is_missing_text_key(file.path)]
     if len(without_text) < len(tables):
         without_text = [file for file in without_text if not _has_prose_cells(file, reader)]
     if without_text and 2 * total_size(without_text) < total_size(files):
@@ -150,13 +150,13 @@ def _has_prose_cells(table: CorpusFile, reader: Reader) -> bool:
 
 
 def _is_named_like_data(file: CorpusFile) -> bool:
-    """Whether a vague name has an ending or a number, as `wiki.raw` and `part-0` do and `Makefile` does not."""
+    """Whether a vague name has an extension or a number, as `wiki.raw` and `part-0` do and `Makefile` does not."""
     return bool(file.name.suffix or _PART_NAME.fullmatch(file.name.name))
 
 
 def _is_named_like_shard(file: CorpusFile) -> bool:
     """Whether the file's name ends in a number, or is one word that names a split."""
-    name = file.bare_name
+    name = file.stem
     if re.search(r"\d$", name):
         return True
     return name.isalpha() and split_mentioned_in(name) is not None
@@ -164,7 +164,7 @@ def _is_named_like_shard(file: CorpusFile) -> bool:
 
 def _is_named_metadata(file: CorpusFile) -> bool:
     """Whether the file is named like `metadata` or `manifest`, and has not been declared part of a split."""
-    return file.split is None and _METADATA_NAME.fullmatch(file.bare_name) is not None
+    return file.split is None and _METADATA_NAME.fullmatch(file.stem) is not None
 
 
 def _name_without_numbers(file: CorpusFile) -> PurePath:

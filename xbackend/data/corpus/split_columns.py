@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.split_flags import flagged_split, split_by_flag
+from xbackend.data.split_flags import parse_flag_column, split_by_flag
 from xbackend.data.split_names import TRAIN, is_column_of_splits, is_unassigned, split_mentioned_in, split_of_cell
 from xbackend.errors import InputError
 from xbackend.messages import note
@@ -50,7 +50,7 @@ class ColumnValue:
 def is_split_column(name: str) -> bool:
     """Whether the name is that of a split column or a flag column, such as `Split`, `meta.subset` or `is_train`."""
     own_name = name.rpartition(".")[2]
-    return bool(_SPLIT_NAME_COLUMN.fullmatch(own_name) or flagged_split(own_name))
+    return bool(_SPLIT_NAME_COLUMN.fullmatch(own_name) or parse_flag_column(own_name))
 
 
 def require_one_split(values_by_file: Mapping[Path, Iterable[ColumnValue]]) -> None:
@@ -109,6 +109,6 @@ def _split_of(cell: ColumnValue) -> str | None:
     if not is_split_column(cell.column):
         return split_of_cell(cell.value)
 
-    if flagged_split(cell.column):
+    if parse_flag_column(cell.column):
         return split_by_flag(cell.column, cell.value)
     return split_mentioned_in(cell.value)

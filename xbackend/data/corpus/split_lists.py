@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count
+from xbackend.data.corpus.corpus_file import CorpusFile, format_file_names
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.file_names import DATA_ENDINGS, Format, format_ending
+from xbackend.data.corpus.file_names import DATA_EXTENSIONS, Format, format_extension
 from xbackend.data.corpus.formats import read_first_lines
 from xbackend.data.corpus.plain_text import read_text
 from xbackend.data.media.mentions import TABLE_EXTENSIONS, MediaIndex, read_mentions
@@ -54,10 +54,10 @@ def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFil
         return ListedSplits()
 
     listable = [file for file in data_files if not _is_named_like_list(file)]
-    endings = {file.path.suffix.lower() for file in listable} - {""}
-    if not endings:
+    extensions = {file.path.suffix.lower() for file in listable} - {""}
+    if not extensions:
         return ListedSplits()
-    index = MediaIndex(Path(), [file.path for file in listable], endings=tuple(sorted(endings)))
+    index = MediaIndex(Path(), [file.path for file in listable], endings=tuple(sorted(extensions)))
     held_out_by_name = {file.path for file in listable if file.is_named_held_out}
 
     listed = ListedSplits()
@@ -68,7 +68,7 @@ def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFil
 
         # A lone word such as `test` in a row may be a class. Beside `train`, it is a split.
         has_split_field = any(mention.split == TRAIN for mention in mentions)
-        split_of_table = _split_by_name(table)
+        split_of_table = _parse_split_of_list(table)
         if mentions and (has_split_field or split_of_table or table.format_by_name is Format.TEXT):
             table.left_out_reason = "a list of the corpus's files"
 
@@ -96,7 +96,7 @@ def assign_listed_splits(files: Sequence[CorpusFile], listed: ListedSplits) -> N
         file.split = next((split for split in (TEST, VALIDATION, TRAIN) if split in splits), None)
 
 
-def unlisted_file_warnings(files: Sequence[CorpusFile], listed: ListedSplits) -> list[str]:
+def check_for_unlisted_files(files: Sequence[CorpusFile], listed: ListedSplits) -> list[str]:
     """Return warnings about the files that are trained on although no list assigns them to training.
 
     Such a file is reported if a held-out entry has its base name, or else if the corpus has a list of training files.
@@ -109,16 +109,16 @@ def unlisted_file_warnings(files: Sequence[CorpusFile], listed: ListedSplits) ->
     warnings = []
     if same_name:
         warnings.append(
-            f"{first_name_and_count(same_name)}: trained on, though a list of held-out files has the same name in "
+            f"{format_file_names(same_name)}: trained on, though a list of held-out files has the same name in "
             "another folder. If the list means this file, write its path from the list's own folder"
         )
     if others and has_training_list:
-        names = first_name_and_count(others)
+        names = format_file_names(others)
         warnings.append(f"{names}: trained on, though the list of training files does not have it")
     return warnings
 
 
-def files_listed_in(text: CorpusFile, encoding: str) -> list[CorpusFile]:
+def read_file_list(text: CorpusFile, encoding: str) -> list[CorpusFile]:
     """Return the files that `text` lists, or an empty list if it is an ordinary text.
 
     This lets a job name a `.txt` of paths in place of the data files. A text counts as such a list if most of its first
@@ -128,7 +128,7 @@ def files_listed_in(text: CorpusFile, encoding: str) -> list[CorpusFile]:
         return []
     folder = text.path.parent
     first_lines = read_first_lines(text.path, encoding)
-    data_names = [line for line in first_lines if format_ending(PurePath(line)) in DATA_ENDINGS]
+    data_names = [line for line in first_lines if format_extension(PurePath(line)) in DATA_EXTENSIONS]
     found_names = [name for name in data_names if os.path.isfile(folder / name)]
     if 2 * len(found_names) <= len(first_lines):
         return []
@@ -146,10 +146,10 @@ def _may_be_list(file: CorpusFile, reader: Reader) -> bool:
     if file.path.suffix.lower() not in TABLE_EXTENSIONS or not file.size:
         return False
     if file.format_by_name in (Format.JSON, Format.CSV):
-        return reader.lacks_text_key(file.path)
+        return reader.is_missing_text_key(file.path)
     if file.format_by_name is Format.PARQUET:
         return False
-    return _split_by_name(file) is not None or _SPLITS_IN_NAME.search(file.bare_name) is not None
+    return _parse_split_of_list(file) is not None or _SPLITS_IN_NAME.search(file.stem) is not None
 
 
 def _is_named_like_list(file: CorpusFile) -> bool:
@@ -157,7 +157,7 @@ def _is_named_like_list(file: CorpusFile) -> bool:
 
     Such files are not indexed, since every cell with the word `train` would seem to refer to them.
     """
-    return split_named_exactly(file.bare_name) is not None and not any(map(str.isdigit, file.bare_name))
+    return split_named_exactly(file.stem) is not None and not any(map(str.isdigit, file.stem))
 
 
 def _starts_with_file_names(text: CorpusFile, index: MediaIndex, encoding: str) -> bool:
@@ -181,9 +181,9 @@ def _names_a_file(line: str, table: Path, index: MediaIndex) -> bool:
     return any(index.find(name, near=table) not in ([], [table]) for name in names)
 
 
-def _split_by_name(table: CorpusFile) -> str | None:
+def _parse_split_of_list(table: CorpusFile) -> str | None:
     """Return the split that a list is named for, as `val_ids.txt`, `testlist.txt` and `val/files.txt` are."""
-    name = table.bare_name.replace("list", " ")
+    name = table.stem.replace("list", " ")
     if name.strip() in ("", "files", "ids"):
         return split_named_exactly(table.name.parent.name)
     return split_mentioned_in(name)

@@ -16,8 +16,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count, total_size, train_on_unlabelled
-from xbackend.data.corpus.file_names import SHARD_NAME, Format, format_ending, without_shard_hash
+from xbackend.data.corpus.corpus_file import CorpusFile, format_file_names, total_size, train_by_default
+from xbackend.data.corpus.file_names import SHARD_NAME, Format, format_extension, strip_shard_hash
 from xbackend.data.split_names import TRAIN, ParsedName, parse_split_name
 
 #: Typical names for the full data from which the splits were made.
@@ -141,7 +141,7 @@ def assign_splits_by_name(files: Sequence[CorpusFile]) -> list[str]:
     misleading_names = []
     for parsed in parsed_files:
         file = parsed.file
-        deciding = _deciding_component(parsed, siblings_by_folder)
+        deciding = _find_deciding_component(parsed, siblings_by_folder)
         mentions = [component for component in parsed.components if component.mentions_held_out_split]
         if deciding:
             file.split = deciding.name.split
@@ -151,16 +151,16 @@ def assign_splits_by_name(files: Sequence[CorpusFile]) -> list[str]:
         elif mentions:
             file.split = mentions[-1].name.split
             file.ambiguity = _MAY_BE_A_SUBJECT
-    misleading_names += _files_with_embedded_split_word(files)
+    misleading_names += _find_embedded_split_words(files)
 
-    complete_folders = _folders_of_complete_data_sets(files, labelled_by_data_set)
+    complete_folders = _find_complete_data_sets(files, labelled_by_data_set)
     _train_on_or_leave_out_unlabelled(parsed_files, complete_folders, siblings_by_folder)
     _flag_held_out_majority(files)
 
     trained_on = [file for file in misleading_names if file.split == TRAIN]
     if not trained_on:
         return []
-    names = first_name_and_count(trained_on)
+    names = format_file_names(trained_on)
     return [f"{names}: trained on, in spite of a word in the name. If it is held out, set eval.path"]
 
 
@@ -176,8 +176,8 @@ def _parse_names(files: Sequence[CorpusFile]) -> list[_ParsedFile]:
         folders = file.name.parent.parts
         parts = list(folders)
         # `training.md` and `testing.md` are pages of a manual.
-        if format_ending(file.name) != ".md":
-            parts.append(without_shard_hash(file.bare_name))
+        if format_extension(file.name) != ".md":
+            parts.append(strip_shard_hash(file.stem))
 
         components = []
         for depth, part in enumerate(parts):
@@ -211,7 +211,9 @@ def _group_siblings(parsed_files: Sequence[_ParsedFile]) -> dict[PurePath, _Sibl
     return {folder: _Siblings(components) for folder, components in components_by_folder.items()}
 
 
-def _deciding_component(parsed: _ParsedFile, siblings_by_folder: Mapping[PurePath, _Siblings]) -> _Component | None:
+def _find_deciding_component(
+    parsed: _ParsedFile, siblings_by_folder: Mapping[PurePath, _Siblings]
+) -> _Component | None:
     """Return the component that determines the file's split, or None if no component names a split.
 
     The outermost folder that is named just like a held-out split wins, so `test/train.txt` is test data. Otherwise the
@@ -241,19 +243,19 @@ def _may_be_title(file: CorpusFile, mentions: Sequence[_Component]) -> bool:
     return all(_UNMISTAKABLE_SPLIT_WORDS.isdisjoint(component.name.split_words) for component in mentions)
 
 
-def _files_with_embedded_split_word(files: Sequence[CorpusFile]) -> list[CorpusFile]:
+def _find_embedded_split_words(files: Sequence[CorpusFile]) -> list[CorpusFile]:
     """Return the files of no split that lie beside a training split and have a word such as `blindtest`."""
     training_folders = {file.name.parent for file in files if file.split == TRAIN}
     matches = []
     for file in files:
         if file.split is None and file.name.parent in training_folders:
-            words = parse_split_name(file.bare_name).other_words
+            words = parse_split_name(file.stem).other_words
             if any(_SPLIT_INSIDE_WORD.fullmatch(word) for word in words):
                 matches.append(file)
     return matches
 
 
-def _folders_of_complete_data_sets(
+def _find_complete_data_sets(
     files: Sequence[CorpusFile], labelled_by_data_set: Mapping[PurePath, list[CorpusFile]]
 ) -> set[PurePath]:
     """Return the folders that have a complete set of splits, in which an unlabelled file is not extra training data."""
@@ -305,7 +307,7 @@ def _train_on_or_leave_out_unlabelled(
         if file.split:
             continue
         if complete_folders.isdisjoint(file.name.parents):
-            train_on_unlabelled([file])
+            train_by_default([file])
             continue
 
         file.left_out_reason = "in none of the data set's splits"
@@ -331,7 +333,7 @@ def _may_be_unsplit_data(
 def _flag_held_out_majority(files: Sequence[CorpusFile]) -> None:
     """Mark the held-out files as ambiguous if they are most of a corpus in which nothing is named for training."""
     training = [file for file in files if file.split == TRAIN]
-    if not training or not all(file.is_unlabelled for file in training):
+    if not training or not all(file.is_training_by_default for file in training):
         return
 
     held_out = [file for file in files if file.split not in (None, TRAIN)]

@@ -1,9 +1,4 @@
-"""Reading the columns of Parquet, Arrow and CSV files with pyarrow, a few rows at a time.
-
-`Reader` uses this module for two things. `Table.passages` yields the text column as `Passage`s, which are documents or
-pieces of long ones. `Table.column_values` yields the other columns, which are checked for a mix of training and
-held-out rows.
-"""
+"""Reads the columns of Parquet, Arrow and CSV files with pyarrow, a few rows at a time."""
 
 import codecs
 import contextlib
@@ -16,13 +11,13 @@ import pyarrow
 import pyarrow.parquet
 
 from xbackend.data.corpus.compression import detect_codec, read_chunks, temporary_file
-from xbackend.data.corpus.csv_files import csv_arrays
+from xbackend.data.corpus.csv_files import read_csv_column
 from xbackend.data.corpus.file_names import Format
 from xbackend.data.corpus.formats import read_csv_header, read_first_rows
 from xbackend.data.corpus.passages import PASSAGE_CHARACTERS, Passage, cut_into_passages
 from xbackend.data.corpus.split_columns import ColumnValue, is_split_column
 from xbackend.errors import InputError, suggest
-from xbackend.files.text import decoded_chunks
+from xbackend.files.text import decode_chunks
 
 _BATCH_BYTES = 1 << 20
 #: A row group states only its total size, and its long rows may lie together.
@@ -45,32 +40,32 @@ class Table:
     #: The folder for a decompressed or re-encoded copy, which is made if pyarrow cannot read the file directly.
     scratch: Path
 
-    def passages(self) -> Iterator[Passage]:
+    def read_passages(self) -> Iterator[Passage]:
         """Yield the text of each row, from the column `text_key`."""
         # CSV files that were joined with cat have a header each.
         repeated_header = Passage(self.text_key) if self.file_format is Format.CSV else None
-        with self._as_input_errors():
-            for array in self._arrays(self.text_key):
-                for passage in self._cell_passages(array):
+        with self._translate_errors():
+            for array in self._read_arrays(self.text_key):
+                for passage in self._decode_cells(array):
                     if passage != repeated_header:
                         yield passage
 
-    def column_values(self) -> Iterator[ColumnValue]:
+    def read_column_values(self) -> Iterator[ColumnValue]:
         """Yield the values of every column that might assign rows to splits, including nested fields.
 
         A column is abandoned after the first value that proves it does not, such as `sports` in a column `topic`.
         Repeated values may be omitted.
         """
-        with self._as_input_errors():
-            for keys in self._candidate_column_paths():
+        with self._translate_errors():
+            for keys in self._find_candidate_columns():
                 if keys == [self.text_key]:
                     continue
-                for cell in self._values_of_column(keys):
+                for cell in self._read_values_of_column(keys):
                     yield cell
                     if cell.rules_out_column:
                         break
 
-    def _values_of_column(self, keys: Sequence[str]) -> Iterator[ColumnValue]:
+    def _read_values_of_column(self, keys: Sequence[str]) -> Iterator[ColumnValue]:
         """Yield the non-empty values of the column at the path `keys`, such as `["meta", "split"]`."""
         name = ".".join(keys)
         if self.file_format is Format.CSV and not is_split_column(name):
@@ -84,12 +79,12 @@ class Table:
                 return
             yield from (ColumnValue(name, value) for value in first_values if value)
 
-        for array in self._arrays(keys[0]):
+        for array in self._read_arrays(keys[0]):
             for value in _distinct_values(array, inner_keys=keys[1:]):
                 yield ColumnValue(name, value)
 
     @contextlib.contextmanager
-    def _as_input_errors(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         """Turn pyarrow's errors into an InputError that names the file."""
         try:
             yield
@@ -101,7 +96,7 @@ class Table:
             ) from None
 
     @contextlib.contextmanager
-    def _decompressed(self) -> Iterator[Path]:
+    def _open_decompressed(self) -> Iterator[Path]:
         """Yield the path of the uncompressed data: the file itself, or a temporary copy if it is compressed."""
         if detect_codec(self.path) is None:
             yield self.path
@@ -109,35 +104,37 @@ class Table:
         with temporary_file(read_chunks(self.path), self.scratch) as copy:
             yield copy
 
-    def _candidate_column_paths(self) -> list[list[str]]:
+    def _find_candidate_columns(self) -> list[list[str]]:
         """Return the path of each column that might assign splits: `["split"]`, or `["meta", "split"]` if nested."""
         if self.file_format is Format.CSV:
             header = read_csv_header(self.path, self.text_key, self.encoding)
             return [[name] for name in header.names]
 
-        with self._decompressed() as path, path.open("rb") as file:
+        with self._open_decompressed() as path, path.open("rb") as file:
             if self.file_format is Format.PARQUET:
                 schema = pyarrow.parquet.read_schema(file)
             else:
                 schema = _open_arrow(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).schema
-            return [keys for keys in _candidate_field_paths(schema) if schema.names.count(keys[0]) == 1]
+            return [keys for keys in _find_candidate_fields(schema) if schema.names.count(keys[0]) == 1]
 
-    def _arrays(self, column: str) -> Iterator[pyarrow.Array]:
+    def _read_arrays(self, column: str) -> Iterator[pyarrow.Array]:
         """Yield the cells of a column, a few rows at a time."""
         if self.file_format is Format.CSV:
             header = read_csv_header(self.path, self.text_key, self.encoding)
             if header.names:
                 self._require_column(column, header.names)
-                yield from csv_arrays(self.path, header, column=column, encoding=self.encoding, scratch=self.scratch)
+                yield from read_csv_column(
+                    self.path, header, column=column, encoding=self.encoding, scratch=self.scratch
+                )
             return
 
-        with self._decompressed() as path:
+        with self._open_decompressed() as path:
             if self.file_format is Format.PARQUET:
-                yield from self._parquet_arrays(path, column)
+                yield from self._read_parquet_arrays(path, column)
             else:
-                yield from self._arrow_arrays(path, column)
+                yield from self._read_arrow_arrays(path, column)
 
-    def _parquet_arrays(self, path: Path, column: str) -> Iterator[pyarrow.Array]:
+    def _read_parquet_arrays(self, path: Path, column: str) -> Iterator[pyarrow.Array]:
         """Yield the column in batches of about `_BATCH_BYTES`, and of at most `_BATCH_ROWS` rows."""
         # With a buffer and no reading ahead, pyarrow holds a page at a time, not a row group.
         options = {"buffer_size": _BATCH_BYTES, "pre_buffer": False, "page_checksum_verification": True}
@@ -150,7 +147,7 @@ class Table:
                 for batch in file.iter_batches(batch_size, row_groups=[number], columns=[column], use_threads=False):
                     yield batch.column(column)
 
-    def _arrow_arrays(self, path: Path, column: str) -> Iterator[pyarrow.Array]:
+    def _read_arrow_arrays(self, path: Path, column: str) -> Iterator[pyarrow.Array]:
         """Yield the column of a memory-mapped Arrow file in validated slices of at most `_BATCH_ROWS` rows."""
         # Unlike pyarrow's own, this map can give back the pages that have been read.
         with path.open("rb") as file:
@@ -178,7 +175,7 @@ class Table:
         if names.count(column) > 1:
             raise InputError(f"{self.path} has several columns called {column!r}. Rename all but one.")
 
-    def _cell_passages(self, array: pyarrow.Array) -> Iterator[Passage]:
+    def _decode_cells(self, array: pyarrow.Array) -> Iterator[Passage]:
         """Yield the text of each cell, without ever holding a long one as a single Python string."""
         if pyarrow.types.is_dictionary(array.type):
             array = array.dictionary_decode()
@@ -190,10 +187,10 @@ class Table:
             if not cell.is_valid:
                 yield Passage("")
             elif is_binary:
-                yield from cut_into_passages(decoded_chunks(_cell_chunks(cell), self.path, self.encoding))
+                yield from cut_into_passages(decode_chunks(_read_cell_chunks(cell), self.path, self.encoding))
             else:
                 # Arrow's strings are UTF-8 by definition, and a U+FEFF in one is text.
-                yield from cut_into_passages(codecs.iterdecode(_cell_chunks(cell), "utf-8"))
+                yield from cut_into_passages(codecs.iterdecode(_read_cell_chunks(cell), "utf-8"))
 
 
 def _open_arrow(mapped: mmap.mmap) -> pyarrow.ipc.RecordBatchFileReader | pyarrow.ipc.RecordBatchStreamReader:
@@ -204,11 +201,11 @@ def _open_arrow(mapped: mmap.mmap) -> pyarrow.ipc.RecordBatchFileReader | pyarro
     return pyarrow.ipc.open_stream(buffer)
 
 
-def _candidate_field_paths(fields: Iterable[pyarrow.Field]) -> Iterator[list[str]]:
+def _find_candidate_fields(fields: Iterable[pyarrow.Field]) -> Iterator[list[str]]:
     """Yield the path of each leaf field that is a string, is dictionary-encoded, or is named like a split column."""
     for field in fields:
         if pyarrow.types.is_struct(field.type):
-            for inner_keys in _candidate_field_paths(field.type):
+            for inner_keys in _find_candidate_fields(field.type):
                 yield [field.name, *inner_keys]
         elif is_split_column(field.name) or field.type in _STRING_TYPES or pyarrow.types.is_dictionary(field.type):
             yield [field.name]
@@ -222,7 +219,7 @@ def _distinct_values(array: pyarrow.Array, inner_keys: Sequence[str]) -> list[st
     return list(dict.fromkeys(values))
 
 
-def _cell_chunks(cell: pyarrow.Scalar) -> Iterator[bytes]:
+def _read_cell_chunks(cell: pyarrow.Scalar) -> Iterator[bytes]:
     """Yield the raw bytes of a string or binary cell in chunks."""
     content = memoryview(cell.as_buffer())
     for start in range(0, len(content), PASSAGE_CHARACTERS):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from xbackend.data.corpus.corpus_file import CorpusFile
-from xbackend.data.corpus.file_names import SHARD_NAME, without_shard_hash
+from xbackend.data.corpus.file_names import SHARD_NAME, strip_shard_hash
 from xbackend.data.split_names import TRAIN, parse_split_name
 from xbackend.errors import InputError
 from xbackend.files.digests import file_digests
@@ -45,12 +45,12 @@ def _require_one_series_of_shards(entry: str, files: Sequence[CorpusFile]) -> No
     """Raise InputError for shards from two uploads, such as `train-00000-of-00002` and `train-00000-of-00003`."""
     first_by_shard: dict[PurePath, CorpusFile] = {}
     for file in files:
-        shard = SHARD_NAME.fullmatch(without_shard_hash(file.bare_name))
+        shard = SHARD_NAME.fullmatch(strip_shard_hash(file.stem))
         if shard is None:
             continue
         series_and_number = file.name.parent / f"{shard['series']}{int(shard['number'])}"
         first = first_by_shard.setdefault(series_and_number, file)
-        if first.bare_name != file.bare_name:
+        if first.stem != file.stem:
             raise _two_versions_error(entry, first.name, file.name)
 
 
@@ -59,7 +59,7 @@ def _require_one_variant(entry: str, files: Sequence[CorpusFile]) -> None:
 
     One folder counts as a variant of another if its name has all the words of the other's, and more.
     """
-    folders = dict.fromkeys(file.name.parent for file in files if not file.is_unlabelled)
+    folders = dict.fromkeys(file.name.parent for file in files if not file.is_training_by_default)
     words_by_folder = {}
     folders_by_parent: dict[PurePath, list[PurePath]] = defaultdict(list)
     for folder in folders:

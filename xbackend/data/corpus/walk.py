@@ -14,13 +14,13 @@ from pathlib import Path, PurePath
 
 from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile
-from xbackend.data.corpus.placeholders import placeholder_patterns, placeholder_target_name
+from xbackend.data.corpus.placeholders import parse_placeholder_name, placeholder_patterns
 
 #: These folders are hidden like those whose names start with a dot.
 SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__"})
 
 
-def files_in(folder: Path, skipped_folders: Set[Path] = frozenset()) -> list[CorpusFile]:
+def list_files_under(folder: Path, skipped_folders: Set[Path] = frozenset()) -> list[CorpusFile]:
     """Return the files under `folder` in the order of their names, following links and passing over hidden files.
 
     `skipped_folders` must be resolved paths.
@@ -38,7 +38,7 @@ def _walk(folder: Path, skipped_folders: Set[Path]) -> Iterator[Path]:
     for path in paths:
         # Microsoft Office keeps a hidden lock file, named like `~$notes.txt`, beside a document that is open.
         is_hidden = path.name.startswith((".", "~$")) or path.name in SYSTEM_FOLDERS
-        is_placeholder = placeholder_target_name(path) is not None
+        is_placeholder = parse_placeholder_name(path) is not None
         if is_hidden and not is_placeholder:
             continue
         if not os.path.isdir(path):
@@ -57,7 +57,7 @@ def parts_from_first_wildcard(pattern: str) -> list[str]:
     return list(itertools.dropwhile(lambda part: not is_glob(part), parts))
 
 
-def files_matching(pattern: str, root: Path, skipped_folders: Set[Path]) -> list[CorpusFile]:
+def list_files_matching(pattern: str, root: Path, skipped_folders: Set[Path]) -> list[CorpusFile]:
     """Return the files that match the glob, and those in folders that match, named from the first wildcard on.
 
     A relative `pattern` starts at `root`. A skipped folder is searched only if the pattern leads into it by name.

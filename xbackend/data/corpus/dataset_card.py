@@ -1,7 +1,6 @@
 """Parses the `configs` section of a Hugging Face data set card, which is the YAML header of its `README.md`.
 
-Each config is a subset of the data set, with glob patterns for the files of each split. `declared.py` applies the
-result to a corpus. For example:
+Each config is a subset of the data set, with glob patterns for the files of each split. For example:
 
     configs:
     - config_name: en
@@ -62,7 +61,7 @@ class Subset:
         return paths
 
 
-def read_card(card: Path) -> list[Subset]:
+def read_subsets(card: Path) -> list[Subset]:
     """Return the subsets that the card lists, if any. Raises InputError for a list that cannot be followed."""
     with translate_read_errors(card):
         content = card.read_bytes()

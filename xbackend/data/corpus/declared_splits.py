@@ -12,9 +12,9 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from xbackend.data.corpus.cards import Subset, read_card
 from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile, included_files
+from xbackend.data.corpus.dataset_card import Subset, read_subsets
 from xbackend.data.split_names import TRAIN, split_mentioned_in
 from xbackend.errors import InputError
 from xbackend.files.text import decode
@@ -32,7 +32,7 @@ def apply_declarations(files: Sequence[CorpusFile]) -> list[str]:
     outermost_first = sorted((file.path for file in files), key=lambda path: len(path.parts))
     for path in outermost_first:
         if path.name == "README.md":
-            warnings += _apply_card(path, files)
+            warnings += _apply_dataset_card(path, files)
         elif path.name == "dataset_dict.json":
             _apply_saved_dataset_dict(path, files)
         elif path.name == "state.json":
@@ -72,9 +72,9 @@ def _apply_saved_dataset(path: Path, files: Sequence[CorpusFile]) -> None:
             file.left_out_reason = "no part of the saved data set"
 
 
-def _apply_card(path: Path, files: Sequence[CorpusFile]) -> list[str]:
+def _apply_dataset_card(path: Path, files: Sequence[CorpusFile]) -> list[str]:
     """Keep the files of one subset of the card at `path`, and give them the card's splits. Returns warnings."""
-    subsets = read_card(path)
+    subsets = read_subsets(path)
     if not subsets:
         return []
 
