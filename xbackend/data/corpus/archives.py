@@ -1,4 +1,4 @@
-"""Expands the zip archives in a corpus, for `Lister`.
+"""Inspects and extracts the archives in a corpus.
 
 A zip archive is extracted once into `<cache>/unpacked/<digest of its content>`, and its members are then treated like
 the files of a folder. Other archive formats are not extracted.
@@ -27,24 +27,19 @@ from xbackend.files.digests import file_digests
 _FOLDER_NAME_LENGTH = 32
 
 
-def expand_if_archive(file: CorpusFile, cache: Path) -> list[CorpusFile]:
-    """Return the files that take the place of `file` in a listing: a zip archive's members, or else `[file]`.
+def is_data_archive(file: CorpusFile) -> bool:
+    """Whether the file has the extension of an archive, and is not named like metadata, as `dummy_data.zip` is."""
+    return format_extension(file.name) in ARCHIVE_EXTENSIONS and not describe_side_file(file.name)
 
-    An archive is marked as left out, and not extracted, if it has already been unpacked next to itself or contains no
-    data files. Any other archive that is not a zip stays included, and is refused when it is read.
-    """
-    is_archive = format_extension(file.name) in ARCHIVE_EXTENSIONS
-    if not is_archive or not file.is_included or describe_side_file(file.name):
-        return [file]
 
-    member_names = _read_member_names(file.path)
-    if _is_already_unpacked(file.path, member_names):
-        file.left_out_reason = "an archive that lies unpacked beside it"
-    elif member_names and not any(_may_be_data(name) for name in member_names):
-        file.left_out_reason = "an archive of files in no format that is read"
-    elif file.path.suffix.lower() == ".zip":
-        return unpack_zip(file, cache)
-    return [file]
+def find_reason_to_skip(archive: Path) -> str | None:
+    """Return why the archive need not be read, or None if it may contain data that is not available elsewhere."""
+    member_names = _read_member_names(archive)
+    if _is_already_unpacked(archive, member_names):
+        return "an archive that lies unpacked beside it"
+    if member_names and not any(_may_be_data(name) for name in member_names):
+        return "an archive of files in no format that is read"
+    return None
 
 
 def unpack_zip(archive: CorpusFile, cache: Path) -> list[CorpusFile]:
@@ -83,7 +78,7 @@ def _extract_atomically(archive: Path, folder: Path) -> None:
 
 
 def _read_member_names(archive: Path) -> list[PurePath]:
-    """Return the names of the files in a zip archive, or no names if `archive` cannot be read as one."""
+    """Return the names of the files in a zip archive, or an empty list if `archive` is not a readable zip."""
     try:
         with zipfile.ZipFile(archive) as opened:
             names = [PurePath(member.filename) for member in opened.infolist() if not member.is_dir()]

@@ -1,11 +1,10 @@
 """Defines `CorpusFile`, the mutable record of one file in a corpus, and helpers for lists of such records.
 
-Listing a corpus creates one record per file. The rules in this package then update the records in place, until each
-file either has a `split` or has a `left_out_reason`.
+Listing a corpus creates one record per file. Each file then gets either a `split` or a `left_out_reason`.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -19,16 +18,19 @@ from xbackend.data.corpus.file_names import (
 from xbackend.data.split_names import TRAIN, split_named_exactly
 
 
-@dataclass
+@dataclass(eq=False)
 class CorpusFile:
-    """A file under a path that the job names, and what has been decided about the file so far."""
+    """A file under a path that the job names, and what has been decided about the file so far.
+
+    Records compare and hash by identity, so they can be used in sets and as dictionary keys.
+    """
 
     path: Path
-    #: The file's path relative to the job's folder or glob. Rules and messages go by this name.
+    #: The file's path relative to the job's folder or glob. Rules and messages use this name.
     name: PurePath
     #: The split that the file belongs to, or None while that is undecided.
     split: str | None = None
-    #: Whether the file is for training only because nothing gives it a split.
+    #: Whether `split` is training only because no name, list or data set card assigned the file to a split.
     is_training_by_default: bool = False
     #: Why the file is not read, or None if it is read.
     left_out_reason: str | None = None
@@ -83,15 +85,21 @@ def leave_out(files: Iterable[CorpusFile], reason: str) -> None:
         file.left_out_reason = reason
 
 
+def leave_out_each(reason_by_file: Mapping[CorpusFile, str]) -> None:
+    """Like `leave_out`, with a separate reason for each file."""
+    for file, reason in reason_by_file.items():
+        file.left_out_reason = reason
+
+
 def train_by_default(files: Iterable[CorpusFile]) -> None:
-    """Mark the files for training, noting that nothing names them as a training split."""
+    """Assign files that have no stated split to training, and set their `is_training_by_default`."""
     for file in files:
         file.split = TRAIN
         file.is_training_by_default = True
 
 
 def format_file_names(files: Sequence[CorpusFile]) -> str:
-    """Name the files in a message: `a.txt` for one, and `a.txt and 2 more` for three."""
+    """Abbreviate a list of files for a message: `a.txt` for one, and `a.txt and 2 more` for three."""
     if len(files) == 1:
         return str(files[0].name)
     return f"{files[0].name} and {len(files) - 1:,} more"

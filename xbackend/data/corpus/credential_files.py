@@ -1,8 +1,7 @@
-"""Leaves out text files that contain credentials, so that a model is not trained on them.
+"""Finds text files that contain credentials, so that a model is not trained on them.
 
-`Lister` applies this to every folder and glob. It catches stray files such as `token.txt`, `cookies.txt` or a list of
-two-factor recovery codes. It does not scan the documents inside large files or tables. `has_credential` recognizes
-known token formats, and `is_secret` judges a value together with its name.
+This catches stray files such as `token.txt`, `cookies.txt` or a list of two-factor recovery codes. It does not scan the
+documents inside large files or tables.
 """
 
 import re
@@ -16,7 +15,6 @@ from xbackend.errors import InputError
 from xbackend.files.text import decode
 from xbackend.secrets import has_credential, is_secret
 
-_HOLDS_SECRET = "it holds a secret"
 #: A larger file is only checked for cookies, in its first lines, so that listing a corpus stays fast.
 _MAX_SEARCHED_BYTES = 1 << 13
 #: Matches what could be an access token or the header of a private key.
@@ -27,15 +25,25 @@ _PLACEHOLDER = re.compile(r"example|x{8}", re.IGNORECASE)
 _SETTING = re.compile(r"""(?:export )?(?P<name>[\w.-]+) *[=:] *["']?(?P<value>[^\s"']+)["']?""")
 #: A line of the `cookies.txt` that browsers, curl and yt-dlp write: host, flag, path, flag, expiry, name and value.
 _COOKIE = re.compile(r"\S+\t(?:TRUE|FALSE)\t/\S*\t(?:TRUE|FALSE)\t[\d.]*\t")
-#: A line that is one code with a digit in it, such as `a1b2c-9f8e7` or `3. 1234 5678`, or two such codes.
-_CODE_LINE = re.compile(r"(?:\d\d?[.)]|[*-])?(?=.*\d)(?:[\s-]*[A-Za-z0-9]{4,16}+(?:\s+\d\d?[.)])?){1,4}")
+#: Matches a line of recovery codes, such as `a1b2c-9f8e7`, `3. 1234 5678` or `1. 123456   2. 654321`.
+_CODE_LINE = re.compile(
+    r"""
+    (?:\d\d?[.)]|[*-])?            # An optional list marker.
+    (?=.*\d)                       # The rest of the line has a digit.
+    (?:
+        [\s-]*[A-Za-z0-9]{4,16}+   # One group of characters,
+        (?:\s+\d\d?[.)])?          # and the list marker of a second column, if any.
+    ){1,4}
+    """,
+    re.VERBOSE,
+)
 #: The format of GitHub's recovery codes, whose file has no heading.
 _BARE_CODE = re.compile(r"[0-9a-f]{5}-[0-9a-f]{5}")
 _NAME_OF_CODES = re.compile(r"(?:recovery|backup|scratch|2fa|mfa)[-_ ]?(?:verification )?codes|恢复码|备用码", re.I)
 _MIN_CODES = 4
 _LONGEST_CODE_LINE = 64
 
-#: One word that ends its line, and may be in quotes or backticks.
+#: Matches one word that ends its line, and may be in quotes or backticks.
 _LAST_WORD = r"""[ \t*`"']*+(?P<value>[^\s`"']++)[`"']?[ \t\r]*+$"""
 #: Matches `password: VALUE`, also in Markdown. U+FF1A is the full-width colon of Chinese text.
 _LABELLED_PASSWORD = re.compile(
@@ -43,40 +51,36 @@ _LABELLED_PASSWORD = re.compile(
 )
 #: Matches `any label: VALUE`, and a line that is only `VALUE`.
 _ANY_VALUE = re.compile(rf"^(?:[^\n:=\uff1a]*+[:=\uff1a])?{_LAST_WORD}", re.MULTILINE)
-#: Matches the login in `postgresql://user:VALUE@host`.
+#: Matches the password in `postgresql://user:VALUE@host`.
 _PASSWORD_IN_URL = re.compile(r"://[^\s/:@]*+:(?P<value>[^\s/@]++)@")
 _NAME_OF_PASSWORDS = re.compile(
     r"(?<![a-z])(?:password|passwd|secret|credential|login|account)s?(?![a-z])|密[码碼]", re.I
 )
-#: At least 8 characters with both letters and digits, and none of the brackets or slashes of code and paths.
+#: Matches 8 or more characters with both letters and digits. Brackets and slashes are excluded, as signs of code.
 _PASSWORD = re.compile(r"(?=.*[A-Za-z])(?=.*\d)[\w!#$%&*+=?@^~.-]{8,128}", re.ASCII)
 #: Manuals write these in place of a real password: `$DB_PASS_2`, `password123`.
 _EXAMPLE_PASSWORD = re.compile(r"^\$\w+$|pass|secret|example|change|your|x{4}", re.IGNORECASE)
 
 
-def leave_out_credential_files(files: Sequence[CorpusFile], encoding: str) -> None:
-    """Leave out cookies, and each short text that has an access token, or is a key, a password or recovery codes."""
-    for file in files:
-        is_text = FORMAT_BY_EXTENSION.get(file.path.suffix.lower(), Format.TEXT) is Format.TEXT
-        if not is_text or not file.size:
-            continue
-        if file.size > _MAX_SEARCHED_BYTES:
-            if _are_cookies(read_first_lines(file.path, encoding)):
-                file.left_out_reason = _HOLDS_SECRET
-            continue
+def is_credential_file(file: CorpusFile, encoding: str) -> bool:
+    """Whether the file is a cookie file of any size, or a short text file that contains a secret."""
+    is_text = FORMAT_BY_EXTENSION.get(file.path.suffix.lower(), Format.TEXT) is Format.TEXT
+    if not is_text or not file.size:
+        return False
+    if file.size > _MAX_SEARCHED_BYTES:
+        return _are_cookies(read_first_lines(file.path, encoding))
 
-        with translate_read_errors(file.path):
-            content = file.path.read_bytes()
-        try:
-            text = decode(content, file.path, encoding)
-        except InputError:
-            continue  # Reading the file's documents decompresses it, or says what is wrong with it.
-        if _contains_secret(file.stem, text.strip()):
-            file.left_out_reason = _HOLDS_SECRET
+    with translate_read_errors(file.path):
+        content = file.path.read_bytes()
+    try:
+        text = decode(content, file.path, encoding)
+    except InputError:
+        return False  # The file is compressed, or its encoding error is reported later, when it is tokenized.
+    return _contains_secret(file.stem, text.strip())
 
 
 def _are_cookies(lines: Sequence[str]) -> bool:
-    """Whether most of the lines that are no comments are cookies."""
+    """Whether most of the lines, not counting comments, are cookie entries."""
     entries = [line for line in lines if not line.startswith("# ")]
     cookies = [line for line in entries if _COOKIE.match(line)]
     return 2 * len(cookies) > len(entries)
@@ -93,7 +97,7 @@ def _are_recovery_codes(file_name: str, lines: Sequence[str]) -> bool:
 
 
 def _contains_password(file_name: str, text: str) -> bool:
-    """Whether the text has a realistic password after a label such as `password:`, or in the login of a URL.
+    """Whether the text has a realistic password after a label such as `password:`, or inside a URL.
 
     In a file named like `passwords.txt`, a value counts under any label, and on a line of its own.
     """

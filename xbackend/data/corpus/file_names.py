@@ -1,8 +1,4 @@
-"""Classifies files by name alone: their format, their compression, and whether they are data at all.
-
-An "extension" is a file extension with its dot, in lower case. A "side file" accompanies a data set without being data,
-such as a README, a licence or a checksum file.
-"""
+"""Classifies files by name alone: their format, their compression, and whether they are data at all."""
 
 import re
 from enum import StrEnum
@@ -12,7 +8,7 @@ from xbackend.data.split_names import split_mentioned_in
 
 
 class Format(StrEnum):
-    """A format that is read. The value is the format's name in messages."""
+    """A supported file format. The value is the format's name in messages."""
 
     TEXT = "text"
     JSON = "JSON"
@@ -40,7 +36,7 @@ CODEC_BY_EXTENSION = {
 }
 TOKEN_EXTENSIONS = (".bin", ".idx")
 ARCHIVE_EXTENSIONS = (".7z", ".rar", ".tar", ".tgz", ".zip")
-#: Files with these extensions hold data sets in formats that are not read.
+#: The extensions of data set formats that xbackend does not support.
 UNSUPPORTED_EXTENSIONS = (
     *(".avro", ".orc", ".lance", ".vortex", ".mds", ".tfrecord", ".tfrecords", ".h5", ".hdf5", ".npy", ".npz"),
     *(".xls", ".xlsx", ".ods", ".sqlite", ".pkl", ".pickle", ".warc", ".wet", ".br", ".snappy", ".lzo", ".deflate"),
@@ -53,28 +49,46 @@ SHARD_NAME = re.compile(r"(?P<series>.*?)(?P<number>\d+)[-_]of[-_](?P<count>\d+)
 #: The hub appends a hash to some shards, as in `train-00000-of-00002-1f0c9e`.
 _HASH_AFTER_SHARD = re.compile(r"(\d-of-\d+)-[0-9a-f]{6,}$")
 
-_DOCUMENTATION_WORDS = (
-    "readme|licen[cs]es?|unlicense|copying|copyright|notice|citation|changelog|authors|contributing|contributors|"
-    "code_of_conduct|datasheet|data(set)?[-_]?card|terms[-_]of[-_]use|requirements"
-)
-#: A lower-case name must match in full, since `license_plates.txt` may be data and `LICENSE-MIT` is not.
 _DOCUMENTATION_NAME = re.compile(
-    rf"(?i:{_DOCUMENTATION_WORDS}|readme[-_.][a-z_-]+|licen[cs]e[-_.](mit|apache|cc|odc|gpl|bsd|data|code).*)"
-    r"|([A-Z_-]+[-_])?(README|LICEN[CS]E|COPYING)([-_.].*)?"
+    r"""
+    (?i:
+        # Usual names, in any case. They must match in full, since `license_plates.txt` may be data.
+        readme | licen[cs]es? | unlicense | copying | copyright | notice | citation | changelog | authors
+        | contributing | contributors | code_of_conduct | datasheet | data(set)?[-_]?card | terms[-_]of[-_]use
+        | requirements
+        | readme[-_.][a-z_-]+                                      # readme_zh
+        | licen[cs]e[-_.](mit|apache|cc|odc|gpl|bsd|data|code).*   # license-apache-2.0
+    )
+    | ([A-Z_-]+[-_])?(README|LICEN[CS]E|COPYING)([-_.].*)?         # In upper case: DATA_LICENSE, COPYING.LESSER
+    """,
+    re.VERBOSE,
 )
-_METADATA = re.compile(
-    r"(dataset_infos?|dataset_dict|state|config|dataset-metadata|croissant|datapackage)\.json|dummy_data\.zip"
-    r"|_(success|started|committed|metadata|common_metadata)(_\d+)?"
-    r"|(md5|sha\d*|check)sums?(\.\w+)?|.*\.(md5|sha\d+|crc|lock|idx\.npy|idx\.info)",
-    re.IGNORECASE,
+_METADATA_NAME = re.compile(
+    r"""
+    (dataset_infos?|dataset_dict|state|config|dataset-metadata|croissant|datapackage)\.json
+    | dummy_data\.zip
+    | _(success|started|committed|metadata|common_metadata)(_\d+)?   # Markers of Spark and Hadoop: _SUCCESS
+    | (md5|sha\d*|check)sums?(\.\w+)?                                # SHA256SUMS, checksums.txt
+    | .*\.(md5|sha\d+|crc|lock|idx\.npy|idx\.info)                   # Sidecars of a data file: a.jsonl.md5
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 _CACHED_BY_DATASETS = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
-#: These extensions say nothing of a format, as in `part-00000`, `data.jsonl.001` or `wiki.train.raw`.
-_GENERIC_EXTENSION = re.compile(r"|\.(raw|tokens|data|dat|[-_a-z\d]*\d\d+|\d+|(jsonl?|parquet|csv|txt|part)[-_\d]\w*)")
+#: Matches the extensions that do not identify a format.
+_GENERIC_EXTENSION = re.compile(
+    r"""
+    \.(
+        raw | tokens | data | dat
+        | [-_a-z\d]*\d\d+ | \d+                       # Numbered parts: .001, .en-00001-of-00100, .1
+        | (jsonl?|parquet|csv|txt|part)[-_\d]\w*      # Output of `split`: .jsonl_aa, .part-a
+    )
+    """,
+    re.VERBOSE,
+)
 
 
 def format_extension(path: PurePath) -> str:
-    """Return the extension that tells the file's format, in small letters: `.jsonl` for `A.JSONL.gz`."""
+    """Return the extension that indicates the file's format, in lower case: `.jsonl` for `A.JSONL.gz`."""
     return _strip_compression_extension(path).suffix.lower()
 
 
@@ -94,15 +108,20 @@ def strip_shard_hash(name: str) -> str:
 def has_generic_extension(path: PurePath) -> bool:
     """Whether the file has no extension, or one that leaves its format open, such as `.raw`, `.001` or `.train`."""
     extension = format_extension(path)
+    if not extension:
+        return True
     return _GENERIC_EXTENSION.fullmatch(extension) is not None or split_mentioned_in(extension) is not None
 
 
 def describe_side_file(path: PurePath) -> str | None:
-    """Return a short description of a side file, such as "metadata" for `state.json`, or None for any other name."""
+    """Describe a file that accompanies a data set without being data, or return None for any other file name.
+
+    For example, `state.json` gives "metadata", and `README.md` gives "a card or licence".
+    """
     is_prose = FORMAT_BY_EXTENSION.get(format_extension(path), Format.TEXT) is Format.TEXT
     if is_prose and _DOCUMENTATION_NAME.fullmatch(strip_extensions(path)):
         return "a card or licence"
-    if _METADATA.fullmatch(path.name):
+    if _METADATA_NAME.fullmatch(path.name):
         return "metadata"
     if _CACHED_BY_DATASETS.fullmatch(path.name):
         return "a result that the datasets library cached"

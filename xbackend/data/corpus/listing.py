@@ -1,26 +1,34 @@
 """Lists the files of one entry of `data.path` or `eval.path`, and decides how each file is used.
 
-`xbackend.data.sources` calls `Lister.list_entry` for each entry. The result is a `Listing` of `CorpusFile` records. The
-rules in the sibling modules update those in place: a file either gets a `split`, or a `left_out_reason` that `xb check`
-shows. "Token files" are pre-tokenized Megatron `.bin`/`.idx` pairs.
+The result is a `Listing`, in which each file has either a `split` or a `left_out_reason` that `xb check` shows.
 """
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from xbackend.data.corpus import downloads, side_files, sifting, split_lists
-from xbackend.data.corpus.archives import expand_if_archive, unpack_zip
-from xbackend.data.corpus.corpus_file import CorpusFile, included_files, train_by_default
-from xbackend.data.corpus.credential_files import leave_out_credential_files
+from xbackend.data.corpus import archives, downloads, metadata_files, side_files, split_lists, tool_folders
+from xbackend.data.corpus.corpus_file import (
+    CorpusFile,
+    format_file_names,
+    included_files,
+    leave_out,
+    leave_out_each,
+    total_size,
+    train_by_default,
+)
+from xbackend.data.corpus.credential_files import is_credential_file
 from xbackend.data.corpus.declared_splits import apply_declarations
 from xbackend.data.corpus.documents import Reader
+from xbackend.data.corpus.file_lists import read_file_list
 from xbackend.data.corpus.file_names import TOKEN_EXTENSIONS, describe_side_file
-from xbackend.data.corpus.non_prose import leave_out_non_prose
-from xbackend.data.corpus.placeholders import leave_out_placeholders
+from xbackend.data.corpus.non_prose import find_non_prose
+from xbackend.data.corpus.placeholders import parse_placeholder_name, require_downloaded
 from xbackend.data.corpus.splits import assign_splits_by_name
-from xbackend.data.corpus.versions import leave_out_copies, require_one_version
+from xbackend.data.corpus.unknown_formats import find_files_of_unknown_format
+from xbackend.data.corpus.versions import find_originals_of_copies, require_one_version
 from xbackend.data.corpus.walk import is_glob, list_files_matching, list_files_under, parts_from_first_wildcard
 from xbackend.data.indexed import token_files
 from xbackend.data.split_names import TRAIN, split_mentioned_in
@@ -41,8 +49,6 @@ class Listing:
     #: Whether the entry names a single file, which is then read whatever it is called.
     is_single_file: bool = False
     warnings: list[str] = field(default_factory=list)
-    #: The splits that lists among the files, such as `val.txt`, give to the others.
-    listed_splits: split_lists.ListedSplits = field(default_factory=split_lists.ListedSplits)
 
     @property
     def included(self) -> list[CorpusFile]:
@@ -51,6 +57,7 @@ class Listing:
 
     @property
     def has_token_files(self) -> bool:
+        """Whether any included file belongs to a pre-tokenized Megatron `.bin`/`.idx` pair."""
         return any(file.is_token_file for file in self.included)
 
     def files_of_split(self, split: str) -> list[CorpusFile]:
@@ -80,13 +87,20 @@ class Listing:
             if first is not file:
                 file.left_out_reason = f"the same file as {first.name}"
 
+    def leave_out_training_copies(self) -> None:
+        """Leave out each training file that is a byte-identical copy of another."""
+        # Token files often have equal sizes, and are too large to hash at every launch.
+        text_files = [file for file in self.files_of_split(TRAIN) if file.path.suffix != ".bin"]
+        for copy, original in find_originals_of_copies(text_files).items():
+            copy.left_out_reason = f"a copy of {original.name}"
+
 
 @dataclass(frozen=True)
 class Lister:
     """Lists the entries of one job, and decides what each of their files is for."""
 
     reader: Reader
-    #: The folder in which relative paths start.
+    #: The folder against which relative paths are resolved.
     root: Path
     cache: Path
     #: The resolved folders of our own cache and output, which may lie inside a corpus.
@@ -116,7 +130,7 @@ class Lister:
         )
 
     def list_folder(self, key: str, entry: str, folder: Path) -> Listing:
-        """List a folder. What a card or a saved data set declares comes before what the files' names suggest."""
+        """List a folder. Splits declared by a data set card or `save_to_disk` take priority over file names."""
         files = list_files_under(folder, self.skipped_folders)
         downloads.require_finished_hub_download(folder)
         listing = Listing(key, entry, files, warnings=apply_declarations(files))
@@ -139,7 +153,7 @@ class Lister:
         file = CorpusFile(path, PurePath(path.name))
 
         if path.suffix.lower() == ".zip":
-            members = unpack_zip(file, self.cache)
+            members = archives.unpack_zip(file, self.cache)
             listing = Listing(key, entry, members, warnings=apply_declarations(members))
             self._classify_files(listing)
             return listing
@@ -153,8 +167,8 @@ class Lister:
         return Listing(key, entry, [file], is_single_file=True)
 
     def read_file_list(self, file: CorpusFile) -> list[CorpusFile]:
-        """Return the files that a file of the job stands for, if it is a list of them."""
-        return split_lists.read_file_list(file, self.reader.encoding)
+        """Return the files that `file` lists, one path per line, or an empty list if it is an ordinary data file."""
+        return read_file_list(file, self.reader.encoding)
 
     def _list_glob(self, key: str, entry: str, pattern: str) -> Listing:
         """List the files that match a glob. A literal extension, as in `*.log`, makes such files count as data."""
@@ -164,12 +178,12 @@ class Lister:
 
         listing = Listing(key, entry, files)
         extension = PurePath(pattern).suffix
-        names_an_extension = bool(extension) and not is_glob(extension)
-        self._classify_files(listing, any_extension_is_data=names_an_extension)
+        has_literal_extension = bool(extension) and not is_glob(extension)
+        self._classify_files(listing, any_extension_is_data=has_literal_extension)
 
         # A pattern such as `test-*.parquet` asks for those files to be trained on, as naming one file does.
-        wild_text = " ".join(parts_from_first_wildcard(pattern))
-        split_in_pattern = split_mentioned_in(re.sub(r"[*?]", " ", wild_text))
+        wildcard_parts = " ".join(parts_from_first_wildcard(pattern))
+        split_in_pattern = split_mentioned_in(re.sub(r"[*?]", " ", wildcard_parts))
         if all(file.split == split_in_pattern for file in listing.included):
             for file in listing.included:
                 file.split = TRAIN
@@ -181,69 +195,105 @@ class Lister:
 
         `any_extension_is_data` turns off the rule that leaves out files with unknown extensions.
         """
-        side_files.leave_out_installed_packages(listing.files)
-        expanded_files = []
-        for file in listing.files:
-            if file.left_out_reason in side_files.INSTALLED_PACKAGE_REASONS:
-                expanded_files.append(file)
-            else:
-                expanded_files += expand_if_archive(file, self.cache)
-        listing.files = expanded_files
+        leave_out_each(tool_folders.find_installed_packages(listing.files))
+        listing.files = self._expand_archives(listing.files)
+        _leave_out_by_path(listing, any_extension_is_data=any_extension_is_data)
 
-        self._leave_out_non_data_files(listing, any_extension_is_data=any_extension_is_data)
+        unknown_files: list[CorpusFile] = []
+        listed_splits = split_lists.ListedSplits()
+        if listing.has_token_files:
+            listing.keep_only_token_files()
+        else:
+            # A split list may be in a format that is not read as data, such as YAML.
+            possible_lists = listing.included
+            if not any_extension_is_data:
+                unknown_files = find_files_of_unknown_format(listing.included, self.reader)
+                leave_out(unknown_files, "not a format that is read")
+            listed_splits = split_lists.read_split_lists(possible_lists, listing.included, self.reader)
+            leave_out(listed_splits.list_files, "a list of the corpus's files")
+            self._leave_out_by_content(listing)
+
         if not listing.included:
             raise _no_data_error(listing)
-        self._assign_splits(listing)
-
+        self._assign_splits(listing, listed_splits)
         listing.leave_out_files_reached_twice()
-        # Token files often have one size, and must open without being read.
-        leave_out_copies([file for file in listing.files_of_split(TRAIN) if file.path.suffix != ".bin"])
+        listing.leave_out_training_copies()
 
-        unread = sifting.unread_files_if_most_of_folder(listing.files)
-        if unread:
+        unread_files = [file for file in unknown_files if file not in listed_splits.list_files]
+        if unread_files and total_size(unread_files) > total_size(listing.included):
             listing.warnings.append(
-                f"most of {listing.entry} is in formats that are not read, such as {unread[0].name}. "
+                f"most of {listing.entry} is in formats that are not read, such as {unread_files[0].name}. "
                 "If those files are text to train on, name them by a glob with their extension"
             )
 
-    def _leave_out_non_data_files(self, listing: Listing, *, any_extension_is_data: bool) -> None:
-        """Apply the rules in their order. Each sees only the files that the rules before it have kept."""
-        for file in listing.files:
-            file.left_out_reason = describe_side_file(file.name) or file.left_out_reason
-        side_files.leave_out_writers_folders(listing.included)
-        leave_out_placeholders(listing.included, any_extension_is_data=any_extension_is_data)
-        downloads.require_finished_files(listing.included)
+    def _expand_archives(self, files: Sequence[CorpusFile]) -> list[CorpusFile]:
+        """Return `files` with each zip archive replaced by its members, and leave out archives that are not needed.
 
-        if listing.has_token_files:
-            listing.keep_only_token_files()
+        An archive of any other format stays included, so that reading it raises an error.
+        """
+        expanded: list[CorpusFile] = []
+        for file in files:
+            if file.is_included and archives.is_data_archive(file):
+                file.left_out_reason = archives.find_reason_to_skip(file.path)
+                if file.is_included and file.path.suffix.lower() == ".zip":
+                    expanded += archives.unpack_zip(file, self.cache)
+                    continue
+            expanded.append(file)
+        return expanded
+
+    def _leave_out_by_content(self, listing: Listing) -> None:
+        """Leave out secrets, notes, metadata and labels. Each rule sees only the files that earlier rules have kept."""
+        reader = self.reader
+        secrets = [file for file in listing.included if is_credential_file(file, reader.encoding)]
+        leave_out(secrets, "it holds a secret")
+        leave_out_each(side_files.find_notes_and_tokenizer_files(listing.included))
+        leave_out(metadata_files.find_metadata(listing.included, reader), "metadata")
+        leave_out_each(find_non_prose(listing.included, reader.encoding))
+        leave_out(side_files.find_markdown_beside_shards(listing.included), "a card or licence")
+        tables = metadata_files.find_tables_without_text(listing.included, reader)
+        leave_out(tables, f"a table with no column {reader.text_key!r}")
+
+        texts = side_files.find_texts_beside_records(listing.included)
+        if not texts:
             return
+        if side_files.are_small_enough_for_notes(texts, listing.included):
+            leave_out(texts, "a short text beside the records")
+        else:
+            listing.warnings.append(
+                f"{format_file_names(texts)}: plain text beside records is data too. "
+                "To read the records alone, give a glob"
+            )
 
-        # A list may be in a format that is not read as data, such as YAML.
-        possible_lists = listing.included
-        if not any_extension_is_data:
-            sifting.leave_out_unread_formats(listing.included, self.reader)
-        listing.listed_splits = split_lists.read_split_lists(possible_lists, listing.included, self.reader)
-
-        leave_out_credential_files(listing.included, self.reader.encoding)
-        side_files.leave_out_notes_and_tokenizer_files(listing.included)
-        sifting.leave_out_metadata(listing.included, self.reader)
-        leave_out_non_prose(listing.included, self.reader.encoding)
-        side_files.leave_out_markdown_beside_shards(listing.included)
-        sifting.leave_out_small_tables_without_text(listing.included, self.reader)
-        listing.warnings += side_files.leave_out_short_texts_beside_records(listing.included)
-
-    def _assign_splits(self, listing: Listing) -> None:
-        """Give a split to each included file that has no declared one: by a list, or else by its name."""
+    def _assign_splits(self, listing: Listing, listed_splits: split_lists.ListedSplits) -> None:
+        """Give a split to each included file that has no declared one: by a split list, or else by its name."""
         undecided = [file for file in listing.included if file.split is None]
         if not self.reader.named_splits:
             train_by_default(undecided)
             return
 
-        split_lists.assign_listed_splits(undecided, listing.listed_splits)
+        for file in undecided:
+            file.split = listed_splits.split_of(file)
         warnings = assign_splits_by_name([file for file in undecided if file.split is None])
-        warnings += split_lists.check_for_unlisted_files(listing.included, listing.listed_splits)
+        warnings += split_lists.check_for_unlisted_files(listing.included, listed_splits)
         if listing.key == "data.path":
             listing.warnings += warnings
+
+
+def _leave_out_by_path(listing: Listing, *, any_extension_is_data: bool) -> None:
+    """Leave out READMEs, bookkeeping files and cloud placeholders. Raises InputError if the data is incomplete."""
+    for file in listing.files:
+        file.left_out_reason = describe_side_file(file.name) or file.left_out_reason
+
+    bookkeeping = [file for file in listing.included if tool_folders.is_in_bookkeeping_folder(file)]
+    tool_folders.require_no_delta_deletions(bookkeeping)
+    leave_out(bookkeeping, "in a folder of the program that wrote the data")
+
+    placeholders = [file for file in listing.included if parse_placeholder_name(file.path)]
+    for placeholder in placeholders:
+        require_downloaded(placeholder, any_extension_is_data=any_extension_is_data)
+    leave_out(placeholders, "a placeholder")
+
+    downloads.require_finished_files(listing.included)
 
 
 def _no_data_error(listing: Listing) -> InputError:

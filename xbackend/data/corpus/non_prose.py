@@ -1,7 +1,6 @@
-"""Leaves out text files that contain class labels, numbers, URLs or a training log instead of prose.
+"""Finds text files that contain class labels, numbers, URLs or a training log instead of prose.
 
-`Lister` applies this to folders and globs, where such files often sit next to the real text. Each file is judged by its
-first lines only.
+Such files often sit next to the real text. Each file is judged by its first lines only.
 """
 
 import re
@@ -13,10 +12,10 @@ from xbackend.data.corpus.formats import read_first_lines
 from xbackend.data.split_names import parse_split_name
 
 #: Non-prose files are kept if their total size exceeds both this and the size of all other files.
-_MAX_SIDE_BYTES = 1 << 20
-#: Fewer lines than this show no pattern.
+_MAX_NON_PROSE_BYTES = 1 << 20
+#: A file with fewer lines is always treated as prose.
 _MIN_LINES = 2
-#: In a file of labels, each label stands on at least this many lines on average.
+#: In a file of labels, each label occurs on at least this many lines on average.
 _MIN_LINES_PER_LABEL = 4
 _MIN_METRIC_LINES = 3
 
@@ -25,30 +24,33 @@ _URL = re.compile(r"https?://\S+")
 _LABEL = re.compile(r"[\w-]{1,32}", re.ASCII)
 #: A line such as `0<tab>anger`. The label may be an emoji, but not a sentence in a script that has no spaces.
 _NUMBERED_LABEL = re.compile(r"(?P<number>\d{1,4})[\t ,:]+(?:[!-~\t]|[^\w\s]){1,64}")
+#: Matches a logged metric with a decimal value, such as `loss 3.2` or `"lr": 0.001`.
 _METRIC = re.compile(r"""(?<![a-z])(?:loss|ppl|lr|learning[_ ]rate|grad[_ ]norm)["']?[ :=]+\d*\.\d""", re.IGNORECASE)
 
 
-def leave_out_non_prose(files: Sequence[CorpusFile], encoding: str) -> None:
-    """Mark the non-prose text files as left out, unless they are all of `files` or the bulk of a large corpus."""
-    reason_by_index = {}
-    for index, file in enumerate(files):
-        if file.format_by_name is Format.TEXT:
-            reason = _describe_non_prose(file, read_first_lines(file.path, encoding))
-            if reason:
-                reason_by_index[index] = reason
-    if not 0 < len(reason_by_index) < len(files):
-        return
+def find_non_prose(files: Sequence[CorpusFile], encoding: str) -> dict[CorpusFile, str]:
+    """Return the non-prose text files, each with a description of its content.
 
-    non_prose_size = total_size(files[index] for index in reason_by_index)
+    The result is empty if they are all of `files`, or the bulk of a large corpus, since they are then the real data.
+    """
+    description_by_file = {}
+    for file in files:
+        if file.format_by_name is Format.TEXT:
+            description = _describe_non_prose(file, read_first_lines(file.path, encoding))
+            if description:
+                description_by_file[file] = description
+    if len(description_by_file) in (0, len(files)):
+        return {}
+
+    non_prose_size = total_size(description_by_file)
     size_of_rest = total_size(files) - non_prose_size
-    if non_prose_size > max(size_of_rest, _MAX_SIDE_BYTES):
-        return
-    for index, reason in reason_by_index.items():
-        files[index].left_out_reason = reason
+    if non_prose_size > max(size_of_rest, _MAX_NON_PROSE_BYTES):
+        return {}
+    return description_by_file
 
 
 def _describe_non_prose(file: CorpusFile, lines: Sequence[str]) -> str | None:
-    """Return what the file holds if its first lines show that it is no prose, and otherwise None."""
+    """Describe the file's content based on its first `lines`, or return None if they look like prose."""
     if len(lines) < _MIN_LINES:
         return None
     if all(_NUMBER.fullmatch(line) for line in lines):

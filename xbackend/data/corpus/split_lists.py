@@ -1,31 +1,24 @@
 """Reads split lists: files in a corpus that assign its other files to the training, validation or test split.
 
 A split list is either a text file named after a split, such as `val.txt` with one file name per line, or a table with a
-split for each file, such as `splits.json` or `metadata.csv`. `Lister` calls this module while it lists a folder.
-
-The parsing is shared with the media reader. `MediaIndex` looks files up by any trailing part of their path, with or
-without the extension. `read_mentions` returns a `Mention` for each entry of a list, with the matching `files` and the
-`split` that the entry itself states, if any.
+split for each file, such as `splits.json` or `metadata.csv`. The parsing is shared with the media reader.
 """
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from xbackend.data.corpus.corpus_file import CorpusFile, format_file_names
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.file_names import DATA_EXTENSIONS, Format, format_extension
+from xbackend.data.corpus.file_names import Format
 from xbackend.data.corpus.formats import read_first_lines
-from xbackend.data.corpus.plain_text import read_text
 from xbackend.data.media.mentions import TABLE_EXTENSIONS, MediaIndex, read_mentions
 from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_mentioned_in, split_named_exactly
-from xbackend.errors import InputError
 
 #: Matches the names of lists that cover several splits, such as `splits.txt` or `trainval.txt`.
 _SPLITS_IN_NAME = re.compile(r"split|partition|trainval", re.IGNORECASE)
-#: The first field of a line, less the numbers that may follow a name, as in `docs/a 1`.
+#: Captures a line's first field without trailing numbers: `docs/a` in both `docs/a,train` and `docs/a 1`.
 _FIRST_FIELD = re.compile(r"(?P<name>[^\t,;|]*?)(?: +-?[\d.]+)* *(?:[\t,;|]|$)")
 _WORD_SEPARATOR = re.compile(r"""[\s,;|"'\[\]{}]+""")
 #: A line that names a file has at most this many words. A longer one is a sentence, even if it mentions a file.
@@ -41,13 +34,23 @@ class ListedSplits:
     #: The files that match a held-out entry by base name only, as `docs/a.txt` matches `other/a.txt`. The entry
     #: probably means a different file, so these get a warning and are not held out.
     base_name_matches: set[Path] = field(default_factory=set)
+    #: The split lists themselves, which must not be trained on.
+    list_files: set[CorpusFile] = field(default_factory=set)
+
+    def split_of(self, file: CorpusFile) -> str | None:
+        """Return the file's split, or None if no list has it. If lists disagree, test wins, and then validation."""
+        splits = self.splits_by_path.get(file.path, set())
+        for split in (TEST, VALIDATION, TRAIN):
+            if split in splits:
+                return split
+        return None
 
 
 def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFile], reader: Reader) -> ListedSplits:
     """Find the split lists among `files`, and return the splits that they assign to `data_files`.
 
-    The lists themselves are marked as left out, so that they are not trained on. If any entry of a list states the
-    training split, each entry's own split is used. Otherwise all entries get the split in the list's name.
+    If any entry of a list states the training split, each entry's own split is used. Otherwise all entries get the
+    split in the list's name.
     """
     candidates = [file for file in files if _may_be_list(file, reader)]
     if not candidates:
@@ -57,6 +60,7 @@ def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFil
     extensions = {file.path.suffix.lower() for file in listable} - {""}
     if not extensions:
         return ListedSplits()
+    # The index finds files by any trailing part of their path, with or without the extension.
     index = MediaIndex(Path(), [file.path for file in listable], endings=tuple(sorted(extensions)))
     held_out_by_name = {file.path for file in listable if file.is_named_held_out}
 
@@ -64,23 +68,20 @@ def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFil
     for table in candidates:
         if table.format_by_name is Format.TEXT and not _starts_with_file_names(table, index, reader.encoding):
             continue
+        # Each mention is one entry of the list, with the files that it matches and the split that it states, if any.
         mentions = read_mentions(table.path, index)
 
-        # A lone word such as `test` in a row may be a class. Beside `train`, it is a split.
+        # A value such as `test` may be a class label. It counts as a split only if `train` occurs in the list too.
         has_split_field = any(mention.split == TRAIN for mention in mentions)
         split_of_table = _parse_split_of_list(table)
         if mentions and (has_split_field or split_of_table or table.format_by_name is Format.TEXT):
-            table.left_out_reason = "a list of the corpus's files"
+            listed.list_files.add(table)
 
         for mention in mentions:
             split = mention.split if has_split_field else split_of_table
             if split is None:
                 continue
-            # Where `train/1.txt` and `test/1.txt` both fit the name `1.txt`, each list means its own.
-            paths = set(mention.files) - held_out_by_name
-            if split != TRAIN:
-                paths = held_out_by_name.intersection(mention.files) or paths
-
+            paths = _disambiguate(set(mention.files), split, held_out_by_name)
             if split != TRAIN and mention.is_in_other_folder:
                 listed.base_name_matches.update(paths)
                 continue
@@ -89,11 +90,15 @@ def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFil
     return listed
 
 
-def assign_listed_splits(files: Sequence[CorpusFile], listed: ListedSplits) -> None:
-    """Set `split` on every file, to None if no list has it. If lists disagree, test wins, and then validation."""
-    for file in files:
-        splits = listed.splits_by_path.get(file.path, set())
-        file.split = next((split for split in (TEST, VALIDATION, TRAIN) if split in splits), None)
+def _disambiguate(matches: set[Path], split: str, held_out_by_name: set[Path]) -> set[Path]:
+    """Return which of the files that match a list entry the entry means, given the entry's `split`.
+
+    If `1.txt` matches both `train/1.txt` and `test/1.txt`, a training entry means the first, and a held-out entry the
+    second. A file in `held_out_by_name` is never returned for training.
+    """
+    if split == TRAIN:
+        return matches - held_out_by_name
+    return (matches & held_out_by_name) or matches
 
 
 def check_for_unlisted_files(files: Sequence[CorpusFile], listed: ListedSplits) -> list[str]:
@@ -116,29 +121,6 @@ def check_for_unlisted_files(files: Sequence[CorpusFile], listed: ListedSplits) 
         names = format_file_names(others)
         warnings.append(f"{names}: trained on, though the list of training files does not have it")
     return warnings
-
-
-def read_file_list(text: CorpusFile, encoding: str) -> list[CorpusFile]:
-    """Return the files that `text` lists, or an empty list if it is an ordinary text.
-
-    This lets a job name a `.txt` of paths in place of the data files. A text counts as such a list if most of its first
-    lines are paths of existing data files, relative to its folder. Any missing file then raises InputError.
-    """
-    if text.format_by_name is not Format.TEXT or not text.size:
-        return []
-    folder = text.path.parent
-    first_lines = read_first_lines(text.path, encoding)
-    data_names = [line for line in first_lines if format_extension(PurePath(line)) in DATA_EXTENSIONS]
-    found_names = [name for name in data_names if os.path.isfile(folder / name)]
-    if 2 * len(found_names) <= len(first_lines):
-        return []
-
-    lines = "".join(read_text(text.path, encoding)).splitlines()
-    names = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
-    for name in names:
-        if not os.path.isfile(folder / name):
-            raise InputError(f"{text.path} lists {name}, which is not there. Restore the file, or delete that line.")
-    return [CorpusFile(folder / name, PurePath(name), split=TRAIN) for name in dict.fromkeys(names)]
 
 
 def _may_be_list(file: CorpusFile, reader: Reader) -> bool:

@@ -1,8 +1,4 @@
-"""Detects data that a folder contains twice, which would otherwise be trained on twice.
-
-`Lister` leaves out byte-identical copies of a file, and refuses a folder with two versions of one data set. The
-argument `entry` is the path as written in the job, and is only used in error messages.
-"""
+"""Detects data that a folder contains twice: byte-identical files, and two versions of one data set."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -16,8 +12,8 @@ from xbackend.errors import InputError
 from xbackend.files.digests import file_digests
 
 
-def leave_out_copies(files: Sequence[CorpusFile]) -> None:
-    """Of files with the same bytes, keep the one with the shortest name: `a.jsonl`, and not `a (1).jsonl`."""
+def find_originals_of_copies(files: Sequence[CorpusFile]) -> dict[CorpusFile, CorpusFile]:
+    """Map each byte-identical copy to its original, which has the shortest name: `a (1).jsonl` to `a.jsonl`."""
     # Only files of equal size can be equal, so most are never read.
     sizes = [file.size for file in files]
     count_by_size = Counter(sizes)
@@ -28,15 +24,20 @@ def leave_out_copies(files: Sequence[CorpusFile]) -> None:
     candidates.sort(key=lambda file: len(file.name.name))
 
     original_by_digest: dict[str, CorpusFile] = {}
+    original_by_copy = {}
     digests = file_digests([file.path for file in candidates])
     for file, digest in zip(candidates, digests, strict=True):
         original = original_by_digest.setdefault(digest, file)
         if original is not file:
-            file.left_out_reason = f"a copy of {original.name}"
+            original_by_copy[file] = original
+    return original_by_copy
 
 
 def require_one_version(entry: str, training: Sequence[CorpusFile]) -> None:
-    """Raise InputError if the training files are two versions of one data set, which would give most text twice."""
+    """Raise InputError if the training files are two versions of one data set, which would give most text twice.
+
+    `entry` is the folder's path as written in the job, for the error message.
+    """
     _require_one_series_of_shards(entry, training)
     _require_one_variant(entry, training)
 
