@@ -62,7 +62,7 @@ class Source:
     """One entry of `data.path`, or `eval.path`: its token files by split, and the files that were left out."""
 
     #: `data.path` or `eval.path`.
-    key: str
+    job_key: str
     #: The path, as the job spells it.
     entry: str
     corpus_by_split: dict[str, Corpus]
@@ -145,12 +145,12 @@ class _SourceBuilder:
         ensure_end_token(tokenizer, self._model)
         return tokenizer
 
-    def _list_entry(self, key: str, entry: str) -> Listing:
+    def _list_entry(self, job_key: str, entry: str) -> Listing:
         """List one path of the job. A `builtin:` corpus is first written to the cache."""
         if not entry.startswith(builtin.PREFIX):
-            return self._lister.list_entry(key, entry)
+            return self._lister.list_entry(job_key, entry)
         path = builtin.write_builtin(entry, self._data.text_key, self._cache)
-        return Listing(key, entry, [CorpusFile(path, PurePath(entry), split=TRAIN)], is_single_file=True)
+        return Listing(job_key, entry, [CorpusFile(path, PurePath(entry), split=TRAIN)], is_single_file=True)
 
     def leave_out_converted_files(self) -> None:
         """Leave out `a.parquet` or `a.jsonl.gz` beside an `a.jsonl` with the same documents, to tokenize them once."""
@@ -192,13 +192,13 @@ class _SourceBuilder:
             corpus = self._build_corpus(listing.entry, files, weight)
             if split == TRAIN or self._has_a_sample(corpus):
                 corpus_by_split[split] = corpus
-            elif listing.key == "eval.path":
+            elif listing.job_key == "eval.path":
                 raise InputError(f"eval.path: {listing.entry} is {too_short}. Use more text or a shorter data.seq_len.")
             else:
                 leave_out(files, f"a {split} split that is {too_short}")
 
         left_out = {str(file.name): file.left_out_reason for file in listing.files if file.left_out_reason}
-        return Source(listing.key, listing.entry, corpus_by_split, left_out=left_out, warnings=listing.warnings)
+        return Source(listing.job_key, listing.entry, corpus_by_split, left_out=left_out, warnings=listing.warnings)
 
     def _has_a_sample(self, corpus: Corpus) -> bool:
         """Whether any token file is long enough for one sample, which takes `seq_len + 1` tokens."""

@@ -1,9 +1,7 @@
 """Recognizes the names of data splits in file names, folder names and table cells.
 
 Examples are `test`, `valData`, `c4-train.00001`, `split=dev` and `测试集`. The text corpus reader and the media reader
-share these rules. A name is split into words, each of which is a split word (`test`), a filler (`set`) or another word
-(`wiki`). A name "mentions" a split if it has a split word, and "names it exactly" if it has no other word besides
-fillers.
+share these rules.
 """
 
 import functools
@@ -16,7 +14,7 @@ VALIDATION = "validation"
 TEST = "test"
 SPLITS = (TRAIN, VALIDATION, TEST)
 
-#: The words of the `datasets` library are among these. They are listed here since plain text needs no such library.
+#: These include the split keywords of the `datasets` library, copied because that library is slow to import.
 _TRAIN_WORDS = ("train", "training", "trn", "训练", "訓練", "学習", "훈련", "학습")
 _VALIDATION_WORDS = (
     *("validation", "valid", "dev", "val", "heldout", "holdout", "testa", "newsdev", "minival"),
@@ -37,18 +35,18 @@ _FILLERS = (
     *("数据", "數據", "資料", "语料", "集", "副本", "用", "データ", "セット", "데이터", "셋"),
 )
 
-#: Longer words come first, so that `training` is not read as `train` and a rest.
+#: Longer words come first, so that `training` is not read as `train` followed by `ing`.
 _KNOWN_WORDS = sorted([*_SPLIT_BY_WORD, *_FILLERS], key=len, reverse=True)
 _KNOWN_WORD = re.compile("|".join(_KNOWN_WORDS))
 _ONLY_KNOWN_WORDS = re.compile(f"(?:{_KNOWN_WORD.pattern})++")
-#: Chinese and Japanese put nothing between words.
+#: Matches the known words of Chinese, Japanese and Korean, which need not be surrounded by spaces.
 _UNSPACED_WORD = re.compile("|".join(word for word in _KNOWN_WORDS if not word.isascii()))
 _CAMEL_CASE_BOUNDARY = re.compile("(?<=[a-z])(?=[A-Z])")
 _HELD_OUT_AS_TWO_WORDS = re.compile(r"(h[eo]ld)[-_ ]out")
 _LETTERS = re.compile(r"[^\W\d_]+")
 #: A table cell with more characters than this is never treated as the name of a split.
 _LONGEST_SPLIT_NAME = 24
-#: Matches what a split column says of a row that it gives to no split, such as Reuters-21578's `NOT-USED`.
+#: Matches the values that mark a row as belonging to no split, such as Reuters-21578's `NOT-USED`.
 _UNASSIGNED = re.compile(r"not[-_ ]?(used|set|assigned)|un(used|set|assigned|known)|none|null|nan|n/a", re.IGNORECASE)
 
 
@@ -98,19 +96,27 @@ def split_of_cell(value: object) -> str | None:
     """Like `split_named_exactly`, for a table cell of any type. Long strings and non-strings give None."""
     if not isinstance(value, str) or len(value) > _LONGEST_SPLIT_NAME:
         return None
-    return _cached_plain_split(value)
+    return _cached_split_named_exactly(value)
 
 
-_cached_plain_split = functools.lru_cache(maxsize=1024)(split_named_exactly)
+_cached_split_named_exactly = functools.lru_cache(maxsize=1024)(split_named_exactly)
 
 
 def is_unassigned(value: object) -> bool:
-    """Whether a cell, such as `not_set`, gives its row to no split. Such a cell counts as an empty one."""
+    """Whether a cell, such as `not_set`, marks its row as belonging to no split."""
     return isinstance(value, str) and _UNASSIGNED.fullmatch(value) is not None
 
 
+def rules_out_split_column(value: object) -> bool:
+    """Whether a non-empty cell proves that its column does not assign splits.
+
+    `sports` does. The name of a split does not, and neither does a word for an unassigned row, such as `not_set`.
+    """
+    return split_of_cell(value) is None and not is_unassigned(value)
+
+
 def is_column_of_splits(values: Iterable[object]) -> bool:
-    """Whether a column gives rows to splits, whatever the column is called.
+    """Whether a column assigns rows to splits, whatever the column is called.
 
     That is so if every value names a split, and both training and held-out ones occur. Empty cells do not count.
     """

@@ -62,7 +62,7 @@ def _describe_files(corpus: Corpus) -> Iterator[str]:
 def source_notes(source: Source) -> Iterator[str]:
     """Yield a short note on what the source holds out, and one on what it leaves out, if there is any."""
     for split, corpus in source.corpus_by_split.items():
-        if split != TRAIN and source.key == "data.path":
+        if split != TRAIN and source.job_key == "data.path":
             names = _join_names(list(corpus.files))
             yield printable(f"{source.entry}: holding out {names} as {split} data")
 
@@ -139,7 +139,7 @@ def source_as_json(source: Source) -> CorpusRecord:
         for name, counts in corpus.files.items():
             read.append({"file": name, "split": split, **asdict(counts)})
     left_out = [{"file": name, "reason": reason} for name, reason in source.left_out.items()]
-    return {"key": source.key, "path": source.entry, "read": read, "left_out": left_out}
+    return {"key": source.job_key, "path": source.entry, "read": read, "left_out": left_out}
 
 
 def _left_out_by_reason(source: Source) -> dict[str, list[str]]:

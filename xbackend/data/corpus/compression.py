@@ -1,7 +1,7 @@
 """Reads the bytes of a data file, decompressing gzip, bzip2, xz, zstd and lz4 on the fly.
 
 The codec is detected from the file's signature (its magic bytes), with the extension as a fallback. Read failures are
-raised as InputError, the error for problems that the user can fix, with the file's path in the message.
+raised as InputError, with the file's path in the message.
 """
 
 import bz2
@@ -59,7 +59,7 @@ def detect_codec(path: Path) -> str | None:
 
 
 def require_real_file(path: Path) -> None:
-    """Raise InputError if `path` is a dangling link, a Git LFS pointer, or no regular file."""
+    """Raise InputError if `path` is a dangling link, a Git LFS pointer, or not a regular file."""
     _read_signature(path)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile
 from xbackend.data.corpus.file_names import FORMAT_BY_EXTENSION, Format
-from xbackend.data.corpus.formats import read_first_lines
+from xbackend.data.corpus.previews import read_first_lines
 from xbackend.errors import InputError
 from xbackend.files.text import decode
 from xbackend.secrets import has_credential, is_secret

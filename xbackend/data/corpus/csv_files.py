@@ -13,8 +13,8 @@ import pyarrow
 import pyarrow.csv
 
 from xbackend.data.corpus.compression import temporary_file
-from xbackend.data.corpus.formats import CsvHeader
 from xbackend.data.corpus.plain_text import read_text
+from xbackend.data.corpus.previews import CsvHeader
 from xbackend.errors import InputError
 
 _FIRST_BLOCK_BYTES = 1 << 18
@@ -30,8 +30,8 @@ def read_csv_column(
 ) -> Iterator[pyarrow.Array]:
     """Yield the column's cells, a block at a time. pyarrow reads a UTF-8 copy of the file, made in `scratch`.
 
-    Standard quoting is tried first, and then backslash escapes. If both leave a stray quote, a tab-separated file is
-    read with quoting turned off, and any other file raises InputError.
+    Standard quoting is tried first, and then backslash escapes. If both leave an unclosed quote, a tab-separated file
+    is read with quoting turned off, and any other file raises InputError.
     """
     delimiter = header.delimiter
     with contextlib.ExitStack() as stack:
@@ -51,7 +51,7 @@ def read_csv_column(
             is_quoted = not unclosed_line and not _quotes_are_literal_text(copy, len(header.names))
         elif unclosed_line:
             raise InputError(
-                f"{path}:{unclosed_line}: a quote opens this field, and none ends it. "
+                f"{path}:{unclosed_line}: a quote opens this field, but is never closed. "
                 "Put the whole field in quotes and double the quotes inside it, or copy the file again."
             )
 
@@ -60,7 +60,7 @@ def read_csv_column(
 
 @functools.cache
 def _parse_options(delimiter: str, *, is_quoted: bool) -> pyarrow.csv.ParseOptions:
-    """Return options that live as long as the interpreter.
+    """Return pyarrow's parsing options. They are cached so that they live as long as the interpreter.
 
     They hold a Python function, and pyarrow's reader reads ahead in a thread of its own even with `use_threads=False`.
     If that thread let go of the function last, it would need the GIL, which aborts a process that is just exiting.
@@ -101,6 +101,7 @@ def _read_column(path: Path, column: str, parsing: pyarrow.csv.ParseOptions) -> 
                     rows_read += len(batch)
             return
         except pyarrow.ArrowInvalid as error:
+            # pyarrow has no error class for this. Its message is "straddling object straddles two block boundaries".
             is_row_too_long = "straddl" in str(error)
             if not is_row_too_long:
                 raise
@@ -130,37 +131,34 @@ def _quotes_are_literal_text(path: Path, column_count: int) -> bool:
 
 
 def _find_unclosed_quote(path: Path, delimiter: str) -> int | None:
-    """Return the first line on which a field opens with a quote and does not end with one, or None.
-
-    pyarrow would run such rows together in silence.
-    """
+    """Return the first line on which a field opens with a quote and does not end with one, or None."""
     opening_line = None
     with path.open("rb") as file:
         for line_number, line in enumerate(file, 1):
             for run in _QUOTES.finditer(line):
                 quote_count = len(run[0])
                 if opening_line is None:
-                    if not _is_outside_fields(line, run.start() - 1, delimiter):
+                    if not _is_field_boundary(line, run.start() - 1, delimiter):
                         continue
                     opening_line = line_number
                     quote_count -= 1
 
                 # Within a field, two quotes stand for one. So an odd number of them closes the field.
                 if quote_count % 2 == 1:
-                    if not _is_outside_fields(line, run.end(), delimiter):
+                    if not _is_field_boundary(line, run.end(), delimiter):
                         return opening_line
                     opening_line = None
     return opening_line
 
 
 def _convert_backslash_escapes(path: Path, delimiter: str) -> Iterator[bytes]:
-    """Yield the file's lines, with the backslash escapes of quoted fields spelled as standard CSV has them."""
+    """Yield the file's lines, with the backslash escapes of quoted fields converted to standard CSV."""
     is_in_quotes = False
 
     def to_standard_escape(match: re.Match[bytes]) -> bytes:
         nonlocal is_in_quotes
         if match[0] == b'"':
-            is_in_quotes = not is_in_quotes and _is_outside_fields(match.string, match.start() - 1, delimiter)
+            is_in_quotes = not is_in_quotes and _is_field_boundary(match.string, match.start() - 1, delimiter)
         elif is_in_quotes:
             return _STANDARD_SPELLING[match[0]]
         return match[0]
@@ -170,7 +168,7 @@ def _convert_backslash_escapes(path: Path, delimiter: str) -> Iterator[bytes]:
             yield _QUOTE_OR_ESCAPE.sub(to_standard_escape, line)
 
 
-def _is_outside_fields(line: bytes, position: int, delimiter: str) -> bool:
+def _is_field_boundary(line: bytes, position: int, delimiter: str) -> bool:
     """Whether `position` is at a delimiter, at a line end, or beyond either end of the line."""
     if not 0 <= position < len(line):
         return True

@@ -62,7 +62,7 @@ class Subset:
 
 
 def read_subsets(card: Path) -> list[Subset]:
-    """Return the subsets that the card lists, if any. Raises InputError for a list that cannot be followed."""
+    """Return the subsets that the card lists, if any. Raises InputError if they are malformed or unsupported."""
     with translate_read_errors(card):
         content = card.read_bytes()
     # Importing `datasets` takes seconds, so only a card that lists subsets pays for it.
@@ -84,7 +84,7 @@ def read_subsets(card: Path) -> list[Subset]:
             subsets.append(Subset(name, card.parent, _patterns_by_split(settings), is_default=name == default_name))
     except (ValueError, TypeError, KeyError, AttributeError, YAMLError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{card}: its configs cannot be read ({cause}). Mend them, or name files by a glob.") from None
+        raise InputError(f"{card}: its configs cannot be read ({cause}). Fix them, or name files by a glob.") from None
     return subsets
 
 

@@ -1,6 +1,6 @@
 """Applies the files and splits that a data set declares about itself, which take priority over file names.
 
-`Lister` calls `apply_declarations`. There are three kinds of declaration:
+There are three kinds of declaration:
 
 - `README.md`, a Hugging Face data set card. Its `configs` are subsets, each with glob patterns per split.
 - `dataset_dict.json`, written by `DatasetDict.save_to_disk`, which names one folder per split.
@@ -51,8 +51,8 @@ def _apply_saved_dataset_dict(path: Path, files: Sequence[CorpusFile]) -> None:
         folder = path.parent / name
         if not folder.is_dir():
             raise InputError(f"{path} lists the split {name}, which is missing. Copy the data set again.")
-        paths_by_split[name] = {file.path for file in _included_under(folder, files)}
-    _assign_declared_splits(paths_by_split, _included_under(path.parent, files))
+        paths_by_split[name] = {file.path for file in _select_included_under(folder, files)}
+    _assign_declared_splits(paths_by_split, _select_included_under(path.parent, files))
 
 
 def _apply_saved_dataset(path: Path, files: Sequence[CorpusFile]) -> None:
@@ -78,23 +78,23 @@ def _apply_dataset_card(path: Path, files: Sequence[CorpusFile]) -> list[str]:
     if not subsets:
         return []
 
-    own_files = _included_under(path.parent, files)
+    covered_files = _select_included_under(path.parent, files)
     paths_by_subset = {subset.name: subset.all_paths() for subset in subsets}
-    present_paths = {file.path for file in own_files}
+    present_paths = {file.path for file in covered_files}
     downloaded = [subset for subset in subsets if paths_by_subset[subset.name] & present_paths]
     chosen = _choose_subset(subsets, downloaded)
 
-    for file in own_files:
-        owners = [name for name, paths in paths_by_subset.items() if file.path in paths]
-        if not owners:
+    for file in covered_files:
+        subset_names = [name for name, paths in paths_by_subset.items() if file.path in paths]
+        if not subset_names:
             file.left_out_reason = "not among the card's data files"
-        elif chosen.name not in owners:
-            file.left_out_reason = f"of the subset {owners[0]}, not {chosen.name}"
+        elif chosen.name not in subset_names:
+            file.left_out_reason = f"of the subset {subset_names[0]}, not {chosen.name}"
     if not chosen.declares_splits:
         return []
 
     warnings = _check_patterns_match(chosen, path)
-    _assign_declared_splits(chosen.paths_by_split(), included_files(own_files))
+    _assign_declared_splits(chosen.paths_by_split(), included_files(covered_files))
     return warnings
 
 
@@ -137,9 +137,9 @@ def _check_patterns_match(subset: Subset, card: Path) -> list[str]:
 
 
 def _assign_declared_splits(paths_by_split: Mapping[str, set[Path]], files: Sequence[CorpusFile]) -> None:
-    """Give each file the split that lists it, a held-out split first, and leave out the files that none lists.
+    """Assign each file to the split that lists it, preferring a held-out split, and leave out unlisted files.
 
-    A split with a name of its own, such as `extra`, is trained on only if the data set has no training split.
+    A split with a non-standard name, such as `extra`, is trained on only if the data set has no training split.
     """
     has_training_split = any(split_mentioned_in(name) == TRAIN for name in paths_by_split)
     for file in files:
@@ -157,7 +157,7 @@ def _assign_declared_splits(paths_by_split: Mapping[str, set[Path]], files: Sequ
             file.left_out_reason = f"the split {declared_names[0]}"
 
 
-def _included_under(folder: Path, files: Sequence[CorpusFile]) -> list[CorpusFile]:
+def _select_included_under(folder: Path, files: Sequence[CorpusFile]) -> list[CorpusFile]:
     return [file for file in files if file.is_included and file.path.is_relative_to(folder)]
 
 

@@ -10,10 +10,13 @@ from pathlib import Path
 
 from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.file_names import Format
-from xbackend.data.corpus.formats import detect_format, first_records_have_key, read_csv_header
-from xbackend.data.corpus.json_records import is_json_metadata, read_json_column_values, read_json_passages
+from xbackend.data.corpus.formats import detect_format, first_records_have_key
+from xbackend.data.corpus.json_columns import read_json_column_values
+from xbackend.data.corpus.json_metadata import is_json_metadata
+from xbackend.data.corpus.json_records import read_json_passages
 from xbackend.data.corpus.passages import Passage
 from xbackend.data.corpus.plain_text import read_text_passages
+from xbackend.data.corpus.previews import read_csv_header
 from xbackend.data.corpus.python_literals import decode_python_literals
 from xbackend.data.corpus.split_columns import ColumnValue, require_one_split
 

@@ -1,6 +1,6 @@
 """Detects unfinished downloads, and resolves a Hugging Face cache folder to its current snapshot.
 
-`Lister` runs these checks so that a job does not silently train on a part of a data set.
+These checks keep a job from silently training on only a part of a data set.
 """
 
 import os
@@ -48,7 +48,7 @@ def resolve_hub_snapshot(folder: Path) -> Path:
 def require_finished_hub_download(folder: Path) -> None:
     """Raise InputError if the hub's client has unfinished files for `folder`.
 
-    The client keeps such files out of sight, under names that do not tell which files they will become.
+    The client keeps such files in other folders, under hashed names, so listing `folder` does not reveal them.
     """
     unfinished = list(folder.glob(".cache/huggingface/download/**/*.incomplete"))
     parent = folder.absolute().parent
@@ -73,7 +73,7 @@ def require_finished_files(files: Sequence[CorpusFile]) -> None:
 def check_for_missing_shards(entry: str, files: Sequence[CorpusFile]) -> list[str]:
     """Return a warning for each series such as `train-00000-of-00128` that lacks some of its shards.
 
-    People do download a few shards of a large data set on purpose, so this is no error.
+    People do download a few shards of a large data set on purpose, so this is not an error.
     """
     numbers_by_series: dict[_ShardSeries, set[int]] = defaultdict(set)
     for file in files:

@@ -6,8 +6,8 @@ from pathlib import Path, PurePath
 
 from xbackend.data.corpus.corpus_file import CorpusFile
 from xbackend.data.corpus.file_names import DATA_EXTENSIONS, Format, format_extension
-from xbackend.data.corpus.formats import read_first_lines
 from xbackend.data.corpus.plain_text import read_text
+from xbackend.data.corpus.previews import read_first_lines
 from xbackend.data.split_names import TRAIN
 from xbackend.errors import InputError
 

@@ -42,21 +42,21 @@ class Format1Lister(Lister):
     """Trains on every file of a folder that has one of format 1's extensions."""
 
     def read_file_list(self, file: CorpusFile) -> list[CorpusFile]:
-        """Return no files: a list is read as text."""
+        """Return an empty list, since these rules train on a list of paths as if it were text."""
         return []
 
-    def list_folder(self, key: str, entry: str, folder: Path) -> Listing:
+    def list_folder(self, job_key: str, entry: str, folder: Path) -> Listing:
         """List the folder's text and JSON files for training, or only its token files if it has any."""
-        listing = Listing(key, entry, list_files_under(folder, self.skipped_folders))
+        listing = Listing(job_key, entry, list_files_under(folder, self.skipped_folders))
         _choose_by_extension(listing.files)
         if listing.has_token_files:
             listing.keep_only_token_files()
         if not listing.included:
-            raise InputError(f"{key}: data.file_rules = 1 reads no file of {entry}. Set data.file_rules = 2.")
+            raise InputError(f"{job_key}: data.file_rules = 1 reads no file of {entry}. Set data.file_rules = 2.")
 
         listing.leave_out_files_reached_twice()
-        if key == "data.path":
-            _warn_of_cards_and_held_out_files(listing)
+        if job_key == "data.path":
+            listing.warnings += _check_for_side_and_held_out_files(listing.included)
         return listing
 
 
@@ -94,13 +94,13 @@ def _extension_without_gzip(file: CorpusFile) -> str:
     return PurePath(name).suffix
 
 
-def _warn_of_cards_and_held_out_files(listing: Listing) -> None:
-    """Add a warning to the listing if it trains on files such as `README.md` or `test.jsonl`."""
-    suspects = [file for file in listing.included if describe_side_file(file.name) or file.is_named_held_out]
+def _check_for_side_and_held_out_files(files: Sequence[CorpusFile]) -> list[str]:
+    """Return a warning if `files`, which are trained on, include one such as `README.md` or `test.jsonl`."""
+    suspects = [file for file in files if describe_side_file(file.name) or file.is_named_held_out]
     if not suspects:
-        return
+        return []
     names = ", ".join(str(file.name) for file in suspects[:_FILES_NAMED_IN_WARNING])
-    listing.warnings.append(
+    return [
         f"data.file_rules = 1 trains on {names}, which a new run leaves out. "
         "To leave out cards and held-out files, set data.file_rules = 2"
-    )
+    ]

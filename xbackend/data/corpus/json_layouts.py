@@ -1,11 +1,9 @@
 """Detects JSON files in which a single top-level object wraps all the documents.
 
-`json_records.py` needs to tell two such layouts from JSON Lines, which also starts with `{`:
+Two such layouts must be distinguished from JSON Lines, which also starts with `{`:
 
 - A wrapped array: `{"version": 1, "data": [{"text": "a"}, {"text": "b"}]}`
 - pandas' columns: `{"text": {"0": "a", "1": "b"}}`
-
-A `JsonStream` is a forward-only cursor in the file. To "consume" a value is to move the cursor past it.
 """
 
 import contextlib
@@ -28,9 +26,9 @@ class Wrapper:
 def find_wrapper(stream: JsonStream, text_key: str) -> Wrapper | None:
     """Return the member that holds the documents, if the file is one object and just one member does.
 
-    The stream must be at the file's start, and is of no use afterwards.
+    The stream must be at the file's start, and is left at an unspecified position.
     """
-    # Reading the file as records reports what is malformed.
+    # Malformed JSON is reported later, when the file is read as records.
     with contextlib.suppress(InputError, RecursionError):
         if stream.peek() == "{":
             return _find_only_wrapper(stream, text_key)

@@ -1,10 +1,11 @@
-"""Stepping through a JSON file of any size, with only a window of it in memory.
+"""A streaming JSON parser that keeps only a window of the file in memory, and parses each value with `json`.
 
-The standard library parses every value. pyarrow would refuse records whose other keys change type, and the libraries
-hold a whole array or a whole record in memory.
+Existing readers do not fit: pyarrow rejects records whose other keys change type, and `json.load` holds a whole array
+or a whole record in memory.
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,13 +20,14 @@ TOO_LONG = object()
 _WINDOW_CHARACTERS = 1 << 20
 #: Files that were joined with cat have a U+FEFF, the byte-order mark, between their records.
 _WHITE_SPACE = re.compile(r"[\s\ufeff]*")
-#: A stretch of a string that is shorter than the window, and cuts no escape or surrogate pair in two.
+#: Matches a piece of a string that is shorter than the window, and never ends inside an escape. The alternatives are:
+#: ordinary characters, an escaped surrogate pair, any other `\uXXXX`, and a one-character escape such as `\n`.
 _STRING_STRETCH = re.compile(r'(?:[^"\\]{1,256}|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u\w{4}|\\[^u]){1,1024}')
 _DECODER = json.JSONDecoder()
 
 
 class JsonStream:
-    """A position in a JSON file, with the text that lies just ahead of it. Malformed JSON raises InputError."""
+    """A forward-only cursor in a JSON file. Reading a value consumes it. Malformed JSON raises InputError."""
 
     def __init__(self, path: Path, encoding: str) -> None:
         self._path = path
@@ -41,7 +43,7 @@ class JsonStream:
         return InputError(f"{self._path}:{line}: {problem}")
 
     def peek(self) -> str:
-        """Pass over white space and return the next character, or the empty string at the end of the file."""
+        """Skip white space and return the next character, or the empty string at the end of the file."""
         while True:
             self._refill()
             space = _WHITE_SPACE.match(self._window, self._position)
@@ -119,6 +121,15 @@ class JsonStream:
                 yield
         self._expect(closing)
 
+    def advance_to_member(self, key: str) -> None:
+        """Enter the next object, and stop before the value of `key`, which the object must have."""
+        self.peek()
+        for _ in self.visit_members(closing="}"):
+            if self.read_key() == key:
+                self.peek()
+                return
+            self.skip_value()
+
     def read_key(self) -> str:
         """Consume an object's next key and the colon after it, and return the key."""
         key = self.read_value()
@@ -128,7 +139,7 @@ class JsonStream:
         return key
 
     def read_string(self) -> Iterator[str]:
-        """Consume the next string, whatever its length, and yield its text a stretch at a time."""
+        """Consume the next string, whatever its length, and yield its text in pieces."""
         self._expect('"')
         while True:
             self._refill()
@@ -149,7 +160,7 @@ class JsonStream:
         self._position += 1
 
     def _syntax_error(self, cause: str) -> InputError:
-        return self.error(f"not JSON ({cause.removesuffix(' at')}). Mend this record, or copy the file again.")
+        return self.error(f"not JSON ({cause.removesuffix(' at')}). Fix this record, or copy the file again.")
 
     def _refill(self) -> None:
         """Drop the text that has been consumed and read on, once less than a full window lies ahead."""
@@ -167,8 +178,13 @@ class JsonStream:
         self._window_reaches_end = True
 
 
+def is_missing_value(value: object) -> bool:
+    """Whether the value is null, or the NaN that Python's json module writes for pandas' missing values."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def replace_lone_surrogates(text: str) -> str:
-    """Replace each half of a surrogate pair with U+FFFD. JSON can escape such a half, and no tokenizer takes it."""
+    """Replace each unpaired surrogate with U+FFFD. JSON can contain one as an escape, but tokenizers reject it."""
     if text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

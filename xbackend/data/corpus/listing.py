@@ -42,7 +42,7 @@ class Listing:
     """The files of one entry of `data.path`, or of `eval.path`."""
 
     #: `data.path` or `eval.path`.
-    key: str
+    job_key: str
     #: The path, as the job spells it.
     entry: str
     files: list[CorpusFile]
@@ -106,43 +106,43 @@ class Lister:
     #: The resolved folders of our own cache and output, which may lie inside a corpus.
     skipped_folders: set[Path]
 
-    def list_entry(self, key: str, entry: str) -> Listing:
+    def list_entry(self, job_key: str, entry: str) -> Listing:
         """List one path of the job, which is tried as a token file prefix, a folder, a file and a glob, in that order.
 
         Args:
-            key: The job key that the path came from, `data.path` or `eval.path`.
+            job_key: The job key that the path came from, `data.path` or `eval.path`.
             entry: The path as written in the job.
         """
         expanded = os.path.expanduser(entry)
         path = self.root / expanded
         pair = token_files(path)
         if any(os.path.lexists(file) for file in pair):
-            return self._list_file(key, entry, pair.tokens)
+            return self._list_file(job_key, entry, pair.tokens)
         if os.path.isdir(path):
-            return self.list_folder(key, entry, downloads.resolve_hub_snapshot(path))
+            return self.list_folder(job_key, entry, downloads.resolve_hub_snapshot(path))
         if os.path.lexists(path):
-            return self._list_file(key, entry, path)
+            return self._list_file(job_key, entry, path)
         if is_glob(expanded):
-            return self._list_glob(key, entry, expanded)
+            return self._list_glob(job_key, entry, expanded)
         raise InputError(
-            f"{key}: there is no {path}, nor a .bin/.idx pair of that name. "
+            f"{job_key}: there is no {path}, nor a .bin/.idx pair of that name. "
             "Paths start at the job file, or a script's working folder."
         )
 
-    def list_folder(self, key: str, entry: str, folder: Path) -> Listing:
+    def list_folder(self, job_key: str, entry: str, folder: Path) -> Listing:
         """List a folder. Splits declared by a data set card or `save_to_disk` take priority over file names."""
         files = list_files_under(folder, self.skipped_folders)
         downloads.require_finished_hub_download(folder)
-        listing = Listing(key, entry, files, warnings=apply_declarations(files))
+        listing = Listing(job_key, entry, files, warnings=apply_declarations(files))
         has_declared_splits = any(file.split for file in files)
         self._classify_files(listing)
 
-        if key == "data.path" and not has_declared_splits:
+        if job_key == "data.path" and not has_declared_splits:
             require_one_version(entry, listing.files_of_split(TRAIN))
         listing.warnings += downloads.check_for_missing_shards(entry, listing.included)
         return listing
 
-    def _list_file(self, key: str, entry: str, path: Path) -> Listing:
+    def _list_file(self, job_key: str, entry: str, path: Path) -> Listing:
         """List an entry that names one file.
 
         A zip archive is listed like a folder, and a text file of paths stands for those paths. Any other file is used
@@ -154,29 +154,29 @@ class Lister:
 
         if path.suffix.lower() == ".zip":
             members = archives.unpack_zip(file, self.cache)
-            listing = Listing(key, entry, members, warnings=apply_declarations(members))
+            listing = Listing(job_key, entry, members, warnings=apply_declarations(members))
             self._classify_files(listing)
             return listing
 
         downloads.require_finished_files([file])
         listed_files = self.read_file_list(file)
         if listed_files:
-            return Listing(key, entry, listed_files)
+            return Listing(job_key, entry, listed_files)
 
         file.split = TRAIN
-        return Listing(key, entry, [file], is_single_file=True)
+        return Listing(job_key, entry, [file], is_single_file=True)
 
     def read_file_list(self, file: CorpusFile) -> list[CorpusFile]:
         """Return the files that `file` lists, one path per line, or an empty list if it is an ordinary data file."""
         return read_file_list(file, self.reader.encoding)
 
-    def _list_glob(self, key: str, entry: str, pattern: str) -> Listing:
+    def _list_glob(self, job_key: str, entry: str, pattern: str) -> Listing:
         """List the files that match a glob. A literal extension, as in `*.log`, makes such files count as data."""
         files = list_files_matching(pattern, self.root, self.skipped_folders)
         if not files:
-            raise InputError(f"{key}: no file matches {self.root / pattern}. Paths start at the job file.")
+            raise InputError(f"{job_key}: no file matches {self.root / pattern}. Paths start at the job file.")
 
-        listing = Listing(key, entry, files)
+        listing = Listing(job_key, entry, files)
         extension = PurePath(pattern).suffix
         has_literal_extension = bool(extension) and not is_glob(extension)
         self._classify_files(listing, any_extension_is_data=has_literal_extension)
@@ -275,7 +275,7 @@ class Lister:
             file.split = listed_splits.split_of(file)
         warnings = assign_splits_by_name([file for file in undecided if file.split is None])
         warnings += split_lists.check_for_unlisted_files(listing.included, listed_splits)
-        if listing.key == "data.path":
+        if listing.job_key == "data.path":
             listing.warnings += warnings
 
 
@@ -298,7 +298,7 @@ def _leave_out_by_path(listing: Listing, *, any_extension_is_data: bool) -> None
 
 def _no_data_error(listing: Listing) -> InputError:
     """Return the error for an entry without data files, with examples of what was left out and why."""
-    problem = f"{listing.key}: {listing.entry} has no text, JSON, CSV, Parquet or Arrow file and no .bin/.idx pair."
+    problem = f"{listing.job_key}: {listing.entry} has no text, JSON, CSV, Parquet or Arrow file and no .bin/.idx pair."
     if listing.files:
         examples = [f"{file.name} ({file.left_out_reason})" for file in listing.files[:_MAX_EXAMPLES]]
         problem += f" It has {len(listing.files):,} other file(s), such as {', '.join(examples)}."

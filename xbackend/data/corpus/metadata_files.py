@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from xbackend.data.corpus.corpus_file import CorpusFile, total_size
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.file_names import Format
-from xbackend.data.corpus.formats import read_csv_header, read_first_rows
+from xbackend.data.corpus.previews import read_csv_header, read_first_rows
 from xbackend.data.split_names import split_mentioned_in
 
 _METADATA_NAME = re.compile(r"metadata|manifest|stat(istic)?s|file_?list|urls", re.IGNORECASE)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from xbackend.data.corpus.corpus_file import CorpusFile, total_size
 from xbackend.data.corpus.file_names import Format
-from xbackend.data.corpus.formats import read_first_lines
+from xbackend.data.corpus.previews import read_first_lines
 from xbackend.data.split_names import parse_split_name
 
 #: Non-prose files are kept if their total size exceeds both this and the size of all other files.

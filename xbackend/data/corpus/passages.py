@@ -6,13 +6,13 @@ A short document is one passage. A long one is cut into several, so that it neve
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-#: The tokenizer is given about this much of a document at a time. It needs well over 100 bytes for each byte.
+#: The maximum length of a passage. It is limited because tokenizers use over 100 bytes of memory per byte of text.
 PASSAGE_CHARACTERS = 1 << 18
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A document, or a stretch of a long one. An empty passage stands for a record that has no text."""
+    """A document, or a piece of a long one. An empty passage stands for a record that has no text."""
 
     text: str
     starts_document: bool = True

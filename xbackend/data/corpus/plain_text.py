@@ -1,7 +1,4 @@
-"""Streams the decoded text of a possibly compressed file, and reads a plain text file as one document.
-
-The JSON and CSV readers use the streaming functions too. A `Passage` is a document, or a piece of a long one.
-"""
+"""Streams the decoded text of a possibly compressed file, and reads a plain text file as one document."""
 
 import io
 from collections.abc import Iterator
@@ -20,7 +17,7 @@ def read_text(path: Path, encoding: str) -> Iterator[str]:
     """
     line = 1
     for text in decode_chunks(read_chunks(path), path, encoding):
-        # Binary files, and UTF-16 that has no byte-order mark, can be valid UTF-8. Their NULs give them away.
+        # Binary files, and UTF-16 that has no byte-order mark, can be valid UTF-8, but they contain NUL bytes.
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
             raise InputError(

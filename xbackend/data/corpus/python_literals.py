@@ -1,7 +1,7 @@
 """Handles records whose text is the `repr` of a Python value, which pandas writes for bytes or lists.
 
 Bytes literals such as `b'hello'` are decoded to the text they contain. Printed lists and dicts in a CSV file are
-refused. `Reader` applies this to every format but plain text. A `Passage` is a document, or a piece of a long one.
+refused.
 """
 
 import ast
@@ -17,7 +17,7 @@ from xbackend.files.text import decode
 #: A file is judged by this many passages, so that one literal among other documents stays text.
 _PASSAGES_INSPECTED = 16
 _MAX_QUOTED_CHARACTERS = 40
-#: These are the only escapes that `repr` writes for bytes.
+#: Matches `b'...'` or `b"..."` around printable ASCII and the escapes that `repr` writes, such as `\n` and `\xc3`.
 _BYTES_LITERAL = re.compile(r"""b(['"])(?:(?!\1)[ -\[\]-~]|\\[\\'nrt]|\\x[0-9a-f]{2})*+\1""")
 _BYTES_OPENINGS = ("b'", 'b"')
 #: JSON has no single quotes, so a column of JSON, which may be meant as text, does not match.
@@ -67,7 +67,7 @@ def _opens_bytes_literal(passage: Passage) -> bool:
 
 
 def _decode_bytes_literals(passages: Iterator[Passage], path: Path, encoding: str) -> Iterator[Passage]:
-    """Yield the text that each bytes literal stands for. A document that is no such literal stays as it is."""
+    """Yield the text that each bytes literal stands for. Other documents are yielded unchanged."""
     pieces = []
     for passage in passages:
         pieces.append(passage.text)

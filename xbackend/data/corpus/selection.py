@@ -1,8 +1,6 @@
-"""Resolves conflicts between a job's data paths, so that no file is both trained on and held out.
+"""Resolves conflicts between a job's data paths, so that no file is both trained on and held out for evaluation.
 
-Each entry of `data.path`, and `eval.path`, is first listed on its own, as a `Listing` of files with splits.
-`xbackend.data.sources` then calls `select_files`, which updates those files in place. "Held out" means assigned to
-validation or test. A file is "ambiguous" if its name left its split unclear.
+Each entry of `data.path`, and `eval.path`, is first listed on its own. `select_files` then updates those listings.
 """
 
 from collections.abc import Sequence
@@ -12,11 +10,11 @@ from xbackend.data.corpus.containment import check_for_contained_files
 from xbackend.data.corpus.corpus_file import CorpusFile, leave_out
 from xbackend.data.corpus.file_names import strip_extensions
 from xbackend.data.corpus.listing import Listing
-from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_mentioned_in
+from xbackend.data.split_names import SPLITS, TEST, TRAIN, VALIDATION, split_mentioned_in
 from xbackend.errors import InputError
 from xbackend.files.digests import file_digests
 
-_HELD_OUT_BY_JOB = "held out by eval.path"
+_HELD_OUT_BY_EVAL_PATH = "held out by eval.path"
 _NAMED_FOR_TRAINING = "named for training by data.path"
 _MAX_EXAMPLES = 3
 
@@ -41,19 +39,20 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
         _leave_out_evaluation_files(listings, evaluation)
     _resolve_training_and_held_out_overlap(listings)
 
-    job_has_validation = evaluation is not None or any(shares[1:2])
-    job_has_test = any(shares[2:])
+    share_by_split = dict(zip(SPLITS, shares, strict=False))
+    job_has_validation = evaluation is not None or share_by_split.get(VALIDATION, 0) != 0
+    job_has_test = share_by_split.get(TEST, 0) != 0
     for listing in listings:
         _require_training_files(listing)
         if len(listings) > 1:
-            _warn_of_held_out_name(listing)
+            listing.warnings += _check_for_held_out_name(listing)
         if job_has_validation:
             reason = "a validation split, and the job names other validation data"
             leave_out(listing.files_of_split(VALIDATION), reason)
         if job_has_test:
             leave_out(listing.files_of_split(TEST), "a test split, and data.split gives other test data")
 
-    held_out = _held_out_files(listings)
+    held_out = _collect_held_out_files(listings)
     if evaluation:
         held_out += evaluation.included
     for listing in listings:
@@ -102,7 +101,7 @@ def _require_no_ambiguous_files(listings: Sequence[Listing], evaluation: Listing
     if not any(_find_ambiguous_files(listing) for listing in listings):
         return
 
-    explicit_files = _training_files(listings)
+    explicit_files = _collect_training_files(listings)
     if evaluation:
         explicit_files += evaluation.included
     explicit_paths = {file.path.resolve() for file in explicit_files}
@@ -118,27 +117,28 @@ def _find_ambiguous_files(listing: Listing) -> list[CorpusFile]:
 
 
 def _ambiguity_error(entry: str, files: Sequence[CorpusFile]) -> InputError:
+    """Return an error about the first ambiguous file, which also counts the files with the same ambiguity."""
     first = files[0]
     problem = f"data.path: in {entry}, {first.name} {first.ambiguity}."
     alike = [str(file.name) for file in files[1:] if file.ambiguity == first.ambiguity]
     if alike:
-        problem += f" So it is with {len(alike):,} more, such as {', '.join(alike[:_MAX_EXAMPLES])}."
+        problem += f" The same applies to {len(alike):,} more, such as {', '.join(alike[:_MAX_EXAMPLES])}."
     return InputError(
         f"{problem} Add such a file to data.path to train on it, name it in eval.path to hold it out, or move it away "
-        "or give a glob that passes it over. If nothing here is held out, set data.named_splits = false, which trains "
-        "on every file, those named for testing too."
+        "or give a glob that excludes it. If nothing here is held out, set data.named_splits = false, which trains "
+        "on every file, including those named like test data."
     )
 
 
 def _leave_out_evaluation_files(listings: Sequence[Listing], evaluation: Listing) -> None:
     """Leave out of `data.path` the files of `eval.path`, their copies, and their other formats."""
-    files = _included_files(listings)
-    leave_out(find_copies(files, evaluation.included), _HELD_OUT_BY_JOB)
+    files = _collect_included_files(listings)
+    leave_out(find_copies(files, evaluation.included), _HELD_OUT_BY_EVAL_PATH)
 
-    # `a.jsonl.gz` and `a.parquet` are, as a rule, other forms of the `a.jsonl` beside them.
+    # `a.jsonl.gz` and `a.parquet` usually contain the same data as an `a.jsonl` in the same folder.
     held_out_stems = {_path_without_extensions(file) for file in evaluation.included}
     other_forms = [file for file in files if _path_without_extensions(file) in held_out_stems]
-    leave_out(other_forms, _HELD_OUT_BY_JOB)
+    leave_out(other_forms, _HELD_OUT_BY_EVAL_PATH)
 
 
 def _path_without_extensions(file: CorpusFile) -> Path:
@@ -150,37 +150,37 @@ def _resolve_training_and_held_out_overlap(listings: Sequence[Listing]) -> None:
 
     The training copy is left out, unless `data.path` names it as a single file. Then the held-out copy is.
     """
-    single_files = _included_files([listing for listing in listings if listing.is_single_file])
-    leave_out(find_copies(_held_out_files(listings), single_files), _NAMED_FOR_TRAINING)
+    single_files = _collect_included_files([listing for listing in listings if listing.is_single_file])
+    leave_out(find_copies(_collect_held_out_files(listings), single_files), _NAMED_FOR_TRAINING)
 
-    # An ambiguous file that has not been refused is one that a glob of data.path has for training.
-    ambiguous = [file for file in _held_out_files(listings) if file.ambiguity]
+    # An ambiguous file that is still included at this point is also matched by a training glob in data.path.
+    ambiguous = [file for file in _collect_held_out_files(listings) if file.ambiguity]
     leave_out(ambiguous, _NAMED_FOR_TRAINING)
 
-    held_out_copies = find_copies(_training_files(listings), _held_out_files(listings))
+    held_out_copies = find_copies(_collect_training_files(listings), _collect_held_out_files(listings))
     leave_out(held_out_copies, "the same as a held-out file")
 
 
-def _included_files(listings: Sequence[Listing]) -> list[CorpusFile]:
+def _collect_included_files(listings: Sequence[Listing]) -> list[CorpusFile]:
     files = []
     for listing in listings:
         files += listing.included
     return files
 
 
-def _training_files(listings: Sequence[Listing]) -> list[CorpusFile]:
-    return [file for file in _included_files(listings) if file.split == TRAIN]
+def _collect_training_files(listings: Sequence[Listing]) -> list[CorpusFile]:
+    return [file for file in _collect_included_files(listings) if file.split == TRAIN]
 
 
-def _held_out_files(listings: Sequence[Listing]) -> list[CorpusFile]:
-    return [file for file in _included_files(listings) if file.split != TRAIN]
+def _collect_held_out_files(listings: Sequence[Listing]) -> list[CorpusFile]:
+    return [file for file in _collect_included_files(listings) if file.split != TRAIN]
 
 
 def _require_training_files(listing: Listing) -> None:
     """Raise InputError if an entry of `data.path` has no training files left."""
     if listing.files_of_split(TRAIN):
         return
-    if any(file.left_out_reason == _HELD_OUT_BY_JOB for file in listing.files):
+    if any(file.left_out_reason == _HELD_OUT_BY_EVAL_PATH for file in listing.files):
         raise InputError(
             f"data.path: {listing.entry} has nothing to train on but what eval.path holds out. "
             "Give eval.path other files, or use data.split in its place."
@@ -192,7 +192,8 @@ def _require_training_files(listing: Listing) -> None:
     )
 
 
-def _warn_of_held_out_name(listing: Listing) -> None:
-    """Add a warning if the entry is a single file, and so is trained on, but has a name like `test.jsonl`."""
+def _check_for_held_out_name(listing: Listing) -> list[str]:
+    """Return a warning if the entry is a single file, and so is trained on, but has a name like `test.jsonl`."""
     if listing.is_single_file and split_mentioned_in(listing.files[0].name.name) in (VALIDATION, TEST):
-        listing.warnings.append(f"data.path lists {listing.entry}, so it is trained on, in spite of its name")
+        return [f"data.path lists {listing.entry}, so it is trained on, in spite of its name"]
+    return []

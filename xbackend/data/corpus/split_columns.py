@@ -1,7 +1,7 @@
 """Rejects data files in which a column assigns some rows to training and others to validation or test.
 
-A file is always used whole, for one split, so such a file would leak held-out rows into training. `Reader` runs this
-check before it tokenizes. Three kinds of column are recognized:
+A file is always used whole, for one split, so such a file would leak held-out rows into training. Three kinds of
+column are recognized:
 
 - A column named like `split`, `subset` or `fold`, whose values mention splits: `train`, `dev_matched`.
 - A boolean flag column, such as `is_train` or `in_val`.
@@ -10,13 +10,12 @@ check before it tokenizes. Three kinds of column are recognized:
 
 import functools
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from xbackend.data.split_flags import parse_flag_column, split_by_flag
-from xbackend.data.split_names import TRAIN, is_column_of_splits, is_unassigned, split_mentioned_in, split_of_cell
+from xbackend.data.split_names import TRAIN, rules_out_split_column, split_mentioned_in, split_of_cell
 from xbackend.errors import InputError
 from xbackend.messages import note
 
@@ -41,9 +40,7 @@ class ColumnValue:
 
         For example, `sports` rules out a column `topic`. No value rules out a column that is named like `split`.
         """
-        if is_split_column(self.column) or is_unassigned(self.value):
-            return False
-        return split_of_cell(self.value) is None
+        return not is_split_column(self.column) and rules_out_split_column(self.value)
 
 
 @functools.lru_cache
@@ -63,23 +60,7 @@ def require_one_split(values_by_file: Mapping[Path, Iterable[ColumnValue]]) -> N
         values_by_file: The non-empty values in each file. The files must all have been assigned to the same split.
             Repeated values may be omitted, and so may those that follow a value that rules out its column.
     """
-    # For each column, one example value per split. The key None stands for values that name no split.
-    examples_by_column: dict[str, dict[str | None, str]] = defaultdict(dict)
-    first_held_out_file: dict[str, Path] = {}
-    for path, cells in values_by_file.items():
-        for cell in cells:
-            if is_unassigned(cell.value) and not is_split_column(cell.column):
-                continue
-            split = _split_of(cell)
-            examples_by_column[cell.column].setdefault(split, cell.value)
-            if split not in (None, TRAIN):
-                first_held_out_file.setdefault(cell.column, path)
-
-    for column, path in first_held_out_file.items():
-        examples = examples_by_column[column]
-        if not _has_training_rows_too(column, examples):
-            continue
-
+    for column, path in _find_mixed_columns(values_by_file).items():
         if _AMBIGUOUS_FLAG_COLUMN.fullmatch(column):
             note(
                 f"{path}: the column {column!r} is true in some rows, which are trained on too. If it marks held-out "
@@ -92,19 +73,31 @@ def require_one_split(values_by_file: Mapping[Path, Iterable[ColumnValue]]) -> N
             )
 
 
-def _has_training_rows_too(column: str, example_by_split: Mapping[str | None, str]) -> bool:
-    """Whether a column that is known to have a held-out value also assigns rows to training.
+def _find_mixed_columns(values_by_file: Mapping[Path, Iterable[ColumnValue]]) -> dict[str, Path]:
+    """Return the columns with both training and held-out rows, each with the first file that has a held-out row.
 
-    A column `split` with the values `train`, `test` and `extra` does. A column `vehicle` with `train`, `test` and `bus`
-    does not: its name says nothing about splits, so it counts only if every value names one.
+    A column `split` with the values `train`, `test` and `extra` is returned. A column `vehicle` with `train`, `test`
+    and `bus` is not, since `bus` rules it out.
     """
-    if is_split_column(column):
-        return TRAIN in example_by_split
-    return is_column_of_splits(example_by_split.values())
+    first_held_out_file: dict[str, Path] = {}
+    columns_with_training_rows = set()
+    ruled_out = set()
+    for path, cells in values_by_file.items():
+        for cell in cells:
+            split = _parse_split(cell)
+            if split == TRAIN:
+                columns_with_training_rows.add(cell.column)
+            elif split is not None:
+                first_held_out_file.setdefault(cell.column, path)
+            elif cell.rules_out_column:
+                ruled_out.add(cell.column)
+
+    candidates = columns_with_training_rows - ruled_out
+    return {column: path for column, path in first_held_out_file.items() if column in candidates}
 
 
 @functools.lru_cache
-def _split_of(cell: ColumnValue) -> str | None:
+def _parse_split(cell: ColumnValue) -> str | None:
     """Return the split that a cell assigns its row to, or None. Rows that a flag holds out count as test rows."""
     if not is_split_column(cell.column):
         return split_of_cell(cell.value)

@@ -12,7 +12,7 @@ from pathlib import Path
 from xbackend.data.corpus.corpus_file import CorpusFile, format_file_names
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.file_names import Format
-from xbackend.data.corpus.formats import read_first_lines
+from xbackend.data.corpus.previews import read_first_lines
 from xbackend.data.media.mentions import TABLE_EXTENSIONS, MediaIndex, read_mentions
 from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_mentioned_in, split_named_exactly
 

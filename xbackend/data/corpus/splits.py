@@ -1,125 +1,26 @@
-"""Assigns the files of a corpus to splits by the names of the files and their folders.
-
-`Lister` calls `assign_splits_by_name` for the files that no data set card or split list has assigned. Terms:
-
-- A component is one part of a file's relative path: a folder, or the file's name without its extensions.
-- A component's name is parsed into a `ParsedName`. For `wiki_test_set`, `split` is the test split, `split_words` is
-  `("test",)` and `other_words` is `("wiki",)`. Filler words such as `set` and `data` are dropped.
-- The subject of a name is its `other_words`.
-- A file is labelled if its path assigns it to a split, and held out if that split is validation or test.
-- A file with `ambiguity` set stops the job later, unless the job says explicitly what the file is for.
-"""
+"""Assigns the files of a corpus to splits by the names of the files and their folders."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from xbackend.data.corpus.corpus_file import CorpusFile, format_file_names, total_size, train_by_default
-from xbackend.data.corpus.file_names import SHARD_NAME, Format, format_extension, strip_shard_hash
-from xbackend.data.split_names import TRAIN, ParsedName, parse_split_name
+from xbackend.data.corpus.file_names import SHARD_NAME, Format
+from xbackend.data.corpus.path_components import ParsedFile, PathComponent, Siblings, group_siblings, parse_paths
+from xbackend.data.split_names import TRAIN, parse_split_name
 
-#: Typical names for the full data from which the splits were made.
-_WORDS_FOR_UNSPLIT_DATA = {
-    *("all", "full", "whole", "complete", "combined", "merged", "total", "corpus", "input", "raw"),
-    *("source", "original", "全部", "全量", "原始"),
-}
 #: Unlike `test` or `training`, these words are unlikely to be part of a document's title.
 _UNMISTAKABLE_SPLIT_WORDS = {"val", "valid", "validation", "heldout", "holdout", "eval", "tst"}
-#: Captures `wiki` in `wikitrain`.
-_SUBJECT_JOINED_TO_TRAIN = re.compile(r"([a-z]{3,})train(?![a-z])")
-#: A word that has the name of a split inside it, as `blindtest` does, and is no ordinary English word.
+#: Matches a word that contains the name of a split, such as `blindtest`, but not `latest`, `contest` or `fastest`.
 _SPLIT_INSIDE_WORD = re.compile(r"(?!(?:la|con|pro|grea|fas|shor)test$).+(?:test|valid|dev)|test.{1,2}")
-#: Held-out files that are larger than the unlabelled files by more than this factor may be the corpus itself.
+#: Held-out files that are larger than the training files by more than this factor may be the corpus itself.
 _MAX_HELD_OUT_RATIO = 2.5
 
 #: The values of `CorpusFile.ambiguity`. In the error message, each follows the file's name.
-_MAY_BE_A_SUBJECT = "may be held-out data, or only be named like it"
+_MAY_BE_HELD_OUT = "may be held-out data, or only be named like it"
 _MAY_BE_UNSPLIT_DATA = "is in none of the splits beside it, and may be more data, or what they were cut from"
 _OUTWEIGHS_TRAINING = "is named like held-out data, but such files are most of the corpus"
-
-
-@dataclass(frozen=True)
-class _Component:
-    """One component of a file's path: a folder above the file, or the file itself."""
-
-    parent: PurePath
-    name: ParsedName
-    is_folder: bool
-
-    @property
-    def has_no_subject(self) -> bool:
-        """Whether the name has only words for splits and fillers, as `test_set` does and `wiki_test` does not."""
-        return not self.name.other_words
-
-    @property
-    def mentions_held_out_split(self) -> bool:
-        return self.name.split not in (None, TRAIN)
-
-    @property
-    def is_named_like_unsplit_data(self) -> bool:
-        """Whether the name is like `all`, `data` or `trainval`, and not like `books` or `2019`."""
-        return self.name.has_words and _WORDS_FOR_UNSPLIT_DATA.issuperset(self.name.other_words)
-
-
-class _Siblings:
-    """The names in one folder, used as context to decide whether a word such as `test` means a split.
-
-    It does in `wiki_test` next to `wiki_train`. It does not in `unit_test_code` next to `books`.
-    """
-
-    def __init__(self, components: set[_Component]) -> None:
-        self._splits_by_subject: dict[tuple[str, ...], set[str | None]] = defaultdict(set)
-        for component in components:
-            self._splits_by_subject[component.name.other_words].add(component.name.split)
-
-        labelled = {component for component in components if component.name.split}
-        self._has_split_without_subject = any(component.has_no_subject for component in labelled)
-
-        has_training = any(self._is_clearly_training(component) for component in labelled)
-        has_held_out = any(component.mentions_held_out_split for component in labelled)
-        has_no_other_data = all(component.is_named_like_unsplit_data for component in components - labelled)
-        self._has_only_splits = has_training and has_held_out and has_no_other_data
-
-    @staticmethod
-    def _is_clearly_training(component: _Component) -> bool:
-        """Whether the name is like `training` or `gsm_train`. The word in `training_manuals` may be its subject."""
-        if component.name.split != TRAIN:
-            return False
-        return component.has_no_subject or "train" in component.name.split_words
-
-    def names_a_split(self, component: _Component) -> bool:
-        """Whether the split word in the component's name really means a split.
-
-        It does in any of these cases:
-
-        - The name has no subject: `test`, `dev_set`.
-        - The folder has training and held-out names, and no unrelated data: `gsm_train` and `math_test`.
-        - It is a training name, and a sibling is a split without a subject: `wiki_train` next to `test`.
-        - A sibling has the same subject with another split or none: `wiki_test` next to `wiki_train` or `wiki`.
-        """
-        if component.name.split is None:
-            return False
-        if component.has_no_subject or self._has_only_splits:
-            return True
-        if component.name.split == TRAIN and self._has_split_without_subject:
-            return True
-        splits_of_same_subject = self._splits_by_subject[component.name.other_words]
-        return len(splits_of_same_subject) > 1
-
-    def may_be_unsplit_data(self, component: _Component) -> bool:
-        """Whether the splits may have been cut from this component, as from `all`, or `wiki` beside `wiki_train`."""
-        if component.is_named_like_unsplit_data:
-            return True
-        return not component.has_no_subject and TRAIN in self._splits_by_subject[component.name.other_words]
-
-
-@dataclass(frozen=True)
-class _ParsedFile:
-    file: CorpusFile
-    #: The components of the file's name, from its outermost folder to the file itself.
-    components: list[_Component]
 
 
 def assign_splits_by_name(files: Sequence[CorpusFile]) -> list[str]:
@@ -130,12 +31,13 @@ def assign_splits_by_name(files: Sequence[CorpusFile]) -> list[str]:
     1. A component that clearly names a split assigns it: `test/a.txt`, `wiki_train.jsonl`.
     2. A text file whose held-out word may be part of a title, such as `the-turing-test.txt`, goes on to rule 4. A
        warning is returned if it is then trained on.
-    3. Any other file with a held-out word gets that split, and is marked as ambiguous.
-    4. An unlabelled file is trained on, unless its folder already has a complete set of splits. There it is left out,
+    3. Any other file with a validation or test word gets that split. Its `ambiguity` is set, which stops the job
+       later unless the job states what the file is for.
+    4. A file without a split is trained on, unless its folder already has a complete set of splits. There it is left out,
        since it may contain the held-out data too.
     """
-    parsed_files = _parse_names(files)
-    siblings_by_folder = _group_siblings(parsed_files)
+    parsed_files = parse_paths(files)
+    siblings_by_folder = group_siblings(parsed_files)
 
     labelled_by_data_set: dict[PurePath, list[CorpusFile]] = defaultdict(list)
     misleading_names = []
@@ -145,16 +47,16 @@ def assign_splits_by_name(files: Sequence[CorpusFile]) -> list[str]:
         mentions = [component for component in parsed.components if component.mentions_held_out_split]
         if deciding:
             file.split = deciding.name.split
-            labelled_by_data_set[_data_set_folder(deciding)].append(file)
+            labelled_by_data_set[_find_data_set_folder(deciding)].append(file)
         elif mentions and _may_be_title(file, mentions):
             misleading_names.append(file)
         elif mentions:
             file.split = mentions[-1].name.split
-            file.ambiguity = _MAY_BE_A_SUBJECT
+            file.ambiguity = _MAY_BE_HELD_OUT
     misleading_names += _find_embedded_split_words(files)
 
     complete_folders = _find_complete_data_sets(files, labelled_by_data_set)
-    _train_on_or_leave_out_unlabelled(parsed_files, complete_folders, siblings_by_folder)
+    _assign_remaining_files(parsed_files, complete_folders, siblings_by_folder)
     _flag_held_out_majority(files)
 
     trained_on = [file for file in misleading_names if file.split == TRAIN]
@@ -164,56 +66,9 @@ def assign_splits_by_name(files: Sequence[CorpusFile]) -> list[str]:
     return [f"{names}: trained on, in spite of a word in the name. If it is held out, set eval.path"]
 
 
-def _parse_names(files: Sequence[CorpusFile]) -> list[_ParsedFile]:
-    """Take each file's name apart into components, and each component into words."""
-    subjects = set()
-    for file in files:
-        subjects.update(_SUBJECT_JOINED_TO_TRAIN.findall(str(file.name)))
-
-    name_by_part: dict[str, ParsedName] = {}
-    parsed_files = []
-    for file in files:
-        folders = file.name.parent.parts
-        parts = list(folders)
-        # `training.md` and `testing.md` are pages of a manual.
-        if format_extension(file.name) != ".md":
-            parts.append(strip_shard_hash(file.stem))
-
-        components = []
-        for depth, part in enumerate(parts):
-            if part not in name_by_part:
-                name_by_part[part] = _parse_joined_name(part, subjects)
-            parent = PurePath(*parts[:depth])
-            components.append(_Component(parent, name_by_part[part], is_folder=depth < len(folders)))
-        parsed_files.append(_ParsedFile(file, components))
-    return parsed_files
-
-
-def _parse_joined_name(part: str, subjects: Iterable[str]) -> ParsedName:
-    """Parse a name, reading `wikitest` as two words where `wikitrain` has shown `wiki` to be a subject."""
-    name = parse_split_name(part)
-    if name.split is not None:
-        return name
-    for subject in sorted(subjects):
-        if part.startswith(subject):
-            separated = parse_split_name(f"{subject} {part.removeprefix(subject)}")
-            if separated.split:
-                return separated
-    return name
-
-
-def _group_siblings(parsed_files: Sequence[_ParsedFile]) -> dict[PurePath, _Siblings]:
-    """Return the `_Siblings` of every folder, keyed by the folder's relative path."""
-    components_by_folder: dict[PurePath, set[_Component]] = defaultdict(set)
-    for parsed in parsed_files:
-        for component in parsed.components:
-            components_by_folder[component.parent].add(component)
-    return {folder: _Siblings(components) for folder, components in components_by_folder.items()}
-
-
 def _find_deciding_component(
-    parsed: _ParsedFile, siblings_by_folder: Mapping[PurePath, _Siblings]
-) -> _Component | None:
+    parsed: ParsedFile, siblings_by_folder: Mapping[PurePath, Siblings]
+) -> PathComponent | None:
     """Return the component that determines the file's split, or None if no component names a split.
 
     The outermost folder that is named just like a held-out split wins, so `test/train.txt` is test data. Otherwise the
@@ -221,7 +76,7 @@ def _find_deciding_component(
     """
     innermost = None
     for component in parsed.components:
-        if not siblings_by_folder[component.parent].names_a_split(component):
+        if not siblings_by_folder[component.parent].is_split_name(component):
             continue
         if component.is_folder and component.has_no_subject and component.mentions_held_out_split:
             return component
@@ -229,14 +84,14 @@ def _find_deciding_component(
     return innermost
 
 
-def _data_set_folder(split: _Component) -> PurePath:
-    """Return the folder of the data set that has this split. The hub keeps the splits one folder down, in `data`."""
-    if split.parent.name == "data":
-        return split.parent.parent
-    return split.parent
+def _find_data_set_folder(component: PathComponent) -> PurePath:
+    """Return the folder of the data set that contains `component`. The hub keeps splits in a subfolder, `data`."""
+    if component.parent.name == "data":
+        return component.parent.parent
+    return component.parent
 
 
-def _may_be_title(file: CorpusFile, mentions: Sequence[_Component]) -> bool:
+def _may_be_title(file: CorpusFile, mentions: Sequence[PathComponent]) -> bool:
     """Whether the file is a text that may be named for its subject, as `the-turing-test.txt` is."""
     if file.format_by_name is not Format.TEXT:
         return False
@@ -244,7 +99,7 @@ def _may_be_title(file: CorpusFile, mentions: Sequence[_Component]) -> bool:
 
 
 def _find_embedded_split_words(files: Sequence[CorpusFile]) -> list[CorpusFile]:
-    """Return the files of no split that lie beside a training split and have a word such as `blindtest`."""
+    """Return the files without a split that are next to a training file, and have a name such as `blindtest`."""
     training_folders = {file.name.parent for file in files if file.split == TRAIN}
     matches = []
     for file in files:
@@ -258,7 +113,7 @@ def _find_embedded_split_words(files: Sequence[CorpusFile]) -> list[CorpusFile]:
 def _find_complete_data_sets(
     files: Sequence[CorpusFile], labelled_by_data_set: Mapping[PurePath, list[CorpusFile]]
 ) -> set[PurePath]:
-    """Return the folders that have a complete set of splits, in which an unlabelled file is not extra training data."""
+    """Return the folders that have a complete set of splits, in which any other file is not extra training data."""
     unlabelled_count_under: Counter[PurePath] = Counter()
     for file in files:
         if file.split is None:
@@ -272,7 +127,7 @@ def _find_complete_data_sets(
 
 
 def _is_complete_data_set(labelled: Sequence[CorpusFile], unlabelled_count: int) -> bool:
-    """Whether the `labelled` files of one folder make up a whole data set.
+    """Whether the `labelled` files of one folder, whose names state their splits, make up a whole data set.
 
     They do if they include Hugging Face training shards (`data/train-00000-of-00002`), or both training and held-out
     files. `unlabelled_count` is the number of files without a split at or below that folder.
@@ -292,10 +147,10 @@ def _is_training_shard(file: CorpusFile) -> bool:
     return file.split == TRAIN and SHARD_NAME.match(file.name.name) is not None
 
 
-def _train_on_or_leave_out_unlabelled(
-    parsed_files: Sequence[_ParsedFile],
+def _assign_remaining_files(
+    parsed_files: Sequence[ParsedFile],
     complete_folders: set[PurePath],
-    siblings_by_folder: Mapping[PurePath, _Siblings],
+    siblings_by_folder: Mapping[PurePath, Siblings],
 ) -> None:
     """Train on the files that have no split, unless they lie in a complete data set, where they are left out.
 
@@ -317,7 +172,7 @@ def _train_on_or_leave_out_unlabelled(
 
 
 def _may_be_unsplit_data(
-    parsed: _ParsedFile, complete_folders: set[PurePath], siblings_by_folder: Mapping[PurePath, _Siblings]
+    parsed: ParsedFile, complete_folders: set[PurePath], siblings_by_folder: Mapping[PurePath, Siblings]
 ) -> bool:
     """Whether the file, or its folder that lies beside the splits, is named like what the splits were cut from."""
     for component in parsed.components:

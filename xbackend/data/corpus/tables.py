@@ -13,14 +13,14 @@ import pyarrow.parquet
 from xbackend.data.corpus.compression import detect_codec, read_chunks, temporary_file
 from xbackend.data.corpus.csv_files import read_csv_column
 from xbackend.data.corpus.file_names import Format
-from xbackend.data.corpus.formats import read_csv_header, read_first_rows
 from xbackend.data.corpus.passages import PASSAGE_CHARACTERS, Passage, cut_into_passages
+from xbackend.data.corpus.previews import read_csv_header, read_first_rows
 from xbackend.data.corpus.split_columns import ColumnValue, is_split_column
 from xbackend.errors import InputError, suggest
 from xbackend.files.text import decode_chunks
 
 _BATCH_BYTES = 1 << 20
-#: A row group states only its total size, and its long rows may lie together.
+#: Batches are also limited by rows, since a row group states only its total size, and long rows may be adjacent.
 _BATCH_ROWS = 64
 _MAX_CAUSE_CHARACTERS = 200
 _ARROW_FILE_SIGNATURE = b"ARROW1"
@@ -42,7 +42,7 @@ class Table:
 
     def read_passages(self) -> Iterator[Passage]:
         """Yield the text of each row, from the column `text_key`."""
-        # CSV files that were joined with cat have a header each.
+        # A CSV file that was concatenated from several repeats the header row.
         repeated_header = Passage(self.text_key) if self.file_format is Format.CSV else None
         with self._translate_errors():
             for array in self._read_arrays(self.text_key):
@@ -92,7 +92,7 @@ class Table:
             first_line = str(error).strip().partition("\n")[0]
             cause = first_line[:_MAX_CAUSE_CHARACTERS].rstrip(".")
             raise InputError(
-                f"{self.path} cannot be read as {self.file_format}: {cause}. Mend it, or copy it again."
+                f"{self.path} cannot be read as {self.file_format}: {cause}. Repair it, or copy it again."
             ) from None
 
     @contextlib.contextmanager
@@ -149,7 +149,7 @@ class Table:
 
     def _read_arrow_arrays(self, path: Path, column: str) -> Iterator[pyarrow.Array]:
         """Yield the column of a memory-mapped Arrow file in validated slices of at most `_BATCH_ROWS` rows."""
-        # Unlike pyarrow's own, this map can give back the pages that have been read.
+        # Unlike pyarrow's memory map, Python's has `madvise`, which releases the pages that have been read.
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         reader = _open_arrow(mapped)

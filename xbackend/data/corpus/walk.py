@@ -1,8 +1,7 @@
 """Finds the files under a folder or matching a glob, in a deterministic order.
 
-Each file is returned as a `CorpusFile` with its full `path` and its relative `name`. `skipped_folders` are xbackend's
-own cache and output folders, which may be inside a corpus. Placeholders, the stubs such as `.a.txt.icloud` that stand
-for files not yet downloaded, are returned too, so that the caller can refuse them.
+Hidden files are skipped, except for cloud placeholders such as `.a.txt.icloud`, so that the caller can report a file
+that has not been downloaded.
 """
 
 import glob
@@ -21,9 +20,9 @@ SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__"})
 
 
 def list_files_under(folder: Path, skipped_folders: Set[Path] = frozenset()) -> list[CorpusFile]:
-    """Return the files under `folder` in the order of their names, following links and passing over hidden files.
+    """Return the files under `folder` in the order of their names, following links and skipping hidden files.
 
-    `skipped_folders` must be resolved paths.
+    `skipped_folders` are not entered. They must be resolved paths.
     """
     return [CorpusFile(path, path.relative_to(folder)) for path in _walk(folder, skipped_folders)]
 
@@ -42,7 +41,7 @@ def _walk(folder: Path, skipped_folders: Set[Path]) -> Iterator[Path]:
         if is_hidden and not is_placeholder:
             continue
         if not os.path.isdir(path):
-            yield path  # This includes a dangling link, which must not go unseen.
+            yield path  # This includes a dangling link, which is reported when it is read.
         elif path.resolve() not in skipped_folders:
             yield from _walk(path, skipped_folders)
 
@@ -62,15 +61,15 @@ def list_files_matching(pattern: str, root: Path, skipped_folders: Set[Path]) ->
 
     A relative `pattern` starts at `root`. A skipped folder is searched only if the pattern leads into it by name.
     """
-    wild_parts = parts_from_first_wildcard(pattern)
-    fixed_parts = PurePath(pattern).parts[: -len(wild_parts)]
+    glob_parts = parts_from_first_wildcard(pattern)
+    fixed_parts = PurePath(pattern).parts[: -len(glob_parts)]
     base = root.joinpath(*fixed_parts)
     skipped_folders = {folder for folder in skipped_folders if not base.resolve().is_relative_to(folder)}
 
-    wild_pattern = PurePath(*wild_parts)
+    relative_pattern = PurePath(*glob_parts)
     matches = []
-    for own_pattern in (wild_pattern, *placeholder_patterns(wild_pattern)):
-        names = glob.glob(str(own_pattern), root_dir=base, recursive=True)
+    for search_pattern in (relative_pattern, *placeholder_patterns(relative_pattern)):
+        names = glob.glob(str(search_pattern), root_dir=base, recursive=True)
         matches += [base / name for name in names]
 
     paths: list[Path] = []
