@@ -14,7 +14,7 @@ from xbackend.backends.ascend.runtime import AscendBackend
 
 from tests.harness import spawn, wrap
 from xbackend.doctor import collectives, installs, training
-from xbackend.doctor.trial import try_device
+from xbackend.doctor.trial import check_device
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
 
@@ -33,7 +33,7 @@ def install(name, version, *, module=None, code="", entry_points=""):
 
 
 def test_a_sound_machine_passes_every_check(xb, monkeypatch):
-    monkeypatch.setattr(installs, "_import_failure", lambda: None)
+    monkeypatch.setattr(installs, "_find_import_error", lambda: None)
     monkeypatch.setattr(training, "engine_names", lambda: ["mesh"])  # tests/devices has every engine.
 
     result = xb("doctor", "--platform", "ascend", "--emulate", "--json")
@@ -48,7 +48,7 @@ def test_a_sound_machine_passes_every_check(xb, monkeypatch):
 
 
 def test_the_doctor_does_not_vouch_for_a_machine_on_which_training_fails(xb, monkeypatch):
-    monkeypatch.setattr(installs, "_import_failure", lambda: None)
+    monkeypatch.setattr(installs, "_find_import_error", lambda: None)
     # Only a new process imports this numpy. `xb train` is one, while the doctor's earlier checks here are not.
     site = install("numpy", "2.0", module="numpy", code="raise ImportError('built for another Python')")
     os.environ["PYTHONPATH"] = str(site)
@@ -73,7 +73,7 @@ def _try_device_with_faults_on_rank_1(rank_info):
         wrap(AscendBackend, "attention", ignore_window)
         wrap(torch.distributed, "broadcast", drop_result)
         kernels.swiglu = lambda *_: 1 / 0
-    return try_device(rank_info, "ascend", emulate=True, intents=Intents())
+    return check_device(rank_info, "ascend", emulate=True, settings=Intents())
 
 
 def test_a_wrong_kernel_or_collective_on_any_rank_is_named():
@@ -87,7 +87,7 @@ def test_a_wrong_kernel_or_collective_on_any_rank_is_named():
 def test_two_copies_of_megatron_are_shown_with_their_paths_and_versions(xb, monkeypatch):
     site = install("megatron-core", "0.12.1", module="megatron/core")
     monkeypatch.syspath_prepend(site)
-    monkeypatch.setattr(installs, "_import_failure", lambda **_: "not tried")
+    monkeypatch.setattr(installs, "_find_import_error", lambda **_: "not tried")
 
     result = xb("doctor", "--platform", "cpu")
 

@@ -1,8 +1,4 @@
-"""Checks each collective that the engines use on values whose result is known, and measures the bandwidth.
-
-Every worker of `xb doctor` calls `check_collectives`. A `Diagnosis` is one line of the doctor's report: a status, a
-subject and a text.
-"""
+"""Checks each collective that the engines use against a known result, and measures the all-reduce bandwidth."""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -35,14 +31,14 @@ class _CollectiveCase:
 
 def check_collectives(backend: Backend) -> Iterator[Diagnosis]:
     """Yield a diagnosis for each collective, then the bandwidth. Every rank must call this at the same point."""
-    inputs = _inputs_by_rank(backend.world_size)
-    for case in _cases(inputs, backend.rank):
+    inputs = _make_inputs(backend.world_size)
+    for case in _make_cases(inputs, backend.rank):
         yield _check_collective(case, inputs[backend.rank], backend)
     if backend.world_size > 1:
         yield _measure_bandwidth(backend)
 
 
-def _inputs_by_rank(world_size: int) -> Tensor:
+def _make_inputs(world_size: int) -> Tensor:
     """Return each rank's input as one row of a (ranks, elements) tensor.
 
     The values are zeros and ones, so that their sums stay exact in half precision on up to 512 ranks.
@@ -50,12 +46,12 @@ def _inputs_by_rank(world_size: int) -> Tensor:
     ranks = torch.arange(world_size)[:, None]
     positions = torch.arange(_CHUNK_ELEMENTS * world_size)
     inputs = ((ranks + positions) % 2).float()
-    # One element of each chunk tells rank 0 from the other even ranks.
+    # All even ranks would have the same row, so one element of each chunk is set on rank 0 only.
     inputs[:, 1::_CHUNK_ELEMENTS] = ranks == 0
     return inputs
 
 
-def _cases(inputs: Tensor, rank: int) -> Iterator[_CollectiveCase]:
+def _make_cases(inputs: Tensor, rank: int) -> Iterator[_CollectiveCase]:
     """Yield each collective with the result that `rank` must get, given every rank's row of `inputs`."""
     world_size = len(inputs)
     total = inputs.sum(dim=0)
@@ -70,22 +66,23 @@ def _cases(inputs: Tensor, rank: int) -> Iterator[_CollectiveCase]:
 
 def _check_collective(case: _CollectiveCase, local_input: Tensor, backend: Backend) -> Diagnosis:
     """Run the collective in fp32 and bf16, and report on how many ranks its result is wrong."""
-    is_wrong = False
+    is_wrong_here = False
+    # The loop must not stop early, because every rank has to take part in every collective.
     for dtype in (torch.float32, torch.bfloat16):
         if not backend.supports(dtype):
             continue
         result = case.run(local_input.to(backend.device, dtype, copy=True))
         if not torch.equal(result.float().cpu(), case.expected):
-            is_wrong = True
+            is_wrong_here = True
 
-    vote = backend.to_device(torch.tensor([int(is_wrong)]))
-    wrong_ranks = int(backend.all_reduce(vote))
-    if is_wrong and not wrong_ranks:
-        # The all-reduce that counts the votes may be the broken collective.
-        wrong_ranks = 1
+    local_count = backend.to_device(torch.tensor([int(is_wrong_here)]))
+    wrong_rank_count = int(backend.all_reduce(local_count))
+    if is_wrong_here and wrong_rank_count == 0:
+        # The all-reduce that does the counting may itself be the broken collective.
+        wrong_rank_count = 1
 
-    if wrong_ranks:
-        return Diagnosis("error", case.name, f"wrong values on {wrong_ranks} of {backend.world_size} ranks")
+    if wrong_rank_count:
+        return Diagnosis("error", case.name, f"wrong values on {wrong_rank_count} of {backend.world_size} ranks")
     return Diagnosis("ok", case.name, f"right on {backend.world_size} rank(s)")
 
 

@@ -1,7 +1,4 @@
-"""Checks the libraries on the import path, without importing any of them into this process.
-
-`xb doctor` runs these checks first. A `Diagnosis` is one line of its report: a status, a subject and a text.
-"""
+"""Checks the installed libraries for `xb doctor`, without importing any of them into this process."""
 
 import os
 import subprocess
@@ -95,11 +92,11 @@ def _find_copies(name: str, folder: str) -> list[_InstalledCopy]:
 
 def check_torch_import() -> Diagnosis:
     """Import torch in another process. If that fails, say whether torch or a device plug-in of it is to blame."""
-    failure = _import_failure()
+    failure = _find_import_error()
     if failure is None:
         return Diagnosis("ok", "import torch", "works")
 
-    failure_without_plugins = _import_failure(TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+    failure_without_plugins = _find_import_error(TORCH_DEVICE_BACKEND_AUTOLOAD="0")
     if failure_without_plugins is not None:
         return Diagnosis("error", "import torch", f"fails: {failure}\nInstall torch again")
 
@@ -112,7 +109,7 @@ def check_torch_import() -> Diagnosis:
     return Diagnosis("error", "import torch", "\n".join(lines))
 
 
-def _import_failure(**variables: str) -> str | None:
+def _find_import_error(**variables: str) -> str | None:
     """Return why `import torch` fails in a new process with these extra variables, or None if it works."""
     try:
         result = subprocess.run(
@@ -126,10 +123,18 @@ def _import_failure(**variables: str) -> str | None:
         return f"the import took more than {_IMPORT_TIMEOUT_SECONDS} s"
     if result.returncode == 0:
         return None
+    return _find_first_exception(result.stderr) or f"status {result.returncode}"
 
-    # The first exception is the cause. torch's own, which follows, says only that a plug-in failed.
-    for line in result.stderr.splitlines():
-        is_message = line[:1].isalpha() and not line.startswith("Traceback")
-        if is_message and ("Error" in line or "Exception" in line):
+
+def _find_first_exception(stderr: str) -> str | None:
+    """Return the first line of a traceback that states an exception, such as "ImportError: libhccl.so: ...".
+
+    The first exception is the root cause. The one that torch raises after it says only that a plug-in failed.
+    """
+    for line in stderr.splitlines():
+        # The lines that show stack frames are indented.
+        if not line[:1].isalpha() or line.startswith("Traceback"):
+            continue
+        if "Error" in line or "Exception" in line:
             return line
-    return f"status {result.returncode}"
+    return None

@@ -2,9 +2,6 @@
 
 The checks that need torch run in other processes, because torch may be what is broken. The exception is a doctor that a
 launcher such as torchrun has started, which checks its device in its own process.
-
-A `Diagnosis` is one line of the report, a `BackendSpec` describes the platform under test, and `Intents` is a job's
-`[backend]` table of settings.
 """
 
 import os
@@ -24,16 +21,16 @@ from xbackend.spec.diagnosis import Diagnosis
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_specs, load_object, plugin_problems
 
-_WORKER = "xbackend.doctor.trial:try_device"
-#: The doctor waits less long for a collective than a run does.
-_INTENTS = Intents(timeout_seconds=120, connect_timeout_seconds=120)
-_TRIAL_TIMEOUT_SECONDS = 600
-#: A platform that does not count devices gets the fewest ranks that can communicate.
+_WORKER = "xbackend.doctor.trial:check_device"
+#: The `[backend]` settings for the device checks, whose timeouts are shorter than those of a training run.
+_BACKEND_SETTINGS = Intents(timeout_seconds=120, connect_timeout_seconds=120)
+_WORKER_TIMEOUT_SECONDS = 600
+#: The number of workers on a platform without a device count, such as the CPU. Two are enough to test collectives.
 _DEFAULT_RANKS = 2
 
 
 @dataclass(frozen=True)
-class _DeviceTrial:
+class _DeviceResults:
     """The results of checking collectives and kernels on the devices."""
 
     #: The ranks on this machine that took part.
@@ -51,9 +48,9 @@ def diagnose(spec: BackendSpec, emulate: bool, devices: int | None) -> Iterator[
     # The device checks set variables, which the toy training must not inherit.
     shell_variables = dict(os.environ)
 
-    findings = []
+    diagnoses = []
     for diagnosis in _check_installation(spec, emulate):
-        findings.append(diagnosis)
+        diagnoses.append(diagnosis)
         yield diagnosis
 
     torch_import = installs.check_torch_import()
@@ -63,19 +60,21 @@ def diagnose(spec: BackendSpec, emulate: bool, devices: int | None) -> Iterator[
         return
 
     try:
-        apply_environment(spec, Request(_INTENTS))
+        apply_environment(spec, Request(_BACKEND_SETTINGS))
         rank_info = launcher_rank_info()
-        trial = _try_devices(spec, rank_info, emulate=emulate, devices=devices)
+        device_results = _check_devices(spec, rank_info, emulate=emulate, devices=devices)
     except (InputError, RunError) as error:
         yield Diagnosis("error", "devices", str(error))
         return
-    findings += trial.diagnoses
-    yield from trial.diagnoses
+    diagnoses += device_results.diagnoses
+    yield from device_results.diagnoses
 
-    if any(diagnosis.status == "error" for diagnosis in findings):
+    if any(diagnosis.status == "error" for diagnosis in diagnoses):
         yield Diagnosis("unknown", "training", "not tried while there are errors above")
     elif rank_info is None or rank_info.local_rank == 0:
-        yield from check_training(spec.name, emulate=emulate, devices=trial.local_ranks, variables=shell_variables)
+        yield from check_training(
+            spec.name, emulate=emulate, devices=device_results.local_ranks, variables=shell_variables
+        )
 
 
 def _check_installation(spec: BackendSpec, emulate: bool) -> Iterator[Diagnosis]:
@@ -95,13 +94,17 @@ def _check_installation(spec: BackendSpec, emulate: bool) -> Iterator[Diagnosis]
         yield Diagnosis("ok", "variables", f"none conflicts on {spec.name}")
 
 
-def _try_devices(spec: BackendSpec, rank_info: RankInfo | None, *, emulate: bool, devices: int | None) -> _DeviceTrial:
+def _check_devices(
+    spec: BackendSpec, rank_info: RankInfo | None, *, emulate: bool, devices: int | None
+) -> _DeviceResults:
     """Check collectives and kernels: in this process if a launcher has made it a rank, or else in new workers."""
     if rank_info is not None:
-        try_device = load_object(_WORKER)
-        return _DeviceTrial(rank_info.local_size, try_device(rank_info, spec.name, emulate, _INTENTS))
+        check_device = load_object(_WORKER)
+        return _DeviceResults(rank_info.local_size, check_device(rank_info, spec.name, emulate, _BACKEND_SETTINGS))
 
     prepare_workers(spec, emulate, [_WORKER])
-    ranks = devices or available_devices(spec, _INTENTS, emulate, None) or _DEFAULT_RANKS
-    diagnoses_by_rank = run_workers(ranks, _WORKER, spec.name, emulate, _INTENTS, timeout=_TRIAL_TIMEOUT_SECONDS)
-    return _DeviceTrial(ranks, diagnoses_by_rank[0])
+    ranks = devices or available_devices(spec, _BACKEND_SETTINGS, emulate, None) or _DEFAULT_RANKS
+    diagnoses_by_rank = run_workers(
+        ranks, _WORKER, spec.name, emulate, _BACKEND_SETTINGS, timeout=_WORKER_TIMEOUT_SECONDS
+    )
+    return _DeviceResults(ranks, diagnoses_by_rank[0])

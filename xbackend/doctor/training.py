@@ -1,7 +1,6 @@
 """The last check of `xb doctor`: trains a tiny Llama by running `xb train` in a subprocess, once for each engine.
 
-All runs share one output folder, so each engine resumes from the checkpoint of the previous one. A `Diagnosis` is one
-line of the doctor's report: a status, a subject and a text.
+All runs share one output folder, so each engine resumes from the checkpoint of the previous one.
 """
 
 import json
@@ -40,7 +39,7 @@ _TOY_JOB = {
     "data": {"path": "builtin:rehearsal", "tokenizer": "bytes", "seq_len": 32, "cache": "cache"},
     "train": {"micro_batch_size": 2, "accumulation_steps": 2},
     "optimizer": {"lr": 3e-3},
-    # A run's last checkpoint is written at once, and the others in the background.
+    # Saving after every update tests both kinds of save: the last one blocks, and the others run in the background.
     "checkpoint": {"every_steps": 1},
     "backend": {"timeout_seconds": 120, "connect_timeout_seconds": 120},
 }
@@ -68,7 +67,7 @@ def check_training(platform: str, *, emulate: bool, devices: int, variables: Map
                 _run_xb([*command, *settings], without_launcher(variables))
             except RunError as error:
                 yield Diagnosis("error", subject, str(error))
-                # The next engine is judged on its own, and not by what this engine has left.
+                # A failed run may leave a broken folder, which must not make the next engine fail too.
                 shutil.rmtree(folder.path, ignore_errors=True)
                 saved_step = 0
             else:

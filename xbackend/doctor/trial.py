@@ -1,7 +1,4 @@
-"""The checks that each of the doctor's workers runs on its device, and their summary over the ranks.
-
-A `Diagnosis` is one line of the doctor's report: a status, a subject and a text.
-"""
+"""The entry point of the doctor's workers: checks one device, and summarizes the results of all ranks."""
 
 import warnings
 from collections import Counter
@@ -28,13 +25,13 @@ class _RankReport:
     kernels: list[Diagnosis]
 
 
-def try_device(rank_info: RankInfo, platform: str, emulate: bool, intents: Intents) -> list[Diagnosis]:
+def check_device(rank_info: RankInfo, platform: str, emulate: bool, settings: Intents) -> list[Diagnosis]:
     """Start a backend, check its collectives and kernels, and return diagnoses that summarize all ranks.
 
-    Every rank must call this. `intents` is the `[backend]` table of settings to start the backend with.
+    Every rank must call this. The backend is started with `settings`, which is a job's `[backend]` table.
     """
     warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* is deprecated")
-    with backend_spec(platform).load(intents, emulate) as backend:
+    with backend_spec(platform).load(settings, emulate) as backend:
         backend.start(rank_info)
         diagnoses = list(check_collectives(backend))
         if not backend.supports(torch.bfloat16):
