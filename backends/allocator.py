@@ -1,9 +1,8 @@
-"""Validates and translates the settings of torch's caching allocators on CUDA and Ascend.
+"""Parses, validates and translates the settings of torch's caching allocators on CUDA and Ascend.
 
-An allocator reads its settings from a variable such as PYTORCH_CUDA_ALLOC_CONF, as text like
-"expandable_segments:True,max_split_size_mb:512". A job states them as *intents*, the platform-neutral keys of its
-`[backend]` table: `backend.allocator` and `backend.expandable_segments`. A job may use either platform's name for a
-setting. This module converts in both directions. `Environment.notes` collects messages for the user.
+An allocator reads its settings from a variable such as PYTORCH_CUDA_ALLOC_CONF, in the form
+"expandable_segments:True,max_split_size_mb:512". A job file has the same settings in `backend.allocator` and
+`backend.expandable_segments`, under either platform's names. This module converts in both directions.
 """
 
 import re
@@ -11,7 +10,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xbackend.errors import InputError, suggest
-from xbackend.spec.backend import Environment
 from xbackend.spec.intents import Intents
 
 #: Maps a setting's name to its value as text, such as {"max_split_size_mb": "512"}.
@@ -50,6 +48,14 @@ _SETTINGS: tuple[dict[str, str], ...] = (
 )
 
 
+class TranslatedSettings(NamedTuple):
+    """A job's allocator settings under one platform's names."""
+
+    settings: AllocatorSettings
+    #: A message for the user about each setting that was renamed or dropped.
+    notes: list[str]
+
+
 class _ValueRule(NamedTuple):
     """The values that a setting takes."""
 
@@ -64,6 +70,7 @@ _WHOLE_NUMBER = _ValueRule(r"\d+", "a whole number")
 _SPECIAL_VALUE_RULES = {
     "garbage_collection_threshold": _ValueRule(r"0\.\d*[1-9]\d*", "a number strictly between 0 and 1"),
     "per_process_memory_fraction": _ValueRule(r"0\.\d+|1(\.0)?", "a number from 0 to 1"),
+    # Either one number, or a bracketed list of SIZE:DIVISIONS pairs in which a SIZE of ">" means all larger sizes.
     "roundup_power2_divisions": _ValueRule(
         r"\d+|\[(\d+|>):\d+(,(\d+|>):\d+)*\]", 'a number or a list like "[256:1,>:8]"'
     ),
@@ -82,10 +89,11 @@ def _index_by_name() -> dict[str, dict[str, str]]:
     return rows
 
 
-_NAMES_BY_KEY = _index_by_name()
+#: For example, `_PLATFORM_NAMES["pinned_mem_register"]["cuda"]` is "pinned_use_cuda_host_register".
+_PLATFORM_NAMES = _index_by_name()
 
 
-def _value_rule(key: str) -> _ValueRule:
+def _find_value_rule(key: str) -> _ValueRule:
     """Return the rule for a setting's value. Sizes and thread counts are whole numbers, and the default is a flag."""
     if key in _SPECIAL_VALUE_RULES:
         return _SPECIAL_VALUE_RULES[key]
@@ -94,57 +102,57 @@ def _value_rule(key: str) -> _ValueRule:
     return _FLAG
 
 
-def setting_problems(settings: AllocatorSettings, platform: str) -> Iterator[str]:
+def find_setting_problems(settings: AllocatorSettings, platform: str) -> Iterator[str]:
     """Describe each setting of an environment variable that the platform's allocator would refuse."""
     for key, value in settings.items():
-        name_on_platform = _NAMES_BY_KEY.get(key, {}).get(platform)
+        name_on_platform = _PLATFORM_NAMES.get(key, {}).get(platform)
         if name_on_platform != key:
             yield f"the allocator has no setting {key}"
             continue
 
-        rule = _value_rule(key)
+        rule = _find_value_rule(key)
         if not re.fullmatch(rule.pattern, value):
             # A variable spells a flag as Python does, and a job file as TOML does.
             expected = "True or False" if rule is _FLAG else rule.description
             yield f"{key} must be {expected}"
 
 
-def settings_from_intents(intents: Intents, platform: str, environment: Environment) -> AllocatorSettings:
-    """Check the job's allocator settings, and return them under the platform's names.
+def translate_settings(intents: Intents, platform: str) -> TranslatedSettings:
+    """Return the allocator settings in a job's `[backend]` table under the platform's names.
 
-    Each setting that is renamed or dropped adds a note to `environment`. Expandable segments are among the settings
-    only if the job states them.
+    The result has `expandable_segments` only if the job sets it. Raises InputError for an unknown key or a bad value.
     """
     settings = {}
+    notes = []
     for key, value in intents.allocator.items():
-        if key not in _NAMES_BY_KEY:
-            raise InputError(f"unknown key backend.allocator.{key}. {suggest(key, _NAMES_BY_KEY)}")
-        rule = _value_rule(key)
+        if key not in _PLATFORM_NAMES:
+            raise InputError(f"unknown key backend.allocator.{key}. {suggest(key, _PLATFORM_NAMES)}")
+        rule = _find_value_rule(key)
         if not re.fullmatch(rule.pattern, str(value)):
             raise InputError(f"backend.allocator.{key} is {value!r}, but must be {rule.description}.")
 
-        name = _NAMES_BY_KEY[key].get(platform)
+        name = _PLATFORM_NAMES[key].get(platform)
         if name is None:
-            environment.notes.append(f"dropped backend.allocator.{key}: the {platform} allocator has no such setting")
+            notes.append(f"dropped backend.allocator.{key}: the {platform} allocator has no such setting")
             continue
         if name != key:
-            environment.notes.append(f"changed backend.allocator.{key} to {name}, its name on {platform}")
+            notes.append(f"changed backend.allocator.{key} to {name}, its name on {platform}")
         settings[name] = str(value)
 
     if intents.expandable_segments is not None:
         settings["expandable_segments"] = str(intents.expandable_segments)
-    return settings
+    return TranslatedSettings(settings, notes)
 
 
-def intents_from_variable(text: str) -> dict[str, object]:
-    """Parse the value of an allocator's variable into the intents `expandable_segments` and `allocator`.
+def parse_allocator_variable(text: str) -> dict[str, object]:
+    """Parse the value of an allocator's variable into the `[backend]` keys `expandable_segments` and `allocator`.
 
     For example, "expandable_segments:True,page_size:1g" gives
-    `{"expandable_segments": True, "allocator": {"page_size": "1g"}}`. An intent that the text does not set is None.
+    `{"expandable_segments": True, "allocator": {"page_size": "1g"}}`. A key that the text does not set is None.
     Raises ValueError for text with no settings or an unknown one. The error's text completes "NAME=VALUE must be".
     """
     settings = parse_settings(text)
-    unknown_keys = settings.keys() - _NAMES_BY_KEY.keys()
+    unknown_keys = settings.keys() - _PLATFORM_NAMES.keys()
     if not settings or unknown_keys:
         raise ValueError("key:value pairs of the allocator's settings")
 
@@ -159,7 +167,9 @@ def parse_settings(text: str) -> AllocatorSettings:
 
     For example, "a:1,b:[256:1,>:8]" gives `{"a": "1", "b": "[256:1,>:8]"}`.
     """
-    pairs = re.findall(r"(\w+):(\[[^\]]*\]|[^,]*)", text.replace(" ", ""))
+    bracketed_value = r"\[[^\]]*\]"
+    plain_value = r"[^,]*"
+    pairs = re.findall(rf"(\w+):({bracketed_value}|{plain_value})", text.replace(" ", ""))
     return dict(pairs)
 
 

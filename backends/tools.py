@@ -5,7 +5,7 @@ import subprocess
 _TIMEOUT_SECONDS = 30
 
 
-def tool_output(*command: str) -> str:
+def run_vendor_tool(*command: str) -> str:
     """Return what the command prints, or an empty string if the tool is missing or fails."""
     try:
         result = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, check=True)

@@ -1,9 +1,7 @@
-"""The environment variables of Ascend's software stack: what each one means, and which values are refused.
+"""The environment variables of Ascend's software stack: which job key each one corresponds to, and its valid values.
 
-An *intent* is a platform-neutral key of a job's `[backend]` table. For example, the intent `timeout_seconds` becomes
-HCCL_EXEC_TIMEOUT on Ascend. The Ascend spec uses the tables here to turn intents into variables, and the importer of
-shell scripts uses `VARIABLES` to turn exported variables back into intents. `variable_problems` validates an
-environment for the launcher, for `xb doctor` and for the emulator.
+For example, `backend.timeout_seconds` corresponds to HCCL_EXEC_TIMEOUT. The launcher uses these tables to set the
+variables, and `xb import` uses them to turn a script's `export` lines into job keys.
 
 CANN is Ascend's toolkit, HCCL is its collective library, and torch_npu is its plug-in for torch.
 """
@@ -14,7 +12,7 @@ from typing import NamedTuple
 
 from xbackend.spec.backend import Variable, device_list, one_of, out_of_range
 
-from ..allocator import intents_from_variable, parse_settings, setting_problems
+from ..allocator import find_setting_problems, parse_allocator_variable, parse_settings
 
 
 class NumericVariable(NamedTuple):
@@ -25,7 +23,7 @@ class NumericVariable(NamedTuple):
     allowed: range
 
 
-#: Maps each numeric intent to the HCCL variable that implements it.
+#: Maps each numeric key of `[backend]` to the HCCL variable that implements it.
 NUMERIC_VARIABLES = {
     "rdma_traffic_class": NumericVariable("HCCL_RDMA_TC", range(0, 256, 4)),
     "rdma_service_level": NumericVariable("HCCL_RDMA_SL", range(8)),
@@ -41,9 +39,9 @@ RING_ALGORITHM = "level0:NA;level1:ring"
 #: The allocator's settings that torch_npu refuses together with expandable segments.
 NOT_WITH_EXPANDABLE_SEGMENTS = ("max_split_size_mb", "garbage_collection_threshold")
 #: The lowest value that torch_npu accepts for each of the allocator's sizes.
-LOWEST_SIZES_MB = {"max_split_size_mb": 21, "large_segment_size_mb": 11, "segment_size_mb": 20}
+MIN_SIZES_MB = {"max_split_size_mb": 21, "large_segment_size_mb": 11, "segment_size_mb": 20}
 #: The longest HCCL_EXEC_TIMEOUT that HCCL accepts with HCCL_OP_EXPANSION_MODE=AIV.
-LONGEST_AIV_SECONDS = 1091
+MAX_AIV_TIMEOUT_SECONDS = 1091
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 #: The timeouts that HCCL uses when HCCL_EXEC_TIMEOUT or HCCL_CONNECT_TIMEOUT is not set.
@@ -51,7 +49,7 @@ _DEFAULT_TIMEOUT_SECONDS = {"HCCL_EXEC_TIMEOUT": 1836, "HCCL_CONNECT_TIMEOUT": 1
 #: By default HCCL waits 30 s longer for an event than for a collective. Connecting takes 20 s more than its timeout.
 _EXTRA_WAIT_SECONDS = 30
 _BOOLEAN_VALUES = {"0": False, "1": True}
-#: Known variables that correspond to no intent. Their values are passed to the workers unchecked.
+#: Known variables that correspond to no job key. Their values are passed to the workers unchecked.
 _PASS_THROUGH_VARIABLES = (
     "ACLNN_CACHE_LIMIT",
     "ASCEND_GLOBAL_EVENT_ENABLE",
@@ -75,7 +73,7 @@ _PASS_THROUGH_VARIABLES = (
 
 
 def _read_algorithm(text: str) -> Mapping[str, object] | None:
-    """Parse a value of HCCL_ALGO into intents. Only `RING_ALGORITHM` has an intent, so other values return None.
+    """Parse a value of HCCL_ALGO into `[backend]` keys. Return None for any valid value but `RING_ALGORITHM`.
 
     Raises ValueError for a value without levels, such as NCCL's "Ring". The error's text completes the sentence
     "HCCL_ALGO=... must be".
@@ -90,16 +88,15 @@ def _read_algorithm(text: str) -> Mapping[str, object] | None:
 # CANN's level 4 turns logging off, to which "error" comes nearest.
 _LOG_LEVEL_NAMES = {str(number): name for name, number in LOG_LEVELS.items()} | {"4": "error"}
 
-#: Every known variable, by name. In a `Variable`, `key` is the intent that receives the value, `allowed` is the range
-#: of valid integers, `read` is a parser from the text to intents, and `is_managed` marks a variable that the backend
-#: sets by itself. A variable with neither `key` nor `read` is passed through.
+#: Every known variable, by name. `key` names the `[backend]` key that takes the value unchanged, and `read` parses the
+#: value into such keys. `is_managed` marks a variable that the backend sets by itself.
 VARIABLES = {
     **{name: Variable() for name in _PASS_THROUGH_VARIABLES},
     **{variable.name: Variable(key=key, allowed=variable.allowed) for key, variable in NUMERIC_VARIABLES.items()},
     "ASCEND_RT_VISIBLE_DEVICES": Variable(read=device_list),
     "ASCEND_LAUNCH_BLOCKING": Variable(read=one_of("blocking_launch", _BOOLEAN_VALUES)),
     "ASCEND_GLOBAL_LOG_LEVEL": Variable(read=one_of("log_level", _LOG_LEVEL_NAMES)),
-    "PYTORCH_NPU_ALLOC_CONF": Variable(read=intents_from_variable),
+    "PYTORCH_NPU_ALLOC_CONF": Variable(read=parse_allocator_variable),
     "TASK_QUEUE_ENABLE": Variable(allowed=range(3)),
     "HCCL_SOCKET_IFNAME": Variable(key="interface"),
     "HCCL_EXEC_TIMEOUT": Variable(key="timeout_seconds", allowed=range(2**31)),
@@ -140,7 +137,7 @@ def longest_wait_seconds(variables: Mapping[str, str]) -> int:
     return max(timeouts) + _EXTRA_WAIT_SECONDS
 
 
-def variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
+def find_variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
     """Yield a message for each value, or combination of values, that is invalid or unsafe on Ascend.
 
     `variables` may be a whole environment, or only the variables that a job sets. Absent variables are not checked.
@@ -152,18 +149,18 @@ def variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
     if devices != sorted(devices):
         yield "ASCEND_RT_VISIBLE_DEVICES must be in ascending order, or CANN shows no device at all"
 
-    yield from _timeout_problems(variables)
+    yield from _find_timeout_problems(variables)
     if variables.get("TORCH_TRANSFER_TO_NPU") == "1":
         yield "TORCH_TRANSFER_TO_NPU=1 makes torch.cuda the NPU for the whole process. Unset it"
 
     if all(name in variables for name in _ALLOCATOR_VARIABLES):
         yield f"torch_npu dies when both {' and '.join(_ALLOCATOR_VARIABLES)} are set"
     for name in _ALLOCATOR_VARIABLES:
-        for problem in _allocator_problems(variables.get(name, "")):
+        for problem in _find_allocator_problems(variables.get(name, "")):
             yield f"{name}: {problem}"
 
 
-def _timeout_problems(variables: Mapping[str, str]) -> Iterator[str]:
+def _find_timeout_problems(variables: Mapping[str, str]) -> Iterator[str]:
     """Yield a message for each variable that conflicts with HCCL_EXEC_TIMEOUT.
 
     Nothing is reported if HCCL_EXEC_TIMEOUT is absent, because the backend then sets it from the job.
@@ -178,20 +175,20 @@ def _timeout_problems(variables: Mapping[str, str]) -> Iterator[str]:
             f"HCCL_EVENT_TIMEOUT={event_seconds} must be above HCCL_EXEC_TIMEOUT={exec_seconds}, "
             "or the cause of a hang is lost"
         )
-    if variables.get("HCCL_OP_EXPANSION_MODE") == "AIV" and exec_seconds > LONGEST_AIV_SECONDS:
-        yield f"HCCL_OP_EXPANSION_MODE=AIV allows an HCCL_EXEC_TIMEOUT of at most {LONGEST_AIV_SECONDS}"
+    if variables.get("HCCL_OP_EXPANSION_MODE") == "AIV" and exec_seconds > MAX_AIV_TIMEOUT_SECONDS:
+        yield f"HCCL_OP_EXPANSION_MODE=AIV allows an HCCL_EXEC_TIMEOUT of at most {MAX_AIV_TIMEOUT_SECONDS}"
 
 
-def _allocator_problems(text: str) -> Iterator[str]:
+def _find_allocator_problems(text: str) -> Iterator[str]:
     """Yield a message for each setting that torch_npu refuses in a value such as "max_split_size_mb:512"."""
     settings = parse_settings(text)
-    yield from setting_problems(settings, "ascend")
+    yield from find_setting_problems(settings, "ascend")
 
     if settings.get("expandable_segments") == "True":
         for key in NOT_WITH_EXPANDABLE_SEGMENTS:
             if key in settings:
                 yield f"{key} is refused together with expandable_segments"
-    for key, lowest in LOWEST_SIZES_MB.items():
+    for key, lowest in MIN_SIZES_MB.items():
         size_mb = _read_whole_number(settings, key)
         if size_mb is not None and size_mb < lowest:
             yield f"{key} must be at least {lowest}"

@@ -1,9 +1,4 @@
-"""The torch-free half of the CPU backend, which chooses the workers' environment variables.
-
-The launcher calls `CpuSpec.environment`. `request.intents` is the job's `[backend]` table, and an *intent* is one of
-its platform-neutral keys. Most intents have no counterpart in gloo. `Environment.drop` adds a note for the user about
-each such intent that the job has set.
-"""
+"""Describes the CPU platform and chooses its workers' environment variables, without importing torch."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +6,7 @@ from pathlib import Path
 from xbackend.spec.backend import BackendSpec, Environment, Request, Variable
 from xbackend.spec.intents import Intents
 
-from ..allocator import settings_from_intents
+from ..allocator import translate_settings
 
 #: The value of TORCH_CPP_LOG_LEVEL for each value of `backend.log_level`.
 _LOG_LEVELS = {"debug": "INFO", "info": "INFO", "warning": "WARNING", "error": "ERROR"}
@@ -37,7 +32,7 @@ class CpuSpec(BackendSpec):
 
     hardware = Path(__file__).with_name("hardware.toml")
     fuses = ("rms_norm", "swiglu", "rotary")
-    # Reducing a bucket takes a second buffer, so large ones raise the peak.
+    # Reducing a gradient bucket allocates a second buffer of its size, so large buckets raise the peak memory.
     bucket_elements = 4_000_000
 
     def device_names(self) -> list[str]:
@@ -47,13 +42,13 @@ class CpuSpec(BackendSpec):
         return True
 
     def environment(self, request: Request) -> Environment:
-        """Return the variables for glibc's allocator, gloo and logging, with notes on the ignored intents."""
+        """Return the variables for glibc's allocator, gloo and logging, with notes on ignored settings."""
         intents = request.intents
         environment = Environment()
+        environment.variables |= _choose_malloc_variables(request)
 
-        # A CPU has none of these settings. The call checks them, and notes that each is dropped.
-        settings_from_intents(intents, self.name, environment)
-        environment.variables |= _malloc_variables(request)
+        # A CPU has no caching allocator. Its settings are still validated, and each gets a note that it is dropped.
+        environment.notes += translate_settings(intents, self.name).notes
 
         if intents.interface and intents.interface.startswith("^"):
             environment.drop(intents, "gloo takes exact names, and cannot exclude one", "interface")
@@ -62,6 +57,7 @@ class CpuSpec(BackendSpec):
         if intents.log_level:
             environment.set("TORCH_CPP_LOG_LEVEL", _LOG_LEVELS[intents.log_level])
 
+        # `drop` only adds a note, and only for the keys that the job has set.
         network_keys = [*_RDMA_KEYS, "algorithm", "connect_timeout_seconds", "blocking_wait"]
         environment.drop(intents, "gloo has no such setting", *network_keys)
         environment.drop(intents, "a CPU has no such setting", "visible_devices", "blocking_launch")
@@ -70,7 +66,7 @@ class CpuSpec(BackendSpec):
         return environment
 
 
-def _malloc_variables(request: Request) -> dict[str, str]:
+def _choose_malloc_variables(request: Request) -> dict[str, str]:
     """Return the glibc variables that decide whether freed memory stays in the process.
 
     `backend.expandable_segments` decides if the job sets it. Otherwise memory is kept, except under

@@ -1,20 +1,19 @@
-"""The environment variables of CUDA and NCCL: what each one means, and which values are valid.
+"""The environment variables of CUDA and NCCL: which job key each one corresponds to, and its valid values.
 
-An *intent* is a platform-neutral key of a job's `[backend]` table. The importer of shell scripts uses `VARIABLES` to
-turn exported variables into intents: `export NCCL_IB_TC=160` becomes `rdma_traffic_class = 160`. `xb doctor` uses the
-same table to check the environment.
+`xb import` uses `VARIABLES` to turn `export NCCL_IB_TC=160` into `backend.rdma_traffic_class = 160`, and `xb doctor`
+uses it to check the environment.
 """
 
 from collections.abc import Mapping
 
 from xbackend.spec.backend import Variable, device_list, one_of
 
-from ..allocator import intents_from_variable
+from ..allocator import parse_allocator_variable
 
 _BOOLEAN_VALUES = {"0": False, "1": True}
 #: The value of `backend.log_level` for each value of NCCL_DEBUG.
 _LOG_LEVELS = {"version": None, "warn": "warning", "info": "info", "trace": "debug", "abort": "error"}
-#: Known variables that correspond to no intent, and are passed to the workers unchanged.
+#: Known variables that correspond to no job key, and are passed to the workers unchanged.
 _PASS_THROUGH_NAMES = (
     "NCCL_ASYNC_ERROR_HANDLING",
     "NCCL_BUFFSIZE",
@@ -45,7 +44,7 @@ _PASS_THROUGH_NAMES = (
 )
 
 
-def _pass_through_variables() -> dict[str, Variable]:
+def _make_pass_through_variables() -> dict[str, Variable]:
     """Return an entry for each pass-through variable. Only `*_DISABLE` variables are checked, and must be 0 or 1."""
     variables = {}
     for name in _PASS_THROUGH_NAMES:
@@ -55,30 +54,29 @@ def _pass_through_variables() -> dict[str, Variable]:
 
 
 def _read_adapters(text: str) -> Mapping[str, object]:
-    """Parse a value of NCCL_IB_HCA, such as "=mlx5_0,mlx5_1", into intents. The = only asks NCCL for exact matches."""
+    """Parse a value of NCCL_IB_HCA, such as "=mlx5_0,mlx5_1", into `[backend]` keys. A leading "=" is dropped."""
     return {"rdma_adapters": text.removeprefix("=").split(",")}
 
 
 def _read_algorithm(text: str) -> Mapping[str, object] | None:
-    """Parse a value of NCCL_ALGO into intents. Return None for a value that has no intent, such as "Tree,Ring"."""
+    """Parse a value of NCCL_ALGO into `[backend]` keys. Return None for a value with no equivalent, such as "Tree,Ring"."""
     algorithm = text.lower()
     if algorithm in ("ring", "tree"):
         return {"algorithm": algorithm}
     return None
 
 
-#: Every known variable, by name. In a `Variable`, `key` is the intent that receives the value, `allowed` is the range
-#: of valid integers, `read` is a parser from the text to intents, and `is_managed` marks a variable that the backend
-#: sets by itself. A variable with neither `key` nor `read` is passed through.
+#: Every known variable, by name. `key` names the `[backend]` key that takes the value unchanged, and `read` parses the
+#: value into such keys. `is_managed` marks a variable that the backend sets by itself.
 VARIABLES = {
-    **_pass_through_variables(),
+    **_make_pass_through_variables(),
     "CUDA_VISIBLE_DEVICES": Variable(read=device_list),
     "CUDA_DEVICE_MAX_CONNECTIONS": Variable(is_managed=True),
     "CUDA_LAUNCH_BLOCKING": Variable(read=one_of("blocking_launch", _BOOLEAN_VALUES)),
     "NVIDIA_TF32_OVERRIDE": Variable(read=one_of("tf32", _BOOLEAN_VALUES)),
     "FLAGS_cudnn_deterministic": Variable(read=one_of("deterministic", _BOOLEAN_VALUES | {"true": True})),
-    "PYTORCH_CUDA_ALLOC_CONF": Variable(read=intents_from_variable),
-    "PYTORCH_ALLOC_CONF": Variable(read=intents_from_variable),
+    "PYTORCH_CUDA_ALLOC_CONF": Variable(read=parse_allocator_variable),
+    "PYTORCH_ALLOC_CONF": Variable(read=parse_allocator_variable),
     "NCCL_SOCKET_IFNAME": Variable(key="interface"),
     "NCCL_IB_HCA": Variable(read=_read_adapters),
     "NCCL_IB_GID_INDEX": Variable(key="rdma_gid_index", allowed=range(-1, 256)),

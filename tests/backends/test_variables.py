@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 import pytest
-from xbackend.backends.ascend.variables import longest_wait_seconds, variable_problems
+from xbackend.backends.ascend.variables import find_variable_problems, longest_wait_seconds
 
 from xbackend.errors import InputError
 from xbackend.launch.environment import apply_environment, plan_environment
@@ -211,7 +211,7 @@ def test_an_unset_hccl_timeout_counts_with_its_default(variables, seconds):
     ("key", "lowest"), [("max_split_size_mb", 21), ("large_segment_size_mb", 11), ("segment_size_mb", 20)]
 )
 def test_an_allocator_size_of_zero_is_below_ascends_minimum(key, lowest):
-    problems = variable_problems({NPU_ALLOCATOR: f"{key}:0"})
+    problems = find_variable_problems({NPU_ALLOCATOR: f"{key}:0"})
     assert list(problems) == [f"{NPU_ALLOCATOR}: {key} must be at least {lowest}"]
 
 

@@ -16,7 +16,7 @@ from xbackend.errors import InputError
 from ...accelerator import Driver
 from ...emulation import Emulator, emulated_driver
 from ..kernels import TorchNpu
-from ..variables import longest_wait_seconds, variable_problems
+from ..variables import find_variable_problems, longest_wait_seconds
 from . import operators
 from .collectives import install_hccl_checks, one_work_per_batch
 from .facilities import Config, Hf32Switch, host_profiler
@@ -40,7 +40,7 @@ class AscendEmulator(Emulator):
 
     def init(self) -> None:
         """Initialize the devices. Raises InputError if the environment has a variable that is invalid on Ascend."""
-        problems = list(variable_problems(os.environ))
+        problems = list(find_variable_problems(os.environ))
         if problems:
             raise InputError(f"on Ascend: {'; '.join(problems)}.")
         super().init()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 from simulated_device import driver, native
 from xbackend.backends.ascend.emulator.facilities import Config, Hf32Switch
-from xbackend.backends.ascend.variables import variable_problems
+from xbackend.backends.ascend.variables import find_variable_problems
 
 _npu_driver = driver.Driver("npu", "ASCEND_RT_VISIBLE_DEVICES")
 _calls_for_later = []
@@ -32,7 +32,7 @@ def _lazy_init():
     if default_generators:
         return
 
-    problems = list(variable_problems(os.environ))
+    problems = list(find_variable_problems(os.environ))
     if problems:
         raise RuntimeError("; ".join(problems))
 
