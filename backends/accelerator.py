@@ -1,8 +1,7 @@
 """The base class of the CUDA and Ascend backends.
 
 Both backends make every hardware call through a `Driver`. With `--emulate` they are given a driver that runs on the
-CPU, so the rest of their code can be exercised without the device. The methods here implement
-`xbackend.backend.Backend`. `Intents` is the job's `[backend]` table.
+CPU, so the rest of their code can be exercised without the device.
 """
 
 from collections.abc import Callable
@@ -114,7 +113,7 @@ class AcceleratorBackend(Backend):
         self.all_reduce(torch.zeros(1, device=self.device))
 
 
-def unavailable_error(platform: str, reason: str) -> InputError:
+def make_unavailable_error(platform: str, reason: str) -> InputError:
     """Return the error for a platform that this machine cannot run."""
     return InputError(
         f"this machine cannot run the platform {platform}: {reason}. "

@@ -1,7 +1,6 @@
 """Emulators of `torch.cuda` and `torch.npu` for `--emulate`. They compute on the CPU and communicate over gloo.
 
-A backend calls its hardware through a `Driver`, a record of functions, and `emulated_driver` points those at an
-emulator. An emulator has only the functions that the backends use, so a misspelt call fails as it would on hardware.
+An emulator has only the functions that the backends use, so a misspelt call fails as it would on hardware.
 Its public names match the emulated module's, and its own helpers begin with an underscore.
 """
 
@@ -14,7 +13,7 @@ import psutil
 import torch
 
 from .accelerator import Driver
-from .cpu.runtime import join_gloo_group, resident_memory, trim_heap
+from .cpu.runtime import join_gloo_group, read_resident_memory, trim_heap
 
 _DEVICE_COUNT = 16
 _HOPPER_CAPABILITY = (9, 0)
@@ -70,10 +69,10 @@ class Emulator:
         return memory.available, memory.total
 
     def memory_reserved(self) -> int:
-        return resident_memory().current_bytes
+        return read_resident_memory().current_bytes
 
     def max_memory_reserved(self) -> int:
-        return resident_memory().peak_bytes
+        return read_resident_memory().peak_bytes
 
     def _visible_devices(self) -> list[int]:
         """Return the numbers of the devices that the environment leaves visible."""
@@ -93,7 +92,7 @@ class Emulator:
         """Form a gloo group in place of one of `library`, on the network interface that `library` was given."""
         if library != self._collectives:
             raise RuntimeError(f"this platform has no collective library {library}")
-        self._before_joining(options["timeout"])
+        self._prepare_collectives(options["timeout"])
 
         interface = os.environ.get(self._interface_variable, "").lstrip("=")
         present = [name for _index, name in socket.if_nameindex()]
@@ -101,7 +100,7 @@ class Emulator:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         join_gloo_group(**options)
 
-    def _before_joining(self, timeout: timedelta) -> None:
+    def _prepare_collectives(self, timeout: timedelta) -> None:
         """Let a subclass check the group's timeout, and put its library's limits in place."""
 
 

@@ -17,7 +17,7 @@ def configure_allocator(request: Request) -> Environment:
     the user sets PYTORCH_ALLOC_CONF, it replaces the job's settings.
     """
     if "PYTORCH_ALLOC_CONF" in request.given:
-        note = "dropped PYTORCH_NPU_ALLOC_CONF: PYTORCH_ALLOC_CONF is given, and torch_npu dies on both"
+        note = "dropped PYTORCH_NPU_ALLOC_CONF: PYTORCH_ALLOC_CONF is given, and torch_npu fails if both are set"
         return Environment(unset=["PYTORCH_NPU_ALLOC_CONF"], notes=[note])
 
     settings, notes = translate_settings(request.intents, "ascend")
@@ -31,7 +31,7 @@ def configure_allocator(request: Request) -> Environment:
             settings[key] = str(minimum)
 
     if "garbage_collection_threshold" in settings and "per_process_memory_fraction" not in settings:
-        notes.append("backend.allocator.garbage_collection_threshold needs a per_process_memory_fraction to act")
+        notes.append("backend.allocator.garbage_collection_threshold has no effect without per_process_memory_fraction")
 
     # Expandable segments are on by default, unless the job has asked for a setting that rules them out.
     if "expandable_segments" not in settings:

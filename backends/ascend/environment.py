@@ -146,7 +146,7 @@ def find_ineffective_variables(*, user_variables: Mapping[str, str], all_variabl
     """
     cuda_variables = [name for name in user_variables if name.startswith(_CUDA_PREFIXES)]
     if cuda_variables:
-        yield f"{', '.join(cuda_variables)}: no effect on ascend. State the intent in [backend], which is translated"
+        yield f"{', '.join(cuda_variables)}: no effect on ascend. Use the [backend] keys, which work on any platform"
     if "ASCEND_VISIBLE_DEVICES" in user_variables:
         yield "ASCEND_VISIBLE_DEVICES is for the container runtime. Use backend.visible_devices"
 

@@ -1,7 +1,7 @@
 """Wrappers that call torch_npu's fused operators for the Ascend backend.
 
 Each function returns None for inputs that its operator's documentation does not cover on Atlas A2 and A3. The caller
-then falls back to plain torch. The argument `library` is the module torch_npu, or its emulator.
+then falls back to plain torch. The module `torch_npu` is passed as an argument, so that an emulator can replace it.
 """
 
 import functools
@@ -51,7 +51,7 @@ def _causal_mask(device: torch.device) -> Tensor:
 
 
 def attention(
-    library: TorchNpu,
+    torch_npu: TorchNpu,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -82,14 +82,14 @@ def attention(
     if causal:
         # Without a mask, the operator would ignore the mode and attend to every key.
         options["atten_mask"] = _causal_mask(query.device)
-        options |= _causal_mode(query_count, key_count, window)
+        options |= _choose_sparse_mode(query_count, key_count, window)
 
-    output: Tensor = library.npu_fusion_attention(query, key, value, heads, "BNSD", **options)[0]
+    output: Tensor = torch_npu.npu_fusion_attention(query, key, value, heads, "BNSD", **options)[0]
     return output
 
 
-def _causal_mode(query_count: int, key_count: int, window: int | None) -> dict[str, int]:
-    """Return the operator's keywords that choose which earlier keys a query sees. The spelling is torch_npu's."""
+def _choose_sparse_mode(query_count: int, key_count: int, window: int | None) -> dict[str, int]:
+    """Return the operator's keywords that choose which earlier keys a query sees. "tockens" is torch_npu's spelling."""
     if window is not None and window < key_count:
         return {"sparse_mode": _BAND, "pre_tockens": window - 1, "next_tockens": 0}
     if query_count == key_count:
@@ -97,29 +97,29 @@ def _causal_mode(query_count: int, key_count: int, window: int | None) -> dict[s
     return {"sparse_mode": _CAUSAL_FROM_BOTTOM_RIGHT}
 
 
-def rms_norm(library: TorchNpu, hidden: Tensor, weight: Tensor, eps: float) -> Tensor | None:
+def rms_norm(torch_npu: TorchNpu, hidden: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     """Normalize the last dimension by its root mean square, and scale it by `weight`."""
     if hidden.ndim not in _RMS_NORM_DIMENSIONS or weight.dtype != hidden.dtype or not _are_supported(hidden, weight):
         return None
-    output: Tensor = library.npu_rms_norm(hidden, weight, epsilon=eps)[0]
+    output: Tensor = torch_npu.npu_rms_norm(hidden, weight, epsilon=eps)[0]
     return output
 
 
-def swiglu(library: TorchNpu, gate: Tensor, up: Tensor) -> Tensor | None:
+def swiglu(torch_npu: TorchNpu, gate: Tensor, up: Tensor) -> Tensor | None:
     """Compute `silu(gate) * up`."""
     if not _are_supported(gate, up):
         return None
     joined = torch.cat([gate, up], dim=-1).contiguous()
-    output: Tensor = library.npu_swiglu(joined, dim=-1)
+    output: Tensor = torch_npu.npu_swiglu(joined, dim=-1)
     return output
 
 
-def rotary(library: TorchNpu, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
+def rotary(torch_npu: TorchNpu, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
     """Rotate states of shape (batch, heads, sequence, head size) by tables of shape (1, 1, sequence, head size)."""
     batch, heads, _length, head_size = states.shape
     if head_size % 2 or head_size > _MAX_ROTARY_HEAD_SIZE or max(batch, heads) > _MAX_ROTARY_SAMPLES_OR_HEADS:
         return None
     if cos.dtype != states.dtype or cos.shape[-1] != head_size or not _are_supported(states, cos, sin):
         return None
-    output: Tensor = library.npu_rotary_mul(states, cos, sin, rotary_mode="half")
+    output: Tensor = torch_npu.npu_rotary_mul(states, cos, sin, rotary_mode="half")
     return output

@@ -1,7 +1,6 @@
-"""The run-time half of the Ascend backend, which implements `xbackend.backend.Backend` with torch_npu.
+"""The Ascend backend. Its `self._api` is `torch.npu`, or an emulator of that module under `--emulate`.
 
-Each worker calls `load`. `Intents` is the job's `[backend]` table, and `self._api` is `torch.npu` or its emulator. This
-module never imports torch_npu's `transfer_to_npu`, which would redirect `torch.cuda` for the whole process.
+This module never imports torch_npu's `transfer_to_npu`, which would redirect `torch.cuda` for the whole process.
 """
 
 import functools
@@ -20,9 +19,9 @@ from xbackend.fused import FusedKernels
 from xbackend.libraries.extras import how_to_install
 from xbackend.spec.intents import Intents
 
-from ..accelerator import AcceleratorBackend, Driver, unavailable_error
+from ..accelerator import AcceleratorBackend, Driver, make_unavailable_error
 from . import kernels
-from .emulator.library import emulated_npu_driver, emulated_torch_npu
+from .emulator.torch_npu import emulated_npu_driver, emulated_torch_npu
 from .kernels import TorchNpu
 from .spec import SPEC
 from .variables import longest_wait_seconds
@@ -37,15 +36,15 @@ class AscendBackend(AcceleratorBackend):
     device_type = "npu"
     collectives = SPEC.collectives
 
-    def __init__(self, intents: Intents, library: TorchNpu, driver: Driver) -> None:
+    def __init__(self, intents: Intents, torch_npu: TorchNpu, driver: Driver) -> None:
         super().__init__(intents, driver)
-        self._library = library
+        self._library = torch_npu
         self.has_fused_adamw = intents.fused_kernels and driver.has_kernel("aten::_fused_adamw_", "PrivateUse1")
         if intents.fused_kernels:
             self.fused = FusedKernels(
-                rms_norm=functools.partial(kernels.rms_norm, library),
-                swiglu=functools.partial(kernels.swiglu, library),
-                rotary=functools.partial(kernels.rotary, library),
+                rms_norm=functools.partial(kernels.rms_norm, torch_npu),
+                swiglu=functools.partial(kernels.swiglu, torch_npu),
+                rotary=functools.partial(kernels.rotary, torch_npu),
             )
 
     def supports(self, dtype: torch.dtype) -> bool:
@@ -115,25 +114,25 @@ class AscendBackend(AcceleratorBackend):
 def _import_torch_npu() -> TorchNpu:
     """Return the real torch_npu, or raise InputError with the reason why it cannot be used."""
     if find_spec("torch_npu") is None:
-        raise unavailable_error("ascend", f"torch_npu is not installed. {how_to_install('ascend')}")
+        raise make_unavailable_error("ascend", f"torch_npu is not installed. {how_to_install('ascend')}")
     try:
         import torch_npu
     except (ImportError, OSError, RuntimeError) as error:
         reason = f"torch_npu does not load ({error}); it needs CANN, with its set_env.sh sourced"
-        raise unavailable_error("ascend", reason) from None
+        raise make_unavailable_error("ascend", reason) from None
     return torch_npu
 
 
 def load(intents: Intents, emulate: bool) -> Backend:
     """Return the Ascend backend, on a CPU emulator if `emulate` is true. Raises InputError if no NPU can be used."""
     if emulate:
-        library = emulated_torch_npu()
-        driver = emulated_npu_driver(library.npu)
+        torch_npu = emulated_torch_npu()
+        driver = emulated_npu_driver(torch_npu.npu)
     else:
-        library = _import_torch_npu()
-        driver = Driver(library.npu)
+        torch_npu = _import_torch_npu()
+        driver = Driver(torch_npu.npu)
 
     if not driver.api.is_available():
         reason = "no NPU is visible (check npu-smi info, and that ASCEND_RT_VISIBLE_DEVICES is in ascending order)"
-        raise unavailable_error("ascend", reason)
-    return AscendBackend(intents, library, driver)
+        raise make_unavailable_error("ascend", reason)
+    return AscendBackend(intents, torch_npu, driver)

@@ -1,7 +1,7 @@
 """Checks for `xb doctor` that the installed torch, torch_npu and CANN (Ascend's toolkit) are compatible.
 
-The versions come from torch_npu's published compatibility table. A `Diagnosis` is one line of the doctor's report: a
-status, a subject and a text. The status "unknown" means that compatibility could be neither confirmed nor ruled out.
+The versions come from torch_npu's published compatibility table. A combination that the table neither confirms nor
+rules out is reported with the status "unknown".
 """
 
 import os
@@ -37,7 +37,7 @@ _VERSION_FILES = ("ascend_*_install.info", "*/ascend_*_install.info", "*/version
 _SUBJECT = "Ascend's versions"
 
 
-class _Cann(NamedTuple):
+class _CannSearchResult(NamedTuple):
     """The result of looking for CANN. `version` is None if CANN was not found, or its version could not be read."""
 
     version: str | None
@@ -67,7 +67,7 @@ def _diagnose_combination(torch_version: str, torch_npu_version: str, cann_versi
     torch_npu_release = torch_npu_version.partition("+")[0]
 
     needed_torch = ".".join(torch_npu_release.split(".")[:3])
-    if _first_three_numbers(torch_version) != _first_three_numbers(needed_torch):
+    if _parse_release(torch_version) != _parse_release(needed_torch):
         return Diagnosis("error", _SUBJECT, f"{found}: this torch_npu needs torch {needed_torch}")
     if re.search(r"\+(cu|rocm|xpu)", torch_version) or _torch_requires_cuda():
         return Diagnosis("error", _SUBJECT, f"{found}: torch_npu needs torch's CPU build")
@@ -77,17 +77,18 @@ def _diagnose_combination(torch_version: str, torch_npu_version: str, cann_versi
         return Diagnosis("ok", _SUBJECT, found)
     if matching_canns and cann_version in _TORCH_NPU_BY_CANN:
         listed = ", ".join(_TORCH_NPU_BY_CANN[cann_version])
-        mismatch = f"this torch_npu is for CANN {matching_canns[0]}, this CANN for {listed}"
+        mismatch = f"this torch_npu is for CANN {matching_canns[0]}, while this CANN needs torch_npu {listed}"
         return Diagnosis("error", _SUBJECT, f"{found}: {mismatch}")
     return Diagnosis("unknown", _SUBJECT, f"{found}: no table lists these together")
 
 
-def _first_three_numbers(version: str) -> list[str]:
+def _parse_release(version: str) -> list[str]:
+    """Return the major, minor and patch numbers. For example, "2.9.0+cpu" gives ["2", "9", "0"]."""
     return re.findall(r"\d+", version)[:3]
 
 
 def _torch_requires_cuda() -> bool:
-    """Return whether torch depends on NVIDIA's packages. The usual build for x86 does, and its version does not say."""
+    """Return whether torch depends on NVIDIA's packages. PyPI's x86 build does, but has no +cu suffix."""
     for requirement in metadata.requires("torch") or ():
         if not requirement.startswith(("nvidia-", "cuda-")):
             continue
@@ -97,22 +98,24 @@ def _torch_requires_cuda() -> bool:
     return False
 
 
-def _find_cann() -> _Cann:
+def _find_cann() -> _CannSearchResult:
     """Look for the CANN install whose set_env.sh has been sourced, and read its version."""
     home = os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME")
     if not home:
-        return _Cann(None, Diagnosis("error", "CANN", f"ASCEND_HOME_PATH is not set. {_how_to_source_cann()}"))
+        return _CannSearchResult(
+            None, Diagnosis("error", "CANN", f"ASCEND_HOME_PATH is not set. {_suggest_cann_setup()}")
+        )
     if not os.path.isdir(home):
         problem = f"there is no folder {home}. Source the set_env.sh of an install"
-        return _Cann(None, Diagnosis("error", "CANN", problem))
+        return _CannSearchResult(None, Diagnosis("error", "CANN", problem))
 
     version = _read_cann_version(Path(home))
     if version is None:
-        return _Cann(None, Diagnosis("unknown", "CANN", f"nothing in {home} tells its version"))
-    return _Cann(version.upper(), Diagnosis("ok", "CANN", f"{version} in {home}"))
+        return _CannSearchResult(None, Diagnosis("unknown", "CANN", f"no file in {home} states its version"))
+    return _CannSearchResult(version.upper(), Diagnosis("ok", "CANN", f"{version} in {home}"))
 
 
-def _how_to_source_cann() -> str:
+def _suggest_cann_setup() -> str:
     """Return advice that names the set_env.sh of a CANN in a usual location, or else says to install CANN."""
     for folder in _USUAL_CANN_FOLDERS:
         script = os.path.expanduser(f"{folder}/set_env.sh")

@@ -95,7 +95,7 @@ def _mix_halves(states: Tensor, cos: Tensor, *, into_first: Tensor, into_second:
     return output
 
 
-def _only_for_plain_tensors(function: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
+def _restrict_to_plain_tensors(function: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
     """Wrap a kernel so that it returns None for tensor subclasses, such as DTensor, and for mixed types."""
 
     def kernel(first: Tensor, *others: object) -> Tensor | None:
@@ -110,7 +110,7 @@ def _only_for_plain_tensors(function: Callable[..., Tensor]) -> Callable[..., Te
 
 
 KERNELS = FusedKernels(
-    rms_norm=_only_for_plain_tensors(_RmsNorm.apply),
-    swiglu=_only_for_plain_tensors(_SwiGlu.apply),
-    rotary=_only_for_plain_tensors(_Rotary.apply),
+    rms_norm=_restrict_to_plain_tensors(_RmsNorm.apply),
+    swiglu=_restrict_to_plain_tensors(_SwiGlu.apply),
+    rotary=_restrict_to_plain_tensors(_Rotary.apply),
 )

@@ -1,7 +1,6 @@
-"""The run-time half of the CPU backend, which implements `xbackend.backend.Backend` with gloo.
+"""The CPU backend, which communicates over gloo.
 
-Each worker calls `load`. `Intents` is the job's `[backend]` table. The CUDA and Ascend emulators also run on the host,
-and reuse `join_gloo_group`, `trim_heap` and `resident_memory`.
+The CUDA and Ascend emulators also run on the CPU, and reuse `join_gloo_group`, `trim_heap` and `read_resident_memory`.
 """
 
 import contextlib
@@ -20,7 +19,7 @@ from xbackend.backend import Backend, Collectives, MemoryStats
 from xbackend.hardware.host_memory import host_memory
 from xbackend.spec.intents import Intents
 
-from . import gloo, products
+from . import gloo, onednn
 from .kernels import KERNELS
 from .spec import SPEC
 
@@ -46,7 +45,7 @@ class CpuBackend(Backend):
             self.fused = KERNELS
 
     def device_count(self) -> None:
-        return None  # No count of devices limits the number of ranks.
+        return None  # Any number of ranks can share the CPU.
 
     def describe(self) -> str:
         return f"{platform.machine()} CPU"
@@ -56,12 +55,12 @@ class CpuBackend(Backend):
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """Return the context for an update, in which fp32 matrix products go to oneDNN if that is faster here."""
-        if self.intents.fused_kernels and products.onednn_is_faster():
-            return products.through_onednn()
+        if self.intents.fused_kernels and onednn.is_onednn_faster():
+            return onednn.use_onednn_matmul()
         return super().computing()
 
     def memory(self) -> MemoryStats:
-        return resident_memory()
+        return read_resident_memory()
 
     def memory_capacity(self) -> int:
         return host_memory().total_bytes
@@ -85,8 +84,8 @@ def join_gloo_group(**options: Any) -> None:
 
     On Linux, this also moves the calling thread to the SCHED_BATCH scheduling class.
     """
-    # gloo's socket thread spins on a lock. Where every core is busy, it wakes by preempting the very thread that
-    # holds the lock, and each collective loses a time slice. Threads of the batch class, which is inherited, do not.
+    # When every core is busy, gloo's socket thread preempts the thread that holds a lock and then spins on that lock,
+    # which costs each collective a time slice. SCHED_BATCH threads do not preempt, and new threads inherit the policy.
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -114,13 +113,13 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def resident_memory() -> MemoryStats:
+def read_resident_memory() -> MemoryStats:
     """Return the present and the peak size of this process's resident memory."""
     current_bytes = psutil.Process().memory_info().rss
-    return MemoryStats(current_bytes=current_bytes, peak_bytes=max(current_bytes, _peak_resident_bytes()))
+    return MemoryStats(current_bytes=current_bytes, peak_bytes=max(current_bytes, _read_peak_resident_bytes()))
 
 
-def _peak_resident_bytes() -> int:
+def _read_peak_resident_bytes() -> int:
     """Return the peak resident memory of this process, or 0 if the kernel does not report it."""
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

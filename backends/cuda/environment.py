@@ -142,6 +142,6 @@ def _find_ineffective_variables(user_variables: Mapping[str, str]) -> Iterator[s
     """Yield a warning for the variables in the job's `[env]` table that will have no effect on CUDA."""
     ascend_variables = [name for name in user_variables if name.startswith(_ASCEND_PREFIXES)]
     if ascend_variables:
-        yield f"{', '.join(ascend_variables)}: no effect on cuda. State the intent in [backend], which is translated"
+        yield f"{', '.join(ascend_variables)}: no effect on cuda. Use the [backend] keys, which work on any platform"
     if "PYTORCH_ALLOC_CONF" in user_variables:
-        yield "PYTORCH_ALLOC_CONF loses to PYTORCH_CUDA_ALLOC_CONF. State its keys in backend.allocator"
+        yield "PYTORCH_ALLOC_CONF is overridden by PYTORCH_CUDA_ALLOC_CONF. Move its settings to backend.allocator"

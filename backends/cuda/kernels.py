@@ -10,7 +10,7 @@ from xbackend.libraries.torch_compat import flash_attention_in_window
 
 _FLASH_DTYPES = (torch.float16, torch.bfloat16)
 _FLASH_HEAD_MULTIPLE = 8
-#: Larger heads have no backward kernel on some cards.
+#: Larger heads have no backward kernel on some GPUs.
 _MAX_FLASH_HEAD_SIZE = 192
 
 

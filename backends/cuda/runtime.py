@@ -1,7 +1,4 @@
-"""The run-time half of the CUDA backend, which implements `xbackend.backend.Backend` for NVIDIA GPUs.
-
-Each worker calls `load`. `Intents` is the job's `[backend]` table, and `self._api` is `torch.cuda` or its emulator.
-"""
+"""The CUDA backend. Its `self._api` is `torch.cuda`, or an emulator of that module under `--emulate`."""
 
 import torch
 from torch import Tensor
@@ -10,7 +7,7 @@ from xbackend.backend import Backend
 from xbackend.fused import FusedKernels
 from xbackend.spec.intents import Intents
 
-from ..accelerator import AcceleratorBackend, Driver, unavailable_error
+from ..accelerator import AcceleratorBackend, Driver, make_unavailable_error
 from ..emulation import CudaEmulator, emulated_driver
 from . import kernels
 from .spec import SPEC
@@ -30,7 +27,7 @@ class CudaBackend(AcceleratorBackend):
             self.fused = FusedKernels(rms_norm=kernels.rms_norm)
 
     def supports(self, dtype: torch.dtype) -> bool:
-        # By default torch's `is_bf16_supported` also counts older cards, which only emulate bf16.
+        # By default torch's `is_bf16_supported` also counts older GPUs, which only emulate bf16.
         if dtype == torch.bfloat16:
             return self._is_ampere_or_later()
         return True
@@ -75,7 +72,7 @@ def load(intents: Intents, emulate: bool) -> Backend:
     if emulate:
         return CudaBackend(intents, emulated_driver(CudaEmulator()))
     if not torch.backends.cuda.is_built():
-        raise unavailable_error("cuda", f"torch {torch.__version__} was built without CUDA")
+        raise make_unavailable_error("cuda", f"torch {torch.__version__} was built without CUDA")
     if torch.cuda.device_count() == 0:
-        raise unavailable_error("cuda", "no GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES)")
+        raise make_unavailable_error("cuda", "no GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES)")
     return CudaBackend(intents, Driver(torch.cuda))

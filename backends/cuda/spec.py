@@ -63,7 +63,7 @@ class CudaSpec(BackendSpec):
         checked = {name: value for name, value in variables.items() if name != self.visible_devices}
         problems = [diagnosis.text for diagnosis in super().diagnose_variables(checked)]
         if "PYTORCH_ALLOC_CONF" in variables:
-            problems.append("PYTORCH_ALLOC_CONF loses to PYTORCH_CUDA_ALLOC_CONF, which xbackend sets")
+            problems.append("PYTORCH_ALLOC_CONF is overridden by PYTORCH_CUDA_ALLOC_CONF, which xbackend sets")
         if variables.get("CUDA_LAUNCH_BLOCKING") == "1":
             problems.append("CUDA_LAUNCH_BLOCKING=1 is for debugging, and makes training slow")
 

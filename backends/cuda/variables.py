@@ -59,7 +59,7 @@ def _read_adapters(text: str) -> Mapping[str, object]:
 
 
 def _read_algorithm(text: str) -> Mapping[str, object] | None:
-    """Parse a value of NCCL_ALGO into `[backend]` keys. Return None for a value with no equivalent, such as "Tree,Ring"."""
+    """Parse a value of NCCL_ALGO into `[backend]` keys. Return None if it has no equivalent, like "Tree,Ring"."""
     algorithm = text.lower()
     if algorithm in ("ring", "tree"):
         return {"algorithm": algorithm}

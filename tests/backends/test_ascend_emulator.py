@@ -10,7 +10,7 @@ from torch.distributed import _functional_collectives as functional_collectives
 from torch.nn.functional import scaled_dot_product_attention
 from xbackend.backends.ascend.emulator import operators
 from xbackend.backends.ascend.emulator.library import AscendEmulator, emulated_npu_driver
-from xbackend.backends.ascend.emulator.rules import Refused
+from xbackend.backends.ascend.emulator.rules import AscendRuleError
 from xbackend.backends.ascend.runtime import AscendBackend
 
 import xbackend
@@ -116,7 +116,7 @@ REFUSED_CALLS = [
 
 @pytest.mark.parametrize(("rule", "call"), REFUSED_CALLS, ids=[rule for rule, _ in REFUSED_CALLS])
 def test_a_call_that_breaks_a_rule_is_refused_during_an_update(rule, call):
-    with pytest.raises(Refused, match=rule), load_backend("ascend").computing():
+    with pytest.raises(AscendRuleError, match=rule), load_backend("ascend").computing():
         call()
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 from xbackend.backends.cpu.kernels import KERNELS
-from xbackend.backends.cpu.products import through_onednn
+from xbackend.backends.cpu.onednn import use_onednn_matmul
 
 from tests.backends.helpers import load_backend
 from tests.harness import spawn
@@ -106,7 +106,7 @@ def compute_products(dtype):
 def _try_onednn(rank_info):
     """Return the largest error of fp32 against fp64, and how many products went to oneDNN."""
     with torch.profiler.profile() as profile:
-        with through_onednn():
+        with use_onednn_matmul():
             in_fp32 = compute_products(torch.float32)
             in_fp64 = compute_products(torch.float64)
             with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):

@@ -1,7 +1,7 @@
 """Makes collectives that run on gloo fail wherever HCCL, Ascend's collective library, would refuse them.
 
 The Ascend emulator installs these checks before it creates its process group. They sit in torch's dispatcher, so they
-see the collectives of every library. `require(condition, message)` raises a RuntimeError if the condition is false.
+see the collectives of every library.
 """
 
 import contextlib
@@ -88,7 +88,7 @@ def _check_tensor(name: str, tensor: Tensor) -> None:
         require(tensor.ndim > 0, "HCCL's all-to-all takes no tensor without dimensions")
     if name == "gather_":
         # Tensors of bytes are pickled objects, such as a checkpoint's plans, which are small.
-        require(tensor.dtype == torch.uint8, "gather makes every rank allocate the whole result")
+        require(tensor.dtype == torch.uint8, "HCCL's gather makes every rank allocate the whole result")
 
 
 def _check_reduction(reduction: str, dtype: torch.dtype) -> None:
@@ -133,7 +133,7 @@ class _JoinedWork:
 
 
 @contextlib.contextmanager
-def one_work_per_batch() -> Iterator[None]:
+def emulate_batch_isend_irecv() -> Iterator[None]:
     """Make `batch_isend_irecv` return a single handle, as torch_npu's does. gloo returns one per transfer."""
     stock_function = dist.batch_isend_irecv
 

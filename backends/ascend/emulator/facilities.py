@@ -27,7 +27,7 @@ class Config:
     allow_internal_format: bool = False
 
 
-def host_profiler() -> SimpleNamespace:
+def make_emulated_profiler() -> SimpleNamespace:
     """Return an emulation of `torch_npu.profiler` that traces the host's work."""
     return SimpleNamespace(
         profile=_profile,

@@ -1,7 +1,7 @@
 """Builds the replacement for the module `torch_npu` that the Ascend backend uses under `--emulate`.
 
 The replacement computes on the CPU, communicates over gloo, and raises wherever a real NPU would refuse a call. It has
-only the names that the backend uses. A `Driver` is the record of functions through which a backend calls its hardware.
+only the names that the backend uses.
 """
 
 import contextlib
@@ -18,8 +18,8 @@ from ...emulation import Emulator, emulated_driver
 from ..kernels import TorchNpu
 from ..variables import find_variable_problems, longest_wait_seconds
 from . import operators
-from .collectives import install_hccl_checks, one_work_per_batch
-from .facilities import Config, Hf32Switch, host_profiler
+from .collectives import emulate_batch_isend_irecv, install_hccl_checks
+from .facilities import Config, Hf32Switch, make_emulated_profiler
 from .rules import enforce_device_rules, require
 
 
@@ -46,7 +46,9 @@ class AscendEmulator(Emulator):
         super().init()
 
     def set_compile_mode(self, jit_compile: bool = False) -> None:
-        require(not jit_compile, "compiled on the fly, each new shape compiles again, and the fused rotary is limited")
+        require(
+            not jit_compile, "jit_compile must be off: operators compiled on the fly are recompiled for each new shape"
+        )
 
     def _visible_devices(self) -> list[int]:
         devices = super()._visible_devices()
@@ -54,22 +56,22 @@ class AscendEmulator(Emulator):
             return []  # CANN shows no device at all for a list that is out of order.
         return devices
 
-    def _before_joining(self, timeout: timedelta) -> None:
+    def _prepare_collectives(self, timeout: timedelta) -> None:
         """Check that the process group's timeout exceeds HCCL's own, and install the checks on collectives."""
         hccl_seconds = longest_wait_seconds(os.environ)
         require(
             timeout.total_seconds() > hccl_seconds,
-            f"a group that waits at most {hccl_seconds} s ends before HCCL logs the cause",
+            f"a process group's timeout must exceed {hccl_seconds} s, or a hang ends before HCCL logs its cause",
         )
         # torch removes the checks when this object is garbage-collected, so the emulator keeps a reference.
-        self._hccl_limits = install_hccl_checks()
+        self._hccl_checks = install_hccl_checks()
 
 
 def emulated_torch_npu() -> TorchNpu:
     """Return an object that takes the place of the module `torch_npu`."""
     return SimpleNamespace(
         npu=AscendEmulator(),
-        profiler=host_profiler(),
+        profiler=make_emulated_profiler(),
         npu_fusion_attention=operators.npu_fusion_attention,
         npu_rms_norm=operators.npu_rms_norm,
         npu_swiglu=operators.npu_swiglu,
@@ -85,5 +87,5 @@ def emulated_npu_driver(emulator: AscendEmulator) -> Driver:
 @contextlib.contextmanager
 def _computing() -> Iterator[None]:
     """Apply an NPU's restrictions on operators, and torch_npu's form of `batch_isend_irecv`, inside the context."""
-    with enforce_device_rules(), one_work_per_batch():
+    with enforce_device_rules(), emulate_batch_isend_irecv():
         yield

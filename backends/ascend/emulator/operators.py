@@ -4,8 +4,7 @@ The functions keep torch_npu's argument names, and have only the arguments that 
 backend does not read, such as a softmax statistic, is None. The limits are stated here a second time on purpose, so
 that a wrong limit in the backend fails under emulation.
 
-`require(condition, message)` raises a RuntimeError if the condition is false. In the names of layouts, B is the batch,
-N the heads, S the sequence, and D the head size.
+In the names of layouts, B is the batch, N the heads, S the sequence, and D the head size.
 """
 
 import torch
@@ -61,16 +60,17 @@ def npu_fusion_attention(
     require(input_layout == "BNSD" and query.ndim == 4, "the emulator's attention has only the layout BNSD")
     _batch, heads, query_count, head_size = query.shape
     _batch, key_heads, key_count, _head_size = key.shape
-    longest = max(query_count, key_count)
-    require(head_num == heads <= 256 and heads % key_heads == 0, "up to 256 heads, a multiple of the key's")
-    require(head_size <= 768 and longest <= 2**20, "heads of up to 768 features, over up to 2**20 tokens")
+    require(head_num == heads <= 256, "attention takes up to 256 heads, and head_num must be the query's head count")
+    require(heads % key_heads == 0, "the query's head count must be a multiple of the key's")
+    require(head_size <= 768, "attention takes heads of up to 768 features")
+    require(max(query_count, key_count) <= 2**20, "attention takes sequences of up to 2**20 tokens")
     require(0 < keep_prob <= 1, "keep_prob must be above 0 and at most 1")
 
     is_visible = None
     if atten_mask is None:
         require(sparse_mode == _MASK_WITHIN_BAND, "without atten_mask, sparse_mode is ignored and attention is full")
     else:
-        is_visible = _visible_keys(
+        is_visible = _compute_visible_keys(
             atten_mask, query.shape, key_count, mode=sparse_mode, before=pre_tockens, after=next_tockens
         )
         require(bool(is_visible.any(dim=-1).all()), "a query that sees no key needs inner_precise=2")
@@ -84,7 +84,7 @@ def npu_fusion_attention(
     return (output, *unread)
 
 
-def _visible_keys(
+def _compute_visible_keys(
     mask: Tensor, query_shape: torch.Size, key_count: int, *, mode: int, before: int, after: int
 ) -> Tensor:
     """Check the operator's mask, and return torch's form of it: (..., queries, keys), true where a key is seen.
@@ -111,7 +111,10 @@ def _visible_keys(
         return distance_ahead <= 0
 
     has_valid_batch = mask.shape[:-2] in ((), (1, 1), (batch, 1), (batch, heads))
-    require(has_valid_batch and mask.shape[-2:] == (query_count, key_count), "atten_mask is not broadcast")
+    require(
+        has_valid_batch and mask.shape[-2:] == (query_count, key_count),
+        "atten_mask is not broadcast over queries or keys, and must be SS, 11SS, B1SS or BNSS",
+    )
     is_visible = ~mask.bool()
     if mode != _MASK_ONLY:
         sees_past_band = (is_visible & ~is_in_band).any()

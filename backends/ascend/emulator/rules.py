@@ -1,4 +1,4 @@
-"""Torch modes that raise `Refused` for computations that an NPU cannot do, or would silently do worse.
+"""Torch modes that raise for computations that an NPU cannot do, or would silently do worse.
 
 The Ascend emulator runs each training update inside `enforce_device_rules`, so that a CPU run finds code that would
 fail, lose precision or fall back to a slow path on the real device.
@@ -30,18 +30,18 @@ REFUSED_OPERATORS = {
 _MAX_FUSED_HEAD_SIZE = 512
 
 
-class Refused(RuntimeError):
+class AscendRuleError(RuntimeError):
     """A call broke one of Ascend's rules. The traceback shows the call."""
 
 
 def require(condition: bool, rule: str) -> None:
-    """Raise `Refused` with the message `rule` if `condition` is false."""
+    """Raise `AscendRuleError` with the message `rule` if `condition` is false."""
     if not condition:
-        raise _refusal(rule)
+        raise _make_error(rule)
 
 
-def _refusal(rule: str) -> Refused:
-    return Refused(f"on Ascend: {rule}")
+def _make_error(rule: str) -> AscendRuleError:
+    return AscendRuleError(f"on Ascend: {rule}")
 
 
 @contextlib.contextmanager
@@ -62,17 +62,17 @@ class _OperatorRules(TorchDispatchMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         if any(is_tensor_wrapper(tensor_type) for tensor_type in types):
-            return NotImplemented  # DTensor goes first, and comes back with plain tensors.
+            return NotImplemented  # Let DTensor unwrap itself. This mode is then called again with plain tensors.
         reason = REFUSED_OPERATORS.get(operator_name(operator))
         if reason:
-            raise _refusal(f"{operator} {reason}")
+            raise _make_error(f"{operator} {reason}")
 
         result = operator(*args, **kwargs or {})
 
         outputs = result if isinstance(result, tuple | list) else [result]
         for value in (*args, *outputs):
             if isinstance(value, Tensor) and value.dtype in REFUSED_DTYPES:
-                raise _refusal(f"{operator} has a tensor of {value.dtype}, {REFUSED_DTYPES[value.dtype]}")
+                raise _make_error(f"{operator} has a tensor of {value.dtype}, {REFUSED_DTYPES[value.dtype]}")
         return result
 
 
@@ -115,4 +115,4 @@ def require_fused_attention(
         cause = "fp32 heads of a size that 4 does not divide"
     else:
         return
-    raise _refusal(f"with {cause}, scaled_dot_product_attention leaves the fused path, and takes quadratic memory")
+    raise _make_error(f"with {cause}, scaled_dot_product_attention leaves the fused path, and takes quadratic memory")

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from simulated_device import collectives, native
 from xbackend.backends.ascend.emulator import operators, rules
 from xbackend.backends.ascend.emulator.collectives import install_hccl_checks
-from xbackend.backends.ascend.emulator.facilities import host_profiler
+from xbackend.backends.ascend.emulator.facilities import make_emulated_profiler
 
 torch.utils.rename_privateuse1_backend("npu")
 
@@ -33,7 +33,7 @@ def _only_on_device(operator):
     return checked
 
 
-profiler = host_profiler()
+profiler = make_emulated_profiler()
 npu_fusion_attention = _only_on_device(operators.npu_fusion_attention)
 npu_rms_norm = _only_on_device(operators.npu_rms_norm)
 npu_rotary_mul = _only_on_device(operators.npu_rotary_mul)

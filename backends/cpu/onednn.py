@@ -1,7 +1,7 @@
 """Routes large fp32 matrix products to oneDNN on processors where it is faster than MKL.
 
 torch ships oneDNN, but uses it only for 16-bit products. fp32 goes to MKL, which does not use AVX-512 on AMD
-processors. The CPU backend runs each update inside `through_onednn` if `onednn_is_faster()`. The kernels are replaced
+processors. The CPU backend runs each update inside `use_onednn_matmul` if `is_onednn_faster()`. The kernels are replaced
 in torch's dispatcher, so that the change covers every engine's layers and their backward passes.
 """
 
@@ -35,7 +35,7 @@ _thread = _ThreadState()
 
 
 @functools.cache
-def onednn_is_faster() -> bool:
+def is_onednn_faster() -> bool:
     """Return whether this is an AMD processor with AVX-512, and torch has oneDNN's linear operator.
 
     The choice is not made by a benchmark, because a resumed run must choose the same kernels to get the same rounding.
@@ -49,7 +49,7 @@ def onednn_is_faster() -> bool:
 
 
 @contextlib.contextmanager
-def through_onednn() -> Iterator[None]:
+def use_onednn_matmul() -> Iterator[None]:
     """Send this thread's large fp32 products to oneDNN. On a CPU, the backward pass runs on the same thread."""
     _register_kernels()
     previous = _thread.uses_onednn
@@ -60,7 +60,7 @@ def through_onednn() -> Iterator[None]:
         _thread.uses_onednn = previous
 
 
-def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+def _is_large_fp32_matmul(left: Tensor, right: Tensor) -> bool:
     """Return whether `left @ right` is a valid product of two fp32 matrices that is large enough to gain."""
     if left.ndim != 2 or right.ndim != 2:
         return False
@@ -83,14 +83,14 @@ def _multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor
 
 def _mm(left: Tensor, right: Tensor) -> Tensor | None:
     """Replace `aten::mm`."""
-    if not _suits_onednn(left, right):
+    if not _is_large_fp32_matmul(left, right):
         return None
     return _multiply(left, right)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor | None:
     """Replace `aten::addmm`, where it is a linear layer with a bias."""
-    if beta != 1 or alpha != 1 or not _suits_onednn(left, right):
+    if beta != 1 or alpha != 1 or not _is_large_fp32_matmul(left, right):
         return None
     if bias.shape != right.shape[1:] or bias.dtype != right.dtype:
         return None
@@ -99,7 +99,7 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: fl
 
 def _addmm_(total: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor | None:
     """Replace `aten::addmm_`, where it adds a product to a matrix such as an accumulated gradient."""
-    if beta != 1 or not _suits_onednn(left, right):
+    if beta != 1 or not _is_large_fp32_matmul(left, right):
         return None
     if total.shape != (left.shape[0], right.shape[1]) or total.dtype != right.dtype:
         return None
@@ -110,8 +110,8 @@ def _addmm_(total: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: 
     return total
 
 
-def _with_fallback(name: str, replacement: _Replacement) -> Callable[..., object]:
-    """Return a kernel for `aten::name` that tries the replacement inside `through_onednn`, and else runs torch's."""
+def _make_kernel_with_fallback(name: str, replacement: _Replacement) -> Callable[..., object]:
+    """Return a kernel for `aten::name` that tries the replacement inside `use_onednn_matmul`, and else runs torch's."""
     stock = torch.library.get_kernel(f"aten::{name}", "CPU")
 
     def kernel(keys: DispatchKeySet, /, *args: object, **kwargs: object) -> object:
@@ -132,5 +132,5 @@ def _register_kernels() -> torch.library.Library:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, replacement in replacements.items():
-            library.impl(name, _with_fallback(name, replacement), "CPU", with_keyset=True)
+            library.impl(name, _make_kernel_with_fallback(name, replacement), "CPU", with_keyset=True)
     return library
