@@ -149,16 +149,21 @@ def parse_allocator_variable(text: str) -> dict[str, object]:
 
     For example, "expandable_segments:True,page_size:1g" gives
     `{"expandable_segments": True, "allocator": {"page_size": "1g"}}`. A key that the text does not set is None.
-    Raises ValueError for text with no settings or an unknown one. The error's text completes "NAME=VALUE must be".
+
+    Raises ValueError for text with no settings, with an unknown one, or with a bad value for `expandable_segments`. The
+    error's text completes the sentence "NAME=VALUE must be".
     """
     settings = parse_settings(text)
     unknown_keys = settings.keys() - _PLATFORM_NAMES.keys()
     if not settings or unknown_keys:
         raise ValueError("key:value pairs of the allocator's settings")
 
-    stated = settings.pop("expandable_segments", None)
-    # A value that is absent or empty is handed on as it is, for the job's schema to pass over or to refuse.
-    expandable_segments = stated == "True" if stated else stated
+    expandable_segments = None
+    if "expandable_segments" in settings:
+        value = settings.pop("expandable_segments")
+        if value not in ("True", "False"):
+            raise ValueError("a list of settings in which expandable_segments is True or False")
+        expandable_segments = value == "True"
     return {"expandable_segments": expandable_segments, "allocator": settings or None}
 
 

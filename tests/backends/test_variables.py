@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 import pytest
+from xbackend.backends.allocator import parse_allocator_variable
 from xbackend.backends.ascend.variables import find_variable_problems, longest_wait_seconds
 
 from xbackend.errors import InputError
@@ -213,6 +214,12 @@ def test_an_unset_hccl_timeout_counts_with_its_default(variables, seconds):
 def test_an_allocator_size_of_zero_is_below_ascends_minimum(key, lowest):
     problems = find_variable_problems({NPU_ALLOCATOR: f"{key}:0"})
     assert list(problems) == [f"{NPU_ALLOCATOR}: {key} must be at least {lowest}"]
+
+
+@pytest.mark.parametrize("value", ["true", "1", ""])
+def test_a_misspelt_flag_in_the_allocators_variable_is_not_read_as_false(value):
+    with pytest.raises(ValueError, match="True or False"):
+        parse_allocator_variable(f"expandable_segments:{value}")
 
 
 def test_ascend_never_gets_both_allocator_variables():
