@@ -50,9 +50,10 @@ class CudaSpec(BackendSpec):
         name_by_uuid = dict(zip(_query_gpus("uuid"), self.device_names(), strict=False))
         visible = []
         for entry in listed.split(","):
+            prefix = entry.strip()
             # A MIG instance matches no GPU. That is intended, because the planner has figures only for whole GPUs.
-            matches = [name for uuid, name in name_by_uuid.items() if uuid.startswith(entry.strip())]
-            if len(matches) != 1:
+            matches = [name for uuid, name in name_by_uuid.items() if uuid.startswith(prefix)]
+            if not prefix or len(matches) != 1:
                 break
             visible.append(matches[0])
         return visible

@@ -158,6 +158,13 @@ def test_ascend_explains_a_device_list_that_cann_would_drop_silently(devices, me
         load_backend("ascend").start(RankInfo())
 
 
+def test_a_trailing_comma_after_a_uuid_does_not_count_the_only_gpu_twice(monkeypatch):
+    answers = {"uuid": ["GPU-8f6a"], "name": ["NVIDIA H100"]}
+    monkeypatch.setattr("xbackend.backends.cuda.spec._query_gpus", answers.get)
+
+    assert backend_spec("cuda").visible_device_names("GPU-8f6a,") == ["NVIDIA H100"]
+
+
 def test_a_worker_without_a_device_is_refused():
     os.environ["CUDA_VISIBLE_DEVICES"] = "4,5"
     with pytest.raises(xbackend.InputError, match="only 2 are visible"):
