@@ -1,7 +1,7 @@
-"""Runs transformers' text encoders on captions, as diffusers' stock pipelines do.
+"""Runs transformers' text encoders on captions, for the `embed` methods of the diffusion families.
 
-The diffusion families call these functions from their `embed` methods. *Stock* means unmodified library code. Matching
-the stock pipeline's padding and masking matters, because the model was trained on those embeddings.
+The padding and masking must match those of each model's diffusers pipeline, because the model was trained on those
+embeddings.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -29,7 +29,7 @@ def tokenize(tokenizer: Tokenizer, captions: list[str], length: int, device: tor
     return TokenizedCaptions(ids=encoded.input_ids.to(device), mask=encoded.attention_mask.to(device))
 
 
-def clip_pooled(encoder: Encoder, tokenizer: Tokenizer, captions: list[str]) -> Tensor:
+def encode_pooled(encoder: Encoder, tokenizer: Tokenizer, captions: list[str]) -> Tensor:
     """Return CLIP's pooled embedding of each caption, as (captions, width)."""
     length = min(tokenizer.model_max_length, encoder.config.max_position_embeddings)
     tokenized = tokenize(tokenizer, captions, length, encoder.device)
@@ -37,7 +37,7 @@ def clip_pooled(encoder: Encoder, tokenizer: Tokenizer, captions: list[str]) -> 
     return pooled
 
 
-def states_with_padding(encoder: Encoder, tokenizer: Tokenizer, captions: list[str], length: int) -> Tensor:
+def encode_unmasked(encoder: Encoder, tokenizer: Tokenizer, captions: list[str], length: int) -> Tensor:
     """Return the encoder's last hidden states, (captions, length, width), computed without an attention mask.
 
     The padding is attended to and keeps its states, which suits a model that was trained that way.
@@ -47,7 +47,7 @@ def states_with_padding(encoder: Encoder, tokenizer: Tokenizer, captions: list[s
     return states
 
 
-def states_without_padding(encoder: Encoder, tokenizer: Tokenizer, captions: list[str], length: int) -> Tensor:
+def encode_masked(encoder: Encoder, tokenizer: Tokenizer, captions: list[str], length: int) -> Tensor:
     """Return the encoder's last hidden states, (captions, length, width), with the padding masked and zeroed."""
     tokenized = tokenize(tokenizer, captions, length, encoder.device)
     states: Tensor = encoder(tokenized.ids, attention_mask=tokenized.mask)[0]

@@ -1,8 +1,7 @@
 """The base class of the families that train transformers' causal language models.
 
-A *family* adapts one model architecture to the training engines. It builds the *stock* (unmodified) model, makes its
-batches, and cuts it into *units*: the input layers, each block, and the output layers. Units pass named tensors, called
-*streams*, to each other. Subclasses supply the units and the sharding plan.
+This class builds the model, makes its batches and generates text. A subclass cuts the model into pipeline units, and
+supplies the sharding plan.
 
 Importing this module registers an attention implementation with transformers, which forwards each block's attention to
 the engine's function.
@@ -68,9 +67,9 @@ AttentionInterface.register(_ATTENTION_IMPLEMENTATION, _engine_attention)
 
 
 class CausalLM(TextFamily):
-    """A family that predicts the next token. Its only stream is `hidden`: (batch, sequence, width)."""
+    """A family that predicts the next token. Its units pass on one tensor, `hidden`: (batch, sequence, width)."""
 
-    #: The upstream name of the token embedding.
+    #: The name of the token embedding in transformers' model, such as "model.embed_tokens".
     embedding: str
     #: The prefix of the base model's tensors, which a file that was saved without the head leaves out.
     base_prefix: str
@@ -143,7 +142,7 @@ class CausalLM(TextFamily):
     def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
         """Return the summed cross-entropy from the stock model's own `forward`, as the reference for `xb verify`."""
         logits = model(batch["tokens"], use_cache=False).logits
-        # Over a real vocabulary, torch's fp32 softmax on a CPU is off by more than a layout may be, so this is in fp64.
+        # Use fp64: over a large vocabulary, the CPU's fp32 softmax has more error than `xb verify` tolerates.
         logits = logits.flatten(0, 1).double()
         return nn.functional.cross_entropy(logits, batch["labels"].flatten(), reduction="sum")
 
@@ -181,12 +180,12 @@ class CausalLM(TextFamily):
             eos_token_id=read_json(assets / "generation_config.json").get("eos_token_id"),
             pad_token_id=tokenizer.eos_token_id,
             suppress_tokens=padding_tokens or None,
-            **_decoding_options(request),
+            **_make_decoding_options(request),
         )
         return str(tokenizer.decode(output[0], skip_special_tokens=True))
 
 
-def _decoding_options(request: Sampling) -> dict[str, object]:
+def _make_decoding_options(request: Sampling) -> dict[str, object]:
     """Return the keywords of `generate` that say how a token is chosen."""
     if not request.temperature:
         return {"do_sample": False}

@@ -1,12 +1,7 @@
-"""The base class for the specs of transformers' language models.
+"""The base class that validates and merges the configs of transformers' language models, without importing torch.
 
-A *spec* is the half of a model family that needs neither torch nor transformers, so that a job can be validated
-quickly. Its main work is `merge`, which combines two configs:
-
-- `base` is the config of the job's `model.source`: a pretrained model's config.json, or a built-in preset.
-- `overrides` is the job's `model.config` table.
-
-"Rope" is the rotary position embedding. A *rehearsal* is a trial run of a job with a tiny version of its model.
+Throughout this module, `base` is the config of the job's `model.source`, such as a pretrained model's config.json, and
+`overrides` is the job's `model.config` table.
 """
 
 from collections.abc import Collection, Mapping
@@ -17,32 +12,28 @@ from xbackend.files.documents import DocumentTable
 from xbackend.job.stored import StoredTensor, have_same_values
 from xbackend.spec.family import Config, ConfigChange, FamilySpec, without_login
 
-from .config_values import require_activation, require_boolean, require_count, require_dropout, require_small_number
-from .rope_config import ROPE_KEYS, effective_rope, ignored_rope_theta, with_rope_overrides
+from .causal_overrides import require_valid_overrides
+from .config_values import require_count
+from .rope_config import ROPE_KEYS, apply_rope_overrides, find_ignored_rope_theta, resolve_rope_parameters
 
 #: Keys that do not affect what a trained model computes.
 _INCIDENTAL_KEYS = (
-    *("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"),
+    "architectures",
+    "dtype",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "initializer_range",
 )
 #: The keys that every model type has.
 COMMON_KEYS = ("model_type", "tie_word_embeddings", *_INCIDENTAL_KEYS)
-#: The vocabulary of a rehearsal's model. It is odd, so that every rehearsal with tensor parallelism pads it.
+#: The vocabulary size of the tiny model that `--rehearse` trains. It is odd, so tensor parallelism must pad it.
 TOY_VOCABULARY = 259
 #: The last parts of the names that transformers' models give their token embedding.
-_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
-#: The keys of `transformers.activations.ACT2CLS`, which cannot be imported without torch.
-_ACTIVATIONS = (
-    *("gelu", "gelu_10", "gelu_accurate", "gelu_fast", "gelu_new", "gelu_python", "gelu_python_tanh"),
-    *("gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "relu6", "leaky_relu", "prelu", "silu", "swish"),
-    *("hardswish", "laplace", "linear", "mish", "sigmoid", "sqrtsoftplus", "tanh", "xielu"),
-)
-#: Papers and Megatron name the gated feed-forward layer, where transformers names the activation inside it.
-_ACTIVATION_OF_GATED_LAYER = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
-_BOOLEAN_KEYS = (
-    *("tie_word_embeddings", "use_cache", "attention_bias", "mlp_bias", "add_cross_attention"),
-    *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn"),
-)
+_EMBEDDING_SUFFIXES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 
 
 class CausalSpec(FamilySpec):
@@ -52,7 +43,7 @@ class CausalSpec(FamilySpec):
     default_sizes: ClassVar[Mapping[str, Mapping[str, int | None]]]
     #: Per model type, the config's keys that are neither sizes nor `COMMON_KEYS`.
     other_keys: ClassVar[Mapping[str, Collection[str]]]
-    #: The second names that transformers accepts, each with the key that it stands for.
+    #: Maps each alias that transformers accepts to its canonical key, such as GPT-2's hidden_size to n_embd.
     aliases: ClassVar[Mapping[str, str]] = {}
     #: The keys that hold a dropout probability.
     dropout_keys: ClassVar[Collection[str]]
@@ -63,8 +54,8 @@ class CausalSpec(FamilySpec):
         """Return a source's config as it is. Raises InputError if the model attends in both directions."""
         if stored.get("is_causal") is False:
             raise InputError(
-                "model.source has is_causal = false: its tokens see those that follow, so it cannot learn to predict "
-                "them. Name a causal language model."
+                "model.source has is_causal = false: each token attends to later tokens, so the model cannot learn to "
+                "predict them. Name a causal language model."
             )
         return stored
 
@@ -84,24 +75,23 @@ class CausalSpec(FamilySpec):
         transformers would ignore, or would fail on only later.
         """
         self._require_agreeing_aliases(overrides)
-        base = self._without_aliases(without_login(base))
-        overrides = self._without_aliases(overrides)
+        base = self._resolve_aliases(without_login(base))
+        overrides = self._resolve_aliases(overrides)
 
-        layered = {"model_type": self.name, **base, **overrides}
-        model_type: str = layered["model_type"]
+        model_type: str = overrides.get("model_type", base.get("model_type", self.name))
         self._require_known_keys(model_type, base, overrides)
         if base.get("quantization_config"):
             raise InputError("model.source is quantized, and cannot be trained. Name the original model.")
 
         if self._has_rope(model_type) and any(key in overrides for key in ROPE_KEYS):
-            base = with_rope_overrides(base, overrides)
+            base = apply_rope_overrides(base, overrides)
             overrides = {key: value for key, value in overrides.items() if key not in ROPE_KEYS}
         config = {"model_type": model_type, **base, **overrides}
 
         for key in self.default_sizes[model_type]:
             if config.get(key) is not None:
                 require_count(key, config[key])
-        self._require_valid_overrides(overrides, vocabulary=self.size(config, "vocab_size"))
+        require_valid_overrides(overrides, dropout_keys=self.dropout_keys, vocabulary=self.size(config, "vocab_size"))
         return config
 
     def _require_agreeing_aliases(self, overrides: Config) -> None:
@@ -110,7 +100,7 @@ class CausalSpec(FamilySpec):
             if alias in overrides and key in overrides and overrides[alias] != overrides[key]:
                 raise InputError(f"model.config.{alias} is another name for {key}, but their values differ. Keep one.")
 
-    def _without_aliases(self, config: Config) -> DocumentTable:
+    def _resolve_aliases(self, config: Config) -> DocumentTable:
         """Rename each alias to its key. Where a config has both names, transformers takes the alias's value."""
         renamed = {key: value for key, value in config.items() if key not in self.aliases}
         for alias, key in self.aliases.items():
@@ -140,24 +130,10 @@ class CausalSpec(FamilySpec):
             if value != base[key]:
                 raise InputError(f"model.config.{key} is in the source's config, but a {model_type} ignores it. {hint}")
 
-    def _require_valid_overrides(self, overrides: Config, vocabulary: int) -> None:
-        """Raise InputError for a bad dropout, flag, activation, epsilon or token id among the overrides."""
-        for key, value in overrides.items():
-            if key in self.dropout_keys:
-                require_dropout(key, value)
-            elif key in _BOOLEAN_KEYS:
-                require_boolean(key, value)
-            elif key in ("hidden_act", "activation_function"):
-                _require_activation(key, value)
-            elif key.endswith(("_eps", "_epsilon", "initializer_range")):
-                require_small_number(key, value)
-            elif key.endswith("_token_id") and value is not None:
-                _require_token_ids(key, value, vocabulary)
-
     def config_warnings(self, config: Config) -> list[str]:
         """Warn of a rotary base that transformers ignores, and of random weights that would all be zero."""
         warnings = []
-        theta = ignored_rope_theta(config)
+        theta = find_ignored_rope_theta(config)
         if theta is not None:
             warnings.append(
                 "the source's config has rope_scaling beside rope_parameters, so transformers and this job ignore the "
@@ -176,7 +152,7 @@ class CausalSpec(FamilySpec):
         if not config.get("tie_word_embeddings", self.ties_by_default):
             return {}
         head = _find_tensor(tensors, suffixes=("lm_head.weight",))
-        embedding = _find_tensor(tensors, suffixes=_EMBEDDINGS)
+        embedding = _find_tensor(tensors, suffixes=_EMBEDDING_SUFFIXES)
         if head is None or embedding is None or have_same_values(head, embedding):
             return {}
         reason = f"its {head.key} differs from its {embedding.key}"
@@ -202,7 +178,7 @@ class CausalSpec(FamilySpec):
 
         identity = {key: config.get(key, default_sizes.get(key)) for key in sorted(keys)}
         if self._has_rope(model_type):
-            identity["rope_parameters"] = effective_rope(config)
+            identity["rope_parameters"] = resolve_rope_parameters(config)
         return identity
 
     def base_identity(self, config: Config) -> Config:
@@ -225,29 +201,6 @@ class CausalSpec(FamilySpec):
         return config.get(key, default) or derived
 
 
-def _require_activation(key: str, value: object) -> None:
-    """Raise InputError unless `value` names an activation of transformers. A name such as "swiglu" gets a hint."""
-    inner = _ACTIVATION_OF_GATED_LAYER.get(str(value).lower())
-    if key == "hidden_act" and inner is not None:
-        raise InputError(
-            f"model.config.{key} is {value!r}, which names a whole layer. In a model like Llama the feed-forward "
-            f'layers are gated already, so use "{inner}".'
-        )
-    require_activation(key, value, _ACTIVATIONS)
-
-
-def _require_token_ids(key: str, value: object, vocabulary: int) -> None:
-    """Raise InputError unless `value` is a token id within the vocabulary. Only `eos_token_id` may be a list."""
-    tokens = [value]
-    if key == "eos_token_id" and isinstance(value, list):
-        tokens = value
-    for token in tokens:
-        if type(token) is not int:
-            raise InputError(f"model.config.{key} is {value!r}, but must be a token's number.")
-        if not -vocabulary <= token < vocabulary:
-            raise InputError(f"model.config.{key} is {value!r}, but the model has only {vocabulary} tokens.")
-
-
 def _find_tensor(tensors: Mapping[str, StoredTensor], suffixes: tuple[str, ...]) -> StoredTensor | None:
     """Return the tensor with the shortest name that ends in one of `suffixes`, or None if there is none.
 
@@ -258,9 +211,3 @@ def _find_tensor(tensors: Mapping[str, StoredTensor], suffixes: tuple[str, ...])
     if not names:
         return None
     return tensors[min(names, key=len)]
-
-
-def require_multiple(config_key: str, value: int, of_key: str, of: int) -> None:
-    """Raise InputError unless the size `config_key` is a multiple of the size `of_key`."""
-    if value % of:
-        raise InputError(f"the model's {config_key}, {value}, must be a multiple of its {of_key}, {of}. Set both.")

@@ -1,4 +1,4 @@
-"""Validates single values of a job's `model.config`, for the model specs.
+"""Validates values of a job's `model.config`, for the model specs.
 
 transformers and diffusers check few of these values. A wrong one would fail only when a worker builds the model, or
 would silently train a different model. Each `require_*` function raises an InputError that names the key.
@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import TypeGuard
 
 from xbackend.errors import InputError, suggest, suggest_negative_exponent
+from xbackend.spec.family import Config
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -52,4 +53,27 @@ def require_small_number(key: str, value: object) -> None:
 def require_activation(key: str, value: object, known: Collection[str]) -> None:
     if not isinstance(value, str) or value not in known:
         advice = suggest(str(value), known)
-        raise InputError(f"model.config.{key} is {value!r}, which is no activation that this model has. {advice}")
+        raise InputError(f"model.config.{key} is {value!r}, but this model has no such activation. {advice}")
+
+
+def require_multiple(key: str, value: int, divisor_key: str, divisor: int) -> None:
+    """Raise InputError unless the size `key` is a multiple of the size `divisor_key`."""
+    if value % divisor:
+        raise InputError(f"the model's {key}, {value}, must be a multiple of its {divisor_key}, {divisor}. Set both.")
+
+
+def require_whole_numbers(config: Config, key: str, count: int) -> None:
+    """Raise InputError unless the config's `key` is a list of `count` whole numbers."""
+    values = config[key]
+    has_right_length = isinstance(values, list) and len(values) == count
+    if not has_right_length or any(type(value) is not int for value in values):
+        raise InputError(f"model.config.{key} is {values!r}, but must list {count} whole numbers.")
+
+
+def require_rotary_axes(config: Config) -> None:
+    """Raise InputError unless `axes_dims_rope` divides a head's channels among three axes, in even numbers."""
+    require_whole_numbers(config, "axes_dims_rope", 3)
+    if sum(config["axes_dims_rope"]) != config["attention_head_dim"]:
+        raise InputError("the model's axes_dims_rope must add up to its attention_head_dim. Set both.")
+    if any(width % 2 or width < 0 for width in config["axes_dims_rope"]):
+        raise InputError("each of model.config.axes_dims_rope must be even: rotary embeddings turn pairs of channels.")

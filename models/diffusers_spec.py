@@ -100,23 +100,6 @@ def toy_t5(width: int) -> Config:
     }
 
 
-def require_whole_numbers(config: Config, key: str, count: int) -> None:
-    """Raise InputError unless the config's `key` is a list of `count` whole numbers."""
-    values = config[key]
-    has_right_length = isinstance(values, list) and len(values) == count
-    if not has_right_length or any(type(value) is not int for value in values):
-        raise InputError(f"model.config.{key} is {values!r}, but must list {count} whole numbers.")
-
-
-def require_rotary_axes(config: Config) -> None:
-    """Raise InputError unless `axes_dims_rope` shares a head's channels out among three axes, in pairs."""
-    require_whole_numbers(config, "axes_dims_rope", 3)
-    if sum(config["axes_dims_rope"]) != config["attention_head_dim"]:
-        raise InputError("the model's axes_dims_rope must add up to its attention_head_dim. Set both.")
-    if any(width % 2 or width < 0 for width in config["axes_dims_rope"]):
-        raise InputError("each of model.config.axes_dims_rope must be even: rotary embeddings turn pairs of channels.")
-
-
 def _require_value_like_default(key: str, value: object, default: object) -> None:
     """Raise InputError unless an override is valid for its key, or else is a boolean or a number as its default is."""
     if key == "dropout":

@@ -16,7 +16,7 @@ from .config_values import is_number
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 _TABLE_KEYS = ("rope_scaling", "rope_parameters")
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
-#: The settings that each type of scaling cannot do without.
+#: The settings that each type of scaling requires.
 _REQUIRED_SETTINGS = {
     "default": (),
     "linear": ("factor",),
@@ -38,7 +38,7 @@ _KEPT_ON_TYPE_CHANGE = ("rope_theta", "partial_rotary_factor")
 _POSITIVE_SETTINGS = ("rope_theta", "factor", _ORIGINAL_LENGTH)
 
 
-def effective_rope(config: Config) -> DocumentTable:
+def resolve_rope_parameters(config: Config) -> DocumentTable:
     """Return the `rope_parameters` that transformers makes of a config, without the model's own defaults.
 
     As in transformers, `rope_scaling` takes precedence over `rope_parameters`, `rope_type` over the older `type`, and a
@@ -56,25 +56,25 @@ def effective_rope(config: Config) -> DocumentTable:
     return rope
 
 
-def ignored_rope_theta(config: Config) -> object | None:
+def find_ignored_rope_theta(config: Config) -> object | None:
     """Return the `rope_theta` inside `rope_parameters` if a `rope_scaling` hides it from transformers, or else None."""
     parameters = config.get("rope_parameters")
     if not isinstance(parameters, Mapping):
         return None
     theta: object | None = parameters.get("rope_theta")
-    if theta is None or effective_rope(config).get("rope_theta") == theta:
+    if theta is None or resolve_rope_parameters(config).get("rope_theta") == theta:
         return None
     return theta
 
 
-def with_rope_overrides(base: Config, overrides: Config) -> DocumentTable:
+def apply_rope_overrides(base: Config, overrides: Config) -> DocumentTable:
     """Return `base` with one complete `rope_parameters`, in which the overrides change only what they name.
 
     For example, overriding only `rope_theta` keeps the source's scaling. Changing `rope_type` drops the settings of the
     previous type, and an empty table turns scaling off. Raises InputError if the result is invalid.
     """
-    overridden = _rope_from_overrides(overrides)
-    inherited = effective_rope(base)
+    overridden = _collect_rope_overrides(overrides)
+    inherited = resolve_rope_parameters(base)
     changes_type = "rope_type" in overridden and overridden["rope_type"] != inherited["rope_type"]
     if changes_type:
         inherited = {key: value for key, value in inherited.items() if key in _KEPT_ON_TYPE_CHANGE}
@@ -87,14 +87,14 @@ def with_rope_overrides(base: Config, overrides: Config) -> DocumentTable:
 
     config = {key: value for key, value in base.items() if key not in ROPE_KEYS}
     config["rope_parameters"] = rope
-    # transformers prefers this setting where it stands outside the table.
+    # A top-level value of this setting would take precedence over the overridden one in the table.
     if _ORIGINAL_LENGTH in overridden:
         config.pop(_ORIGINAL_LENGTH, None)
     return config
 
 
-def _rope_from_overrides(overrides: Config) -> DocumentTable:
-    """Return the rotary settings that the overrides give in either spelling, as one table in version 5's."""
+def _collect_rope_overrides(overrides: Config) -> DocumentTable:
+    """Return the rotary settings that the overrides give in either spelling, as one `rope_parameters` table."""
     overridden: DocumentTable = {}
     if "rope_theta" in overrides:
         overridden["rope_theta"] = overrides["rope_theta"]

@@ -25,7 +25,7 @@ from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, StockM
 from xbackend.spec.diffusion import SCHEDULER
 from xbackend.spec.family import Config
 
-from ..captions import Encoder, Tokenizer, states_with_padding
+from ..captions import Encoder, Tokenizer, encode_unmasked
 from ..denoising import DenoisingFamily, NoisedSample, Scheduler
 from ..diffusers_compat import cogvideox_fixed_positions
 from ..diffusers_family import AttentionThrough
@@ -293,7 +293,7 @@ class CogVideoXFamily(DenoisingFamily):
 
     def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
         """Return T5's states for each caption, as (captions, tokens, width). The padding is not masked."""
-        return states_with_padding(encoder, tokenizer, captions, tokens)
+        return encode_unmasked(encoder, tokenizer, captions, tokens)
 
 
 def _rotary_tables(batch: Batch) -> tuple[Tensor, Tensor] | None:

@@ -19,7 +19,7 @@ from torch import Tensor
 from xbackend.diffusion.family import Generation
 from xbackend.family import Batch, Kernels, StockModel, Unit
 
-from ..captions import Encoder, Tokenizer, clip_pooled, states_with_padding
+from ..captions import Encoder, Tokenizer, encode_pooled, encode_unmasked
 from ..denoising import FLOW_TIMESTEPS, Guidance, ImageFamily, Scheduler
 from ..patches import image_position_ids
 from .blocks import PLAN, BlockAttention, flux_stream_shapes, flux_units
@@ -131,5 +131,5 @@ class FluxFamily(ImageFamily):
     def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
         """Embed the captions with the encoder `name`: (captions, width) for CLIP, (captions, tokens, width) for T5."""
         if name == CLIP:
-            return clip_pooled(encoder, tokenizer, captions)
-        return states_with_padding(encoder, tokenizer, captions, tokens)
+            return encode_pooled(encoder, tokenizer, captions)
+        return encode_unmasked(encoder, tokenizer, captions, tokens)

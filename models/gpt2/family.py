@@ -1,8 +1,7 @@
 """Adapts transformers' GPT-2 to the training engines.
 
-The *stock* (unmodified) model is cut into *units*: the input layers, each block, and the output layers. Engines shard
-and pipeline these. `Unit(modules, forward)` names the modules whose weights a unit uses, and units pass named tensors,
-called *streams*, to each other. `Kernels` has the engine's operations that span ranks, such as attention.
+The model is cut into units (the input layers, each block, and the output layers), which the engines shard and assign to
+pipeline stages.
 """
 
 import functools
@@ -25,16 +24,17 @@ class Gpt2Family(CausalLM):
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
-        # Tensor parallelism splits `columns` by their outputs and `rows` by their inputs, inside the `regions`, and
-        # divides the `divided` attributes by its degree. Context parallelism splits the tensors named in `sequence`.
         self.plan = ShardingPlan(
             regions=(Region(_ATTENTION), Region(_MLP)),
+            # The column-parallel layers. `c_attn` has three parts (query, key and value), and each is split by itself.
             columns=(Linear(f"{_ATTENTION}.c_attn", parts=3, transposed=True), Linear(f"{_MLP}.c_fc", transposed=True)),
             rows=(Linear(f"{_ATTENTION}.c_proj", transposed=True), Linear(f"{_MLP}.c_proj", transposed=True)),
             embedding=self.embedding,
             head="lm_head",
+            # The attention module reshapes by these attributes, so they are divided by the tensor-parallel degree.
             divided={_ATTENTION: ("split_size", "num_heads")},
             tied=self.tied,
+            # Context parallelism splits these tensors along the sequence.
             sequence=frozenset({"hidden", "tokens", "labels", "positions"}),
         )
 

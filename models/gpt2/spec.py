@@ -1,9 +1,4 @@
-"""GPT-2's spec: its presets, its config keys and its sizes.
-
-A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
-the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
-trial run. `self.size(config, key, derived)` reads a size or its default, and gives `derived` if that is None.
-"""
+"""GPT-2's presets, config keys and sizes. This module imports neither torch nor transformers."""
 
 from collections.abc import Collection, Mapping
 from typing import ClassVar
@@ -11,18 +6,25 @@ from typing import ClassVar
 from xbackend.errors import InputError
 from xbackend.spec.family import Config, ModelSizes
 
-from ..causal_spec import TOY_VOCABULARY, CausalSpec, require_multiple
+from ..causal_spec import TOY_VOCABULARY, CausalSpec
+from ..config_values import require_multiple
 
 #: The keys that change what the model computes, and none of its sizes.
 _BEHAVIOUR_KEYS = (
-    *("activation_function", "resid_pdrop", "embd_pdrop", "attn_pdrop", "layer_norm_epsilon"),
-    *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn"),
+    "activation_function",
+    "resid_pdrop",
+    "embd_pdrop",
+    "attn_pdrop",
+    "layer_norm_epsilon",
+    "scale_attn_weights",
+    "scale_attn_by_inverse_layer_idx",
+    "reorder_and_upcast_attn",
 )
 _TOY_HEAD_DIM = 8
 
 
 class Gpt2Spec(CausalSpec):
-    """The torch-free half of the GPT-2 family."""
+    """Validates a GPT-2 config, and reports the model's sizes."""
 
     name = "gpt2"
     runtime = f"{__package__}.family:Gpt2Family"
@@ -55,6 +57,7 @@ class Gpt2Spec(CausalSpec):
 
     def sizes(self, config: Config) -> ModelSizes:
         width = self.size(config, "n_embd")
+        # `n_inner` is usually None, which transformers takes to mean four times the width.
         return ModelSizes(
             layers=self.size(config, "n_layer"),
             width=width,

@@ -1,8 +1,7 @@
 """Adapts transformers' Llama, Mistral, Qwen2 and Qwen3 to the training engines.
 
-The *stock* (unmodified) model is cut into *units*: the input layers, each block, and the output layers. Engines shard
-and pipeline these. `Unit(modules, forward)` names the modules whose weights a unit uses, and units pass named tensors,
-called *streams*, to each other. `Kernels` has the engine's operations that span ranks, such as attention.
+The model is cut into units (the input layers, each block, and the output layers), which the engines shard and assign to
+pipeline stages.
 """
 
 import functools
@@ -30,7 +29,7 @@ class LlamaFamily(CausalLM):
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
-        self.plan = self._sharding_plan()
+        self.plan = self._make_sharding_plan()
 
         with torch.device("meta"):
             meta_model: StockModel = self.build()
@@ -38,13 +37,8 @@ class LlamaFamily(CausalLM):
         self._rotary_embedding = rotary_class(self.config)
         self._rotary_tables = functools.lru_cache(maxsize=1)(self._make_rotary_tables)
 
-    def _sharding_plan(self) -> ShardingPlan:
-        """Return how the model is split over ranks, as patterns over its module names.
-
-        Tensor parallelism splits `columns` by their outputs and `rows` by their inputs, inside the `regions`. It splits
-        `embedding` and `head` by vocabulary, and sums the gradients of the `summed` parameters, which see only one
-        rank's heads. Context parallelism splits the tensors named in `sequence`.
-        """
+    def _make_sharding_plan(self) -> ShardingPlan:
+        """Return the plan for tensor and context parallelism, as patterns over module names."""
         per_head_norms: tuple[str, ...] = ()
         if self.config.model_type == "qwen3":
             per_head_norms = (f"{_ATTENTION}.q_norm.weight", f"{_ATTENTION}.k_norm.weight")
@@ -60,16 +54,18 @@ class LlamaFamily(CausalLM):
             rows=(Linear(f"{_ATTENTION}.o_proj"), Linear(f"{_MLP}.down_proj")),
             embedding=self.embedding,
             head="lm_head",
+            # Each rank applies these norms to its own heads only, so their gradients are summed over the ranks.
             summed=per_head_norms,
             tied=self.tied,
+            # Context parallelism splits these tensors along the sequence.
             sequence=frozenset({"hidden", "tokens", "labels", "cos", "sin"}),
         )
 
     def _make_rotary_tables(self, length: int) -> tuple[Tensor, Tensor]:
         """Return the cosines and the sines for a sequence, each (1, length, head size).
 
-        They are made on the host and for the whole sequence. Dynamic scaling looks at the last position, which under
-        context parallelism only one rank has, and looking at it on the device would make the host wait.
+        The tables are computed on the host for the whole sequence, because dynamic rope scaling reads the last
+        position. Only one context-parallel rank has that position, and reading it on the device would force a sync.
         """
         dtype_example = torch.empty(0, dtype=self.dtype)
         positions = torch.arange(length).unsqueeze(0)

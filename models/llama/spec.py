@@ -1,9 +1,4 @@
-"""The presets, sizes and config checks of Llama, and of the models that share its layers: Mistral and Qwen.
-
-A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
-the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
-trial run. `self.size(config, key, derived)` reads a size or its default, and gives `derived` if that is None.
-"""
+"""The presets, sizes and config checks of Llama, Mistral and Qwen. This module does not import torch."""
 
 from collections.abc import Collection, Mapping
 from typing import ClassVar
@@ -11,10 +6,11 @@ from typing import ClassVar
 from xbackend.errors import InputError
 from xbackend.spec.family import Config, ModelSizes
 
-from ..causal_spec import TOY_VOCABULARY, CausalSpec, require_multiple
-from ..rope_config import ROPE_KEYS, effective_rope
+from ..causal_spec import TOY_VOCABULARY, CausalSpec
+from ..config_values import require_multiple
+from ..rope_config import ROPE_KEYS, resolve_rope_parameters
 from .rope_checks import require_usable_rope
-from .windows import FULL, with_window_overrides
+from .windows import FULL_ATTENTION, reconcile_window_settings
 
 # transformers' default sizes. None means that the size follows from the others.
 _LLAMA: dict[str, int | None] = {
@@ -43,7 +39,7 @@ _TOY_HEAD_DIM = 8
 
 
 class LlamaSpec(CausalSpec):
-    """The torch-free half of the Llama family."""
+    """Validates the config of a model with Llama's layers, and reports the model's sizes."""
 
     name = "llama"
     runtime = f"{__package__}.family:LlamaFamily"
@@ -72,14 +68,15 @@ class LlamaSpec(CausalSpec):
     def read_config(self, stored: Config) -> Config:
         """Return a source's config as `AutoConfig` reads it.
 
-        A Mistral has its sliding window in every layer, so one that lists layers without a window is a Ministral.
+        transformers' Mistral uses its sliding window in every layer. A Mistral config that has a window, but lists
+        full-attention layers in `layer_types`, is therefore loaded as the model type `ministral`.
         """
         config = super().read_config(stored)
-        lists_full_layers = FULL in (config.get("layer_types") or ())
+        lists_full_layers = FULL_ATTENTION in (config.get("layer_types") or ())
         if config.get("model_type") != "mistral" or not lists_full_layers:
             return config
 
-        # A Mistral that does not mention its window has the default one.
+        # An absent `sliding_window` means the default size, whereas None means no window.
         has_window = config.get("sliding_window", True)
         if has_window:
             return {**config, "model_type": "ministral"}
@@ -88,13 +85,14 @@ class LlamaSpec(CausalSpec):
     def merge(self, base: Config, overrides: Config) -> Config:
         """Apply the overrides, those of the sliding window too, and check the heads and the rotary embedding."""
         config = super().merge(base, overrides)
-        config = with_window_overrides(config, overrides, layers=self.size(config, "num_hidden_layers"))
+        config = reconcile_window_settings(config, overrides, layers=self.size(config, "num_hidden_layers"))
 
         width = self.size(config, "hidden_size")
         heads = self.size(config, "num_attention_heads")
-        require_multiple("num_attention_heads", heads, "num_key_value_heads", self._kv_heads(config))
-        # Llama's own config demands this even where it states head_dim.
-        if config["model_type"] == "llama" or not self.size(config, "head_dim"):
+        require_multiple("num_attention_heads", heads, "num_key_value_heads", self._count_kv_heads(config))
+        # LlamaConfig requires this even if head_dim is given. Other models need it only to derive head_dim.
+        states_head_dim = bool(self.size(config, "head_dim"))
+        if config["model_type"] == "llama" or not states_head_dim:
             require_multiple("hidden_size", width, "num_attention_heads", heads)
 
         head_dim = self.size(config, "head_dim", derived=width // heads)
@@ -104,10 +102,10 @@ class LlamaSpec(CausalSpec):
                 "pairs of channels. Change model.config.head_dim, or hidden_size and num_attention_heads."
             )
         if any(key in overrides for key in ROPE_KEYS):
-            require_usable_rope(effective_rope(config), head_dim)
+            require_usable_rope(resolve_rope_parameters(config), head_dim)
         return config
 
-    def _kv_heads(self, config: Config) -> int:
+    def _count_kv_heads(self, config: Config) -> int:
         """Return the number of key/value heads. None in the config means as many as there are query heads."""
         heads = self.size(config, "num_attention_heads")
         return self.size(config, "num_key_value_heads", derived=heads)
@@ -118,7 +116,7 @@ class LlamaSpec(CausalSpec):
             width=self.size(config, "hidden_size"),
             split_by_tp={
                 "attention heads": self.size(config, "num_attention_heads"),
-                "key/value heads": self._kv_heads(config),
+                "key/value heads": self._count_kv_heads(config),
                 "feed-forward units": self.size(config, "intermediate_size"),
             },
             vocabulary=self.size(config, "vocab_size"),
@@ -130,7 +128,7 @@ class LlamaSpec(CausalSpec):
         """Return a tiny config with `heads` key/value heads. It has grouped-query attention if the model has."""
         config = {"model_type": self.name, **config}
         query_heads = heads
-        if self._kv_heads(config) < self.size(config, "num_attention_heads"):
+        if self._count_kv_heads(config) < self.size(config, "num_attention_heads"):
             query_heads = 2 * heads
 
         kept = {key: config[key] for key in _KEPT_IN_TOY if key in config}

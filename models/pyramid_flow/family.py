@@ -31,7 +31,7 @@ from xbackend.diffusion.noise import Draws
 from xbackend.family import Batch, Initial, Kernels, StockModel, Unit
 from xbackend.kernels.attention import attend_in_time
 
-from ..captions import Encoder, Tokenizer, clip_pooled, states_without_padding
+from ..captions import Encoder, Tokenizer, encode_masked, encode_pooled
 from ..diffusers_family import AttentionThrough, DiffusersFamily, StockVae, count_real_samples
 from ..flux.blocks import PLAN, BlockAttention, flux_stream_shapes, flux_units
 from ..flux.spec import CLIP, T5
@@ -239,8 +239,8 @@ class PyramidFlowFamily(DiffusersFamily):
     def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
         """Embed the captions. T5's states are zeros at the padding, by which `inputs` recognises it."""
         if name == CLIP:
-            return clip_pooled(encoder, tokenizer, captions)
-        return states_without_padding(encoder, tokenizer, captions, tokens)
+            return encode_pooled(encoder, tokenizer, captions)
+        return encode_masked(encoder, tokenizer, captions, tokens)
 
 
 def _noise_clip(sample: Sample) -> _NoisedClip:

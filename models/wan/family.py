@@ -23,7 +23,7 @@ from xbackend.diffusion.family import Generation
 from xbackend.errors import InputError
 from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPlan, StockModel, Streams, Unit
 
-from ..captions import Encoder, Tokenizer, states_without_padding
+from ..captions import Encoder, Tokenizer, encode_masked
 from ..denoising import DenoisingFamily
 from ..diffusers_family import AttentionThrough
 from ..patches import ConvolutionAsLinear
@@ -199,7 +199,7 @@ class WanFamily(DenoisingFamily):
     def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
         """Clean the captions, and return UMT5's states as (captions, tokens, width), with zeros at the padding."""
         cleaned = [_clean_caption(caption) for caption in captions]
-        return states_without_padding(encoder, tokenizer, cleaned, tokens)
+        return encode_masked(encoder, tokenizer, cleaned, tokens)
 
 
 def _clean_caption(caption: str) -> str:
