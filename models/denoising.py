@@ -1,12 +1,7 @@
 """Base classes for diffusion families that noise a whole sample at one level, and generate with a diffusers scheduler.
 
-A *family* adapts one model architecture to the training engines. The defaults here implement flow matching.
-
-- One sample's latents are (frames, channels, height, width). A *posterior* stacks the mean and the standard deviation
-  that the VAE's encoder gave for them.
-- `sample.level` is None in training, where the noise level is drawn. Validation sets it to a fixed level.
-- `Draws(sample.seed)` gives random numbers that depend only on the seed and on a name, such as "noise".
-- `self.objective` is the job's `[diffusion]` table, and `self.rules` has the model's patch size and VAE compression.
+The defaults implement flow matching. One sample's latents are (frames, channels, height, width). `self.objective` is
+the job's `[diffusion]` table, and `self.rules` has the model's patch size and VAE compression.
 """
 
 import inspect
@@ -28,7 +23,7 @@ from xbackend.family import Batch
 from xbackend.spec.diffusion import SCHEDULER
 from xbackend.spec.family import Config
 
-from .diffusers_family import DiffusersFamily, StockVae, count_real_samples
+from .diffusers_family import DiffusersFamily, StockVae, count_real_samples, is_training_sample
 from .patches import patchify, unpatchify
 
 #: A scheduler of diffusers. Their common base class declares neither `step` nor `set_timesteps`.
@@ -63,7 +58,7 @@ class DenoisingFamily(DiffusersFamily):
     """A family whose batch holds the latents as tokens: `noisy` and `target` are (batch, tokens, values per patch)."""
 
     #: The distribution from which the published model's timesteps were drawn.
-    usual_timesteps = "logit_normal"
+    default_timestep_distribution = "logit_normal"
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
@@ -134,10 +129,10 @@ class DenoisingFamily(DiffusersFamily):
         image = None
         if self.rules.needs_image:
             image = torch.stack([self._draw_first_frame(sample) for sample in samples])
-        batch = self.inputs(noisy, timesteps, self.caption_embeddings(samples), image)
+        batch = self.inputs(noisy, timesteps, self.stack_caption_embeddings(samples), image)
 
         targets = torch.stack([item.target for item in noised])
-        weights = [_weight_per_value(sample, item) for sample, item in zip(samples, noised, strict=True)]
+        weights = [_compute_element_weight(sample, item) for sample, item in zip(samples, noised, strict=True)]
         return batch | {
             "target": self.to_tokens(targets),
             "weights": torch.tensor(weights),
@@ -149,8 +144,9 @@ class DenoisingFamily(DiffusersFamily):
 
         Training draws the noise level, and may add a noise offset. Validation uses `sample.level`, and no offset.
         """
+        # Each draw depends only on the sample's seed and on the draw's name, so it is the same in every layout.
         draws = Draws(sample.seed)
-        posterior = sample.values["latents"]
+        posterior = sample.values["latents"]  # The VAE encoder's mean and standard deviation, stacked.
         if self.objective.posterior == "mean":
             latents = posterior[0].float()
         else:
@@ -162,7 +158,9 @@ class DenoisingFamily(DiffusersFamily):
 
         _frames, channels, height, width = clean.shape
         tokens_per_frame = height * width // self.rules.patch**2
-        level = noise_level(draws.uniform("level"), self.objective, self.usual_timesteps, tokens_per_frame)
+        level = noise_level(
+            draws.uniform("level"), self.objective, self.default_timestep_distribution, tokens_per_frame
+        )
         if self.objective.noise_offset:
             noise += self.objective.noise_offset * draws.normal("offset", (1, channels, 1, 1))
         return self.add_noise(clean, noise, level)
@@ -174,8 +172,7 @@ class DenoisingFamily(DiffusersFamily):
         choice = int(draws.uniform("image draw") * len(posteriors))
         image = draws.from_posterior("image", posteriors[choice])
 
-        is_training = sample.level is None
-        if is_training and draws.uniform("image dropout") < self.objective.image_dropout:
+        if is_training_sample(sample) and draws.uniform("image dropout") < self.objective.image_dropout:
             return image * 0
         return image
 
@@ -191,7 +188,7 @@ class DenoisingFamily(DiffusersFamily):
         `predict(batch, shape)` runs the transformer, and returns its output tokens of that shape on the host.
         """
         guidance = self.guidance(request)
-        text = self.prompt_embeddings(request, guidance.scale)
+        text = self.stack_prompt_embeddings(request, guidance.scale)
         # With classifier-free guidance, each prediction is for the negative prompt and then for the prompt.
         copies = 2 if guidance.scale > 1 else 1
 
@@ -199,17 +196,12 @@ class DenoisingFamily(DiffusersFamily):
         generator = torch.Generator().manual_seed(request.seed)
         image = None
         if request.image is not None:
-            mean, deviation = request.image.float()
-            first_frame = mean + deviation * torch.randn(mean.shape, generator=generator)
-            image = torch.stack([first_frame] * copies)
+            image = torch.stack([_sample_posterior(request.image, generator)] * copies)
         shape = self._latent_shape(request)
         latents = self.first_noise(shape, generator)[None]
 
         scheduler = self.scheduler_for(request)
-        step_options: dict[str, object] = {"return_dict": False}
-        if "generator" in inspect.signature(scheduler.step).parameters:
-            step_options["generator"] = generator
-
+        step_options = _make_step_options(scheduler, generator)
         for timestep in scheduler.timesteps:
             noisy = torch.cat([latents] * copies)
             batch = self.inputs(noisy, timestep.expand(copies), text, image)
@@ -229,13 +221,26 @@ class DenoisingFamily(DiffusersFamily):
         return frames, self.rules.channels, height, width
 
 
-def _weight_per_value(sample: Sample, noised: NoisedSample) -> float:
+def _sample_posterior(posterior: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw fp32 latents from a VAE posterior, which is a mean and a standard deviation stacked along dimension 0."""
+    mean, deviation = posterior.float()
+    return mean + deviation * torch.randn(mean.shape, generator=generator)
+
+
+def _make_step_options(scheduler: Scheduler, generator: torch.Generator) -> dict[str, object]:
+    """Return the keywords for `scheduler.step`. Only some schedulers accept a generator."""
+    options: dict[str, object] = {"return_dict": False}
+    if "generator" in inspect.signature(scheduler.step).parameters:
+        options["generator"] = generator
+    return options
+
+
+def _compute_element_weight(sample: Sample, noised: NoisedSample) -> float:
     """Return the factor that turns a sample's summed squared error into its weighted mean."""
     if sample.is_padding:
         return 0.0
-    # An evaluation is not weighted, so that its loss compares between runs.
-    is_training = sample.level is None
-    weight = noised.loss_weight if is_training else 1.0
+    # Evaluation samples are not weighted, so that runs with different weightings have comparable losses.
+    weight = noised.loss_weight if is_training_sample(sample) else 1.0
     return weight / math.prod(noised.target.shape)
 
 

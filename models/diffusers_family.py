@@ -1,27 +1,20 @@
-"""The base class of the families that train diffusers' transformers, and the mode that redirects their attention.
+"""The base class of the families that train diffusers' transformers.
 
-A *family* adapts one model architecture to the training engines. It builds the *stock* (unmodified) model, and cuts it
-into *units* that pass named tensors, called *streams*, to each other. This class supplies what the diffusion families
-share: building and initializing the model, caption dropout, and calling the VAE.
-
-`self.objective` is the job's `[diffusion]` table. `sample.level` is None in training, and is the fixed noise level in
-validation. `Draws(sample.seed)` gives random numbers that depend only on the seed and on a name.
+This class has what those families share: building and initializing the model, caption dropout, and calling the VAE.
+`self.objective` is the job's `[diffusion]` table.
 """
 
 import functools
 import inspect
-import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import diffusers
 import torch
-from diffusers.models.attention_dispatch import attention_backend
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from xbackend.data.samples import Sample
 from xbackend.diffusion.family import DiffusionFamily, Generation
@@ -38,51 +31,6 @@ from .diffusers_spec import NEW_VAE_KEYS, DiffusersSpec
 StockVae: TypeAlias = Any
 
 
-class AttentionThrough(TorchFunctionMode):
-    """A context that redirects calls of torch's `scaled_dot_product_attention` to other functions.
-
-    This lets a stock block use the engine's attention without a rewrite of its attention processors. For example,
-    inside `with AttentionThrough(self_attention, cross_attention)`, a block's first call goes to `self_attention` and
-    its second to `cross_attention`.
-    """
-
-    def __init__(self, *attentions: Callable[..., Tensor]) -> None:
-        """Take the functions to call, in rotation. Each is called as `function(query, key, value, scale=scale)`."""
-        super().__init__()
-        self._attentions = itertools.cycle(attentions)
-        # Only diffusers' native backend calls torch's attention. DIFFUSERS_ATTN_BACKEND may name another, which would
-        # silently go past this mode.
-        self._native_backend = attention_backend("native")
-
-    def __enter__(self) -> Self:
-        self._native_backend.__enter__()
-        super().__enter__()  # type: ignore[no-untyped-call]
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
-        self._native_backend.__exit__(*error)
-
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
-        if function is nn.functional.scaled_dot_product_attention:
-            return self._attend(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, **options: object
-    ) -> Tensor:
-        assert not any(options.values()), "only attention without a mask, dropout or causality can be sent on"
-        attention = next(self._attentions)
-        return attention(query, key, value, scale=scale)
-
-
 class DiffusersFamily(DiffusionFamily):
     """A family around one of diffusers' transformers. The default VAE is a video's, with channels before frames."""
 
@@ -93,7 +41,7 @@ class DiffusersFamily(DiffusionFamily):
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
         vae_arguments = inspect.signature(self.vae_class).parameters
-        # The spec loads no diffusers, so it has left the VAE keys that it does not know to be checked here.
+        # The spec cannot import diffusers, so it lists the overridden VAE keys that it could not validate.
         for key in config.get(NEW_VAE_KEYS, ()):
             if key not in vae_arguments:
                 raise InputError(f"unknown key model.config.vae.{key}. {suggest(key, vae_arguments)}")
@@ -164,18 +112,20 @@ class DiffusersFamily(DiffusionFamily):
                 shapes[name] = (tokens, self.rules.text_width)
         return shapes
 
-    def caption_embeddings(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+    def stack_caption_embeddings(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         """Return each text encoder's embeddings of the samples' captions, stacked, after caption dropout."""
         embeddings = {}
         for encoder in self.spec.text_encoders:
-            embeddings[encoder] = torch.stack([self._caption_embedding(sample, encoder) for sample in samples])
+            embeddings[encoder] = torch.stack([self._apply_caption_dropout(sample, encoder) for sample in samples])
         return embeddings
 
-    def _caption_embedding(self, sample: Sample, encoder: str) -> Tensor:
+    def _apply_caption_dropout(self, sample: Sample, encoder: str) -> Tensor:
         """Return a sample's caption embedding. In training, caption dropout may give zeros or the empty caption's."""
         embedding: Tensor = sample.values[encoder]
-        is_training = sample.level is None
-        if not is_training or Draws(sample.seed).uniform("caption") >= self.objective.caption_dropout:
+        if not is_training_sample(sample):
+            return embedding
+        is_dropped = Draws(sample.seed).uniform("caption") < self.objective.caption_dropout
+        if not is_dropped:
             return embedding
 
         if self.objective.dropped_caption == "zeros":
@@ -183,7 +133,7 @@ class DiffusersFamily(DiffusionFamily):
         empty_caption: Tensor = sample.values[f"empty.{encoder}"]
         return empty_caption
 
-    def prompt_embeddings(self, request: Generation, guidance_scale: float) -> dict[str, Tensor]:
+    def stack_prompt_embeddings(self, request: Generation, guidance_scale: float) -> dict[str, Tensor]:
         """Return each text encoder's stacked embeddings: [negative, prompt] if `guidance_scale` > 1, or [prompt]."""
         prompts = [request.prompt]
         if guidance_scale > 1:
@@ -199,7 +149,7 @@ class DiffusersFamily(DiffusionFamily):
         return float(batch["samples"])
 
     def output_streams(self, output: Tensor, batch: Batch) -> Streams:
-        """Return the output unit's streams: the `loss`, or without targets a zero loss and the `prediction`."""
+        """Return the last unit's result: the `loss`, or for a batch without targets a zero loss and the `prediction`."""
         if "target" not in batch:
             return {"loss": output.new_zeros((), dtype=torch.float32), "prediction": output}
         return {"loss": self.summed_loss(output, batch)}
@@ -218,6 +168,11 @@ class DiffusersFamily(DiffusionFamily):
         channels_first = latents.transpose(0, 1)[None]
         pixels: Tensor = vae.decode(channels_first).sample
         return pixels[0].transpose(0, 1)
+
+
+def is_training_sample(sample: Sample) -> bool:
+    """Return whether the sample is for training. An evaluation sample has a fixed noise level in `sample.level`."""
+    return sample.level is None
 
 
 def count_real_samples(samples: Sequence[Sample]) -> int:

@@ -1,12 +1,9 @@
-"""The base class for the specs of diffusers' transformers, and the configs and checks that those specs share.
+"""The base class that validates and merges the configs of diffusers' transformers, without importing torch.
 
-A *spec* is the half of a model family that needs neither torch nor diffusers, so that a job can be validated quickly.
-Its main work is `merge`, which combines `base`, the config of the job's `model.source`, with `overrides`, the job's
-`model.config` table. A *component* is one part of a diffusers pipeline, such as the VAE or a text encoder. The *toy*
-configs are for a *rehearsal*, which is a trial run of a job with a tiny version of its model.
+Throughout this module, `base` is the config of the job's `model.source`, and `overrides` is the job's `model.config`
+table.
 """
 
-import math
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from typing import ClassVar
@@ -25,22 +22,25 @@ from .config_values import (
     require_small_number,
 )
 
-#: The vocabulary of the byte tokenizer, which a rehearsal's text encoders read.
-TOY_VOCABULARY = 256
 #: diffusers' own metadata, and other keys that do not affect what a trained model computes.
 _INCIDENTAL_KEYS = ("_class_name", "_diffusers_version", "_name_or_path", "dropout", "force_inference_output")
-#: Under this key, a merged config lists the VAE's keys that only the job gives. The runtime checks that its class
-#: takes them.
+#: Under this key, a merged config lists the overridden VAE keys that no known config has. They are validated against
+#: the VAE's constructor once diffusers is imported.
 NEW_VAE_KEYS = "_new_vae_keys"
 #: The keys of a job's `[diffusion]` table that control caption dropout, latent sampling and the noise levels.
-FLOW_KEYS = (
-    *("caption_dropout", "dropped_caption", "posterior"),
-    *("timesteps", "sigmoid_scale", "shift", "resolution_shift"),
+FLOW_OBJECTIVE_KEYS = (
+    "caption_dropout",
+    "dropped_caption",
+    "posterior",
+    "timesteps",
+    "sigmoid_scale",
+    "shift",
+    "resolution_shift",
 )
 #: The activations that `diffusers.models.activations.get_activation` knows.
 _TIMESTEP_ACTIVATIONS = ("gelu", "mish", "relu", "silu", "swish")
-#: The pattern of a count of parameters in a model's name, such as 9b or a14b.
-ANY_SIZE = r"(?<![a-z0-9])a?\d{1,3}b(?![a-z0-9])"
+#: Matches a parameter count that stands as a word in a model's name, such as the end of "flux-9b" or "wan-a14b".
+PARAMETER_COUNT_PATTERN = r"(?<![a-z0-9])a?\d{1,3}b(?![a-z0-9])"
 #: The config of Flux's VAE, which other families use too.
 FLUX_VAE = {
     "block_out_channels": [128, 256, 512, 512],
@@ -54,50 +54,8 @@ FLUX_VAE = {
     "use_quant_conv": False,
     "use_post_quant_conv": False,
 }
-#: The sizes that make a VAE tiny, for a rehearsal.
-TOY_VAE = {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 2}
-#: The sizes that make a transformers text encoder tiny, for a rehearsal.
-TOY_STACK = {
-    "vocab_size": TOY_VOCABULARY,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-    "pad_token_id": 0,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_attention_heads": 4,
-}
 #: A VAE whose config does not list its blocks has this many.
 _DEFAULT_VAE_BLOCKS = 4
-
-
-def toy_blocks(layers: int, heads: int) -> Config:
-    """Return the tiny sizes of a transformer that has double-stream blocks and then twice as many single ones."""
-    double_blocks = math.ceil(layers / 3)
-    return {
-        "num_layers": double_blocks,
-        "num_single_layers": layers - double_blocks,
-        "num_attention_heads": heads,
-        "attention_head_dim": 8,
-        "axes_dims_rope": [4, 2, 2],
-    }
-
-
-def toy_clip() -> Config:
-    """Return the config of a tiny CLIP text encoder."""
-    return TOY_STACK | {"num_hidden_layers": 1, "max_position_embeddings": 128}
-
-
-def toy_t5(width: int) -> Config:
-    """Return the config of a tiny T5 encoder whose output is `width` wide."""
-    return {
-        "d_model": width,
-        "d_kv": 16,
-        "d_ff": 64,
-        "num_layers": 2,
-        "num_heads": 4,
-        "vocab_size": TOY_VOCABULARY,
-        "feed_forward_proj": "gated-gelu",
-    }
 
 
 def _require_value_like_default(key: str, value: object, default: object) -> None:
@@ -220,4 +178,4 @@ class DiffusersSpec(DiffusionSpec):
             if not isinstance(widths, list) or not widths:
                 raise InputError(f"model.config.vae.block_out_channels is {widths!r}, but must be a list of widths.")
             blocks = len(widths)
-        return 1 << (blocks - 1)
+        return int(2 ** (blocks - 1))

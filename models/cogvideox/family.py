@@ -25,10 +25,10 @@ from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, StockM
 from xbackend.spec.diffusion import SCHEDULER
 from xbackend.spec.family import Config
 
+from ..attention_mode import AttentionThrough
 from ..captions import Encoder, Tokenizer, encode_unmasked
 from ..denoising import DenoisingFamily, NoisedSample, Scheduler
 from ..diffusers_compat import cogvideox_fixed_positions
-from ..diffusers_family import AttentionThrough
 from ..patches import ConvolutionAsLinear
 from .spec import SPEC
 
@@ -69,7 +69,7 @@ class CogVideoXFamily(DenoisingFamily):
     spec = SPEC
     stock_class = CogVideoXTransformer3DModel
     plan = _PLAN
-    usual_timesteps = "uniform"
+    default_timestep_distribution = "uniform"
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
 
     def __init__(self, config: Config, precision: str) -> None:

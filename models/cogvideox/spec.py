@@ -14,7 +14,8 @@ from xbackend.errors import InputError
 from xbackend.spec.diffusion import SCHEDULER, TOY_CAPTION_TOKENS, VAE, DiffusionRules, LogNormal, Shape, TextEncoder
 from xbackend.spec.family import Config, ModelSizes
 
-from ..diffusers_spec import ANY_SIZE, FLOW_KEYS, TOY_VAE, DiffusersSpec, toy_t5
+from ..diffusers_spec import FLOW_OBJECTIVE_KEYS, PARAMETER_COUNT_PATTERN, DiffusersSpec
+from ..toy_configs import TOY_VAE, toy_t5
 from .foreign import foreign_trainer
 
 # The presets state only where they differ from the stock class's defaults, which are the 2B model's.
@@ -46,7 +47,7 @@ _COMFYUI_NAMES = {
     r"ff\.net\.2$": "ff_out",
     r"^(time|ofs)_embedding\.": r"\1_embedding_",
 }
-_OBJECTIVE_KEYS = (*FLOW_KEYS, "snr_gamma", "noise_offset")
+_OBJECTIVE_KEYS = (*FLOW_OBJECTIVE_KEYS, "snr_gamma", "noise_offset")
 _IMAGE_OBJECTIVE_KEYS = ("image_dropout", "image_noise_draws")
 #: The strength of the noise that the published image-to-video training adds to the first frame's pixels.
 _IMAGE_NOISE = LogNormal(log_mean=-3.0, log_std=0.5)
@@ -122,7 +123,7 @@ class CogVideoXSpec(DiffusersSpec):
         "i2v": "cogvideox-5b-i2v",
         r"(?<!\d)5b": "cogvideox-5b",
         r"(?<![a-z0-9])x?2b(?![a-z0-9])|cogvideox2b": "cogvideox-2b",
-        ANY_SIZE: None,
+        PARAMETER_COUNT_PATTERN: None,
     }
     defaults: ClassVar[Config] = {
         "num_layers": 30,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from xbackend.family import Batch, Linear, Region, ShardingPlan, StockModel, Streams, Unit
 
-from ..diffusers_family import AttentionThrough
+from ..attention_mode import AttentionThrough
 
 # A double block has separate weights for the image and the caption. A single block has one set for both.
 _DOUBLE = "transformer_blocks.*"

@@ -12,17 +12,9 @@ from xbackend.errors import InputError
 from xbackend.spec.diffusion import SCHEDULER, VAE, DiffusionRules, Shape, TextEncoder
 from xbackend.spec.family import Config, ModelSizes
 
-from ..diffusers_spec import (
-    ANY_SIZE,
-    FLOW_KEYS,
-    FLUX_VAE,
-    TOY_VAE,
-    DiffusersSpec,
-    require_rotary_axes,
-    toy_blocks,
-    toy_clip,
-    toy_t5,
-)
+from ..config_values import require_rotary_axes
+from ..diffusers_spec import FLOW_OBJECTIVE_KEYS, FLUX_VAE, PARAMETER_COUNT_PATTERN, DiffusersSpec
+from ..toy_configs import TOY_VAE, toy_blocks, toy_clip, toy_t5
 
 # The components that are the two text encoders.
 CLIP = "text_encoder"
@@ -58,7 +50,7 @@ class FluxSpec(DiffusersSpec):
         r"flux[-_. ]?2(?!\d)|flux.*(fill|canny|depth)": None,
         "schnell": "flux.1-schnell",
         r"(?<!\d)12b": "flux.1-dev",
-        f"flux.*{ANY_SIZE}": None,
+        f"flux.*{PARAMETER_COUNT_PATTERN}": None,
     }
     defaults: ClassVar[Config] = {
         "num_layers": 19,
@@ -128,7 +120,7 @@ class FluxSpec(DiffusersSpec):
             patch=PATCH_SIDE,
             channels=config["in_channels"] // LATENTS_PER_PATCH,
             text_width=config["joint_attention_dim"],
-            objective_keys=FLOW_KEYS,
+            objective_keys=FLOW_OBJECTIVE_KEYS,
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:

@@ -26,10 +26,10 @@ from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, StockM
 from xbackend.fused import FusedKernels, fuse_swiglu
 from xbackend.spec.family import Config
 
+from ..attention_mode import AttentionThrough
 from ..captions import Encoder, TokenizedCaptions, Tokenizer, tokenize
 from ..denoising import FLOW_TIMESTEPS, ImageFamily, NoisedSample, Scheduler
 from ..diffusers_compat import run_every_hidream_expert
-from ..diffusers_family import AttentionThrough
 from ..patches import image_position_ids
 from .spec import FIRST_CLIP, LLAMA, SECOND_CLIP, SPEC, T5
 

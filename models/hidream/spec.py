@@ -13,19 +13,10 @@ from xbackend.errors import InputError
 from xbackend.spec.diffusion import SCHEDULER, VAE, DiffusionRules, Shape, TextEncoder
 from xbackend.spec.family import Config, ModelSizes
 
-from ..diffusers_spec import (
-    FLOW_KEYS,
-    FLUX_VAE,
-    TOY_STACK,
-    TOY_VAE,
-    DiffusersSpec,
-    require_rotary_axes,
-    require_whole_numbers,
-    toy_blocks,
-    toy_clip,
-    toy_t5,
-)
+from ..config_values import require_rotary_axes, require_whole_numbers
+from ..diffusers_spec import FLOW_OBJECTIVE_KEYS, FLUX_VAE, DiffusersSpec
 from ..layer_lists import fit_to_depth
+from ..toy_configs import TOY_TEXT_ENCODER, TOY_VAE, toy_blocks, toy_clip, toy_t5
 
 # The components that are the four text encoders.
 FIRST_CLIP = "text_encoder"
@@ -141,7 +132,7 @@ class HiDreamSpec(DiffusersSpec):
             patch=config["patch_size"],
             channels=config["in_channels"],
             text_width=t5_width + llama_width * llama_depth,
-            objective_keys=FLOW_KEYS,
+            objective_keys=FLOW_OBJECTIVE_KEYS,
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
@@ -154,7 +145,7 @@ class HiDreamSpec(DiffusersSpec):
             FIRST_CLIP: {**toy_clip(), "projection_dim": 8},
             SECOND_CLIP: {**toy_clip(), "projection_dim": 16},
             T5: toy_t5(32),
-            LLAMA: TOY_STACK | {"num_hidden_layers": _TOY_LLAMA_DEPTH},
+            LLAMA: TOY_TEXT_ENCODER | {"num_hidden_layers": _TOY_LLAMA_DEPTH},
             VAE: TOY_VAE,
         }
 

@@ -31,8 +31,9 @@ from xbackend.diffusion.noise import Draws
 from xbackend.family import Batch, Initial, Kernels, StockModel, Unit
 from xbackend.kernels.attention import attend_in_time
 
+from ..attention_mode import AttentionThrough
 from ..captions import Encoder, Tokenizer, encode_masked, encode_pooled
-from ..diffusers_family import AttentionThrough, DiffusersFamily, StockVae, count_real_samples
+from ..diffusers_family import DiffusersFamily, StockVae, count_real_samples
 from ..flux.blocks import PLAN, BlockAttention, flux_stream_shapes, flux_units
 from ..flux.spec import CLIP, T5
 from ..patches import patchify, unpatchify
@@ -164,7 +165,7 @@ class PyramidFlowFamily(DiffusersFamily):
         """
         clips = [_noise_clip(sample) for sample in samples]
         timesteps = torch.tensor([clip.timestep for clip in clips])
-        batch = self.inputs([clip.frames for clip in clips], timesteps, self.caption_embeddings(samples))
+        batch = self.inputs([clip.frames for clip in clips], timesteps, self.stack_caption_embeddings(samples))
 
         batch_size, tokens, values = batch["noisy"].shape
         target = torch.zeros(batch_size, tokens, values + 1)
@@ -210,7 +211,7 @@ class PyramidFlowFamily(DiffusersFamily):
         compression = self.rules.compression
         sizes = level_sizes(request.shape.height // compression, request.shape.width // compression)
         sigmas = sampling_sigmas(_steps_per_stage(request, frame=len(earlier)))
-        text = self.prompt_embeddings(request, request.guidance_scale)
+        text = self.stack_prompt_embeddings(request, request.guidance_scale)
         # With guidance, each prediction is for the negative prompt and then for the prompt.
         copies = len(text[CLIP])
 

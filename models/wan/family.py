@@ -23,9 +23,9 @@ from xbackend.diffusion.family import Generation
 from xbackend.errors import InputError
 from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPlan, StockModel, Streams, Unit
 
+from ..attention_mode import AttentionThrough
 from ..captions import Encoder, Tokenizer, encode_masked
 from ..denoising import DenoisingFamily
-from ..diffusers_family import AttentionThrough
 from ..patches import ConvolutionAsLinear
 from .spec import PATCH_SIZE, SPEC
 

@@ -14,7 +14,8 @@ from xbackend.errors import InputError
 from xbackend.spec.diffusion import SCHEDULER, VAE, DiffusionRules, Shape, TextEncoder
 from xbackend.spec.family import Config, ModelSizes
 
-from ..diffusers_spec import ANY_SIZE, FLOW_KEYS, DiffusersSpec, toy_t5
+from ..diffusers_spec import FLOW_OBJECTIVE_KEYS, PARAMETER_COUNT_PATTERN, DiffusersSpec
+from ..toy_configs import toy_t5
 
 #: A patch's frames, height and width, in latents.
 PATCH_SIZE = (1, 2, 2)
@@ -60,7 +61,7 @@ class WanSpec(DiffusersSpec):
         "i2v|flf2v|s2v|vace|animate|fun.*(inp|control)": None,
         r"(?<!\d)14b": "wan2.1-t2v-14b",
         r"1[._]3b": "wan2.1-t2v-1.3b",
-        ANY_SIZE: None,
+        PARAMETER_COUNT_PATTERN: None,
     }
     # The captions that version 1 cached were cleaned only where ftfy happened to be installed.
     caption_version = 2
@@ -137,7 +138,7 @@ class WanSpec(DiffusersSpec):
             frame_step=4,
             channels=config["in_channels"],
             text_width=config["text_dim"],
-            objective_keys=FLOW_KEYS,
+            objective_keys=FLOW_OBJECTIVE_KEYS,
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
