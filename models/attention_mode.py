@@ -47,8 +47,18 @@ class AttentionThrough(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, **options: object
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
     ) -> Tensor:
-        assert not any(options.values()), "only attention without a mask, dropout or causality can be sent on"
+        """Take the arguments of `scaled_dot_product_attention`, and call the next function in the rotation."""
+        if attn_mask is not None or dropout_p or is_causal or enable_gqa:
+            raise NotImplementedError("AttentionThrough cannot forward attn_mask, dropout_p, is_causal or enable_gqa")
         attention = next(self._attentions)
         return attention(query, key, value, scale=scale)
