@@ -99,6 +99,7 @@ class HiDreamSpec(DiffusersSpec):
             config["llama_layers"] = fit_to_depth(llama_layers, blocks)
         require_whole_numbers(config, "llama_layers", blocks)
         require_whole_numbers(config, "caption_channels", 2)
+        require_whole_numbers(config, "max_resolution", 2)
         require_rotary_axes(config)
 
         # With this option on, the routed experts and their gate would silently get no gradients.
