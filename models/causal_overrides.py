@@ -81,6 +81,6 @@ def _require_token_ids(key: str, value: object, vocabulary: int) -> None:
         tokens = value
     for token in tokens:
         if type(token) is not int:
-            raise InputError(f"model.config.{key} is {value!r}, but must be an integer token id.")
+            raise InputError(f"model.config.{key} is {value!r}, but must be a token's number in the vocabulary.")
         if not -vocabulary <= token < vocabulary:
             raise InputError(f"model.config.{key} is {value!r}, but the model has only {vocabulary} tokens.")

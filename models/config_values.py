@@ -53,7 +53,7 @@ def require_small_number(key: str, value: object) -> None:
 def require_activation(key: str, value: object, known: Collection[str]) -> None:
     if not isinstance(value, str) or value not in known:
         advice = suggest(str(value), known)
-        raise InputError(f"model.config.{key} is {value!r}, but this model has no such activation. {advice}")
+        raise InputError(f"model.config.{key} is {value!r}, but this model has no activation of that name. {advice}")
 
 
 def require_multiple(key: str, value: int, divisor_key: str, divisor: int) -> None:

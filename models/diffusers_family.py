@@ -149,7 +149,7 @@ class DiffusersFamily(DiffusionFamily):
         return float(batch["samples"])
 
     def output_streams(self, output: Tensor, batch: Batch) -> Streams:
-        """Return the last unit's result: the `loss`, or for a batch without targets a zero loss and the `prediction`."""
+        """Return the last unit's result: the `loss`, or a zero loss and the `prediction` if there are no targets."""
         if "target" not in batch:
             return {"loss": output.new_zeros((), dtype=torch.float32), "prediction": output}
         return {"loss": self.summed_loss(output, batch)}

@@ -1,8 +1,8 @@
 """Routes large fp32 matrix products to oneDNN on processors where it is faster than MKL.
 
 torch ships oneDNN, but uses it only for 16-bit products. fp32 goes to MKL, which does not use AVX-512 on AMD
-processors. The CPU backend runs each update inside `use_onednn_matmul` if `is_onednn_faster()`. The kernels are replaced
-in torch's dispatcher, so that the change covers every engine's layers and their backward passes.
+processors. The CPU backend runs each update inside `use_onednn_matmul` if `is_onednn_faster()`. The kernels are
+replaced in torch's dispatcher, so that the change covers every engine's layers and their backward passes.
 """
 
 import contextlib

@@ -1,12 +1,7 @@
 """Adapts diffusers' CogVideoX transformer to the training engines, with its v-prediction objective.
 
-The *stock* (unmodified) model is cut into *units*: the input layers, each block, and the output layers. Engines shard
-and pipeline these. `Unit(modules, forward)` names the modules whose weights a unit uses, and units pass named tensors,
-called *streams*, to each other. `Kernels` has the engine's operations that span ranks, such as attention.
-
-The base class noises the samples and runs the denoising loop. `self.rules` has the model's patch size and VAE
-compression, and `AttentionThrough` redirects a stock block's attention to the given functions. `batch["parts"]` has the
-full lengths of the caption and the video, which attention needs under context parallelism.
+The model is cut into units (the input layers, each block, and the output layers), which the engines shard and assign to
+pipeline stages. The base class noises the samples and runs the denoising loop.
 """
 
 import functools
@@ -16,8 +11,6 @@ from typing import Any
 
 import torch
 from diffusers import CogVideoXDDIMScheduler, CogVideoXTransformer3DModel
-from diffusers.models.embeddings import get_3d_rotary_pos_embed
-from diffusers.pipelines.cogvideo.pipeline_cogvideox import get_resize_crop_region_for_grid
 from torch import Tensor, nn
 
 from xbackend.diffusion.family import Generation
@@ -28,21 +21,15 @@ from xbackend.spec.family import Config
 from ..attention_mode import AttentionThrough
 from ..captions import Encoder, Tokenizer, encode_unmasked
 from ..denoising import DenoisingFamily, NoisedSample, Scheduler
-from ..diffusers_compat import cogvideox_fixed_positions
 from ..patches import ConvolutionAsLinear
+from .positions import POSITION_ENTRIES, get_rotary_tables, make_position_entries
 from .spec import SPEC
 
 _ATTENTION = "transformer_blocks.*.attn1"
 _MLP = "transformer_blocks.*.ff"
-#: The batch entries that tell each token's position. A batch has only those that its version of the model needs.
-_POSITION_ENTRIES = ("cos", "sin", "position_table", "video_positions", "text_positions")
 #: The image-to-video model of version 1.5 takes a motion score, `ofs`, for which its pipeline always gives this value.
 _MOTION_SCORE = 2.0
 
-# Tensor parallelism (TP) splits `columns` by their outputs and `rows` by their inputs, inside the `regions`.
-# Context parallelism splits the tensors named in `sequence`.
-# `divided` attributes are divided by the TP degree, `summed` parameters have their gradients summed over TP, and
-# weights with a `precise` word in their name are never stored in float8.
 _PLAN = ShardingPlan(
     regions=(Region(_ATTENTION, sequence=("hidden_states", "encoder_hidden_states")), Region(_MLP)),
     columns=(
@@ -52,17 +39,21 @@ _PLAN = ShardingPlan(
         Linear(f"{_MLP}.net.0.proj"),
     ),
     rows=(Linear(f"{_ATTENTION}.to_out.0"), Linear(f"{_MLP}.net.2")),
+    # The attention modules reshape by `heads`, so it is divided by the tensor-parallel degree.
     divided={_ATTENTION: ("heads",)},
+    # Each rank applies the query and key norms to its own heads only, so their gradients are summed over the ranks.
     summed=(f"{_ATTENTION}.norm_*.*",),
+    # Weights with this word in their name are never stored in float8.
     precise=("norm",),
-    sequence=frozenset({"hidden", "text", "noisy", "target", "caption", *_POSITION_ENTRIES}),
+    # Context parallelism splits these tensors along the sequence.
+    sequence=frozenset({"hidden", "text", "noisy", "target", "caption", *POSITION_ENTRIES}),
 )
 
 
 class CogVideoXFamily(DenoisingFamily):
     """CogVideoX, whose blocks attend over the caption and the video as one sequence.
 
-    The streams are `hidden` (batch, video tokens, width), `text` (batch, caption tokens, width), and the embedded
+    The units pass on `hidden` (batch, video tokens, width), `text` (batch, caption tokens, width), and the embedded
     timestep `time` (batch, time width).
     """
 
@@ -77,13 +68,13 @@ class CogVideoXFamily(DenoisingFamily):
         self.pipeline = "CogVideoXImageToVideoPipeline" if self.rules.needs_image else "CogVideoXPipeline"
         #: For each timestep, the share of a noisy sample's variance that is signal.
         self._alphas_cumprod = self.new_scheduler().alphas_cumprod.tolist()
-        self._position_entries = functools.lru_cache(maxsize=4)(self._make_position_entries)
+        self._cached_position_entries = functools.lru_cache(maxsize=4)(self._make_position_entries)
 
     def build(self) -> nn.Module:
         """Return the stock model, without its position table if that is computed and not stored with the weights."""
         model: StockModel = super().build()
         if "patch_embed.pos_embedding" not in model.state_dict():
-            # No file has the fixed position table to fill this buffer from, so batches bring the table.
+            # Checkpoints do not store the sinusoidal table, so the buffer would stay empty. Each batch has the table.
             model.patch_embed.pos_embedding = None
         module: nn.Module = model
         return module
@@ -99,7 +90,7 @@ class CogVideoXFamily(DenoisingFamily):
             block = model.transformer_blocks[index]
             attention = functools.partial(kernels.attention, parts=batch["parts"])
             with AttentionThrough(attention):
-                hidden, text = block(streams["hidden"], streams["text"], streams["time"], _rotary_tables(batch))
+                hidden, text = block(streams["hidden"], streams["text"], streams["time"], get_rotary_tables(batch))
             return {"hidden": hidden, "text": text, "time": streams["time"]}
 
         def run_output(streams: Streams, batch: Batch) -> Streams:
@@ -160,7 +151,7 @@ class CogVideoXFamily(DenoisingFamily):
     def stock_tokens(self, model: StockModel, batch: Batch) -> Tensor:
         """Run the stock model's own `forward` as a reference, and return (batch, tokens, values per patch)."""
         noisy = self.from_tokens(batch["noisy"], batch["shape"])
-        rotary = _rotary_tables(batch)
+        rotary = get_rotary_tables(batch)
         output = model(noisy, batch["caption"], batch["timesteps"], ofs=batch["ofs"], image_rotary_emb=rotary)
         return self.to_tokens(output.sample)
 
@@ -227,7 +218,7 @@ class CogVideoXFamily(DenoisingFamily):
         the latents of the conditioning frame for an image-to-video model, and otherwise None.
         """
         if image is not None:
-            noisy = self._with_first_frame(noisy, image)
+            noisy = self._append_image_channels(noisy, image)
         _batch, frames, _channels, height, width = noisy.shape
         tokens = self.to_tokens(noisy).to(self.dtype)
         caption = text["text_encoder"].to(self.dtype)
@@ -237,11 +228,12 @@ class CogVideoXFamily(DenoisingFamily):
             "timesteps": timesteps.long(),
             "ofs": torch.tensor([_MOTION_SCORE]),
             "shape": tuple(noisy.shape[1:]),
+            # Context-parallel attention needs the unsplit length of each part of the sequence.
             "parts": (caption.shape[1], tokens.shape[1]),
-            **self._position_entries(frames, height, width),
+            **self._cached_position_entries(frames, height, width),
         }
 
-    def _with_first_frame(self, noisy: Tensor, image: Tensor) -> Tensor:
+    def _append_image_channels(self, noisy: Tensor, image: Tensor) -> Tensor:
         """Double the channels of `noisy`. The new ones hold the image in the first frame, and zeros in the others."""
         condition = torch.zeros_like(noisy)
         # The stock pipeline of version 1.5 scales the image the other way round.
@@ -252,41 +244,9 @@ class CogVideoXFamily(DenoisingFamily):
         return torch.cat([noisy, condition], dim=2)
 
     def _make_position_entries(self, frames: int, height: int, width: int) -> dict[str, Tensor]:
-        """Return the batch entries that give the positions for latents of this size. Each is (1, tokens, ...)."""
-        is_rotary = self.config["use_rotary_positional_embeddings"]
-        is_learned = self.config["use_learned_positional_embeddings"]
-        rows = height // self.rules.patch
-        columns = width // self.rules.patch
-        entries: dict[str, Tensor] = {}
-        if is_rotary:
-            entries |= self._make_rotary_entries(frames, rows, columns)
-
-        text_tokens = self.config["max_text_seq_length"]
-        video_frames = (frames - 1) * self.config["temporal_compression_ratio"] + 1
-        # The stock model uses its learned table only at the length that it was trained at.
-        if is_learned and video_frames == self.config["sample_frames"]:
-            positions = torch.arange(text_tokens + frames * rows * columns)[None]
-            entries["text_positions"] = positions[:, :text_tokens]
-            entries["video_positions"] = positions[:, text_tokens:]
-        elif is_learned or not is_rotary:
-            table = cogvideox_fixed_positions(self.meta_model, frames=video_frames, height=height, width=width)
-            entries["position_table"] = table[:, text_tokens:].to(self.dtype)
-        return entries
-
-    def _make_rotary_entries(self, frames: int, rows: int, columns: int) -> dict[str, Tensor]:
-        """Return `cos` and `sin` for a grid of patches, each (1, video tokens, head size), as the pipeline does."""
-        grid = (rows, columns)
-        native_columns = self.config["sample_width"] // self.rules.patch
-        native_rows = self.config["sample_height"] // self.rules.patch
-        cos, sin = get_3d_rotary_pos_embed(
-            embed_dim=self.config["attention_head_dim"],
-            crops_coords=get_resize_crop_region_for_grid(grid, native_columns, native_rows),
-            grid_size=grid,
-            temporal_size=frames // self.rules.frame_patch,
-            grid_type="slice" if self.config["patch_size_t"] else "linspace",
-            max_size=grid,
+        return make_position_entries(
+            self.config, self.meta_model, frames=frames, height=height, width=width, dtype=self.dtype
         )
-        return {"cos": cos[None], "sin": sin[None]}
 
     def new_scheduler(self) -> Scheduler:
         return CogVideoXDDIMScheduler.from_config(dict(self.config[SCHEDULER]))
@@ -294,10 +254,3 @@ class CogVideoXFamily(DenoisingFamily):
     def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
         """Return T5's states for each caption, as (captions, tokens, width). The padding is not masked."""
         return encode_unmasked(encoder, tokenizer, captions, tokens)
-
-
-def _rotary_tables(batch: Batch) -> tuple[Tensor, Tensor] | None:
-    """Return the cosines and sines as a stock block takes them, or None for a model without rotary embeddings."""
-    if "cos" not in batch:
-        return None
-    return batch["cos"][0], batch["sin"][0]

@@ -28,7 +28,7 @@ _FORMATS = (
 )
 
 
-def foreign_trainer(path: Path, tensor_names: Collection[str]) -> str | None:
+def find_foreign_trainer(path: Path, tensor_names: Collection[str]) -> str | None:
     """Return the name of the other trainer that wrote `path`, a folder or a file, or None if none did."""
     is_diffusers = (path / "config.json").exists() or (path / "model_index.json").exists()
     if is_diffusers:

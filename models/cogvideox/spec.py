@@ -1,9 +1,4 @@
-"""CogVideoX's spec: its presets, its config checks, the video shapes that it takes, and its names in other tools.
-
-A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
-the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
-trial run. `defaults` has every argument of the transformer.
-"""
+"""Validates CogVideoX configs, and reports the video shapes that a model takes. This module does not import torch."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -14,38 +9,20 @@ from xbackend.errors import InputError
 from xbackend.spec.diffusion import SCHEDULER, TOY_CAPTION_TOKENS, VAE, DiffusionRules, LogNormal, Shape, TextEncoder
 from xbackend.spec.family import Config, ModelSizes
 
-from ..diffusers_spec import FLOW_OBJECTIVE_KEYS, PARAMETER_COUNT_PATTERN, DiffusersSpec
+from ..diffusers_spec import FLOW_OBJECTIVE_KEYS, DiffusersSpec
 from ..toy_configs import TOY_VAE, toy_t5
-from .foreign import foreign_trainer
+from .foreign import find_foreign_trainer
+from .presets import CONFIG_V15, NAME_PATTERNS, PRESET_BY_HUB_NAME, PRESETS, guess_hub_names, infer_config
 
-# The presets state only where they differ from the stock class's defaults, which are the 2B model's.
-_2B = {"_class_name": "CogVideoXTransformer3DModel"}
-_5B = _2B | {"num_layers": 42, "num_attention_heads": 48, "use_rotary_positional_embeddings": True}
-_V15 = _5B | {"patch_size_t": 2, "patch_bias": False, "sample_height": 96, "sample_width": 170, "sample_frames": 81}
-_2B_WIDTH = 1920
 _V15_NATIVE_SHAPE = Shape(frames=81, height=768, width=1360)
-#: A patch of version 1.5 is 2 frames deep, 2 latents high and 2 wide.
-_V15_LATENTS_PER_PATCH = 8
-
-_HUB_OWNERS = ("THUDM", "zai-org")
-#: The name of each preset on the hub.
-_HUB_NAMES = {
-    "cogvideox1.5-5b": "CogVideoX1.5-5B",
-    "cogvideox1.5-5b-i2v": "CogVideoX1.5-5B-I2V",
-    "cogvideox-2b": "CogVideoX-2b",
-    "cogvideox-5b": "CogVideoX-5b",
-    "cogvideox-5b-i2v": "CogVideoX-5b-I2V",
-}
-#: Matches the version in a model's name, as in 1.5 or 1_5, but not a size such as 1.5b.
-_VERSION_15 = r"(?<!\d)1[._-]5(?![b\d])"
 #: Regular-expression substitutions that turn diffusers' name for a layer into ComfyUI's.
 _COMFYUI_NAMES = {
     r"^transformer_blocks\b": "blocks",
-    r"attn1\.to_([qkv])$": r"\1",
+    r"attn1\.to_([qkv])$": r"\1",  # attn1.to_q -> q
     r"attn1\.to_out\.0$": "attn_out",
     r"ff\.net\.0\.proj$": "ff_proj",
     r"ff\.net\.2$": "ff_out",
-    r"^(time|ofs)_embedding\.": r"\1_embedding_",
+    r"^(time|ofs)_embedding\.": r"\1_embedding_",  # time_embedding.linear_1 -> time_embedding_linear_1
 }
 _OBJECTIVE_KEYS = (*FLOW_OBJECTIVE_KEYS, "snr_gamma", "noise_offset")
 _IMAGE_OBJECTIVE_KEYS = ("image_dropout", "image_noise_draws")
@@ -68,34 +45,9 @@ def _is_version_15(config: Config) -> bool:
     return bool(config["patch_size_t"])
 
 
-def _sample_size_is_only_a_bound(config: Config) -> bool:
-    """Return whether `sample_width` and `sample_height` only size the rotary table, and move no position."""
+def _is_sample_size_only_a_limit(config: Config) -> bool:
+    """Return whether `sample_width` and `sample_height` only limit the rotary table, and do not affect its values."""
     return _is_version_15(config) and not config["use_learned_positional_embeddings"]
-
-
-def _published_names() -> dict[str, str]:
-    """Map each published model's full name on the hub, such as THUDM/CogVideoX-2b, to its preset."""
-    published = {}
-    for preset, name in _HUB_NAMES.items():
-        for owner in _HUB_OWNERS:
-            published[f"{owner}/{name}"] = preset
-    return published
-
-
-def _likely_hub_names(path: Path) -> list[str]:
-    """Return the hub names of the models that fit the words in a path, or all of them if none does.
-
-    For example, a path that contains "1_5" and "i2v" gives ["CogVideoX1.5-5B-I2V"].
-    """
-    words = str(path).lower().replace("1_5", "1.5")
-    hints = [hint for hint in ("1.5", "i2v", "2b") if hint in words]
-    names = []
-    for preset, name in _HUB_NAMES.items():
-        if "t2v" in words and "i2v" in preset:
-            continue
-        if all(hint in preset for hint in hints):
-            names.append(name)
-    return names or list(_HUB_NAMES.values())
 
 
 class CogVideoXSpec(DiffusersSpec):
@@ -108,23 +60,10 @@ class CogVideoXSpec(DiffusersSpec):
     text_encoders: Mapping[str, TextEncoder] = {
         "text_encoder": TextEncoder("T5EncoderModel", "tokenizer", is_large=True)
     }
-    presets: Mapping[str, Config] = {
-        "cogvideox1.5-5b": _V15,
-        "cogvideox1.5-5b-i2v": _V15 | {"in_channels": 32, "ofs_embed_dim": 512},
-        "cogvideox-2b": _2B,
-        "cogvideox-5b": _5B,
-        "cogvideox-5b-i2v": _5B | {"in_channels": 32, "use_learned_positional_embeddings": True},
-    }
-    published: Mapping[str, str] = _published_names()
-    # If a model's files are absent, the first pattern that matches its name picks the preset. None means no preset.
-    name_patterns: Mapping[str, str | None] = {
-        f"{_VERSION_15}.*i2v|i2v.*{_VERSION_15}": "cogvideox1.5-5b-i2v",
-        _VERSION_15: "cogvideox1.5-5b",
-        "i2v": "cogvideox-5b-i2v",
-        r"(?<!\d)5b": "cogvideox-5b",
-        r"(?<![a-z0-9])x?2b(?![a-z0-9])|cogvideox2b": "cogvideox-2b",
-        PARAMETER_COUNT_PATTERN: None,
-    }
+    presets: Mapping[str, Config] = PRESETS
+    published: Mapping[str, str] = PRESET_BY_HUB_NAME
+    name_patterns: Mapping[str, str | None] = NAME_PATTERNS
+    #: Every argument of diffusers' transformer, with its default.
     defaults: ClassVar[Config] = {
         "num_layers": 30,
         "num_attention_heads": 30,
@@ -221,11 +160,12 @@ class CogVideoXSpec(DiffusersSpec):
             height=config["sample_height"] * compression,
             width=config["sample_width"] * compression,
         )
+        # For version 1.5, this is the largest width and height that diffusers' pipeline can render with the config.
         stock_bounds = None
         if _is_version_15(config):
             stock_bounds = (native.width, native.height)
             if native.height * native.width > _V15_NATIVE_SHAPE.height * _V15_NATIVE_SHAPE.width:
-                native = _V15_NATIVE_SHAPE  # Such a config gives only the bounds of the rotary table.
+                native = _V15_NATIVE_SHAPE  # The config's size is an upper limit, and not the trained size.
 
         needs_image = config["in_channels"] > config["out_channels"]
         objective_keys: tuple[str, ...] = _OBJECTIVE_KEYS
@@ -254,16 +194,16 @@ class CogVideoXSpec(DiffusersSpec):
 
         Only version 1.5 without learned positions has a rotary table that can be enlarged without moving positions.
         """
-        if not _sample_size_is_only_a_bound(config):
+        if not _is_sample_size_only_a_limit(config):
             return {}
         compression = self.compression(config)
         needed = {"sample_width": width // compression, "sample_height": height // compression}
         return {key: side for key, side in needed.items() if side > config[key]}
 
     def base_identity(self, config: Config) -> Config:
-        """Return the config keys that a LoRA adapter depends on. A mere bound on the rotary table is not among them."""
+        """Return the config keys that a LoRA adapter depends on. Keys that only limit the rotary table are left out."""
         identity = dict(self.identity(config))
-        if _sample_size_is_only_a_bound(config):
+        if _is_sample_size_only_a_limit(config):
             del identity["sample_width"]
             del identity["sample_height"]
         return identity
@@ -272,7 +212,7 @@ class CogVideoXSpec(DiffusersSpec):
         """Return the config of a tiny model of the same variant, with a tiny VAE and text encoder."""
         # Where the model's files are absent, `config` has only the job's overrides, and version 1.5 is assumed.
         is_complete = "_class_name" in config or self.defaults.keys() <= config.keys()
-        config = self.merge(config, {}) if is_complete else self.merge(_V15, config)
+        config = self.merge(config, overrides={}) if is_complete else self.merge(CONFIG_V15, overrides=config)
 
         toy = {key: config[key] for key in _KEPT_IN_TOY}
         toy |= {
@@ -293,43 +233,17 @@ class CogVideoXSpec(DiffusersSpec):
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
         """Infer a config from the names and shapes of a weight file's tensors. Return None if it is not CogVideoX."""
-        if not {"patch_embed.text_proj.weight", "patch_embed.proj.weight", "norm_final.weight"} <= shapes.keys():
-            return None
-
-        def first_dimension(name: str) -> int | None:
-            return shapes[name][0] if name in shapes else None
-
-        # Version 1.0 embeds patches with a convolution, and version 1.5 with a linear layer.
-        width, input_features, *kernel = shapes["patch_embed.proj.weight"]
-        if kernel:
-            preset = _2B if width == _2B_WIDTH else _5B
-            in_channels = input_features
-        else:
-            preset = _V15
-            in_channels = input_features // _V15_LATENTS_PER_PATCH
-
-        blocks = {name.split(".")[1] for name in shapes if name.startswith("transformer_blocks.")}
-        head_size = first_dimension("transformer_blocks.0.attn1.norm_q.weight") or self.defaults["attention_head_dim"]
-        return preset | {
-            "num_layers": len(blocks),
-            "num_attention_heads": width // head_size,
-            "attention_head_dim": head_size,
-            "in_channels": in_channels,
-            "text_embed_dim": shapes["patch_embed.text_proj.weight"][1],
-            "time_embed_dim": first_dimension("time_embedding.linear_1.weight") or self.defaults["time_embed_dim"],
-            "ofs_embed_dim": first_dimension("ofs_embedding.linear_1.weight"),
-            "use_learned_positional_embeddings": "patch_embed.pos_embedding" in shapes,
-        }
+        return infer_config(shapes, self.defaults)
 
     def refuse_foreign(self, key: str, path: Path, names: Collection[str]) -> None:
         """Raise InputError if `path` is another trainer's checkpoint.
 
         `key` is the job key that gave the path, and `names` are the names of the checkpoint's tensors, if known.
         """
-        trainer = foreign_trainer(path, names)
+        trainer = find_foreign_trainer(path, names)
         if trainer is None:
             return
-        equivalents = " or ".join(f"THUDM/{name}" for name in _likely_hub_names(path))
+        equivalents = " or ".join(f"THUDM/{name}" for name in guess_hub_names(path))
         raise InputError(
             f"{key}: {path} is a {trainer} checkpoint, whose layers are not diffusers'. For CogVideoX, name its "
             f"diffusers equivalent: {equivalents}."
