@@ -94,6 +94,7 @@ class CogVideoXSpec(DiffusersSpec):
         "use_rotary_positional_embeddings": False,
         "use_learned_positional_embeddings": False,
     }
+    #: The arguments that must be positive integers.
     counts: ClassVar[Collection[str]] = (
         "num_layers",
         "num_attention_heads",

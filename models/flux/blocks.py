@@ -1,9 +1,7 @@
 """Cuts diffusers' Flux transformer into units, and declares its sharding plan. FLUX.1 and pyramid flow both use it.
 
-A *unit* is the input layers, one block, or the output layers. `Unit(modules, forward)` names the modules whose weights
-it uses. Units pass named tensors, called *streams*, to each other: `hidden` (batch, image tokens, width), `text`
-(batch, caption tokens, width), and the embedded timestep `time` (batch, width). The batch's `timesteps` go from 0 to 1.
-`AttentionThrough` redirects the attention of a *stock* (unmodified) block to the given function.
+The units are the input layers, each block, and the output layers. They pass on `hidden` (batch, image tokens, width),
+`text` (batch, caption tokens, width), and the embedded timestep `time` (batch, width).
 """
 
 import functools
@@ -24,14 +22,11 @@ _DOUBLE_MLPS = f"{_DOUBLE}.ff*"
 #: The stock `forward` multiplies the timestep and the guidance scale by this before it embeds them.
 _EMBEDDING_SCALE = 1000
 
-# Tensor parallelism (TP) splits `columns` by their outputs and `rows` by their inputs, inside the `regions`.
-# Context parallelism splits the tensors named in `sequence`.
-# `summed` parameters have their gradients summed over TP, and weights with a `precise` word in their name are never
-# stored in float8.
 PLAN = ShardingPlan(
     regions=(
         Region(f"{_DOUBLE}.attn", sequence=("hidden_states", "encoder_hidden_states")),
         Region(_DOUBLE_MLPS),
+        # A single block joins the two sequences itself, so its tensor-parallel region starts at the output of `norm`.
         Region(_SINGLE, sequence=(), source="norm"),
     ),
     columns=(
@@ -50,8 +45,11 @@ PLAN = ShardingPlan(
         Linear(f"{_DOUBLE_MLPS}.net.2"),
         Linear(f"{_SINGLE}.proj_out", parts=5),
     ),
+    # Each rank applies the query and key norms to its own heads only, so their gradients are summed over the ranks.
     summed=(f"{_ANY_ATTENTION}.norm_*.*",),
+    # Weights with this word in their name are never stored in float8.
     precise=("norm",),
+    # Context parallelism splits these tensors along the sequence.
     sequence=frozenset({"hidden", "text", "noisy", "target", "caption", "cos", "sin", "text_cos", "text_sin"}),
 )
 
@@ -65,15 +63,15 @@ class BlockAttention(NamedTuple):
     rotary: tuple[Tensor, Tensor] | None
 
 
-def flux_units(
+def make_flux_units(
     model: StockModel,
-    attention_for: Callable[[Batch], BlockAttention],
+    make_attention: Callable[[Batch], BlockAttention],
     output_streams: Callable[[Tensor, Batch], Streams],
 ) -> list[Unit]:
     """Cut the model into units. `output_streams` turns the predicted tokens into the last unit's result."""
 
     def run_input(streams: Streams, batch: Batch) -> Streams:
-        # These are scaled in fp32, where the stock forward would round them to the model's type first.
+        # The timesteps go from 0 to 1. They are scaled in fp32, whereas diffusers first rounds them to the model dtype.
         scalars = [_EMBEDDING_SCALE * batch["timesteps"]]
         if "guidance" in batch:
             scalars.append(_EMBEDDING_SCALE * batch["guidance"])
@@ -85,7 +83,7 @@ def flux_units(
 
     def run_block(name: str, streams: Streams, batch: Batch) -> Streams:
         block = model.get_submodule(name)
-        attention = attention_for(batch)
+        attention = make_attention(batch)
         with AttentionThrough(attention.function):
             text, hidden = block(streams["hidden"], streams["text"], streams["time"], attention.rotary)
         return streams | {"hidden": hidden, "text": text}
@@ -105,7 +103,7 @@ def flux_units(
 
 
 def flux_stream_shapes(batch: Batch, width: int) -> dict[str, tuple[int, ...]]:
-    """Return the shapes of the streams that pass between the units of `flux_units`."""
+    """Return the shapes of the streams that pass between the units of `make_flux_units`."""
     batch_size, image_tokens = batch["noisy"].shape[:2]
     caption_tokens = batch["caption"].shape[1]
     return {

@@ -1,9 +1,6 @@
 """Adapts diffusers' FLUX.1 transformer to the training engines, with its flow-matching objective.
 
-The base class noises the samples and runs the denoising loop. `flux_units` cuts the *stock* (unmodified) model into
-*units*: the input layers, each block, and the output layers. This module prepares the model's inputs. `batch["parts"]`
-has the full lengths of the caption and the image, which the engine's `kernels.attention` needs under context
-parallelism.
+This module prepares the model's inputs. The base class noises the samples and runs the denoising loop.
 """
 
 import functools
@@ -22,7 +19,7 @@ from xbackend.family import Batch, Kernels, StockModel, Unit
 from ..captions import Encoder, Tokenizer, encode_pooled, encode_unmasked
 from ..denoising import FLOW_TIMESTEPS, Guidance, ImageFamily, Scheduler
 from ..patches import image_position_ids
-from .blocks import PLAN, BlockAttention, flux_stream_shapes, flux_units
+from .blocks import PLAN, BlockAttention, flux_stream_shapes, make_flux_units
 from .spec import CLIP, PATCH_SIDE, SPEC, T5
 
 
@@ -37,13 +34,13 @@ class FluxFamily(ImageFamily):
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
         """Cut the model into units whose blocks use the engine's attention and the batch's rotary tables."""
 
-        def attention_for(batch: Batch) -> BlockAttention:
+        def make_attention(batch: Batch) -> BlockAttention:
             # The batch keeps the two tables apart, because context parallelism splits each sequence by itself.
             cos = torch.cat([batch["text_cos"], batch["cos"]], dim=1)[0]
             sin = torch.cat([batch["text_sin"], batch["sin"]], dim=1)[0]
             return BlockAttention(functools.partial(kernels.attention, parts=batch["parts"]), rotary=(cos, sin))
 
-        return flux_units(model, attention_for, self.output_streams)
+        return make_flux_units(model, make_attention, self.output_streams)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         return flux_stream_shapes(batch, self.width)
@@ -101,6 +98,7 @@ class FluxFamily(ImageFamily):
             "text_cos": cos.new_ones(1, caption_tokens, head_size),
             "text_sin": sin.new_zeros(1, caption_tokens, head_size),
             "shape": tuple(noisy.shape[1:]),
+            # Context-parallel attention needs the unsplit length of each part of the sequence.
             "parts": (caption_tokens, tokens.shape[1]),
         }
         if self.config["guidance_embeds"]:

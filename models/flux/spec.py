@@ -1,9 +1,4 @@
-"""FLUX.1's spec: its presets, its sizes, and the images that it takes.
-
-A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
-the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
-trial run. `defaults` has every argument of the transformer.
-"""
+"""FLUX.1's presets, config checks and image shapes. This module imports neither torch nor diffusers."""
 
 from collections.abc import Collection, Mapping
 from typing import ClassVar
@@ -47,11 +42,14 @@ class FluxSpec(DiffusersSpec):
     }
     # If a model's files are absent, the first pattern that matches its name picks the preset. None means no preset.
     name_patterns: Mapping[str, str | None] = {
+        # FLUX.2 and the Fill, Canny and Depth variants are other architectures.
         r"flux[-_. ]?2(?!\d)|flux.*(fill|canny|depth)": None,
         "schnell": "flux.1-schnell",
+        # FLUX.1 has 12 billion parameters, so a Flux of any other stated size has no preset.
         r"(?<!\d)12b": "flux.1-dev",
         f"flux.*{PARAMETER_COUNT_PATTERN}": None,
     }
+    #: Every argument of diffusers' transformer, with its default.
     defaults: ClassVar[Config] = {
         "num_layers": 19,
         "num_single_layers": 38,
@@ -65,6 +63,7 @@ class FluxSpec(DiffusersSpec):
         "pooled_projection_dim": 768,
         "guidance_embeds": False,
     }
+    #: The arguments that must be positive integers.
     counts: ClassVar[Collection[str]] = (
         "num_layers",
         "num_single_layers",

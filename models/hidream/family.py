@@ -1,12 +1,7 @@
 """Adapts diffusers' HiDream-I1 transformer to the training engines, with its flow-matching objective.
 
-The *stock* (unmodified) model is cut into *units*: the input layers, each block, and the output layers. Engines shard
-and pipeline these. `Unit(modules, forward)` names the modules whose weights a unit uses, and units pass named tensors,
-called *streams*, to each other. `Kernels` has the engine's operations that span ranks, such as attention.
-
-The base class noises the samples and runs the denoising loop. `self.rules` has the model's patch size and VAE
-compression, and `AttentionThrough` redirects a stock block's attention to the given functions. `batch["parts"]` has the
-full lengths of the sequences that a block joins, which attention needs under context parallelism.
+The model is cut into units (the input layers, each block, and the output layers), which the engines shard and assign to
+pipeline stages. The base class noises the samples and runs the denoising loop.
 """
 
 import functools
@@ -41,13 +36,8 @@ _MLPS = (f"{_BLOCK}.ff_i.shared_experts", f"{_BLOCK}.ff_i.experts.*", f"{_BLOCK}
 _MAX_CLIP_TOKENS = 218
 
 
-def _sharding_plan() -> ShardingPlan:
-    """Return how the model is split over ranks, as patterns over its module names.
-
-    Tensor parallelism splits `columns` by their outputs and `rows` by their inputs, inside the `regions`. It divides
-    the `divided` attributes by its degree, and sums the statistics of the `norms` over its ranks. Context parallelism
-    splits the tensors named in `sequence`. Weights with a `precise` word in their name are never stored in float8.
-    """
+def _make_sharding_plan() -> ShardingPlan:
+    """Return the plan for tensor and context parallelism, as patterns over module names."""
     regions = [Region(_ATTENTION, sequence=("norm_hidden_states", "norm_encoder_hidden_states"))]
     # The `*` also takes the caption's projections, whose names end in `_t`.
     columns = [Linear(f"{_ATTENTION}.to_q*"), Linear(f"{_ATTENTION}.to_k*"), Linear(f"{_ATTENTION}.to_v*")]
@@ -60,9 +50,13 @@ def _sharding_plan() -> ShardingPlan:
         regions=tuple(regions),
         columns=tuple(columns),
         rows=tuple(rows),
+        # The attention modules reshape by `heads`, so it is divided by the tensor-parallel degree.
         divided={_ATTENTION: ("heads",)},
+        # The query and key norms span all heads, so their statistics are summed over the tensor-parallel ranks.
         norms=(f"{_ATTENTION}.*_rms_norm*",),
+        # The experts' router is never stored in float8.
         precise=("gate",),
+        # Context parallelism splits these tensors along the sequence.
         sequence=frozenset({"hidden", "text", "last_llama", "noisy", "target", "t5", "llama", "rotary"}),
     )
 
@@ -70,7 +64,7 @@ def _sharding_plan() -> ShardingPlan:
 class HiDreamFamily(ImageFamily):
     """HiDream-I1. Each block attends over the image, a running text, and its own projection of one layer of Llama.
 
-    The streams are:
+    The units pass on these tensors:
 
     - `hidden`: (batch, image tokens, width).
     - `text`: (batch, T5 tokens + Llama tokens, width). It starts as T5's states and the last block's Llama projection.
@@ -81,7 +75,7 @@ class HiDreamFamily(ImageFamily):
     spec = SPEC
     stock_class = HiDreamImageTransformer2DModel
     pipeline = "HiDreamImagePipeline"
-    plan = _sharding_plan()
+    plan = _make_sharding_plan()
     lora_targets = ("block.*",)
 
     def __init__(self, config: Config, precision: str) -> None:
@@ -118,7 +112,7 @@ class HiDreamFamily(ImageFamily):
         return projected
 
     def _run_input(self, model: StockModel, streams: Streams, batch: Batch) -> Streams:
-        """Embed the image's patches, the captions and the timestep into the four streams."""
+        """Embed the image's patches, the captions and the timestep into the four tensors that the units pass on."""
         last_llama = self._project_llama(model, self._last_block, batch)
         hidden = model.x_embedder(batch["noisy"])
         t5 = model.caption_projection[-1](batch["t5"])
@@ -136,7 +130,7 @@ class HiDreamFamily(ImageFamily):
         is_last = index == self._last_block
         llama = streams["last_llama"] if is_last else self._project_llama(model, index, batch)
         text = torch.cat([streams["text"], llama], dim=1)
-        text_rotary = batch["unrotated"].expand(-1, text.shape[1], -1, -1, -1, -1)
+        text_rotary = batch["identity_rotation"].expand(-1, text.shape[1], -1, -1, -1, -1)
         rotary = torch.cat([batch["rotary"], text_rotary], dim=1)
         mask = None  # No token is padding.
 
@@ -221,9 +215,10 @@ class HiDreamFamily(ImageFamily):
             "pooled": pooled,
             "rotary": rotary,
             # The first patch is at position 0, so its entry rotates nothing. The text's tokens all use it.
-            "unrotated": rotary[:, :1],
+            "identity_rotation": rotary[:, :1],
             "shape": tuple(noisy.shape[1:]),
-            # A block attends over the image, the two parts of `text`, and its own Llama states.
+            # Context-parallel attention needs the unsplit length of each part of a block's sequence: the image, the two
+            # parts of `text`, and the block's own Llama states.
             "parts": (tokens.shape[1], t5.shape[1], llama.shape[1], llama.shape[1]),
         }
 
@@ -274,11 +269,11 @@ class HiDreamFamily(ImageFamily):
         length = min(tokens, tokenizer.model_max_length)
         tokenized = tokenize(tokenizer, captions, length, encoder.device)
         if name == LLAMA:
-            return self._llama_states(encoder, tokenized)
+            return self._encode_llama_layers(encoder, tokenized)
         states: Tensor = encoder(tokenized.ids, attention_mask=tokenized.mask)[0]
         return states
 
-    def _llama_states(self, encoder: Encoder, captions: TokenizedCaptions) -> Tensor:
+    def _encode_llama_layers(self, encoder: Encoder, captions: TokenizedCaptions) -> Tensor:
         """Return the output of each of Llama's layers, as (captions, tokens, layers, width)."""
         output = encoder.model(captions.ids, attention_mask=captions.mask, output_hidden_states=True, use_cache=False)
         _embeddings, *layers = output.hidden_states

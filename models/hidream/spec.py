@@ -1,9 +1,4 @@
-"""HiDream-I1's spec: its preset, its sizes, and the images that it takes.
-
-A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
-the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
-trial run. `defaults` has every argument of the transformer.
-"""
+"""HiDream-I1's preset, config checks and image shapes. This module imports neither torch nor diffusers."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -29,7 +24,7 @@ _FEED_FORWARD_MULTIPLE = 256
 _TOY_LLAMA_DEPTH = 3
 
 
-def _feed_forward_units(nominal_units: int) -> int:
+def _compute_swiglu_width(nominal_units: int) -> int:
     """Return the width of a stock SwiGLU layer, which is two thirds of the nominal one, rounded up."""
     units = int(2 * nominal_units / 3)
     return _FEED_FORWARD_MULTIPLE * math.ceil(units / _FEED_FORWARD_MULTIPLE)
@@ -68,6 +63,7 @@ class HiDreamSpec(DiffusersSpec):
         "axes_dims_rope": [64, 32, 32],
         "force_inference_output": False,
     }
+    #: The arguments that must be positive integers.
     counts: ClassVar[Collection[str]] = (
         "num_layers",
         "num_single_layers",
@@ -112,8 +108,8 @@ class HiDreamSpec(DiffusersSpec):
             width=width,
             split_by_tp={
                 "attention heads": config["num_attention_heads"],
-                "feed-forward units": _feed_forward_units(4 * width),
-                "shared feed-forward units": _feed_forward_units(2 * width),
+                "feed-forward units": _compute_swiglu_width(4 * width),
+                "shared feed-forward units": _compute_swiglu_width(2 * width),
             },
             diffusion=self.rules(config),
         )

@@ -1,15 +1,8 @@
-"""Autoregressive pyramid flow: its objective and its sampling, on diffusers' Flux transformer.
+"""Autoregressive pyramid flow: its batches, its loss and its sampling, on diffusers' Flux transformer.
 
 The published model, miniFLUX, has Flux's weights and blocks. It makes a video one latent frame at a time, and denoises
-each frame in three stages of rising resolution. The earlier frames, its history, come before it in the sequence.
-
-- Stage `i` works at *level* `i` of a frame's pyramid of resolutions. Level 0 is the smallest.
-- A *clip* is a list of frames: the history, and then the noisy frame. `batch["last"]` has the slice of each sample's
-  tokens that is its noisy frame, and `batch["places"]` has each token's time, row and column.
-- `sample.level` is unrelated to pyramid levels. It is None in training. In validation it is the fixed noise level, and
-  `sample.part` is the stage.
-- `Draws(sample.seed)` gives random numbers that depend only on the seed and on a name, such as "noise".
-- A *unit* is the input layers, one block, or the output layers of the *stock* (unmodified) transformer.
+each frame in three stages of rising resolution. The transformer's input is a clip: the history_pyramids frames at reduced
+resolutions, followed by the noisy frame.
 """
 
 import functools
@@ -18,7 +11,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from diffusers import FluxTransformer2DModel
@@ -27,39 +20,22 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from xbackend.data.samples import Sample
 from xbackend.diffusion.family import Generation, Predict
-from xbackend.diffusion.noise import Draws
 from xbackend.family import Batch, Initial, Kernels, StockModel, Unit
 from xbackend.kernels.attention import attend_in_time
 
 from ..attention_mode import AttentionThrough
 from ..captions import Encoder, Tokenizer, encode_masked, encode_pooled
 from ..diffusers_family import DiffusersFamily, StockVae, count_real_samples
-from ..flux.blocks import PLAN, BlockAttention, flux_stream_shapes, flux_units
+from ..flux.blocks import PLAN, BlockAttention, flux_stream_shapes, make_flux_units
 from ..flux.spec import CLIP, T5
 from ..patches import patchify, unpatchify
+from .noising import get_latent_statistics, noise_clip
 from .sequence import apply_rotary, build_sequence
-from .spec import SPEC, STAGES, history_levels, level_sizes
-from .stages import SCHEDULE, TIMESTEPS, build_pyramid, downsample_noise, enter_stage, sampling_sigmas, stage_ends
+from .spec import SPEC, STAGES, choose_history_levels, compute_level_sizes
+from .stages import SCHEDULE, TIMESTEPS, build_pyramid, downsample_noise, enter_stage, sampling_sigmas
 from .vae import CausalVideoVAE
 
-#: A run's samples train these stages in turn, so the middle stage gets half of them.
-_STAGE_CYCLE = (0, 1, 1, 2)
-#: The mean and the deviation of the published VAE's latents: first for a clip's first frame, then for later ones.
-_LATENT_MEANS = (-0.04, -0.2343)
-_LATENT_DEVIATIONS = (1.8726, 3.0986)
-#: In training, the history is mixed with up to this share of noise.
-_MAX_HISTORY_NOISE = 1 / 3
 _EMBEDDING_INIT_STD = 0.02
-
-
-class _NoisedClip(NamedTuple):
-    """What one training sample shows the model, and what the model should predict."""
-
-    #: The history and then the noisy frame. Each is (channels, height, width), at its own size.
-    frames: list[Tensor]
-    #: The velocity of the noisy frame: (1, channels, height, width).
-    target: Tensor
-    timestep: float
 
 
 class PyramidFlowFamily(DiffusersFamily):
@@ -104,7 +80,7 @@ class PyramidFlowFamily(DiffusersFamily):
         `batch["times"]` keeps a frame from attending to padding and, in a causal model, to later frames.
         """
 
-        def attention_for(batch: Batch) -> BlockAttention:
+        def make_attention(batch: Batch) -> BlockAttention:
             def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
                 query = apply_rotary(query, batch["cos"], batch["sin"])
                 key = apply_rotary(key, batch["cos"], batch["sin"])
@@ -113,7 +89,7 @@ class PyramidFlowFamily(DiffusersFamily):
             # Each sample has positions of its own, and the stock block would rotate all samples alike.
             return BlockAttention(attend, rotary=None)
 
-        return flux_units(model, attention_for, self.output_streams)
+        return make_flux_units(model, make_attention, self.output_streams)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         return flux_stream_shapes(batch, self.width)
@@ -126,7 +102,7 @@ class PyramidFlowFamily(DiffusersFamily):
 
         caption_tokens = batch["caption"].shape[1]
         outputs = []
-        for index, position_ids in enumerate(batch["places"]):
+        for index, position_ids in enumerate(batch["places"]):  # Each token's time, row and column.
             sample = slice(index, index + 1)
             with AttentionThrough(functools.partial(attend, index)):
                 output = model(
@@ -163,14 +139,14 @@ class PyramidFlowFamily(DiffusersFamily):
         A target's last value is its token's weight in the loss, so that the two split alike over context-parallel
         ranks. Only the tokens of the noisy frame have a weight.
         """
-        clips = [_noise_clip(sample) for sample in samples]
+        clips = [noise_clip(sample) for sample in samples]
         timesteps = torch.tensor([clip.timestep for clip in clips])
         batch = self.inputs([clip.frames for clip in clips], timesteps, self.stack_caption_embeddings(samples))
 
         batch_size, tokens, values = batch["noisy"].shape
         target = torch.zeros(batch_size, tokens, values + 1)
         for index, clip in enumerate(clips):
-            noisy_frame = batch["last"][index]
+            noisy_frame = batch["last"][index]  # The slice of this sample's tokens that is its noisy frame.
             target[index, noisy_frame, :-1] = patchify(clip.target[None])[0]
             if not samples[index].is_padding:
                 target[index, noisy_frame, -1] = 1 / clip.target.numel()
@@ -186,7 +162,7 @@ class PyramidFlowFamily(DiffusersFamily):
     def predictions(self, request: Generation) -> int:
         """Return how many times `generate` runs the transformer for this request."""
         frames = self.rules.latent_frames(request.shape.frames)
-        return STAGES * sum(_steps_per_stage(request, frame) for frame in range(frames))
+        return STAGES * sum(_count_steps_per_stage(request, frame) for frame in range(frames))
 
     def generate(self, predict: Predict, request: Generation) -> Tensor:
         """Generate a video frame by frame, and return its latents on the scale that the VAE decodes.
@@ -197,20 +173,20 @@ class PyramidFlowFamily(DiffusersFamily):
         # For each frame that has been made, its latents at every level.
         pyramids: list[list[Tensor]] = []
         for _ in range(self.rules.latent_frames(request.shape.frames)):
-            frame = self._generate_frame(predict, request, earlier=pyramids, generator=generator)
+            frame = self._generate_frame(predict, request, history_pyramids=pyramids, generator=generator)
             pyramids.append(build_pyramid(frame))
 
         latents = torch.cat([levels[-1] for levels in pyramids])
-        mean, deviation = _latent_statistics(len(pyramids))
+        mean, deviation = get_latent_statistics(len(pyramids))
         return torch.addcmul(mean, latents, deviation)
 
     def _generate_frame(
-        self, predict: Predict, request: Generation, *, earlier: list[list[Tensor]], generator: torch.Generator
+        self, predict: Predict, request: Generation, *, history_pyramids: list[list[Tensor]], generator: torch.Generator
     ) -> Tensor:
-        """Denoise the frame after those whose pyramids are in `earlier`. The result is (1, channels, height, width)."""
+        """Denoise the next frame, given the pyramids of all previous frames. Return (1, channels, height, width)."""
         compression = self.rules.compression
-        sizes = level_sizes(request.shape.height // compression, request.shape.width // compression)
-        sigmas = sampling_sigmas(_steps_per_stage(request, frame=len(earlier)))
+        sizes = compute_level_sizes(request.shape.height // compression, request.shape.width // compression)
+        sigmas = sampling_sigmas(_count_steps_per_stage(request, frame=len(history_pyramids)))
         text = self.stack_prompt_embeddings(request, request.guidance_scale)
         # With guidance, each prediction is for the negative prompt and then for the prompt.
         copies = len(text[CLIP])
@@ -222,8 +198,8 @@ class PyramidFlowFamily(DiffusersFamily):
         for stage in range(STAGES):
             if stage > 0:
                 latents = enter_stage(stage, latents, draw_noise(stage))
-            levels = history_levels(stage, len(earlier))
-            history = [earlier[time][level][0] for time, level in enumerate(levels)]
+            levels = choose_history_levels(stage, len(history_pyramids))
+            history = [history_pyramids[time][level][0] for time, level in enumerate(levels)]
 
             for sigma, next_sigma in itertools.pairwise(sigmas):
                 clip = [*history, latents[0]]
@@ -244,54 +220,7 @@ class PyramidFlowFamily(DiffusersFamily):
         return encode_masked(encoder, tokenizer, captions, tokens)
 
 
-def _noise_clip(sample: Sample) -> _NoisedClip:
-    """Build one sample's clip: choose a frame, a stage and a noise level, and noise that frame.
-
-    The frame is always drawn. Training takes the stage from `_STAGE_CYCLE` by the sample's position in the run, draws
-    the noise level, and also noises the history. Validation takes the stage and the noise level from the sample.
-    """
-    draws = Draws(sample.seed)
-    is_training = sample.level is None
-    latents = draws.from_posterior("latents", sample.values["latents"])
-    frame = int(draws.uniform("frame") * len(latents))
-    stage = _STAGE_CYCLE[sample.position % len(_STAGE_CYCLE)] if is_training else sample.part
-    sigma = sample.level
-    if not sigma:
-        step = int(draws.uniform("level") * TIMESTEPS)
-        sigma = 1 - step / TIMESTEPS
-
-    mean, deviation = _latent_statistics(frame + 1)
-    clean_levels = build_pyramid((latents[: frame + 1] - mean) / deviation)
-    frame_levels = [level[frame:] for level in clean_levels]
-    noise = draws.normal("noise", latents[:1].shape)
-    start, end = stage_ends(stage, frame_levels, noise)
-    noisy_frame = torch.lerp(end, start, sigma)[0]
-
-    history = [clean_levels[level][time] for time, level in enumerate(history_levels(stage, frame))]
-    if is_training:
-        history = _noise_history(history, draws)
-    return _NoisedClip(frames=[*history, noisy_frame], target=start - end, timestep=SCHEDULE[stage].timestep(sigma))
-
-
-def _noise_history(history: Sequence[Tensor], draws: Draws) -> list[Tensor]:
-    """Mix some noise into the earlier frames, so that the model learns to go on from frames of its own making."""
-    share = draws.uniform("history") * _MAX_HISTORY_NOISE
-    noised = []
-    for time, frame in enumerate(history):
-        noise = draws.normal(f"history {time}", frame.shape)
-        noised.append(torch.lerp(frame, noise, share))
-    return noised
-
-
-def _latent_statistics(frames: int) -> tuple[Tensor, Tensor]:
-    """Return the mean and the deviation of a clip's latent frames, each as (frames, 1, 1, 1)."""
-    first_or_later = torch.arange(frames).clamp(max=1)
-    mean = torch.tensor(_LATENT_MEANS)[first_or_later]
-    deviation = torch.tensor(_LATENT_DEVIATIONS)[first_or_later]
-    return mean.view(-1, 1, 1, 1), deviation.view(-1, 1, 1, 1)
-
-
-def _steps_per_stage(request: Generation, frame: int) -> int:
+def _count_steps_per_stage(request: Generation, frame: int) -> int:
     """Return the denoising steps per stage for a frame. Frames after the first take half as many, rounded up."""
     if frame == 0:
         return request.steps

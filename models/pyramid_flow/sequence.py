@@ -1,9 +1,6 @@
-"""Builds miniFLUX's sequence: the caption, the history from its oldest frame on, and the noisy frame.
+"""Builds miniFLUX's token sequence: the caption, the earlier frames from the oldest on, and the noisy frame.
 
 A clip is a list of frames, each (channels, height, width) at its own size, with the noisy frame last.
-
-The *history* is the clip's earlier frames. A `Segment(length, time)` is a run of tokens for the attention mask. A token
-attends to the segments whose time is not later than its own. A time of None marks padding.
 """
 
 import itertools
@@ -33,7 +30,8 @@ def build_sequence(
     - `noisy`: the tokens of every frame, (batch, tokens, values per patch).
     - `places`: each token's time, row and column, (batch, tokens, 3).
     - `cos` and `sin`: the rotation of each token, (batch, tokens, head size).
-    - `times`: each sample's segments, which say who attends to whom.
+    - `times`: each sample's attention mask, as runs of tokens. A token attends to the runs whose `time` is not later
+      than its own. A run of padding has the time None.
     - `parts`: the number of caption tokens and of frame tokens.
     - `last`: for each sample, the slice of its tokens that is the noisy frame.
     """
@@ -46,7 +44,7 @@ def build_sequence(
     noisy = pad_sequence(clip_tokens, batch_first=True)
     batch_size, padded_length = noisy.shape[:2]
 
-    position_ids = pad_sequence([_position_ids(frames) for frames in clips], batch_first=True)
+    position_ids = pad_sequence([_make_position_ids(frames) for frames in clips], batch_first=True)
     cos, sin = rotary_embedding(position_ids.flatten(0, 1))
 
     timeline = []
@@ -54,7 +52,9 @@ def build_sequence(
     for lengths, caption_mask in zip(frame_lengths, is_caption_token.tolist(), strict=True):
         clip_length = sum(lengths)
         padding = Segment(padded_length - clip_length, time=None)
-        timeline.append((*_caption_segments(caption_mask), *_frame_segments(lengths, is_causal), padding))
+        timeline.append(
+            (*_make_caption_segments(caption_mask), *_make_frame_segments(lengths, is_causal=is_causal), padding)
+        )
         noisy_frames.append(slice(clip_length - lengths[-1], clip_length))
 
     return {
@@ -68,7 +68,7 @@ def build_sequence(
     }
 
 
-def _position_ids(frames: Sequence[Tensor]) -> Tensor:
+def _make_position_ids(frames: Sequence[Tensor]) -> Tensor:
     """Return the time, row and column of each token of a clip, as (tokens, 3).
 
     Rows and columns are those of the last frame. A smaller frame's tokens get the fractions at which they lie in it.
@@ -77,18 +77,18 @@ def _position_ids(frames: Sequence[Tensor]) -> Tensor:
     ids = []
     for time, frame in enumerate(frames):
         _channels, height, width = frame.shape
-        rows = _patch_centres(height // PATCH_SIDE, full_height // PATCH_SIDE)
-        columns = _patch_centres(width // PATCH_SIDE, full_width // PATCH_SIDE)
+        rows = _locate_patch_centres(height // PATCH_SIDE, full_height // PATCH_SIDE)
+        columns = _locate_patch_centres(width // PATCH_SIDE, full_width // PATCH_SIDE)
         ids.append(torch.cartesian_prod(torch.tensor([float(time)]), rows, columns))
     return torch.cat(ids)
 
 
-def _patch_centres(count: int, full_count: int) -> Tensor:
+def _locate_patch_centres(count: int, full_count: int) -> Tensor:
     """Return where the centres of `count` patches lie along a side that has `full_count` patches at full size."""
     return (torch.arange(count) + 0.5) * full_count / count - 0.5
 
 
-def _caption_segments(is_caption_token: Sequence[bool]) -> list[Segment]:
+def _make_caption_segments(is_caption_token: Sequence[bool]) -> list[Segment]:
     """Return the caption's segments. Its tokens have the first frame's time, so that the two see each other."""
     segments = []
     for is_token, run in itertools.groupby(is_caption_token):
@@ -97,7 +97,7 @@ def _caption_segments(is_caption_token: Sequence[bool]) -> list[Segment]:
     return segments
 
 
-def _frame_segments(lengths: Sequence[int], is_causal: bool) -> list[Segment]:
+def _make_frame_segments(lengths: Sequence[int], *, is_causal: bool) -> list[Segment]:
     """Return a segment for each frame. Without causality they all have the same time, and so see each other."""
     if not is_causal:
         return [Segment(length, time=0) for length in lengths]

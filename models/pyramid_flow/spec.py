@@ -1,10 +1,6 @@
-"""Pyramid flow's spec: its preset, its published folders, and the sizes of its pyramid.
+"""Pyramid flow's preset, config checks and pyramid sizes. This module imports neither torch nor diffusers.
 
 A frame is denoised in stages, each at a level of the pyramid. Level 0 is the smallest, and the last is the full size.
-
-A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
-the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
-trial run. `defaults` has every argument of the transformer.
 """
 
 import math
@@ -51,7 +47,7 @@ _VAE_FIXED = {
 }
 
 
-def level_sizes(height: int, width: int) -> list[tuple[int, int]]:
+def compute_level_sizes(height: int, width: int) -> list[tuple[int, int]]:
     """Return the latents' height and width at each level, smallest first, from those at full size."""
     sizes = [(height, width)]
     for _ in range(STAGES - 1):
@@ -66,12 +62,12 @@ def _halve_to_whole_patches(side: int) -> int:
     return math.ceil(side / 2 / PATCH_SIDE) * PATCH_SIDE
 
 
-def history_levels(stage: int, frames: int) -> list[int]:
+def choose_history_levels(stage: int, frames: int) -> list[int]:
     """Return the level at which each of the earlier `frames` is shown during a stage, oldest first.
 
     The newest frame is at the stage's own level. Each one before it is a level lower, down to level 0.
 
-    For example, `history_levels(stage=2, frames=4)` is [0, 0, 1, 2].
+    For example, `choose_history_levels(stage=2, frames=4)` is [0, 0, 1, 2].
     """
     return [max(stage - age, 0) for age in reversed(range(frames))]
 
@@ -82,12 +78,12 @@ class PyramidRules(DiffusionRules):
 
     def tokens(self, shape: Shape) -> int:
         """Count the tokens of the longest sequence, which is the last frame at the last stage with its history."""
-        sizes = level_sizes(shape.height // self.compression, shape.width // self.compression)
+        sizes = compute_level_sizes(shape.height // self.compression, shape.width // self.compression)
         last_stage = STAGES - 1
         earlier_frames = self.latent_frames(shape.frames) - 1
 
         tokens = 0
-        for level in (*history_levels(last_stage, earlier_frames), last_stage):
+        for level in (*choose_history_levels(last_stage, earlier_frames), last_stage):
             height, width = sizes[level]
             tokens += height * width // LATENTS_PER_PATCH
         return tokens
@@ -107,6 +103,7 @@ class PyramidFlowSpec(FluxSpec):
     }
     presets: Mapping[str, Config] = {"pyramid-flow-miniflux": {"_class_name": model_types[0]}}
     published: Mapping[str, str] = {"rain1011/pyramid-flow-miniflux": "pyramid-flow-miniflux"}
+    #: Every argument of diffusers' transformer, with its default.
     defaults: ClassVar[Config] = {
         "num_layers": 8,
         "num_single_layers": 16,

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
-from .spec import STAGES, level_sizes
+from .spec import STAGES, compute_level_sizes
 
 TIMESTEPS = 1000
 #: How strongly the noise that is added between stages cancels within a 2x2 block.
@@ -26,15 +26,16 @@ _GAMMA = 1 / 3
 
 @dataclass(frozen=True)
 class PyramidStage:
-    """The part of the way from noise to data that one stage covers."""
+    """The range of noise levels and timesteps that one stage covers."""
 
     start_sigma: float
     end_sigma: float
     #: The model's timesteps at the start and at the end.
     first_timestep: int
     last_timestep: int
-    #: The stage starts from the previous stage's result times `kept`, plus new noise times `added`.
+    #: On entering this stage, the previous stage's upsampled result is multiplied by this.
     kept: float
+    #: On entering this stage, corrective noise is added at this scale.
     added: float
 
     def timestep(self, local_sigma: float) -> float:
@@ -42,7 +43,7 @@ class PyramidStage:
         return self.last_timestep + local_sigma * (self.first_timestep - self.last_timestep)
 
 
-class StageEnds(NamedTuple):
+class StageEndpoints(NamedTuple):
     """The latents at a stage's start and at its end. The model learns the straight line between the two."""
 
     start: Tensor
@@ -55,13 +56,13 @@ def _make_schedule() -> list[PyramidStage]:
     boundaries = [1 - (TIMESTEPS * stage // STAGES) / TIMESTEPS for stage in range(STAGES + 1)]
 
     # Upsampling repeats the noise. Restoring its independence adds more, so a stage starts above where the last ended.
-    kept_shares = []
+    previous_scales = []
     start_sigmas = []
     lengths = []
     for upper, lower in itertools.pairwise(boundaries):
-        kept = 1 / (math.sqrt(1 + 1 / _GAMMA) * upper + 1 - upper)
-        start_sigma = 1 - kept * (1 - upper)
-        kept_shares.append(kept)
+        previous_scale = 1 / (math.sqrt(1 + 1 / _GAMMA) * upper + 1 - upper)
+        start_sigma = 1 - previous_scale * (1 - upper)
+        previous_scales.append(previous_scale)
         start_sigmas.append(start_sigma)
         lengths.append(start_sigma - lower)
     timesteps = _divide_timesteps(lengths)
@@ -72,8 +73,8 @@ def _make_schedule() -> list[PyramidStage]:
             end_sigma=boundaries[stage + 1],
             first_timestep=timesteps[stage],
             last_timestep=timesteps[stage + 1],
-            kept=kept_shares[stage],
-            added=kept_shares[stage] * boundaries[stage] / math.sqrt(_GAMMA),
+            kept=previous_scales[stage],
+            added=previous_scales[stage] * boundaries[stage] / math.sqrt(_GAMMA),
         )
         for stage in range(STAGES)
     ]
@@ -100,7 +101,7 @@ def sampling_sigmas(steps: int) -> list[float]:
 
 def build_pyramid(latents: Tensor) -> list[Tensor]:
     """Return the latents at each stage's size, smallest first. Each level is downsampled from the one above it."""
-    *smaller_sizes, _full_size = level_sizes(*latents.shape[2:])
+    *smaller_sizes, _full_size = compute_level_sizes(*latents.shape[2:])
     levels = [latents]
     for size in reversed(smaller_sizes):
         levels.insert(0, interpolate(levels[0], size, mode="bilinear"))
@@ -112,13 +113,13 @@ def downsample_noise(stage: int, noise: Tensor) -> Tensor:
 
     An exact halving takes a gain of 2 for that. A side that was rounded up to whole patches takes less.
     """
-    sizes = level_sizes(*noise.shape[2:])[stage:]
-    row_deviations = _deviations_after_downsampling([height for height, _width in sizes])
-    column_deviations = _deviations_after_downsampling([width for _height, width in sizes])
+    sizes = compute_level_sizes(*noise.shape[2:])[stage:]
+    row_deviations = _compute_downsampled_deviations([height for height, _width in sizes])
+    column_deviations = _compute_downsampled_deviations([width for _height, width in sizes])
     return build_pyramid(noise)[stage] / torch.outer(row_deviations, column_deviations)
 
 
-def _deviations_after_downsampling(sides: list[int]) -> Tensor:
+def _compute_downsampled_deviations(sides: list[int]) -> Tensor:
     """Return each value's deviation after a line of unit noise is downsampled through `sides`, from last to first."""
     *smaller_sides, full_side = sides
     # Each row of this matrix follows one value of the noise into the downsampled line.
@@ -128,13 +129,13 @@ def _deviations_after_downsampling(sides: list[int]) -> Tensor:
     return weights[0].square().sum(dim=0).sqrt()
 
 
-def stage_ends(stage: int, clean_levels: list[Tensor], noise: Tensor) -> StageEnds:
+def stage_ends(stage: int, clean_levels: list[Tensor], noise: Tensor) -> StageEndpoints:
     """Return the latents at a stage's start and end, from the pyramid of clean latents and full-size noise."""
     stage_noise = downsample_noise(stage, noise)
     # A stage starts from the level below its own, since that is all that the previous stage has made.
     previous_level = clean_levels[max(stage - 1, 0)]
     upsampled = interpolate(previous_level, stage_noise.shape[2:], mode="nearest")
-    return StageEnds(
+    return StageEndpoints(
         start=torch.lerp(upsampled, stage_noise, SCHEDULE[stage].start_sigma),
         end=torch.lerp(clean_levels[stage], stage_noise, SCHEDULE[stage].end_sigma),
     )

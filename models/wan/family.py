@@ -1,12 +1,7 @@
 """Adapts diffusers' Wan 2.1 transformer to the training engines, with its flow-matching objective.
 
-The *stock* (unmodified) model is cut into *units*: the input layers, each block, and the output layers. Engines shard
-and pipeline these. `Unit(modules, forward)` names the modules whose weights a unit uses, and units pass named tensors,
-called *streams*, to each other. `Kernels` has the engine's operations that span ranks, such as attention.
-
-The base class noises the samples and runs the denoising loop. `self.rules` has the model's patch size and VAE
-compression, and `AttentionThrough` redirects a stock block's attention to the given functions. `batch["parts"]` has the
-video's full length, which attention needs under context parallelism.
+The model is cut into units (the input layers, each block, and the output layers), which the engines shard and assign to
+pipeline stages. The base class noises the samples and runs the denoising loop.
 """
 
 import functools
@@ -33,7 +28,7 @@ from .spec import PATCH_SIZE, SPEC
 _ATTENTIONS = "blocks.*.attn*"
 _MLP = "blocks.*.ffn"
 #: The name of the parameters that hold learned shifts and scales. Each block has one, and so does the output.
-_TABLE = "scale_shift_table"
+_SCALE_SHIFT_TABLE = "scale_shift_table"
 #: The timestep gives each block a shift, a scale and a gate for its attention, and the same for its MLP.
 _MODULATION_VECTORS = 6
 
@@ -53,17 +48,15 @@ class _OutputTable(nn.Module):
 class WanFamily(DenoisingFamily):
     """Wan 2.1, whose blocks attend within the video and then across to the caption.
 
-    The streams are `hidden` (batch, video tokens, width), `text` (batch, caption tokens, width), the embedded timestep
-    `time` (batch, width), and its `modulation` (batch, 6, width). Every rank has all of `text`.
+    The units pass on `hidden` (batch, video tokens, width), `text` (batch, caption tokens, width), the embedded
+    timestep `time` (batch, width), and its `modulation` (batch, 6, width). Every rank has all of `text`.
     """
 
     spec = SPEC
     stock_class = WanTransformer3DModel
     pipeline = "WanPipeline"
-    # Tensor parallelism splits `columns` by their outputs and `rows` by their inputs, inside the `regions`. A `whole`
-    # argument is replicated, `divided` attributes are divided by the TP degree, and the statistics of `norms` are
-    # summed over TP. Context parallelism splits the tensors named in `sequence`.
     plan = ShardingPlan(
+        # The caption is replicated on every rank, whereas the video tokens may be split.
         regions=(Region(_ATTENTIONS, whole=("encoder_hidden_states",)), Region(_MLP)),
         columns=(
             Linear(f"{_ATTENTIONS}.to_q"),
@@ -72,17 +65,20 @@ class WanFamily(DenoisingFamily):
             Linear(f"{_MLP}.net.0.proj"),
         ),
         rows=(Linear(f"{_ATTENTIONS}.to_out.0"), Linear(f"{_MLP}.net.2")),
+        # The attention modules reshape by `heads`, so it is divided by the tensor-parallel degree.
         divided={_ATTENTIONS: ("heads",)},
+        # The query and key norms span all heads, so their statistics are summed over the tensor-parallel ranks.
         norms=(f"{_ATTENTIONS}.norm_*",),
+        # Context parallelism splits these tensors along the sequence.
         sequence=frozenset({"hidden", "noisy", "target", "cos", "sin"}),
     )
 
     def build(self) -> nn.Module:
         """Return the stock model, with the output's table moved into a module of the same name."""
         model = self.build_plain()
-        table = model.get_parameter(_TABLE)
-        delattr(model, _TABLE)
-        model.add_module(_TABLE, _OutputTable(table))
+        table = model.get_parameter(_SCALE_SHIFT_TABLE)
+        delattr(model, _SCALE_SHIFT_TABLE)
+        model.add_module(_SCALE_SHIFT_TABLE, _OutputTable(table))
         return model
 
     def build_plain(self) -> nn.Module:
@@ -91,12 +87,12 @@ class WanFamily(DenoisingFamily):
 
     def upstream_name(self, name: str) -> str:
         """Return diffusers' name for a parameter, which differs only for the table that `build` has moved."""
-        if name == f"{_TABLE}.weight":
-            return _TABLE
+        if name == f"{_SCALE_SHIFT_TABLE}.weight":
+            return _SCALE_SHIFT_TABLE
         return name
 
     def initial(self, name: str) -> Initial:
-        if _TABLE in name:
+        if _SCALE_SHIFT_TABLE in name:
             return Initial(std=self.width**-0.5)
         return super().initial(name)
 
@@ -116,6 +112,7 @@ class WanFamily(DenoisingFamily):
 
         def run_block(index: int, streams: Streams, batch: Batch) -> Streams:
             self_attention = functools.partial(kernels.attention, parts=batch["parts"])
+            # Every rank has all of the caption, so its keys need no exchange between context-parallel ranks.
             cross_attention = functools.partial(kernels.attention, whole_keys=True)
             rotary = (batch["cos"], batch["sin"])
             with AttentionThrough(self_attention, cross_attention):
@@ -130,7 +127,7 @@ class WanFamily(DenoisingFamily):
         units = [Unit(("patch_embedding", "condition_embedder"), run_input)]
         for index in range(len(model.blocks)):
             units.append(Unit((f"blocks.{index}",), functools.partial(run_block, index)))
-        units.append(Unit((_TABLE, "norm_out", "proj_out"), run_output))
+        units.append(Unit((_SCALE_SHIFT_TABLE, "norm_out", "proj_out"), run_output))
         return units
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
@@ -150,17 +147,17 @@ class WanFamily(DenoisingFamily):
         output = model(noisy, batch["timesteps"], batch["caption"]).sample
         return self.to_tokens(output.transpose(1, 2))
 
-    def _per_channel(self, key: str) -> Tensor:
-        """Return a list of the VAE's config as (channels, 1, 1), which broadcasts over latents."""
+    def _get_channel_statistic(self, key: str) -> Tensor:
+        """Return the VAE's `latents_mean` or `latents_std` as (channels, 1, 1), which broadcasts over latents."""
         return torch.tensor(self.vae_config[key], dtype=torch.float32)[:, None, None]
 
     def clean(self, latents: Tensor) -> Tensor:
         """Normalize the VAE's latents with its mean and standard deviation for each channel."""
-        return (latents - self._per_channel("latents_mean")) / self._per_channel("latents_std")
+        return (latents - self._get_channel_statistic("latents_mean")) / self._get_channel_statistic("latents_std")
 
     def unclean(self, latents: Tensor, request: Generation) -> Tensor:
         """Undo `clean`, so that the VAE can decode the latents."""
-        return latents * self._per_channel("latents_std") + self._per_channel("latents_mean")
+        return latents * self._get_channel_statistic("latents_std") + self._get_channel_statistic("latents_mean")
 
     def first_noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
         """Draw the initial noise channels first, as the stock pipeline does, so that a seed gives the same video."""
@@ -193,6 +190,7 @@ class WanFamily(DenoisingFamily):
             "cos": cos.float(),
             "sin": sin.float(),
             "shape": tuple(noisy.shape[1:]),
+            # Context-parallel attention needs the unsplit length of each part of the sequence.
             "parts": (tokens.shape[1],),
         }
 

@@ -1,9 +1,4 @@
-"""Wan 2.1's spec: its presets, its sizes, the shapes that it takes, and its names in other tools.
-
-A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
-the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
-trial run. `defaults` has every argument of the transformer.
-"""
+"""Wan 2.1's presets, config checks and video shapes, and its layer names in ComfyUI. This module imports no torch."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -28,9 +23,9 @@ _PRESET_BY_WIDTH = {1536: "wan2.1-t2v-1.3b", 5120: "wan2.1-t2v-14b"}
 _ORIGINAL_NAMES = {
     r"\battn1\b": "self_attn",
     r"\battn2\b": "cross_attn",
-    r"to_([qkv])$": r"\1",
+    r"to_([qkv])$": r"\1",  # to_q -> q
     r"to_out\.0$": "o",
-    r"net\.(\d)(\.proj)?$": r"\1",
+    r"net\.(\d)(\.proj)?$": r"\1",  # ffn.net.0.proj -> ffn.0
     r"condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
     r"condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
     r"condition_embedder\.time_proj": "time_projection.1",
@@ -58,13 +53,15 @@ class WanSpec(DiffusersSpec):
     }
     # If a model's files are absent, the first pattern that matches its name picks the preset. None means no preset.
     name_patterns: Mapping[str, str | None] = {
+        # Variants that take images, audio or control signals are not supported.
         "i2v|flf2v|s2v|vace|animate|fun.*(inp|control)": None,
         r"(?<!\d)14b": "wan2.1-t2v-14b",
         r"1[._]3b": "wan2.1-t2v-1.3b",
         PARAMETER_COUNT_PATTERN: None,
     }
-    # The captions that version 1 cached were cleaned only where ftfy happened to be installed.
+    # This invalidates cached captions of version 1, which were cleaned only if ftfy happened to be installed.
     caption_version = 2
+    #: Every argument of diffusers' transformer, with its default.
     defaults: ClassVar[Config] = {
         "num_layers": 40,
         "num_attention_heads": 40,
@@ -83,6 +80,7 @@ class WanSpec(DiffusersSpec):
         "added_kv_proj_dim": None,
         "pos_embed_seq_len": None,
     }
+    #: The arguments that must be positive integers.
     counts: ClassVar[Collection[str]] = (
         "num_layers",
         "num_attention_heads",
@@ -169,11 +167,12 @@ class WanSpec(DiffusersSpec):
         `key` is the job key that gave the path, and `names` are the names of the checkpoint's tensors, if known.
         """
         # A local path has been made absolute by now, so a relative one is a name on the hub.
-        hub_name = "" if path.is_absolute() else path.name
-        if (path / "transformer_2").is_dir() or hub_name.startswith("Wan2.2"):
+        is_hub_name = not path.is_absolute()
+        has_22_name = is_hub_name and path.name.startswith("Wan2.2")
+        if has_22_name or (path / "transformer_2").is_dir():
             raise InputError(f"{key}: {path} is Wan 2.2. Only version 2.1 is supported.")
 
-        has_original_name = hub_name.startswith("Wan2.1") and not hub_name.endswith("Diffusers")
+        has_original_name = is_hub_name and path.name.startswith("Wan2.1") and not path.name.endswith("Diffusers")
         has_original_tensors = any(".self_attn.norm_q." in name for name in names)
         if has_original_name or has_original_tensors or (path / "Wan2.1_VAE.pth").exists():
             raise InputError(f"{key}: {path} is in Wan's own format. Name {' or '.join(self.published)}.")
