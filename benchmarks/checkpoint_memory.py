@@ -13,7 +13,7 @@ from benchmarks.runs import (
     TIMEOUT_SECONDS,
     Table,
     Tables,
-    command_line,
+    make_parser,
     plan_cpu_run,
     restored_environment,
     write_job,
@@ -131,7 +131,7 @@ def _report_layout(layout: _Layout, plan: RunPlan) -> None:
 
 
 def main() -> None:
-    options = command_line(__doc__).parse_args()
+    options = make_parser(__doc__).parse_args()
     config = _TINY_CONFIG if options.tiny else _CONFIG
     engines = [engine_spec(name).runtime for name in engine_names()]
     preload(["xbackend.training.run", "xbackend.checkpoint.export", family_spec("llama").runtime, *engines])

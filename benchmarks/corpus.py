@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks.runs import command_line, write_job
+from benchmarks.runs import make_parser, write_job
 
 #: Ten times the corpus may take this many times as long, and this many times the memory.
 _ALLOWED_TIME_RATIO = 10
@@ -104,7 +104,7 @@ def _measure_prepare(writer: _Writer, name: str, *, size: int, tokenizer: str) -
 
 
 def main() -> None:
-    parser = command_line(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--megabytes", type=int, default=200, help="the smaller corpus; the one document is half of it")
     parser.add_argument("--bytes", action="store_true", help="use the byte tokenizer, which leaves only the reading")
     options = parser.parse_args()

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.faults import LAYOUTS, job_for
-from benchmarks.runs import MIB, command_line, write_job
+from benchmarks.faults import LAYOUTS, make_fault_job
+from benchmarks.runs import MIB, make_parser, write_job
 from benchmarks.workloads import with_changes
 
 #: The amount of each resource that a run's processes use together, by the resource's printed name.
@@ -24,7 +24,7 @@ _RUN_TIMEOUT_SECONDS = 3600
 _ALLOWED_GROWTH = {"MiB": 8, "open files": 0, "threads": 0}
 
 
-def _usage_of(command: psutil.Process) -> _Usage:
+def _measure_usage(command: psutil.Process) -> _Usage:
     """Add up the usage of a command and its descendants.
 
     Shared pages count in full for each process, since a proportional share would move with other programs' use.
@@ -40,19 +40,22 @@ def _usage_of(command: psutil.Process) -> _Usage:
 def _train_and_sample_usage(folder: Path, layout: str, updates: int) -> dict[int, _Usage]:
     """Train in `folder`, and return samples of the run's usage by the number of updates that it had made."""
     tables = with_changes(
-        job_for(layout, faults=0), train={"steps": updates}, checkpoint={"every_steps": 20}, eval={"every_steps": 50}
+        make_fault_job(layout, faults=0),
+        train={"steps": updates},
+        checkpoint={"every_steps": 20},
+        eval={"every_steps": 50},
     )
     job = write_job(folder, tables)
-    words = [sys.executable, "-m", "xbackend", "train", job, "--platform", "cpu", "--output", folder]
+    argv = [sys.executable, "-m", "xbackend", "train", job, "--platform", "cpu", "--output", folder]
 
     usage_by_update = {}
     deadline = time.monotonic() + _RUN_TIMEOUT_SECONDS
-    with (folder / "log").open("w") as log, psutil.Popen(words, stdout=log, stderr=subprocess.STDOUT) as command:
+    with (folder / "log").open("w") as log, psutil.Popen(argv, stdout=log, stderr=subprocess.STDOUT) as command:
         while command.poll() is None and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             # A process may end while it is read, and the metrics appear only after the first update.
             with contextlib.suppress(psutil.Error, FileNotFoundError):
-                usage = _usage_of(command)
+                usage = _measure_usage(command)
                 updates_made = (folder / "metrics.jsonl").read_bytes().count(b"\n")
                 usage_by_update[updates_made] = usage
         if command.poll() is None:
@@ -73,7 +76,7 @@ def _median_usage(usage_by_update: dict[int, _Usage], *, tenth: int, updates: in
 
 
 def main() -> None:
-    options = command_line(__doc__).parse_args()
+    options = make_parser(__doc__).parse_args()
     updates = 300 if options.tiny else 5000
     # The first three layouts have one engine each.
     layout_count = 1 if options.tiny else 3

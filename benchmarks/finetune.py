@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.runs import Table, Tables, read_metrics, write_job, xb
+from benchmarks.runs import Table, Tables, read_metrics, run_xb, write_job
 from xbackend.cli.options import absolute_if_local
 from xbackend.data.samples import Epochs, split_range
 from xbackend.seeds import derive_seed
@@ -56,7 +56,7 @@ _CASES = (
 )
 
 
-def _stock_losses(model_name: str, text: Path) -> _StockLosses:
+def _compute_stock_losses(model_name: str, text: Path) -> _StockLosses:
     """Cut the text into windows, choose those that our run takes, and compute their loss with transformers alone."""
     tokenizer = AutoTokenizer.from_pretrained(model_name)
     token_ids = tokenizer(text.read_text(), verbose=False)["input_ids"]
@@ -97,11 +97,11 @@ def _fine_tune(case: _Case, text: Path, *, steps: int, platform: str) -> bool:
     """Train and print the losses. Return whether the first loss is the stock model's and the validation loss fell."""
     with tempfile.TemporaryDirectory() as folder:
         job = write_job(Path(folder), _job_tables(case, text, steps))
-        xb("train", job, "--platform", platform, "--output", folder)
+        run_xb("train", job, "--platform", platform, "--output", folder)
         updates = read_metrics(Path(folder))
     first_loss = updates[0]["loss"]
 
-    stock = _stock_losses(case.model, text)
+    stock = _compute_stock_losses(case.model, text)
     validation_losses = [stock.validation]
     validation_losses += [update["eval_loss"] for update in updates if "eval_loss" in update]
     curve = ", ".join(f"{loss:.4f}" for loss in validation_losses)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.runs import Tables, command_line, write_job, xb
+from benchmarks.runs import Tables, make_parser, run_xb, write_job
 from xbackend.spec.diffusion import RANDOM, SCHEDULER, TRANSFORMER, DiffusionSpec
 from xbackend.spec.registry import family_spec
 
@@ -46,13 +46,13 @@ def _time_checks(rows: int) -> dict[str, float]:
         job = write_job(Path(folder), _job_tables())
         for label in _CHECKS:
             started = time.perf_counter()
-            xb("check", job)
+            run_xb("check", job)
             seconds[label] = time.perf_counter() - started
     return seconds
 
 
 def main() -> None:
-    tiny = command_line(__doc__).parse_args().tiny
+    tiny = make_parser(__doc__).parse_args().tiny
     rows = 10 if tiny else 10_000
     fixed_seconds = min(_time_checks(1).values())
     small_manifest = _time_checks(rows)

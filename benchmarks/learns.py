@@ -17,7 +17,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from benchmarks.runs import Tables, command_line, write_job, xb
+from benchmarks.runs import Tables, make_parser, run_xb, write_job
 from benchmarks.small_pipelines import CAPTION_TOKENS, FRAMES, LATENT_SIDE, PIPELINES, SIDE, PyramidFlow
 from benchmarks.untyped import StockObject, diffusers
 
@@ -95,12 +95,12 @@ def _generate_with_xb(job: Path, model: Path, prompts: list[str]) -> Tensor:
     """Return a clip for each prompt from `xb sample`, which needs a run: here one that leaves `model` unchanged."""
     run = model.with_suffix(".run")
     settings = ["--set", f"model.source={model}", "--set", "train.steps=1", "--set", "optimizer.lr=0"]
-    xb("train", job, "--platform", "cpu", "--output", run, *settings)
+    run_xb("train", job, "--platform", "cpu", "--output", run, *settings)
 
     clips = []
     for prompt in prompts:
         video = run / f"{prompt}.mp4"
-        xb("sample", run, prompt, "--platform", "cpu", "--guidance-scale", 1, "--output", video)
+        run_xb("sample", run, prompt, "--platform", "cpu", "--guidance-scale", 1, "--output", video)
         clips.append(_read_clip(video, FRAMES))
     return torch.stack(clips)
 
@@ -174,7 +174,9 @@ def _mean_squared_error(clips: Tensor, real_clips: Tensor) -> float:
     return (clips - real_clips).square().mean().item()
 
 
-def _learns(name: str, videos: list[Path], *, folder: Path, steps: int, vae_steps: int, sheet: Path) -> bool:
+def _train_and_evaluate(
+    name: str, videos: list[Path], *, folder: Path, steps: int, vae_steps: int, sheet: Path
+) -> bool:
     """Train the model called `name` on `videos` in `folder`, print its errors, and return whether it has learned."""
     torch.manual_seed(0)
     pipeline = PIPELINES[name]()
@@ -191,8 +193,8 @@ def _learns(name: str, videos: list[Path], *, folder: Path, steps: int, vae_step
         # A sample trains only one stage of the pyramid.
         steps *= _PYRAMID_STAGES
     job = write_job(folder, _job_tables(frames=frames, steps=steps))
-    xb("train", job, "--platform", "cpu", "--output", folder / "run")
-    xb("export", folder / "run", folder / "trained")
+    run_xb("train", job, "--platform", "cpu", "--output", folder / "run")
+    run_xb("export", folder / "run", folder / "trained")
 
     def generate(model: Path) -> Tensor:
         if is_pyramid_flow:
@@ -215,7 +217,7 @@ def _learns(name: str, videos: list[Path], *, folder: Path, steps: int, vae_step
 
 
 def main() -> None:
-    parser = command_line(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("clips", type=Path, nargs="+", help="two videos or more, each captioned with its name")
     parser.add_argument("--models", nargs="+", choices=PIPELINES, default=list(PIPELINES))
     parser.add_argument("--steps", type=int, default=400)
@@ -230,7 +232,9 @@ def main() -> None:
         sheet = options.frames / f"{name}.png"
         with tempfile.TemporaryDirectory() as folder:
             results.append(
-                _learns(name, options.clips, folder=Path(folder), steps=steps, vae_steps=vae_steps, sheet=sheet)
+                _train_and_evaluate(
+                    name, options.clips, folder=Path(folder), steps=steps, vae_steps=vae_steps, sheet=sheet
+                )
             )
     if not options.tiny and not all(results):
         sys.exit(1)

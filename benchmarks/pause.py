@@ -6,16 +6,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.runs import (
-    TIMEOUT_SECONDS,
-    Pair,
-    command_line,
-    format_ratios,
-    measure_in_pairs,
-    plan_cpu_run,
-    start_fork_server,
-)
-from benchmarks.workloads import llama, write_job_and_data
+from benchmarks.comparison import Pair, format_ratios, measure_in_pairs
+from benchmarks.runs import TIMEOUT_SECONDS, make_parser, plan_cpu_run, start_fork_server
+from benchmarks.workloads import make_llama_job, write_job_and_data
 from xbackend.checkpoint.saving import Saver
 from xbackend.launch.workers import run_workers
 from xbackend.modeling.loading import fill_initial_weights, load_family
@@ -53,13 +46,13 @@ def measure(rank_info: RankInfo, plan: RunPlan, pairs: int) -> list[Pair[float]]
 
 
 def main() -> None:
-    parser = command_line(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--pairs", type=int, default=5)
     options = parser.parse_args()
 
     start_fork_server(["xbackend.training.run"])
     with tempfile.TemporaryDirectory() as folder:
-        job = write_job_and_data(Path(folder), llama("cpu", options.tiny), steps=1)
+        job = write_job_and_data(Path(folder), make_llama_job("cpu", tiny=options.tiny), steps=1)
         plan = plan_cpu_run(job)
         ranks = plan.setup.job.world_size
         pairs_by_rank = run_workers(ranks, "benchmarks.pause:measure", plan, options.pairs, timeout=TIMEOUT_SECONDS)

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.runs import MIB, TIMEOUT_SECONDS, SettledJob, Table, settle
+from benchmarks.runs import MIB, TIMEOUT_SECONDS, ResolvedJob, Table, resolve_job
 from xbackend.hardware.table import hardware_table
 from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.job.file import JobFile, validate_job
@@ -42,7 +42,7 @@ class _SmallModel:
 
 
 class MemoryComparison(NamedTuple):
-    #: The estimate divided by the measurement, less one.
+    #: The estimate divided by the measurement, minus one.
     error: float
     measured_bytes: int
 
@@ -129,26 +129,35 @@ hidream 2 engine=mesh zero=3
 """.strip().split("\n")
 
 
-def _job_for(case: str) -> SettledJob:
-    """Build the job that one line of `CASES` describes."""
-    model_name, ranks, *settings = case.split()
-    model = _MODELS[model_name]
+class _Case(NamedTuple):
+    model_name: str
+    ranks: int
+    #: Arguments for `--set`.
+    overrides: list[str]
+
+
+def _parse_case(line: str) -> _Case:
+    """Parse a line of `CASES`. For example, "llama 2 tp=2" gives `_Case("llama", 2, ["parallel.tp=2"])`."""
+    model_name, ranks, *settings = line.split()
+    overrides = []
+    for setting in settings:
+        key, _, _ = setting.partition("=")
+        overrides.append(setting if "." in key else f"parallel.{setting}")
+    return _Case(model_name, int(ranks), overrides)
+
+
+def _make_job(case: _Case) -> ResolvedJob:
+    model = _MODELS[case.model_name]
     tables = {
         "model": {"source": model.source, "config": dict(model.config)},
         "data": dict(model.data),
         "train": {"steps": 2, "global_batch_size": 4},
         "parallel": {"bucket_elements": 200_000},
-        "cluster": {"devices_per_node": int(ranks)},
+        "cluster": {"devices_per_node": case.ranks},
     }
-
-    overrides = []
-    for setting in settings:
-        key, _, _ = setting.partition("=")
-        overrides.append(setting if "." in key else f"parallel.{setting}")
-
     with collected_notes():
-        job = validate_job(tables, overrides, {}, str)
-    return settle(JobFile(job, model_name, Path()))
+        job = validate_job(tables, case.overrides, {}, str)
+    return resolve_job(JobFile(job, case.model_name, Path()))
 
 
 class _LiveDeviceTensors(LiveTensors):
@@ -174,7 +183,7 @@ def measure(rank_info: RankInfo, job: Job, model: ResolvedModel, platform: str) 
     with backend_spec(platform).load(job.backend) as backend:
         backend.start(rank_info)
         if backend.device.type == "cpu":
-            # With a copy, a batch counts as it does on an accelerator.
+            # Copy each batch, so that its memory is counted as it would be on an accelerator.
             backend.to_device = torch.clone  # type: ignore[assignment]
         batches = micro_batches(job, family, samples, 0, 1)
 
@@ -191,15 +200,15 @@ def measure(rank_info: RankInfo, job: Job, model: ResolvedModel, platform: str) 
 
 
 def error_of(case: str, platform: str = "cpu") -> MemoryComparison:
-    """Run one of `CASES`, and compare the fullest rank's peak with the planner's estimate."""
-    settled = _job_for(case)
-    job = settled.job
+    """Run one of `CASES`, and compare the highest peak of any rank with the planner's estimate."""
+    resolved = _make_job(_parse_case(case))
+    job = resolved.job
     worker = "benchmarks.planner_memory:measure"
-    measured_bytes = max(run_workers(job.world_size, worker, job, settled.model, platform, timeout=TIMEOUT_SECONDS))
+    measured_bytes = max(run_workers(job.world_size, worker, job, resolved.model, platform, timeout=TIMEOUT_SECONDS))
 
-    # Tensors take the same on all of a platform's devices that fuse attention, so any of its rows serves.
+    # Tensor sizes are the same on all of a platform's devices that fuse attention, so any of them will do.
     hardware = next(row for row in hardware_table().values() if row.platform == platform)
-    estimator = Estimator(job, settled.model, hardware)
+    estimator = Estimator(job, resolved.model, hardware)
     estimated_bytes = max(stage.tensors for stage in estimator(job).stages)
     return MemoryComparison(estimated_bytes / measured_bytes - 1, measured_bytes)
 
@@ -216,7 +225,7 @@ def main() -> None:
 
     cases = [case for case in CASES if options.only in case]
     if options.platform != "cpu":
-        cases = [case for case in cases if case.split()[1] == "1"]
+        cases = [case for case in cases if _parse_case(case).ranks == 1]
 
     errors = []
     for case in cases:

@@ -1,4 +1,13 @@
-"""Compare the planner with published runs. Their tables are not ours to copy, so they are read from a Markdown file."""
+"""Compare the planner's estimates with the step times and memory of published training runs.
+
+The published figures are not ours to redistribute, so they are read from a Markdown file. It has one table under each
+of these headings:
+
+- "## A. ...": Llama 13B in many layouts, from Hagemann et al. Only this table decides the exit status.
+- "## B. ...": torchtitan's Llama 3.1.
+- "## C. ...": Megatron-LM's weak scaling.
+- "## E. ...": MindSpeed-MM's CogVideoX on Ascend.
+"""
 
 import argparse
 import math
@@ -8,7 +17,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.runs import Table, settle
+from benchmarks.runs import Table, resolve_job
 from xbackend.hardware.table import GIB, named_hardware
 from xbackend.job.file import JobFile, validate_job
 from xbackend.messages import collected_notes
@@ -18,9 +27,11 @@ from xbackend.planner.estimate import Estimate, Estimator
 _Row = dict[str, str]
 
 _DEVICES_PER_NODE = 8
-#: Table A passes with these errors in step time, in whether a run fits, and in the time of the planner's first choice.
+#: The largest mean relative error in step time with which table A passes.
 _ALLOWED_MEAN_ERROR = 0.1
-_REQUIRED_RIGHT_VERDICTS = 0.85
+#: The share of runs for which the planner must predict correctly whether they fit in memory.
+_REQUIRED_FIT_ACCURACY = 0.85
+#: How much slower than the fastest published layout the planner's first choice may be.
 _ALLOWED_SLOWDOWN = 0.05
 
 #: Tracing a model is slow, so rows with the same model share an estimator.
@@ -32,10 +43,11 @@ class _PublishedRun:
     estimate: Estimate
     #: Infinity stands for a run that ran out of memory.
     step_seconds: float
+    #: The table's "yes" or "no". Layouts are ranked only against others with the same kernels.
     fused_rms_norm: str
 
     @property
-    def has_fitted(self) -> bool:
+    def did_fit(self) -> bool:
         return math.isfinite(self.step_seconds)
 
 
@@ -62,16 +74,16 @@ def _estimate(*, hardware: str, devices: int, model: Table, data: Table, setting
     settings = {"train.precision": "bf16", "parallel.engine": "megatron"} | settings
     with collected_notes():
         file = JobFile(validate_job(tables, (), settings, str), "job", Path())
-    settled = settle(file)
+    resolved = resolve_job(file)
 
-    key = repr((hardware, model, data, settled.job.backend, settled.job.lora))
+    key = repr((hardware, model, data, resolved.job.backend, resolved.job.lora))
     if key not in _estimators:
-        traced_job = settled.job.with_values(train={"micro_batch_size": 1})
-        _estimators[key] = Estimator(traced_job, settled.model, named_hardware(hardware))
-    return _estimators[key](settled.job)
+        traced_job = resolved.job.with_values(train={"micro_batch_size": 1})
+        _estimators[key] = Estimator(traced_job, resolved.model, named_hardware(hardware))
+    return _estimators[key](resolved.job)
 
 
-def _llama(*, layers: int, width: int, heads: int, kv_heads: int, mlp_width: int, vocabulary: int) -> Table:
+def _make_llama_table(*, layers: int, width: int, heads: int, kv_heads: int, mlp_width: int, vocabulary: int) -> Table:
     config = {
         "num_hidden_layers": layers,
         "hidden_size": width,
@@ -83,7 +95,7 @@ def _llama(*, layers: int, width: int, heads: int, kv_heads: int, mlp_width: int
     return {"family": "llama", "config": config}
 
 
-def _gpt(row: _Row, *, vocabulary: int, positions: int) -> Table:
+def _make_gpt_table(row: _Row, *, vocabulary: int, positions: int) -> Table:
     config = {
         "n_layer": int(row["Layers"]),
         "n_embd": int(row["Hidden"]),
@@ -99,7 +111,7 @@ def _estimate_hagemann_row(row: _Row) -> _PublishedRun:
     estimate = _estimate(
         hardware="a100-80gb",
         devices=int(row["GPUs"]),
-        model=_llama(layers=40, width=5120, heads=40, kv_heads=40, mlp_width=13824, vocabulary=128_000),
+        model=_make_llama_table(layers=40, width=5120, heads=40, kv_heads=40, mlp_width=13824, vocabulary=128_000),
         data={"seq_len": 2048},
         settings={
             "parallel.tp": int(row["TP"]),
@@ -125,27 +137,27 @@ def _compare_hagemann(text: str, *, print_rows: bool) -> bool:
             cells = list(row.values())[1:-1]
             print(*cells, f"| {run.estimate.time.total:.2f} s, {run.estimate.fullest.total / GIB:.1f} GiB")
 
-    errors = [abs(run.estimate.time.total / run.step_seconds - 1) for run in runs if run.has_fitted]
+    errors = [abs(run.estimate.time.total / run.step_seconds - 1) for run in runs if run.did_fit]
     mean_error = statistics.mean(errors)
     print(f"A. Step time over {len(errors)} runs: off by {mean_error:.1%} on average, and {max(errors):.1%} at worst")
 
-    right_verdicts = sum(1 for run in runs if run.estimate.fits == run.has_fitted)
-    print(f"A. Fits or not: right in {right_verdicts} of {len(runs)} rows ({right_verdicts / len(runs):.0%})")
+    correct_fit_count = sum(1 for run in runs if run.estimate.fits == run.did_fit)
+    print(f"A. Fits or not: right in {correct_fit_count} of {len(runs)} rows ({correct_fit_count / len(runs):.0%})")
 
     slowdowns = []
     for fused in dict.fromkeys(run.fused_rms_norm for run in runs):
-        slowdown = _slowdown_of_first_choice([run for run in runs if run.fused_rms_norm == fused])
+        slowdown = _measure_first_choice_slowdown([run for run in runs if run.fused_rms_norm == fused])
         slowdowns.append(slowdown)
         print(f"A. With fused RMS norm {fused}: the first choice measured {slowdown:.1%} slower than the best")
 
     return (
         mean_error <= _ALLOWED_MEAN_ERROR
-        and right_verdicts >= _REQUIRED_RIGHT_VERDICTS * len(runs)
+        and correct_fit_count >= _REQUIRED_FIT_ACCURACY * len(runs)
         and max(slowdowns) <= _ALLOWED_SLOWDOWN
     )
 
 
-def _slowdown_of_first_choice(runs: list[_PublishedRun]) -> float:
+def _measure_first_choice_slowdown(runs: list[_PublishedRun]) -> float:
     """Return how much slower than the fastest run the planner's choice among `runs` really was."""
     expected_to_fit = [run for run in runs if run.estimate.fits]
     first_choice = min(expected_to_fit, key=lambda run: run.estimate.time.total)
@@ -164,7 +176,7 @@ def _compare_torchtitan(text: str) -> None:
         estimate = _estimate(
             hardware="h100-80gb",
             devices=int(row["GPUs"]),
-            model=_llama(layers=32, width=4096, heads=32, kv_heads=8, mlp_width=14336, vocabulary=128_256),
+            model=_make_llama_table(layers=32, width=4096, heads=32, kv_heads=8, mlp_width=14336, vocabulary=128_256),
             data={"seq_len": seq_len},
             settings={
                 "parallel.engine": "mesh",
@@ -186,7 +198,7 @@ def _compare_megatron_weak_scaling(text: str) -> None:
         estimate = _estimate(
             hardware="h100-80gb",
             devices=int(row["GPUs"]),
-            model=_gpt(row, vocabulary=131_072, positions=4096),
+            model=_make_gpt_table(row, vocabulary=131_072, positions=4096),
             data={"seq_len": 4096},
             settings={
                 "parallel.tp": int(row["TP"]),

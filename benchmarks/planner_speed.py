@@ -1,4 +1,4 @@
-"""Measure the time and memory that `xb plan` takes for Llama 70B on 1,024 H100s, with every key of the layout open."""
+"""Measure the time and memory that `xb plan` takes for Llama 70B on 1,024 H100s, searching all layouts."""
 
 import resource
 import sys
@@ -6,13 +6,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.runs import Tables, command_line, write_job, xb
+from benchmarks.runs import Tables, make_parser, run_xb, write_job
 
 _ALLOWED_SECONDS = 30
 _ALLOWED_BYTES = 2e9
 
 
-def _llama_70b_job(tiny: bool) -> Tables:
+def _llama_70b_job(*, tiny: bool) -> Tables:
     config = {
         "num_hidden_layers": 80,
         "hidden_size": 8192,
@@ -35,11 +35,11 @@ def _llama_70b_job(tiny: bool) -> Tables:
 
 
 def main() -> None:
-    tiny = command_line(__doc__).parse_args().tiny
+    tiny = make_parser(__doc__).parse_args().tiny
     with tempfile.TemporaryDirectory() as folder:
-        job = write_job(Path(folder), _llama_70b_job(tiny))
+        job = write_job(Path(folder), _llama_70b_job(tiny=tiny))
         started = time.perf_counter()
-        xb("plan", job, "--hardware", "h100-80gb")
+        run_xb("plan", job, "--hardware", "h100-80gb")
         seconds = time.perf_counter() - started
     # Linux gives the peak in KiB.
     peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss

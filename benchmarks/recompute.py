@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.bare.video import DenoisingLoss, build_model
-from benchmarks.runs import MIB, TIMEOUT_SECONDS, Pair, command_line, plan_cpu_run
-from benchmarks.workloads import cogvideox, with_changes, write_job_and_data
+from benchmarks.comparison import Pair
+from benchmarks.runs import MIB, TIMEOUT_SECONDS, make_parser, plan_cpu_run
+from benchmarks.workloads import make_cogvideox_job, with_changes, write_job_and_data
 from xbackend.kernels.tracer import LiveTensors
 from xbackend.launch.workers import run_workers
 from xbackend.modeling.loading import fill_initial_weights, load_family
@@ -52,12 +53,12 @@ def measure(rank_info: RankInfo, plan: RunPlan) -> Pair[int]:
 
 
 def main() -> None:
-    parser = command_line(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--layers", type=int, default=4)
     options = parser.parse_args()
 
     tables = with_changes(
-        cogvideox("cpu", options.tiny),
+        make_cogvideox_job("cpu", tiny=options.tiny),
         memory={"recompute": "selective"},
         train={"global_batch_size": 1},
         cluster={"devices_per_node": 1},

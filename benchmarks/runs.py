@@ -1,17 +1,16 @@
-"""What the benchmarks share: writing a job, starting a run, reading its metrics, and comparing two contenders."""
+"""Writes a benchmark's job file, runs `xb` on it, and reads the run's metrics."""
 
 import argparse
 import contextlib
 import io
 import json
 import os
-import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import tomlkit
 
@@ -30,31 +29,22 @@ from xbackend.spec.registry import backend_spec
 Table = dict[str, Any]
 #: A job file's tables by name.
 Tables = dict[str, Table]
-Result = TypeVar("Result")
 
 MIB = 2**20
 TIMEOUT_SECONDS = 900
-_STDOUT = 1
-_STDERR = 2
+_STDOUT_FD = 1
+_STDERR_FD = 2
 
 
 @dataclass(frozen=True)
-class SettledJob:
+class ResolvedJob:
     """A job whose devices and batch are filled in, with the model that it names."""
 
     job: Job
     model: ResolvedModel
 
 
-@dataclass(frozen=True)
-class Pair(Generic[Result]):
-    """One measurement of a baseline, and one of xbackend that was taken next to it in time."""
-
-    baseline: Result
-    ours: Result
-
-
-def command_line(description: str | None) -> argparse.ArgumentParser:
+def make_parser(description: str | None) -> argparse.ArgumentParser:
     """Return a parser with the `--tiny` flag, which most benchmarks have."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--tiny", action="store_true", help="only show that it runs: the figures mean nothing")
@@ -67,29 +57,29 @@ def write_job(folder: Path, tables: Tables) -> Path:
     return path
 
 
-def settle(file: JobFile) -> SettledJob:
-    """Resolve a job's model and settle its layout, without printing notes."""
+def resolve_job(file: JobFile) -> ResolvedJob:
+    """Resolve a job's model, and fill in its device count and batch sizes, without printing notes."""
     with collected_notes():
         model = resolve_model(file)
-        return SettledJob(settle_layout(file.job, model.sizes), model)
+        return ResolvedJob(settle_layout(file.job, model.sizes), model)
 
 
 def plan_cpu_run(path: Path) -> RunPlan:
     """Plan the job at `path` on the CPU, and set the job's variables for the workers that start from now on."""
     with collected_notes():
         file = open_job(str(path))
-        settled = settle(file)
-        apply_environment(backend_spec("cpu"), job_request(settled.job))
-        setup = plan_setup(replace(file, job=settled.job), settled.model, "cpu", emulate=False, no_zeros=False)
+        resolved = resolve_job(file)
+        apply_environment(backend_spec("cpu"), job_request(resolved.job))
+        setup = plan_setup(replace(file, job=resolved.job), resolved.model, "cpu", emulate=False, no_zeros=False)
         return plan_run(setup, rehearsal=False)
 
 
-def xb(*arguments: object) -> None:
+def run_xb(*arguments: object) -> None:
     """Run `xb` in a new process. If it fails, exit with its output."""
     _run_module("xbackend", *arguments)
 
 
-def xb_under_torchrun(*arguments: object, ranks: int) -> None:
+def run_xb_under_torchrun(*arguments: object, ranks: int) -> None:
     """Run `xb` as `ranks` processes that torchrun starts. If it fails, exit with its output."""
     launcher_options = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
     _run_module("torch.distributed.run", *launcher_options, "-m", "xbackend", *arguments)
@@ -102,7 +92,7 @@ def _run_module(module: str, *arguments: object) -> None:
         sys.exit(f"{module} failed:\n{result.stdout}{result.stderr}")
 
 
-def xb_in_process(*arguments: object) -> None:
+def run_xb_in_process(*arguments: object) -> None:
     """Run `xb` here, so that its workers come from this process's fork server. Show its output only if it fails."""
     output = io.StringIO()
     try:
@@ -139,30 +129,8 @@ def start_fork_server(modules: Iterable[str]) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     processes.preload(["benchmarks.workloads", *modules])
 
-    original_stdout = os.dup(_STDOUT)
-    os.dup2(_STDERR, _STDOUT)
+    # The server inherits these descriptors, so standard output is redirected only while it starts.
+    original_stdout = os.dup(_STDOUT_FD)
+    os.dup2(_STDERR_FD, _STDOUT_FD)
     processes.start_fork_server()
-    os.dup2(original_stdout, _STDOUT)
-
-
-def measure_in_pairs(pairs: int, *, baseline: Callable[[], Result], ours: Callable[[], Result]) -> list[Pair[Result]]:
-    """Measure both contenders `pairs` times. They take turns at going first.
-
-    A machine's first runs are its slowest, so one more pair is measured first and discarded.
-    """
-    results = []
-    for index in range(pairs + 1):
-        if index % 2:
-            baseline_result = baseline()
-            our_result = ours()
-        else:
-            our_result = ours()
-            baseline_result = baseline()
-        results.append(Pair(baseline_result, our_result))
-    return results[1:]
-
-
-def format_ratios(ratios: Iterable[float]) -> str:
-    """Format the median of some ratios, and their range."""
-    values = sorted(ratios)
-    return f"{statistics.median(values):.2f}x ({values[0]:.2f} to {values[-1]:.2f})"
+    os.dup2(original_stdout, _STDOUT_FD)

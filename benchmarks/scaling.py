@@ -20,13 +20,13 @@ from benchmarks.runs import (
     TIMEOUT_SECONDS,
     Table,
     Tables,
-    command_line,
+    make_parser,
     plan_cpu_run,
     read_metrics,
+    run_xb_in_process,
     start_fork_server,
-    xb_in_process,
 )
-from benchmarks.workloads import CORPUS_TOKENS, small_llama, with_changes, write_job_and_data
+from benchmarks.workloads import CORPUS_TOKENS, make_small_llama_job, with_changes, write_job_and_data
 from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.launch.workers import run_workers
 from xbackend.modeling.loading import fill_initial_weights, load_family
@@ -75,7 +75,7 @@ def _time_job(tables: Tables, *, runs: int, corpus_tokens: int = CORPUS_TOKENS) 
         output = Path(folder, "run")
         for _ in range(runs):
             started = time.time()
-            xb_in_process("train", job, "--platform", "cpu", "--output", output)
+            run_xb_in_process("train", job, "--platform", "cpu", "--output", output)
 
             step_seconds = [update["step_seconds"] for update in read_metrics(output)]
             last_update_ended = (output / "metrics.jsonl").stat().st_mtime
@@ -114,7 +114,7 @@ def time_first_rank_startup(rank_info: RankInfo, plan: RunPlan) -> float:
 def _time_startup_among(world_size: int, *, engine: str, runs: int) -> float:
     """Return the median seconds that one of `world_size` ranks takes to start."""
     tables = with_changes(
-        small_llama(),
+        make_small_llama_job(),
         parallel=_LAYOUTS[engine],
         cluster={"nodes": world_size // _RANKS_PER_NODE, "devices_per_node": _RANKS_PER_NODE},
         train={"global_batch_size": 2 * world_size},
@@ -129,7 +129,7 @@ def _time_startup_among(world_size: int, *, engine: str, runs: int) -> float:
 
 def _report_larger_jobs(sizes: _Sizes) -> None:
     """Print the times of a small job, and how they grow with ten times the layers, the data and the sequence."""
-    base_job = small_llama(sizes.layers, sizes.seq_len)
+    base_job = make_small_llama_job(sizes.layers, sizes.seq_len)
     base = _time_job(base_job, runs=sizes.runs)
     print(f"the job: start-up {base.startup_seconds:.2f} s, update {base.update_seconds:.3f} s")
 
@@ -138,13 +138,13 @@ def _report_larger_jobs(sizes: _Sizes) -> None:
         update_ratio = larger.update_seconds / base.update_seconds
         print(f"10 x the {dimension}: start-up {startup_ratio:.1f}x, update {update_ratio:.1f}x", flush=True)
 
-    report("layers", _time_job(small_llama(10 * sizes.layers, sizes.seq_len), runs=sizes.runs))
+    report("layers", _time_job(make_small_llama_job(10 * sizes.layers, sizes.seq_len), runs=sizes.runs))
     report("data", _time_job(base_job, runs=sizes.runs, corpus_tokens=10 * CORPUS_TOKENS))
-    report("sequence", _time_job(small_llama(sizes.layers, 10 * sizes.seq_len), runs=sizes.runs))
+    report("sequence", _time_job(make_small_llama_job(sizes.layers, 10 * sizes.seq_len), runs=sizes.runs))
 
 
 def main() -> None:
-    options = command_line(__doc__).parse_args()
+    options = make_parser(__doc__).parse_args()
     sizes = _TINY_SIZES if options.tiny else _FULL_SIZES
     engines = [engine_spec(name).runtime for name in engine_names()]
     start_fork_server(

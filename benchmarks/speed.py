@@ -9,18 +9,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.runs import (
-    TIMEOUT_SECONDS,
-    Pair,
-    Tables,
-    command_line,
-    format_ratios,
-    measure_in_pairs,
-    read_metrics,
-    start_fork_server,
-    xb_in_process,
-)
-from benchmarks.workloads import cogvideox, llama, with_changes, write_job_and_data
+from benchmarks.comparison import Pair, format_ratios, measure_in_pairs
+from benchmarks.runs import TIMEOUT_SECONDS, Tables, make_parser, read_metrics, run_xb_in_process, start_fork_server
+from benchmarks.workloads import make_cogvideox_job, make_llama_job, with_changes, write_job_and_data
 from xbackend.job.checks import settle_layout
 from xbackend.job.engine_spec import engine_spec
 from xbackend.job.file import open_job
@@ -46,10 +37,10 @@ class _Measurement:
     mfu: float
 
 
-def _comparisons(platform: str, tiny: bool = False) -> dict[str, _Comparison]:
+def _make_comparisons(platform: str, *, tiny: bool) -> dict[str, _Comparison]:
     """Return the comparisons that run on the platform, by the names that the command line takes."""
-    text = llama(platform, tiny)
-    video = cogvideox(platform, tiny)
+    text = make_llama_job(platform, tiny=tiny)
+    video = make_cogvideox_job(platform, tiny=tiny)
     video_lora = with_changes(video, lora={"rank": 32})
     if platform != "cpu":
         return {
@@ -91,7 +82,7 @@ def _compare(job_path: Path, *, baseline: str, platform: str, pairs: int) -> lis
         return _read_and_remove_run(run)
 
     def train_ours() -> _Measurement:
-        xb_in_process("train", job_path, "--platform", platform, "--output", run)
+        run_xb_in_process("train", job_path, "--platform", platform, "--output", run)
         return _read_and_remove_run(run)
 
     return measure_in_pairs(pairs, baseline=train_baseline, ours=train_ours)
@@ -120,14 +111,14 @@ def _modules_to_preload(comparisons: list[_Comparison]) -> list[str]:
 
 
 def main() -> None:
-    parser = command_line(__doc__)
-    parser.add_argument("only", nargs="*", help=f"of {', '.join(_comparisons('cpu'))}")
+    parser = make_parser(__doc__)
+    parser.add_argument("only", nargs="*", help=f"of {', '.join(_make_comparisons('cpu', tiny=False))}")
     parser.add_argument("--platform", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--pairs", type=int, default=3, help="pairs that count, after a discarded one")
     parser.add_argument("--steps", type=int, default=2, help="timed updates per run")
     options = parser.parse_args()
 
-    comparisons = _comparisons(options.platform, options.tiny)
+    comparisons = _make_comparisons(options.platform, tiny=options.tiny)
     if options.only:
         comparisons = {name: comparisons[name] for name in options.only}
     start_fork_server(_modules_to_preload(list(comparisons.values())))

@@ -8,36 +8,37 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.runs import command_line, format_ratios, measure_in_pairs, xb, xb_under_torchrun
-from benchmarks.workloads import small_llama, with_changes, write_job_and_data
+from benchmarks.comparison import format_ratios, measure_in_pairs
+from benchmarks.runs import make_parser, run_xb, run_xb_under_torchrun
+from benchmarks.workloads import make_small_llama_job, with_changes, write_job_and_data
 
 _RANKS = 8
 
 
-def _seconds_to_first_update(run_xb: Callable[..., None], job: Path) -> float:
-    """Train a job of one update with `run_xb`, and return the time until that update's metrics were written."""
+def _time_first_update(launch: Callable[..., None], job: Path) -> float:
+    """Train a job of one update with `launch`, and return the time until that update's metrics were written."""
     output = job.with_name("run")
     started = time.time()
-    run_xb("train", job, "--platform", "cpu", "--output", output)
+    launch("train", job, "--platform", "cpu", "--output", output)
     seconds = (output / "metrics.jsonl").stat().st_mtime - started
     shutil.rmtree(output)
     return seconds
 
 
 def main() -> None:
-    parser = command_line(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--pairs", type=int, default=3)
     options = parser.parse_args()
 
     ranks = 1 if options.tiny else _RANKS
-    tables = with_changes(small_llama(), cluster={"devices_per_node": ranks})
-    torchrun = functools.partial(xb_under_torchrun, ranks=ranks)
+    tables = with_changes(make_small_llama_job(), cluster={"devices_per_node": ranks})
+    torchrun = functools.partial(run_xb_under_torchrun, ranks=ranks)
     with tempfile.TemporaryDirectory() as folder:
         job = write_job_and_data(Path(folder), tables, steps=1)
         pairs = measure_in_pairs(
             options.pairs,
-            baseline=lambda: _seconds_to_first_update(torchrun, job),
-            ours=lambda: _seconds_to_first_update(xb, job),
+            baseline=lambda: _time_first_update(torchrun, job),
+            ours=lambda: _time_first_update(run_xb, job),
         )
 
     ratios = format_ratios(pair.ours / pair.baseline for pair in pairs)

@@ -1,4 +1,4 @@
-"""The jobs that the speed benchmarks run, and their made-up data."""
+"""The jobs that the speed benchmarks run, and their synthetic data."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ _CLIP_SIDE = 64
 _CLIP_FRAMES_PER_SECOND = 16
 
 
-def llama(platform: str, tiny: bool = False) -> Tables:
+def make_llama_job(platform: str, *, tiny: bool) -> Tables:
     """Return the Llama job of the speed comparison, at a size that suits the platform."""
     if tiny:
         tables = _llama_tables(layers=2, width=32, mlp_width=64, heads=4, vocabulary=256, seq_len=16)
@@ -25,7 +25,7 @@ def llama(platform: str, tiny: bool = False) -> Tables:
     return _training_tables(platform, micro_batch_size=2, global_batch_size=8) | tables
 
 
-def small_llama(layers: int = 4, seq_len: int = 128) -> Tables:
+def make_small_llama_job(layers: int = 4, seq_len: int = 128) -> Tables:
     """Return a Llama job for the CPU that is so small that start-up dominates its time."""
     tables = _llama_tables(layers=layers, width=128, mlp_width=352, heads=4, vocabulary=1024, seq_len=seq_len)
     return _training_tables("cpu", micro_batch_size=1, global_batch_size=8) | tables
@@ -43,7 +43,7 @@ def _llama_tables(*, layers: int, width: int, mlp_width: int, heads: int, vocabu
     return {"model": {"family": "llama", "config": config}, "data": {"path": "tokens", "seq_len": seq_len}}
 
 
-def cogvideox(platform: str, tiny: bool = False) -> Tables:
+def make_cogvideox_job(platform: str, *, tiny: bool) -> Tables:
     """Return a CogVideoX 1.5 job: a small model on the CPU, and the 5B one elsewhere."""
     config = _cogvideox_5b_config()
     data: Table = {"sizes": ["720x480"], "frames": [37], "caption_tokens": 226}
@@ -69,7 +69,7 @@ def _cogvideox_5b_config() -> Table:
     preset = spec.merge(spec.presets["cogvideox1.5-5b"], {})
     config = {key: value for key, value in preset.items() if value is not None}
 
-    toy = spec.toy({}, 1, 1)
+    toy = spec.toy({}, layers=1, heads=1)
     config[VAE] = toy[VAE]
     config["text_encoder"] = toy["text_encoder"] | {"d_model": config["text_embed_dim"]}
     return config

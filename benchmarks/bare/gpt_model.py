@@ -17,7 +17,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from benchmarks.bare.timing import MAX_GRADIENT_NORM, join_process_group, random_tokens, time_updates
+from benchmarks.bare.timing import MAX_GRADIENT_NORM, generate_random_tokens, join_process_group, time_updates
 from xbackend.job.schema import Job
 from xbackend.ranks import RankInfo
 
@@ -97,7 +97,7 @@ def run(rank_info: RankInfo, job: Job, platform: str, output: Path) -> None:
         # On a GPU, megatron-core would take Apex's fused AdamW.
         group["fused"] = True
 
-    batches = random_tokens(job, seed=0)
+    batches = generate_random_tokens(job, seed=0)
     positions = torch.arange(seq_len).expand(job.train.micro_batch_size, -1)
     future_mask = torch.ones(1, 1, seq_len, seq_len, dtype=torch.bool).triu(1)
 

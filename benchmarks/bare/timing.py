@@ -32,7 +32,7 @@ class UpdateClock:
         self._ticks.append(time.perf_counter())
 
     def finish(self, output: Path, device: torch.device) -> None:
-        """Write the metrics to the folder `output`, with the fullest rank's peak, and leave the process group."""
+        """Write the metrics to the folder `output`, with the highest peak of any rank, and leave the process group."""
         peak_bytes = torch.tensor([self._backend.memory().peak_bytes], device=device)
         dist.all_reduce(peak_bytes, dist.ReduceOp.MAX)
 
@@ -78,7 +78,7 @@ def time_updates(update: Callable[[], None], *, job: Job, platform: str, device:
     clock.finish(output, device)
 
 
-def random_tokens(job: Job, seed: int) -> Iterator[Tensor]:
+def generate_random_tokens(job: Job, seed: int) -> Iterator[Tensor]:
     """Yield random micro-batches of (samples, sequence) without end."""
     generator = torch.Generator().manual_seed(seed)
     vocabulary = job.model.config["vocab_size"]

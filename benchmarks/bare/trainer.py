@@ -6,7 +6,7 @@ from pathlib import Path
 import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from benchmarks.bare.timing import UpdateClock, join_process_group, random_tokens
+from benchmarks.bare.timing import UpdateClock, generate_random_tokens, join_process_group
 from benchmarks.untyped import StockObject
 from xbackend.job.schema import Job
 from xbackend.ranks import RankInfo
@@ -26,7 +26,7 @@ def run(rank_info: RankInfo, job: Job, platform: str, output: Path) -> None:
     clock = UpdateClock(job, platform)
     steps = job.train.steps or 0
 
-    endless_rows = itertools.chain.from_iterable(random_tokens(job, seed=0))
+    endless_rows = itertools.chain.from_iterable(generate_random_tokens(job, seed=0))
     rows = itertools.islice(endless_rows, steps * job.global_batch_size)
     samples: StockObject = [{"input_ids": row, "labels": row} for row in rows]
 

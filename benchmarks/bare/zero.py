@@ -10,7 +10,7 @@ import deepspeed
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks.bare.timing import MAX_GRADIENT_NORM, join_process_group, random_tokens, time_updates
+from benchmarks.bare.timing import MAX_GRADIENT_NORM, generate_random_tokens, join_process_group, time_updates
 from xbackend.job.schema import Job
 from xbackend.ranks import RankInfo
 
@@ -32,7 +32,7 @@ def run(rank_info: RankInfo, job: Job, platform: str, output: Path) -> None:
     model = LlamaForCausalLM(LlamaConfig(**job.model.config, use_cache=False))
     optimizer = torch.optim.AdamW(model.parameters(), job.optimizer.lr, fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    batches = random_tokens(job, seed=rank_info.rank)
+    batches = generate_random_tokens(job, seed=rank_info.rank)
 
     def update() -> None:
         for _ in range(job.micro_batches):

@@ -12,17 +12,17 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.gpu.parts import checks_by_part
+from benchmarks.gpu.parts import make_checks_by_part
 from benchmarks.gpu.results import write_results
-from benchmarks.gpu.runner import Check, Outcome, end_descendants, run_checks
+from benchmarks.gpu.runner import Check, Outcome, kill_descendants, run_checks
 
 _LIST_GPUS_PROGRAM = "import torch; [print(torch.cuda.get_device_name(n)) for n in range(torch.cuda.device_count())]"
-_MOST_DEVICES = 2
+_MAX_DEVICES = 2
 _INTERRUPTED_STATUS = 130
 
 
 def _read_options() -> argparse.Namespace:
-    parts = checks_by_part(devices=1, tiny=False)
+    parts = make_checks_by_part(devices=1, tiny=False)
     parser = argparse.ArgumentParser(prog="ci/gpu", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}. Default: all")
     parser.add_argument("--results", type=Path, metavar="FILE", help="default: a new file in runs/gpu")
@@ -57,8 +57,8 @@ def _run_and_record(checks: list[Check], path: Path, machine: str) -> list[Outco
 
 def main() -> None:
     options = _read_options()
-    gpus = _gpu_names()[:_MOST_DEVICES]
-    parts = checks_by_part(len(gpus), options.tiny)
+    gpus = _gpu_names()[:_MAX_DEVICES]
+    parts = make_checks_by_part(devices=len(gpus), tiny=options.tiny)
     checks = []
     for part in dict.fromkeys(options.parts or parts):
         checks += parts[part]
@@ -79,7 +79,7 @@ def main() -> None:
     except OSError as error:
         sys.exit(f"ci/gpu: {error}")
     finally:
-        end_descendants(psutil.Process())
+        kill_descendants(psutil.Process())
 
     counts = Counter(outcome.status for outcome in outcomes)
     print(", ".join(f"{count} {status}" for status, count in counts.items()))

@@ -14,14 +14,14 @@ import venv
 from pathlib import Path
 
 _CHECKOUT = Path(__file__).parents[2]
-_METADATA_ENDINGS = (".dist-info", ".egg-info")
+_METADATA_SUFFIXES = (".dist-info", ".egg-info")
 
 
 def build_environment(folder: Path, wheels: list[Path]) -> None:
     """Build the environment in `folder`, unless it was built there from the same wheels, Python and checkout."""
     recipe = "\n".join(map(str, [sys.executable, _CHECKOUT, *wheels]))
-    finished = folder / "recipe.txt"
-    if finished.exists() and finished.read_text() == recipe:
+    recipe_file = folder / "recipe.txt"
+    if recipe_file.exists() and recipe_file.read_text() == recipe:
         return
 
     venv.create(folder, clear=True, symlinks=True)
@@ -29,7 +29,7 @@ def build_environment(folder: Path, wheels: list[Path]) -> None:
     site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     _link_own_packages(site_packages)
     _install(folder, "--no-build-isolation", "--editable", _CHECKOUT)
-    finished.write_text(recipe)
+    recipe_file.write_text(recipe)
 
 
 def _install(folder: Path, *arguments: str | Path) -> None:
@@ -43,7 +43,7 @@ def _install(folder: Path, *arguments: str | Path) -> None:
 
 def _link_own_packages(target: Path) -> None:
     """Link each package of this Python into the site-packages folder `target`, unless that already has it."""
-    taken = {_identity(entry) for entry in target.iterdir()}
+    present_names = {_normalize_entry_name(entry) for entry in target.iterdir()}
     for folder in [*site.getsitepackages(), site.getusersitepackages()]:
         if folder not in sys.path or not Path(folder).is_dir():
             continue
@@ -51,14 +51,14 @@ def _link_own_packages(target: Path) -> None:
             # If this Python has xbackend, installing the checkout would write through the links to its files.
             if "xbackend" in entry.name or entry.name == "__pycache__":
                 continue
-            if _identity(entry) not in taken:
+            if _normalize_entry_name(entry) not in present_names:
                 (target / entry.name).symlink_to(entry)
-                taken.add(_identity(entry))
+                present_names.add(_normalize_entry_name(entry))
 
 
-def _identity(entry: Path) -> str:
+def _normalize_entry_name(entry: Path) -> str:
     """Return the name of an entry in site-packages. A project's metadata gets the same name in every version."""
-    if entry.suffix not in _METADATA_ENDINGS:
+    if entry.suffix not in _METADATA_SUFFIXES:
         return entry.name
     project = entry.stem.partition("-")[0]
     normalized = re.sub(r"[._]+", "-", project).lower()

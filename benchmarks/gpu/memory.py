@@ -4,8 +4,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.runs import command_line, read_metrics, settle, xb
-from benchmarks.workloads import llama, with_changes, write_job_and_data
+from benchmarks.runs import make_parser, read_metrics, resolve_job, run_xb
+from benchmarks.workloads import make_llama_job, with_changes, write_job_and_data
 from xbackend.hardware.table import GIB, named_hardware, present_hardware
 from xbackend.job.engine_spec import engine_names
 from xbackend.job.file import open_job
@@ -26,21 +26,21 @@ def _estimated_bytes(path: Path) -> float:
     hardware = present_hardware(backend_spec("cuda")) or named_hardware("a100-80gb")
     with collected_notes():
         file = open_job(str(path))
-    settled = settle(file)
-    estimator = Estimator(settled.job, settled.model, hardware)
-    return estimator(settled.job).fullest.total - hardware.reserved_gib * GIB
+    resolved = resolve_job(file)
+    estimator = Estimator(resolved.job, resolved.model, hardware)
+    return estimator(resolved.job).fullest.total - hardware.reserved_gib * GIB
 
 
 def main() -> None:
-    options = command_line(__doc__).parse_args()
-    tables = llama("cuda", options.tiny)
+    options = make_parser(__doc__).parse_args()
+    tables = make_llama_job("cuda", tiny=options.tiny)
     tables["model"]["config"]["num_hidden_layers"] = _LAYERS
 
     errors = []
     for engine in engine_names():
         with tempfile.TemporaryDirectory() as folder:
             path = write_job_and_data(Path(folder), with_changes(tables, parallel={"engine": engine}), steps=3)
-            xb("train", path, "--platform", "cuda", "--output", Path(folder, "run"))
+            run_xb("train", path, "--platform", "cuda", "--output", Path(folder, "run"))
             measured = read_metrics(Path(folder, "run"))[-1]["peak_memory_bytes"]
             error = _estimated_bytes(path) / measured - 1
         errors.append(abs(error))

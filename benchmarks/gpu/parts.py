@@ -4,13 +4,13 @@ from benchmarks.gpu.runner import SCRATCH, Check
 from xbackend.job.engine_spec import engine_names
 
 _DEMO = "examples/demo.toml"
-#: No plug-in is loaded unasked, since the machine's own plug-ins may be for another version of pytest.
+#: Plug-in autoloading is off, because the machine's own plug-ins may be for another version of pytest.
 _PYTEST = "pytest -q --disable-plugin-autoload -p pytest_timeout -p no:cacheprovider"
 #: There is an example for each family, and for both of CogVideoX's models.
 _DIFFUSION_EXAMPLES = ("wan_lora", "flux_lora", "cogvideox_t2v", "cogvideox_i2v", "hidream_lora", "pyramid_flow")
 
 
-def checks_by_part(devices: int, tiny: bool) -> dict[str, list[Check]]:
+def make_checks_by_part(*, devices: int, tiny: bool) -> dict[str, list[Check]]:
     """Return each part's checks for a machine with `devices` GPUs. The most informative parts come first."""
     gpu_flags = f"--platform cuda --devices {devices}"
     size_flag = "--tiny" if tiny else ""
@@ -27,7 +27,7 @@ def checks_by_part(devices: int, tiny: bool) -> dict[str, list[Check]]:
             Check("memory tensors", ["benchmarks.planner_memory --platform cuda"]),
             Check("memory allocator", [f"benchmarks.gpu.memory {size_flag}"], runs_alone=True),
         ],
-        "speed": [_speed_check("llama", size_flag), _speed_check("video-lora", size_flag, needs="av")],
+        "speed": [_speed_check("llama", size_flag), _speed_check("video-lora", size_flag, required_module="av")],
     }
 
 
@@ -54,7 +54,7 @@ def _engine_checks(gpu_flags: str) -> list[Check]:
 def _resume_check(engine: str, gpu_flags: str) -> Check:
     """Return a check that a resumed run agrees with an unbroken one, which saves in the background as it goes.
 
-    A run that began anew would agree too, so the output must also say that the run has resumed.
+    A run that restarted from scratch would agree too, so the output must also say that the run has resumed.
     """
     settings = f"--set parallel.engine={engine} --set schedule.warmup_steps=0 --set schedule.kind=constant"
     train = f"xbackend train {_DEMO} {gpu_flags} {settings} --set checkpoint.every_steps=2"
@@ -64,11 +64,11 @@ def _resume_check(engine: str, gpu_flags: str) -> Check:
         f"{train} --set train.steps=8 --output {SCRATCH}/resumed",
         f"xbackend compare {SCRATCH}/unbroken {SCRATCH}/resumed",
     ]
-    return Check(f"resume {engine}", commands, shows="resuming from")
+    return Check(f"resume {engine}", commands, expected_output="resuming from")
 
 
 def _diffusion_check(example: str, gpu_flags: str) -> Check:
-    """Return a check that trains a toy form of the example in bf16, and verifies it in fp32, the sharper test."""
+    """Return a check that trains a toy form of the example in bf16, and verifies it in fp32, whose tolerance is tighter."""
     job = f"{SCRATCH}/job.toml"
     commands = [
         f"benchmarks.gpu.toy_job {example} {job}",
@@ -78,6 +78,6 @@ def _diffusion_check(example: str, gpu_flags: str) -> Check:
     return Check(f"diffusion {example}", commands)
 
 
-def _speed_check(name: str, size_flag: str, needs: str | None = None) -> Check:
+def _speed_check(name: str, size_flag: str, required_module: str | None = None) -> Check:
     command = f"benchmarks.speed {name} --platform cuda --pairs 1 {size_flag}"
-    return Check(f"speed {name}", [command], limit_seconds=540, needs=needs, runs_alone=True)
+    return Check(f"speed {name}", [command], limit_seconds=540, required_module=required_module, runs_alone=True)

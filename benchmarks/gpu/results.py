@@ -10,7 +10,7 @@ _LAST_LINES = 200
 
 
 def write_results(path: Path, machine: str, outcomes: Iterable[Outcome]) -> None:
-    """Write the results as Markdown. The file is replaced at once, so that an interrupted run leaves a whole one."""
+    """Write the results as Markdown. The write is atomic, so an interrupted run leaves a complete file."""
     table = ["| Check | Outcome | Seconds |", "|---|---|---|"]
     sections = []
     for outcome in outcomes:

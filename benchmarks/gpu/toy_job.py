@@ -1,4 +1,4 @@
-"""Writes a diffusion example as `--rehearse` would run it, less what needs a library that this machine lacks."""
+"""Writes a diffusion example at the toy size of `--rehearse`, without the features whose libraries are missing."""
 
 import argparse
 from importlib.util import find_spec

@@ -28,9 +28,9 @@ def test_checks_go_on_past_a_failure_and_a_hang_and_the_results_say_what_became_
     checks = [
         Check("fails", ["json.tool {scratch}/absent.json", "this"]),
         Check("hangs", ["timeit 'import time; time.sleep(60)'"], limit_seconds=0.5),
-        Check("is silent", ["platform"], shows="resuming"),
-        Check("lacks a library", ["platform"], needs="absent_library"),
-        Check("passes", ["platform", "this"], shows="Beautiful"),
+        Check("is silent", ["platform"], expected_output="resuming"),
+        Check("lacks a library", ["platform"], required_module="absent_library"),
+        Check("passes", ["platform", "this"], expected_output="Beautiful"),
     ]
     outcomes = {outcome.check.name: outcome for outcome in run_checks(checks)}
     write_results(Path("new/results.md"), "1 x a card.", outcomes.values())
