@@ -21,7 +21,7 @@ from xbackend.spec.intents import Intents
 
 from ..accelerator import AcceleratorBackend, Driver, make_unavailable_error
 from . import kernels
-from .emulator.torch_npu import emulated_npu_driver, emulated_torch_npu
+from .emulator.library import emulated_npu_driver, emulated_torch_npu
 from .kernels import TorchNpu
 from .spec import SPEC
 from .variables import longest_wait_seconds
@@ -38,7 +38,7 @@ class AscendBackend(AcceleratorBackend):
 
     def __init__(self, intents: Intents, torch_npu: TorchNpu, driver: Driver) -> None:
         super().__init__(intents, driver)
-        self._library = torch_npu
+        self._torch_npu = torch_npu
         self.has_fused_adamw = intents.fused_kernels and driver.has_kernel("aten::_fused_adamw_", "PrivateUse1")
         if intents.fused_kernels:
             self.fused = FusedKernels(
@@ -67,14 +67,14 @@ class AscendBackend(AcceleratorBackend):
         if not self.intents.fused_kernels:
             return None
         return kernels.attention(
-            self._library, query, key, value, causal=causal, window=window, scale=scale, dropout=dropout
+            self._torch_npu, query, key, value, causal=causal, window=window, scale=scale, dropout=dropout
         )
 
     def _mask_dtype(self, query_dtype: torch.dtype) -> torch.dtype:
         return torch.bool  # An additive mask would take attention off its fused path.
 
     def profile(self, folder: str | Path) -> AbstractContextManager[object]:
-        profiler = self._library.profiler
+        profiler = self._torch_npu.profiler
         trace: AbstractContextManager[object] = profiler.profile(
             activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
             on_trace_ready=profiler.tensorboard_trace_handler(str(folder), f"rank{self.rank}"),

@@ -68,7 +68,7 @@ def _resume_check(engine: str, gpu_flags: str) -> Check:
 
 
 def _diffusion_check(example: str, gpu_flags: str) -> Check:
-    """Return a check that trains a toy form of the example in bf16, and verifies it in fp32, whose tolerance is tighter."""
+    """Return a check that trains a toy form of the example in bf16, and then verifies it in fp32."""
     job = f"{SCRATCH}/job.toml"
     commands = [
         f"benchmarks.gpu.toy_job {example} {job}",

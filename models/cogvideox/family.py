@@ -245,7 +245,7 @@ class CogVideoXFamily(DenoisingFamily):
 
     def _make_position_entries(self, frames: int, height: int, width: int) -> dict[str, Tensor]:
         return make_position_entries(
-            self.config, self.meta_model, frames=frames, height=height, width=width, dtype=self.dtype
+            self.config, lambda: self.meta_model, frames=frames, height=height, width=width, dtype=self.dtype
         )
 
     def new_scheduler(self) -> Scheduler:

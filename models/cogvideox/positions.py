@@ -8,6 +8,8 @@ The model's variants encode positions differently:
   `video_positions`, which index that table.
 """
 
+from collections.abc import Callable
+
 import torch
 from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from diffusers.pipelines.cogvideo.pipeline_cogvideox import get_resize_crop_region_for_grid
@@ -23,12 +25,12 @@ POSITION_ENTRIES = ("cos", "sin", "position_table", "video_positions", "text_pos
 
 
 def make_position_entries(
-    config: Config, model: StockModel, *, frames: int, height: int, width: int, dtype: torch.dtype
+    config: Config, get_model: Callable[[], StockModel], *, frames: int, height: int, width: int, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """Return the batch entries for latents of the given size. Each has the shape (1, tokens, ...).
 
-    `model` is diffusers' transformer for `config`. Its weights are not used, so it may be on the meta device. `dtype`
-    is that of the sinusoidal table.
+    `get_model` and `dtype` are used only for the sinusoidal table. `get_model` returns diffusers' transformer for
+    `config`, which may be on the meta device because its weights are not used.
     """
     is_rotary = config["use_rotary_positional_embeddings"]
     is_learned = config["use_learned_positional_embeddings"]
@@ -46,7 +48,7 @@ def make_position_entries(
         entries["text_positions"] = positions[:, :text_tokens]
         entries["video_positions"] = positions[:, text_tokens:]
     elif is_learned or not is_rotary:
-        table = cogvideox_fixed_positions(model, frames=video_frames, height=height, width=width)
+        table = cogvideox_fixed_positions(get_model(), frames=video_frames, height=height, width=width)
         entries["position_table"] = table[:, text_tokens:].to(dtype)
     return entries
 

@@ -1,7 +1,7 @@
 """Autoregressive pyramid flow: its batches, its loss and its sampling, on diffusers' Flux transformer.
 
 The published model, miniFLUX, has Flux's weights and blocks. It makes a video one latent frame at a time, and denoises
-each frame in three stages of rising resolution. The transformer's input is a clip: the history_pyramids frames at reduced
+each frame in three stages of rising resolution. The transformer's input is a clip: the earlier frames at reduced
 resolutions, followed by the noisy frame.
 """
 
