@@ -25,7 +25,7 @@ EMULATED = emulated_torch_npu()
 OPERATORS = [name for name in vars(EMULATED) if name.startswith("npu_")]
 #: Matches the backend's uses of torch_npu, such as `self._api.matmul.allow_hf32`.
 ATTRIBUTE_CHAIN = re.compile(
-    r"(?<![.\w])(?:self\._|driver\.)?(?P<root>api|library|torch_npu|profiler)\.(?P<attributes>\w+(?:\.\w+)*)"
+    r"(?<![.\w])(?:self\._|driver\.)?(?P<root>api|torch_npu|profiler)\.(?P<attributes>\w+(?:\.\w+)*)"
 )
 
 pytestmark = pytest.mark.skipif(not WHEELS, reason="`make test` downloads the wheel")
@@ -88,7 +88,7 @@ def real_schema(name):
 def test_the_backend_uses_only_what_the_emulator_has():
     files = [ROOT / "backends/accelerator.py", *(ROOT / "backends/ascend").glob("*.py")]
     code = "\n".join(file.read_text() for file in files)
-    roots = {"api": EMULATED.npu, "library": EMULATED, "torch_npu": EMULATED, "profiler": EMULATED.profiler}
+    roots = {"api": EMULATED.npu, "torch_npu": EMULATED, "profiler": EMULATED.profiler}
 
     uses = list(ATTRIBUTE_CHAIN.finditer(code))
 

@@ -41,7 +41,7 @@ def test_a_window_in_half_precision_keeps_no_mask_and_has_torchs_gradients(backe
 
 
 @pytest.mark.parametrize(("capability", "has_bf16"), [("7.0", False), ("7.5", False), ("8.0", True)])
-def test_bf16_is_refused_where_the_card_only_emulates_it(backend, monkeypatch, capability, has_bf16):
+def test_bf16_is_refused_where_the_gpu_only_emulates_it(backend, monkeypatch, capability, has_bf16):
     monkeypatch.setitem(os.environ, "SIMULATED_CAPABILITY", capability)
     assert backend.supports(torch.bfloat16) == has_bf16
     assert backend.supports(torch.float16)

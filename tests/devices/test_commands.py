@@ -111,6 +111,6 @@ def test_a_device_list_that_hides_every_device_is_named(simulated, platform, var
 
 
 @pytest.mark.exhaustive
-def test_the_doctor_warns_of_a_card_without_bf16(simulated):
+def test_the_doctor_warns_of_a_gpu_without_bf16(simulated):
     result = simulated("cuda").xb("doctor", "--devices", 1, SIMULATED_CAPABILITY="7.5")
     assert re.search("warning +bf16", result.stdout)

@@ -33,7 +33,7 @@ def test_checks_go_on_past_a_failure_and_a_hang_and_the_results_say_what_became_
         Check("passes", ["platform", "this"], expected_output="Beautiful"),
     ]
     outcomes = {outcome.check.name: outcome for outcome in run_checks(checks)}
-    write_results(Path("new/results.md"), "1 x a card.", outcomes.values())
+    write_results(Path("new/results.md"), "1 x a GPU.", outcomes.values())
 
     results = Path("new/results.md").read_text()
     assert "| fails | failed |" in results

@@ -107,7 +107,7 @@ def is_runnable(span):
     subcommand, *words = arguments
     parameters = XB.commands[subcommand].params
     required_count = sum(parameter.required for parameter in parameters)
-    return _count_positional(words) >= required_count and not _lacks_last_value(words, parameters)
+    return _count_positional(words) >= required_count and not _is_missing_last_value(words, parameters)
 
 
 def _count_positional(words):
@@ -118,7 +118,7 @@ def _count_positional(words):
     return len(words)
 
 
-def _lacks_last_value(words, parameters):
+def _is_missing_last_value(words, parameters):
     """Return whether the last word is an option that needs a value after it."""
     if not words:
         return False

@@ -17,7 +17,7 @@ from tests.harness import spawn
 from tests.launch.scripts import TOOLS, finish, free_port
 
 #: A command's own words, and then whatever follows `--`, a redirection, a pipe or `&&`.
-_OWN_WORDS_AND_REST = re.compile(r"(.*?)( (?:--|>|\||&&) .*)?")
+_COMMAND_AND_TAIL = re.compile(r"(.*?)( (?:--|>|\||&&) .*)?")
 
 
 class CommandResult(NamedTuple):
@@ -33,7 +33,7 @@ def run_command(command, xb, capsys, *, extra_arguments=""):
         make_arguments = shlex.split(command)[1:]
         command = _make_recipe(make_arguments)
 
-    own_words, rest = _OWN_WORDS_AND_REST.fullmatch(command).groups(default="")
+    own_words, rest = _COMMAND_AND_TAIL.fullmatch(command).groups(default="")
     command = f"{own_words} {extra_arguments}{rest}"
     words = shlex.split(command)
 

@@ -60,7 +60,7 @@ def test_the_doctor_does_not_vouch_for_a_machine_on_which_training_fails(xb, mon
     assert "built for another Python" in result.out
 
 
-def _try_device_with_faults_on_rank_1(rank_info):
+def _check_device_with_faults_on_rank_1(rank_info):
     def ignore_window(attention, *args, **options):
         options["window"] = None
         return attention(*args, **options)
@@ -77,7 +77,7 @@ def _try_device_with_faults_on_rank_1(rank_info):
 
 
 def test_a_wrong_kernel_or_collective_on_any_rank_is_named():
-    diagnoses_of_rank_0 = spawn(2, _try_device_with_faults_on_rank_1)[0]
+    diagnoses_of_rank_0 = spawn(2, _check_device_with_faults_on_rank_1)[0]
 
     errors = {diagnosis.subject: diagnosis.text for diagnosis in diagnoses_of_rank_0 if diagnosis.status == "error"}
     assert errors.keys() == {"broadcast", "windowed attention", "SwiGLU"}
@@ -108,7 +108,7 @@ def test_two_copies_of_megatron_are_shown_with_their_paths_and_versions(xb, monk
         ("2.9.0", "2.9.0", "8.5.1", "unknown", "no table lists"),
     ],
 )
-def test_versions_are_held_to_the_table(monkeypatch, torch_version, plugin, cann, status, text):
+def test_versions_are_checked_against_the_table(monkeypatch, torch_version, plugin, cann, status, text):
     install("torch", torch_version)
     monkeypatch.syspath_prepend(install("torch-npu", plugin))
     home = Path("cann/x86_64-linux")
@@ -122,7 +122,7 @@ def test_versions_are_held_to_the_table(monkeypatch, torch_version, plugin, cann
     assert text in verdict.text
 
 
-def test_a_cuda_build_is_told_by_what_it_needs(monkeypatch):
+def test_a_cuda_build_is_recognised_by_its_requirements(monkeypatch):
     install("torch-npu", "2.12.0")
     site = install("torch", "2.12.0")
     monkeypatch.syspath_prepend(site)

@@ -1,4 +1,4 @@
-"""Compiling the simulator for the torch that is installed."""
+"""Compiles the simulator's C++ library for the installed torch."""
 
 import hashlib
 import shutil
@@ -23,15 +23,20 @@ def torch_folder():
 
 
 def build():
-    """Returns a folder with `simulator.so` and what an Ascend install has. It is reused until the sources change."""
+    """Compile the simulator unless an up-to-date build exists, and return the build's folder.
+
+    The folder has `simulator.so`, and the metadata of a fake install of torch_npu and CANN.
+    """
     if shutil.which("g++") is None:
         raise Unavailable("the simulated device needs g++, which is not on PATH")
     if Version(metadata.version("torch")).release < (2, 11):
         raise Unavailable("the simulated device needs torch 2.11 or later")
+
     digest = hashlib.sha256(f"{torch_folder()} {metadata.version('torch')}".encode())
     for source in [Path(__file__), *sorted(SOURCES.iterdir())]:
         digest.update(source.read_bytes())
     folder = _BUILDS / digest.hexdigest()[:16]
+
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         if not (folder / "simulator.so").exists():
@@ -48,13 +53,13 @@ def _compile(target):
     command += [SOURCES / "library.cpp", "-o", target, f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
     command += ["-lc10", "-ltorch_cpu"]
     if (libraries / "libtorch_cuda.so").exists():
-        # It must load first, so that the simulator replaces what it registers.
+        # libtorch_cuda must load first, so that the simulator's registrations replace its own.
         command += ["-Wl,--no-as-needed", "-ltorch_cuda"]
     subprocess.run(command, check=True)
 
 
 def _write_torch_npu_metadata(folder):
-    """With it on the path, `import torch` loads the simulated torch_npu, as it loads the real one."""
+    """Write the entry point through which `import torch` loads the simulated torch_npu, as it would the real one."""
     version = metadata.version("torch").partition("+")[0]
     record = folder / f"torch_npu-{version}.dist-info"
     record.mkdir(exist_ok=True)
@@ -63,6 +68,6 @@ def _write_torch_npu_metadata(folder):
 
 
 def _write_cann_record(home):
-    """DeepSpeed and `xb doctor` read CANN's version from it."""
+    """Write the file from which DeepSpeed and `xb doctor` read CANN's version."""
     home.mkdir(exist_ok=True)
     (home / "ascend_toolkit_install.info").write_text("package_name=Ascend-cann-toolkit\nversion=9.1.0\n")

@@ -40,7 +40,7 @@ npu_rotary_mul = _only_on_device(operators.npu_rotary_mul)
 npu_swiglu = _only_on_device(operators.npu_swiglu)
 
 
-def _hold_to_the_chips_limits():
+def _register_npu_limits():
     """Tell the simulator's compiled half which types and operators an Ascend NPU lacks."""
     for dtype, reason in rules.REFUSED_DTYPES.items():
         name = str(dtype).removeprefix("torch.")
@@ -68,9 +68,9 @@ torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
 dist.Backend.register_backend("hccl", _make_hccl_backend, devices=["npu"])
 collectives.install("npu", "PrivateUse1")
-# torch drops a library's kernels once nothing refers to it, so `_hccl_limits` and `_aten` have names.
-_hccl_limits = install_hccl_checks()
-_hold_to_the_chips_limits()
+# torch drops a library's kernels once nothing refers to it, so `_hccl_checks` and `_aten` have names.
+_hccl_checks = install_hccl_checks()
+_register_npu_limits()
 
 _aten = torch.library.Library("aten", "IMPL")
 _aten.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")

@@ -13,7 +13,7 @@ from xbackend.backends.ascend.emulator.facilities import Config, Hf32Switch
 from xbackend.backends.ascend.variables import find_variable_problems
 
 _npu_driver = driver.Driver("npu", "ASCEND_RT_VISIBLE_DEVICES")
-_calls_for_later = []
+_queued_calls = []
 
 default_generators = ()
 Stream = _npu_driver.stream_class()
@@ -37,7 +37,7 @@ def _lazy_init():
         raise RuntimeError("; ".join(problems))
 
     default_generators = _npu_driver.make_default_generators()
-    for call in _calls_for_later:
+    for call in _queued_calls:
         call()
 
 
@@ -46,14 +46,14 @@ def _lazy_call(call):
     if is_initialized():
         call()
     else:
-        _calls_for_later.append(call)
+        _queued_calls.append(call)
 
 
 def _is_in_bad_fork():
     return _npu_driver.is_in_bad_fork()
 
 
-def _index(device):
+def _resolve_index(device):
     """Return the index of a device that is given as text, a `torch.device` or an index. None is the current one."""
     if isinstance(device, str):
         device = torch.device(device)
@@ -85,12 +85,12 @@ def current_device():
 
 def set_device(device):
     _lazy_init()
-    _npu_driver.set_device(_index(device))
+    _npu_driver.set_device(_resolve_index(device))
 
 
 @contextlib.contextmanager
 def device(device):
-    previous = _npu_driver.exchange_device(_index(device))
+    previous = _npu_driver.exchange_device(_resolve_index(device))
     try:
         yield
     finally:
@@ -117,7 +117,7 @@ def get_amp_supported_dtype():
 
 def set_compile_mode(jit_compile=False):
     if jit_compile:
-        raise RuntimeError("compiled on the fly, each new shape compiles again")
+        raise RuntimeError("jit_compile must be off: operators compiled on the fly are recompiled for each new shape")
 
 
 def synchronize(device=None):
@@ -126,7 +126,7 @@ def synchronize(device=None):
 
 
 def current_stream(device=None):
-    return torch.accelerator.current_stream(_index(device))
+    return torch.accelerator.current_stream(_resolve_index(device))
 
 
 def default_stream(device=None):
@@ -153,12 +153,12 @@ def is_current_stream_capturing():
 
 
 def get_rng_state(device=None):
-    index = _index(device)
+    index = _resolve_index(device)
     return default_generators[index].get_state()
 
 
 def set_rng_state(new_state, device=None):
-    _lazy_call(lambda: default_generators[_index(device)].set_state(new_state))
+    _lazy_call(lambda: default_generators[_resolve_index(device)].set_state(new_state))
 
 
 def manual_seed(seed):

@@ -45,7 +45,7 @@ def _run_on_host(device_type, operator, *arguments):
             return alias
         if isinstance(value, torch.ScriptObject) and value._type().name() == "ProcessGroup":
             group = dist.ProcessGroup.unbox(value)
-            return _host_group(group, device).boxed()
+            return _make_host_group(group, device).boxed()
         return value
 
     host_arguments = tree_map(to_host, arguments)
@@ -66,14 +66,14 @@ def _check_tensor(operator, tensor, device):
         raise RuntimeError(f"{operator}: illegal memory access, since a tensor's storage was freed")
 
 
-def _host_group(group, device):
+def _make_host_group(group, device):
     """Return a group for host tensors that has the same ranks and the same connections as `group`."""
-    twin = dist.ProcessGroup(group.rank(), group.size())
-    twin._register_backend(_HOST, dist.ProcessGroup.BackendType.GLOO, group._get_backend(device))
-    return twin
+    host_group = dist.ProcessGroup(group.rank(), group.size())
+    host_group._register_backend(_HOST, dist.ProcessGroup.BackendType.GLOO, group._get_backend(device))
+    return host_group
 
 
-class _Batch:
+class _JoinedWork:
     """Several pending transfers, which are waited for as one."""
 
     def __init__(self, works):
@@ -88,4 +88,4 @@ def _batch_isend_irecv(transfers):
     works = distributed_c10d.batch_isend_irecv(transfers)
     if transfers[0].tensor.is_cpu:
         return works
-    return [_Batch(works)]
+    return [_JoinedWork(works)]

@@ -3,7 +3,7 @@
 Tensors are (batch, sequence, heads, head size). torch's own autograd formula leads from the forward operator to the
 backward one.
 
-`scaled_dot_product_attention` takes the CPU's fused kernel where that can, so it keeps as little as a GPU's does.
+`scaled_dot_product_attention` uses the CPU's fused kernel where possible, so it saves as little as on a GPU.
 """
 
 import torch
@@ -38,8 +38,8 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     return output
 
 
-def _require(holds, rule):
-    if not holds:
+def _require(condition, rule):
+    if not condition:
         raise RuntimeError(f"FlashAttention {rule}")
 
 
@@ -56,10 +56,10 @@ def _sum_per_key_head(gradient, key):
     return by_key_head.sum(3).to(key.dtype)
 
 
-def _probabilities(query, key, *, is_causal, scale, window_size_left=None, window_size_right=None):
+def _compute_probabilities(query, key, *, is_causal, scale, window_size_left=None, window_size_right=None):
     """Return the attention probabilities in fp32, with the shape (batch, heads, queries, keys).
 
-    The last query is level with the last key, and a window includes its ends.
+    The last query has the position of the last key, and both bounds of a window are inclusive.
     """
     query_count = query.shape[1]
     key_count = key.shape[1]
@@ -95,7 +95,7 @@ def _forward(query, key, value, starts_q, starts_k, max_q, max_k, dropout, is_ca
     _require(starts_q is None and not dropout, "is simulated without joined sequences and without dropout")
 
     scale = _scale_or_default(query, scale)
-    probabilities = _probabilities(query, key, is_causal=is_causal, scale=scale, **window)
+    probabilities = _compute_probabilities(query, key, is_causal=is_causal, scale=scale, **window)
     output = torch.einsum("bhqk,bkhd->bqhd", probabilities, _repeat_per_query_head(value, query))
 
     # The real kernel returns four more tensors, which the simulated backward pass does not need.
@@ -107,7 +107,7 @@ def _backward(grad_output, query, key, value, output, logsumexp, *settings, scal
     """Compute `_flash_attention_backward`: the gradients of the query, the key and the value."""
     _starts_q, _starts_k, _max_q, _max_k, _dropout, is_causal, _random_state, _unused = settings
     scale = _scale_or_default(query, scale)
-    probabilities = _probabilities(query, key, is_causal=is_causal, scale=scale, **window)
+    probabilities = _compute_probabilities(query, key, is_causal=is_causal, scale=scale, **window)
 
     grad_probabilities = torch.einsum("bqhd,bkhd->bhqk", grad_output.float(), _repeat_per_query_head(value, query))
     # This is the derivative of the softmax.
