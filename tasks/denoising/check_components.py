@@ -22,7 +22,7 @@ def require_later_components(job: Job, model: ResolvedModel) -> None:
 
     A full cache lets a run train without its encoders, so it would otherwise fail only at its end.
     """
-    spec = _spec_of(model)
+    spec = _get_spec(model)
     _require_export_format(job, spec)
 
     needed_by: dict[str, str] = {}
@@ -44,7 +44,7 @@ def require_later_components(job: Job, model: ResolvedModel) -> None:
 
 def check_components(job: Job, model: ResolvedModel, report: CheckReport) -> None:
     """Report each component that is missing, is of the wrong kind, or lacks tensors. No weights are fetched."""
-    spec = _spec_of(model)
+    spec = _get_spec(model)
     with report.step():
         _require_export_format(job, spec)
 
@@ -67,7 +67,7 @@ def check_components(job: Job, model: ResolvedModel, report: CheckReport) -> Non
         _check_tensors(model, readable, report)
 
 
-def _spec_of(model: ResolvedModel) -> DiffusionSpec:
+def _get_spec(model: ResolvedModel) -> DiffusionSpec:
     assert isinstance(model.family, DiffusionSpec)
     return model.family
 
@@ -78,15 +78,15 @@ def _require_export_format(job: Job, spec: DiffusionSpec) -> None:
         spec.comfyui_name("")  # Raises for any layer name if the format is not supported.
 
 
-def _is_on_this_machine(model: ResolvedModel, name: str) -> bool:
+def _is_local(model: ResolvedModel, name: str) -> bool:
     """Return whether the component is a local path. Those are absolute, and anything else is a hub name."""
     return Path(model.components[name]).is_absolute()
 
 
 def _locate_and_read(model: ResolvedModel, name: str) -> Path:
     """Return the component's folder or file. Raises InputError if it is missing, or if local weights are damaged."""
-    path = locate(_spec_of(model), name, model.components, weights=False)
-    if _is_on_this_machine(model, name):
+    path = locate(_get_spec(model), name, model.components, weights=False)
+    if _is_local(model, name):
         stored_weights(path)
     return path
 
@@ -101,7 +101,7 @@ def _check_frozen_model(model: ResolvedModel, name: str) -> bool:
 
     config_file = _locate_and_read(model, name) / "config.json"
     if config_file.is_file():
-        spec = _spec_of(model)
+        spec = _get_spec(model)
         needed_class = spec.vae_class if name == VAE else spec.text_encoders[name].stock_class
         config = read_json(config_file)
         kind = str(config.get("model_type") or config.get("_class_name") or needed_class)
@@ -109,7 +109,7 @@ def _check_frozen_model(model: ResolvedModel, name: str) -> bool:
         if not needed_class.lower().startswith(kind.lower().partition("_")[0]):
             raise InputError(f"model.components.{name} is a {kind}, but {spec.name} needs a {needed_class}.")
 
-    return _is_on_this_machine(model, name)
+    return _is_local(model, name)
 
 
 def _check_tensors(model: ResolvedModel, names: list[str], report: CheckReport) -> None:

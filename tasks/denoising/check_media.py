@@ -8,10 +8,10 @@ into the `CheckReport`, as summary lines and as findings (errors, warnings and n
 import math
 
 from xbackend.data.cache import cache_folder, cache_key
-from xbackend.data.media.caption_lengths import find_truncated_captions, main_encoder
+from xbackend.data.media.caption_lengths import find_main_encoder, find_truncated_captions
 from xbackend.data.media.order import find_dropped_buckets
-from xbackend.data.media.plan import sample_images
-from xbackend.data.media.rows import Tally
+from xbackend.data.media.plan import load_sample_images
+from xbackend.data.media.rows import FileMessages
 from xbackend.data.media.sheet import MAX_SHEET_SAMPLES, choose_examples, write_sheet
 from xbackend.data.media.summary import Survey
 from xbackend.data.media.survey import survey
@@ -22,7 +22,7 @@ from xbackend.job.findings import Finding
 from xbackend.job.model import ResolvedModel
 from xbackend.job.review import CheckReport
 
-from .spec import rules_of
+from .spec import get_diffusion_rules
 
 _EXAMPLE_CAPTION_CHARACTERS = 200
 
@@ -34,20 +34,20 @@ def check_media(file: JobFile, model: ResolvedModel, global_batch_size: int | No
     asks for samples, a contact sheet is also written to the cache.
     """
     job = file.job
-    rules = rules_of(model.sizes)
+    rules = get_diffusion_rules(model.sizes)
     caption_tokens = job.data.caption_tokens or rules.caption_tokens
     surveyed = survey(file, rules)
 
-    report.summary += surveyed.table(rules, global_batch_size, caption_tokens, job.data.last_batch)
+    report.summary += surveyed.format_table(rules, global_batch_size, caption_tokens, job.data.last_batch)
     if surveyed.train:
         example = surveyed.train[0]
         report.summary.append(f"For example, {example.clip.file}: {example.caption[:_EXAMPLE_CAPTION_CHARACTERS]!r}")
-    cache_megabytes = math.ceil(surveyed.cache_bytes(rules, job, caption_tokens) / 1e6)
+    cache_megabytes = math.ceil(surveyed.estimate_cache_bytes(rules, job, caption_tokens) / 1e6)
     report.summary.append(f"The cache will take about {cache_megabytes:,} MB.")
-    report.buckets = surveyed.buckets(rules, global_batch_size, job.data.last_batch)
-    report.media = surveyed.inventory()
+    report.buckets = surveyed.describe_buckets(rules, global_batch_size, job.data.last_batch)
+    report.media = surveyed.describe_files()
 
-    for text in (*surveyed.skipped, *surveyed.warnings(job.data)):
+    for text in (*surveyed.skip_messages, *surveyed.warnings(job.data)):
         report.findings.append(Finding("warning", text))
     problem = surveyed.problem(job, rules)
     if problem:
@@ -58,9 +58,11 @@ def check_media(file: JobFile, model: ResolvedModel, global_batch_size: int | No
         message, are_most_samples = dropped_buckets
         report.add("error" if are_most_samples else "warning", message)
 
-    _report_truncated_captions(surveyed, model, encoder_tokens(job.data, main_encoder(model), caption_tokens), report)
+    _report_truncated_captions(
+        surveyed, model, encoder_tokens(job.data, find_main_encoder(model), caption_tokens), report
+    )
     # This raises InputError if a first frame for `sample.prompts` cannot be read.
-    sample_images(file, rules)
+    load_sample_images(file, rules)
     if report.show and surveyed.train:
         _write_contact_sheet(file, surveyed, report)
 
@@ -74,11 +76,11 @@ def _report_truncated_captions(surveyed: Survey, model: ResolvedModel, tokens: i
         report.add("note", f"the captions that are cut at {tokens} tokens cannot be counted: {error}")
         return
 
-    tally = Tally()
+    tally = FileMessages()
     for example in examples:
         if example.caption in cut:
             tally.add(f"{{}} have a caption that is cut at {tokens} tokens", example.clip.file)
-    for line in tally.lines():
+    for line in tally.format_lines():
         report.findings.append(Finding("warning", line))
 
 
@@ -89,7 +91,7 @@ def _write_contact_sheet(file: JobFile, surveyed: Survey, report: CheckReport) -
     examples = choose_examples(surveyed.train, min(report.show, MAX_SHEET_SAMPLES))
 
     # The sheet goes into the cache, where no later listing takes it for a sample.
-    name = cache_key([(example.clip.content, example.caption) for example in examples])
+    name = cache_key([(example.clip.content_key, example.caption) for example in examples])
     path = cache_folder(file) / "media" / "sheets" / f"{name}.png"
     write_sheet(path, examples)
 

@@ -1,6 +1,6 @@
 """Validates a job's settings against its diffusion model, before any data or weights are read.
 
-`DenoisingSpec` reports `job_problems` as errors and `job_warnings` as warnings. `DiffusionRules` describes what the
+`DenoisingSpec` reports `find_job_problems` as errors and `find_job_warnings` as warnings. `DiffusionRules` describes what the
 model accepts, such as its side multiples, frame counts and caption length. A "bucket" is a shape (frames, height,
 width) that the job trains at, and the "stock pipeline" is diffusers' own. `changed_keys` returns those of the given
 keys that differ from their defaults, and `no_effect` formats a warning for them.
@@ -18,7 +18,7 @@ from xbackend.spec.diffusion import DiffusionRules
 _TIMING_KEYS = ("every_steps", "every_epochs", "at_start")
 
 
-def job_problems(job: Job, rules: DiffusionRules) -> Iterator[str]:
+def find_job_problems(job: Job, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message for each key that the model cannot take."""
     data = job.data
     sample = job.sample
@@ -28,10 +28,10 @@ def job_problems(job: Job, rules: DiffusionRules) -> Iterator[str]:
     if rules.size_is_fixed and data.caption_tokens not in (None, rules.caption_tokens):
         yield f"data.caption_tokens is set, but this model has learned positions for {rules.caption_tokens} alone."
 
-    yield from _size_problems(data, rules)
-    yield from _frame_problems(data, rules)
-    yield from generation_problems(sample, rules, key_prefix="sample.")
-    yield from _context_parallel_problems(job, rules)
+    yield from _find_size_problems(data, rules)
+    yield from _find_frame_problems(data, rules)
+    yield from find_generation_problems(sample, rules, key_prefix="sample.")
+    yield from _find_context_parallel_problems(job, rules)
 
     if rules.needs_image and len(sample.images) != len(sample.prompts):
         yield (
@@ -43,7 +43,7 @@ def job_problems(job: Job, rules: DiffusionRules) -> Iterator[str]:
         yield 'export.format = "comfyui" is for adapters, but the job trains the whole model. Leave it out.'
 
 
-def generation_problems(settings: GenerationSettings, rules: DiffusionRules, *, key_prefix: str) -> Iterator[str]:
+def find_generation_problems(settings: GenerationSettings, rules: DiffusionRules, *, key_prefix: str) -> Iterator[str]:
     """Yield a message if the model cannot generate this size or length. `key_prefix` is "sample." or "--"."""
     if settings.size:
         width, height = width_and_height(settings.size)
@@ -52,7 +52,7 @@ def generation_problems(settings: GenerationSettings, rules: DiffusionRules, *, 
         yield from rules.frame_problems(f"{key_prefix}frames", settings.frames)
 
 
-def _size_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]:
+def _find_size_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message for conflicting size settings, and for each bucket size that the model cannot take."""
     if data.sizes and data.aspect_ratios:
         yield "data.aspect_ratios shapes data.resolutions, but data.sizes are exact. Keep one."
@@ -63,7 +63,7 @@ def _size_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]:
             yield from rules.size_problems(key, width, height)
 
 
-def _frame_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]:
+def _find_frame_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message for conflicting or invalid clip lengths, from `data.frames` or sizes such as "832x480x81"."""
     key = "data.frames"
     sizes_with_frames = stated_shapes(data)
@@ -78,7 +78,7 @@ def _frame_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]
         yield from rules.frame_problems(key, frames)
 
 
-def _context_parallel_problems(job: Job, rules: DiffusionRules) -> Iterator[str]:
+def _find_context_parallel_problems(job: Job, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message if a caption or a picture has fewer tokens than there are context-parallel ranks."""
     shapes = shape_choices(job.data, rules)
     if job.sample.prompts:
@@ -94,7 +94,7 @@ def _context_parallel_problems(job: Job, rules: DiffusionRules) -> Iterator[str]
         yield f"parallel.cp = {job.parallel.cp} is more than a caption's or a bucket's {fewest} tokens. Lower it."
 
 
-def job_warnings(job: Job, rules: DiffusionRules) -> Iterator[str]:
+def find_job_warnings(job: Job, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message for each key that will not do what the user probably expects."""
     # An export of the whole model raises the pipeline's bounds in its config, but an adapter has no config.
     if job.lora and rules.stock_bounds and _has_size_above(job.data, rules, rules.stock_bounds):

@@ -38,10 +38,10 @@ def write_pipeline(export: ModelExport, family: DiffusionFamily, folder: Path) -
         raise InputError(
             f"{error} Name the source's new place with --base, or export the transformer alone with --bare."
         ) from None
-    write_transformer(export, family, folder / _transformer_folder(family, Path(model.location or "")))
+    write_transformer(export, family, folder / _choose_transformer_folder(family, Path(model.location or "")))
 
 
-def _transformer_folder(family: DiffusionFamily, source: Path) -> str:
+def _choose_transformer_folder(family: DiffusionFamily, source: Path) -> str:
     """Return the source's own name for the transformer's folder, since that can say which variant the model is."""
     names = family.spec.folders_of(TRANSFORMER)
     for name in names:

@@ -51,7 +51,7 @@ def write_frozen_components(model: ResolvedModel, family: DiffusionFamily, folde
     index[TRANSFORMER] = ["diffusers", transformer_class]
 
     vae_folder = folder / spec.folders_of(VAE)[0]
-    Components(model, family).stock_vae().save_pretrained(vae_folder)
+    Components(model, family).load_unmodified_vae().save_pretrained(vae_folder)
     index[VAE] = ["diffusers", spec.vae_class]
 
     if spec.has_scheduler:
@@ -103,7 +103,7 @@ def _write_text_encoder(model: ResolvedModel, family: DiffusionFamily, *, name: 
 
     Its config is rewritten if the job overrides it, or if the encoder is random or a single file.
     """
-    with Components(model, family).encoder_folder(name) as origin:
+    with Components(model, family).open_encoder_folder(name) as origin:
         _link_or_copy_files(origin, target)
 
     is_random = model.components.get(name) == RANDOM
@@ -119,7 +119,7 @@ def _write_text_encoder(model: ResolvedModel, family: DiffusionFamily, *, name: 
 
 def _write_tokenizer(model: ResolvedModel, family: DiffusionFamily, *, name: str, target: Path) -> str:
     """Write the tokenizer `name`, and return the name of the transformers class that loads it."""
-    tokenizer = Components(model, family).tokenizer(name)
+    tokenizer = Components(model, family).load_tokenizer(name)
     if model.components.get(name) == RANDOM:
         save_portable(tokenizer, target)
         return GENERIC_CLASS

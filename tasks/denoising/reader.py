@@ -14,7 +14,7 @@ from xbackend.job.schema import Job
 
 from .check_components import check_components, require_later_components
 from .check_media import check_media
-from .spec import rules_of
+from .spec import get_diffusion_rules
 
 
 class MediaReader(DataReader):
@@ -24,7 +24,7 @@ class MediaReader(DataReader):
 
     def prepare(self, file: JobFile, model: ResolvedModel) -> EncodedMedia:
         """List, decode and bucket the job's files. Nothing is encoded yet."""
-        return prepare_media(file, model, rules_of(model.sizes))
+        return prepare_media(file, model, get_diffusion_rules(model.sizes))
 
     def require_models(self, job: Job, model: ResolvedModel) -> None:
         """Raise InputError if a component that sampling or the export will need is missing."""
@@ -43,15 +43,15 @@ class MediaReader(DataReader):
     def count_unencoded(self, job: Job, data: PreparedData) -> int:
         """Return how many of the job's cache entries do not exist yet."""
         assert isinstance(data, EncodedMedia)
-        return sum(not path.exists() for path in data.entries(job))
+        return sum(not path.exists() for path in data.list_cache_entries(job))
 
     def describe(self, job: Job, model: ResolvedModel, data: PreparedData, newly_encoded: int) -> list[str]:
         """Return the summary lines of `xb prepare`: the table of buckets, and the size of the cache."""
         assert isinstance(data, EncodedMedia)
-        entries = data.entries(job)
+        entries = data.list_cache_entries(job)
         megabytes = sum(path.stat().st_size for path in entries) / 1e6
         return [
-            *data.survey.table(rules_of(model.sizes), None, data.caption_tokens, job.data.last_batch),
+            *data.survey.format_table(get_diffusion_rules(model.sizes), None, data.caption_tokens, job.data.last_batch),
             f"Encoded {newly_encoded:,} entries and found {len(entries) - newly_encoded:,} cached: "
             f"{megabytes:,.1f} MB in {data.cache.folder}",
         ]

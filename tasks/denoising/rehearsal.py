@@ -22,7 +22,7 @@ _CLEARED_KEYS = ("captions", "images", "folder", "file_key", "resolutions", "asp
 
 def with_toy_media(job: Job, rules: DiffusionRules) -> Job:
     """Return the job with two tiny sizes and two short lengths, so that shapes vary between its few updates."""
-    largest = _largest_toy_shape(rules, cp=job.parallel.cp)
+    largest = _choose_largest_toy_shape(rules, cp=job.parallel.cp)
     sizes = [largest.size]
     if not rules.size_is_fixed:
         sizes.append(f"{largest.width}x{largest.height - rules.side_multiple}")
@@ -55,7 +55,7 @@ def with_toy_media(job: Job, rules: DiffusionRules) -> Job:
     )
 
 
-def _largest_toy_shape(rules: DiffusionRules, *, cp: int) -> Shape:
+def _choose_largest_toy_shape(rules: DiffusionRules, *, cp: int) -> Shape:
     """Return the largest shape of the rehearsal, wide enough for `cp` context-parallel ranks to share its tokens."""
     if rules.size_is_fixed:
         return rules.native

@@ -15,7 +15,7 @@ from torch import Tensor
 from xbackend.backend import Backend
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.data.media.buckets import Clip
-from xbackend.data.media.plan import first_frame
+from xbackend.data.media.plan import load_conditioning_image
 from xbackend.data.media.write import sample_file_extension
 from xbackend.diffusion.captions import embed_captions
 from xbackend.diffusion.components import Components
@@ -35,8 +35,8 @@ from xbackend.spec.diffusion import DiffusionRules
 from xbackend.spec.family import ModelSizes
 from xbackend.task import SampleRequest
 
-from .checks import generation_problems
-from .spec import rules_of
+from .checks import find_generation_problems
+from .spec import get_diffusion_rules
 
 #: A still picture can also be written in these forms, beside the default one.
 _OTHER_IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".webp")
@@ -46,9 +46,9 @@ def sample_checkpoint(
     request: SampleRequest, sizes: ModelSizes, load_model: Callable[[], TrainedModel], backend: Backend
 ) -> Path:
     """Generate one sample and return its path. The request is validated before the slow `load_model` is called."""
-    rules = rules_of(sizes)
+    rules = get_diffusion_rules(sizes)
     job = validate(Job, request.checkpoint.manifest.job, lambda key: str(request.checkpoint.folder))
-    settings = _generation_settings(request, job, rules)
+    settings = _resolve_generation_settings(request, job, rules)
 
     image = request.options.get("image")
     if rules.needs_image and image is None:
@@ -57,10 +57,10 @@ def sample_checkpoint(
         raise InputError("this model does not start from an image. Leave --image out.")
 
     shape = sample_shape(settings, job.data, rules)
-    path = _output_path(request.options.get("output"), frames=shape.frames)
+    path = _choose_output_path(request.options.get("output"), frames=shape.frames)
     conditioning_image = None
     if image is not None:
-        conditioning_image = first_frame("--image", image, shape, job.prepare.file_timeout_seconds)
+        conditioning_image = load_conditioning_image("--image", image, shape, job.prepare.file_timeout_seconds)
 
     trained = load_model()
     family = trained.family.base
@@ -72,7 +72,7 @@ def sample_checkpoint(
     return path
 
 
-def _generation_settings(request: SampleRequest, job: Job, rules: DiffusionRules) -> GenerationSettings:
+def _resolve_generation_settings(request: SampleRequest, job: Job, rules: DiffusionRules) -> GenerationSettings:
     """Return the run's own `[sample]` settings, overridden by the command-line options, or raise InputError."""
     values = job.sample.model_dump(include=set(GenerationSettings.model_fields))
     values |= {name: value for name, value in request.options.items() if name in GenerationSettings.model_fields}
@@ -80,13 +80,13 @@ def _generation_settings(request: SampleRequest, job: Job, rules: DiffusionRules
         values["seed"] = request.seed
 
     settings = validate(GenerationSettings, values, lambda key: f"--{key.replace('_', '-')}")
-    problems = list(generation_problems(settings, rules, key_prefix="--"))
+    problems = list(find_generation_problems(settings, rules, key_prefix="--"))
     if problems:
         raise InputError("\n".join(problems))
     return settings
 
 
-def _output_path(requested: Path | None, *, frames: int) -> Path:
+def _choose_output_path(requested: Path | None, *, frames: int) -> Path:
     """Return `requested` if it is a new file of a suitable type. For None, return an unused name like sample-2.mp4."""
     default_extension = sample_file_extension(frames)
     if requested is None:
@@ -146,8 +146,8 @@ class _Generator:
 
     def _embed(self, name: str, texts: list[str]) -> list[Tensor]:
         """Load the text encoder `name`, and return its embedding of each text, on the CPU."""
-        encoder = self.components.text_encoder(name, self.backend.device, self.job.memory.text_encoder_4bit)
-        tokenizer = self.components.tokenizer(self.family.spec.text_encoders[name].tokenizer)
+        encoder = self.components.load_text_encoder(name, self.backend.device, self.job.memory.text_encoder_4bit)
+        tokenizer = self.components.load_tokenizer(self.family.spec.text_encoders[name].tokenizer)
         embeddings = []
         for text in texts:
             batch = embed_captions(
@@ -158,7 +158,7 @@ class _Generator:
 
     def _encode(self, clip: Clip) -> Tensor:
         """Return the VAE's posterior of a first frame, on the host."""
-        vae = self.components.vae(self.backend.device, self.job.prepare)
+        vae = self.components.load_vae(self.backend.device, self.job.prepare)
         pixels = load_pixels(clip).to(self.backend.device, vae.dtype)
         return self.family.encode(vae, pixels)[0].cpu()
 

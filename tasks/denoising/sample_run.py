@@ -76,10 +76,13 @@ class PromptRenderer:
         data = self.setup.data
         assert isinstance(data, EncodedMedia)
 
-        embeddings = [data.embeddings(job.sample.prompts[prompt_index]), data.embeddings(job.sample.negative_prompt)]
+        embeddings = [
+            data.read_embeddings(job.sample.prompts[prompt_index]),
+            data.read_embeddings(job.sample.negative_prompt),
+        ]
         first_frame = None
         if data.sample_images:
-            first_frame = read_entry(data.cache.latents(data.sample_images[prompt_index]))
+            first_frame = read_entry(data.cache.get_latents_path(data.sample_images[prompt_index]))
         return build_generation_request(job.sample, job=job, family=self.family, texts=embeddings, image=first_frame)
 
     def _predict(self, replicas: int, batch: Batch, shape: Sequence[int]) -> Tensor:

@@ -16,20 +16,20 @@ from xbackend.job.task_spec import TaskSpec
 from xbackend.spec.diffusion import DiffusionRules, DiffusionSpec, Shape
 from xbackend.spec.family import FamilySpec, ModelSizes
 
-from .checks import job_problems, job_warnings
+from .checks import find_job_problems, find_job_warnings
 from .rehearsal import with_toy_media
 
 #: The text tokens in a model's sequence are at most this many times its default caption length.
 _MAX_TEXT_TOKENS_FACTOR = 3
 
 
-def rules_of(sizes: ModelSizes) -> DiffusionRules:
+def get_diffusion_rules(sizes: ModelSizes) -> DiffusionRules:
     """Return the shapes that the model allows. This task trains only models that have such rules."""
     assert sizes.diffusion is not None
     return sizes.diffusion
 
 
-def largest_bucket(job: Job, rules: DiffusionRules) -> Shape:
+def find_largest_bucket(job: Job, rules: DiffusionRules) -> Shape:
     """Return the job's bucket with the most pixels over all its frames."""
     return max(shape_choices(job.data, rules), key=math.prod)
 
@@ -48,17 +48,17 @@ class DenoisingSpec(TaskSpec):
         return isinstance(family, DiffusionSpec)
 
     def problems(self, job: Job, sizes: ModelSizes) -> Iterable[str]:
-        return job_problems(job, rules_of(sizes))
+        return find_job_problems(job, get_diffusion_rules(sizes))
 
     def warnings(self, job: Job, sizes: ModelSizes) -> Iterable[str]:
-        return job_warnings(job, rules_of(sizes))
+        return find_job_warnings(job, get_diffusion_rules(sizes))
 
     def with_toy_data(self, job: Job, toy_sizes: ModelSizes) -> Job:
-        return with_toy_media(job, rules_of(toy_sizes))
+        return with_toy_media(job, get_diffusion_rules(toy_sizes))
 
     def most_tokens(self, job: Job, sizes: ModelSizes) -> int:
         """Return an upper bound on one sample's sequence length, counting both picture and text tokens."""
-        rules = rules_of(sizes)
+        rules = get_diffusion_rules(sizes)
         frames = max(frame_choices(job.data, rules))
         picture_tokens = 0
         for group in size_choices(job.data, rules):
@@ -68,8 +68,8 @@ class DenoisingSpec(TaskSpec):
 
     def describe_sample(self, job: Job, sizes: ModelSizes, tokens: int) -> str:
         """Describe the largest bucket, as in "at most 832x480: 81 frames, 21 latent frames, 32,760 tokens"."""
-        rules = rules_of(sizes)
-        shape = largest_bucket(job, rules)
+        rules = get_diffusion_rules(sizes)
+        shape = find_largest_bucket(job, rules)
         frames = ""
         if shape.frames > 1:
             frames = f"{shape.frames} frames, {rules.latent_frames(shape.frames)} latent frames, "
@@ -93,7 +93,7 @@ class DenoisingSpec(TaskSpec):
         if data["resolutions"] and not data["aspect_ratios"]:
             defaults["data.aspect_ratios"] = [1.0]
         if not (data["sizes"] or data["resolutions"] or data["aspect_ratios"]):
-            defaults["data.sizes"] = [rules_of(sizes).native.size]
+            defaults["data.sizes"] = [get_diffusion_rules(sizes).native.size]
         if stored_job["prepare"]["vae_tiling"]:
             defaults["prepare.vae_tiling"] = True
         return defaults

@@ -28,7 +28,7 @@ from xbackend.task import SampleRequest, Task
 from . import export as exporting
 from .sample_checkpoint import sample_checkpoint
 from .sample_run import PromptRenderer
-from .spec import largest_bucket
+from .spec import find_largest_bucket
 
 
 class DenoisingTask(Task):
@@ -36,7 +36,7 @@ class DenoisingTask(Task):
 
     def load_family(self, precision: str) -> DiffusionFamily:
         """Load the model's implementation with the job's `[diffusion]` settings, and validate its config overrides."""
-        family = _diffusion_family(super().load_family(precision))
+        family = _unwrap_family(super().load_family(precision))
         family.objective = self.model.objective
         if not self.model.format_1:
             require_known_overrides(self.model)
@@ -45,14 +45,14 @@ class DenoisingTask(Task):
     def open_data(self, setup: Setup, family: Family, backend: Backend) -> Splits:
         """Return the data sets, after the ranks have together encoded whatever is missing from the cache."""
         assert isinstance(setup.data, EncodedMedia)
-        encode_missing(setup.job, self.model, _diffusion_family(family), setup.data, backend)
+        encode_missing(setup.job, self.model, _unwrap_family(family), setup.data, backend)
         return setup.data.splits(setup.job)
 
     def largest_values(self, job: Job, family: Family) -> Values:
         """Return placeholder tensors with the shapes of the job's largest sample, without reading any data."""
-        diffusion = _diffusion_family(family)
+        diffusion = _unwrap_family(family)
         rules = diffusion.rules
-        bucket = largest_bucket(job, rules)
+        bucket = find_largest_bucket(job, rules)
         latent_frame = (rules.channels, bucket.height // rules.compression, bucket.width // rules.compression)
 
         # The dimension of size 2 stacks a posterior's mean and standard deviation.
@@ -73,7 +73,7 @@ class DenoisingTask(Task):
         self, setup: Setup, *, family: Family, engine: Engine, long_work: LongWork, folder: Path
     ) -> None:
         """Generate a file in `folder` for each of `sample.prompts`. Every rank must call this."""
-        renderer = PromptRenderer(setup=setup, family=_diffusion_family(family), engine=engine, long_work=long_work)
+        renderer = PromptRenderer(setup=setup, family=_unwrap_family(family), engine=engine, long_work=long_work)
         renderer.render_all(folder)
 
     def export_formats(self, *, as_adapter: bool) -> list[str]:
@@ -89,10 +89,10 @@ class DenoisingTask(Task):
         return super().adapter_layer_name(adapter_format, layer)
 
     def write_model(self, export: ModelExport, folder: Path) -> None:
-        exporting.write_transformer(export, _diffusion_family(export.model.family), folder)
+        exporting.write_transformer(export, _unwrap_family(export.model.family), folder)
 
     def write_pipeline(self, export: ModelExport, folder: Path) -> None:
-        exporting.write_pipeline(export, _diffusion_family(export.model.family), folder)
+        exporting.write_pipeline(export, _unwrap_family(export.model.family), folder)
 
     def sample(self, request: SampleRequest, load_model: Callable[[], TrainedModel], backend: Backend) -> str:
         """Write an image or a video, and return a line that names its file."""
@@ -100,7 +100,7 @@ class DenoisingTask(Task):
         return f"Wrote {path}"
 
 
-def _diffusion_family(family: Family) -> DiffusionFamily:
+def _unwrap_family(family: Family) -> DiffusionFamily:
     """Return the family inside a LoRA, or the family itself."""
     base = family.base
     assert isinstance(base, DiffusionFamily)

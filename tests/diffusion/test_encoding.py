@@ -64,8 +64,8 @@ def encode():
     encode_missing(file.job, model, family, data, backend)
 
     return CacheEntries(
-        latents=[load_file(path)["values"] for path in data.clips(file.job)],
-        embeddings=[load_file(path)["values"] for path in data.captions(file.job, "text_encoder")],
+        latents=[load_file(path)["values"] for path in data.list_latent_entries(file.job)],
+        embeddings=[load_file(path)["values"] for path in data.list_caption_entries(file.job, "text_encoder")],
     )
 
 

@@ -93,8 +93,8 @@ def die_at_the_third_entry():
 
 
 def forbid_loading_encoders():
-    Components.vae = None
-    Components.text_encoder = None
+    Components.load_vae = None
+    Components.load_text_encoder = None
 
 
 def test_encoding_goes_on_after_a_kill_and_redoes_only_what_changed(xb, pipelines):

@@ -32,7 +32,7 @@ Encode = Callable[[list[Input]], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
-class _Claim(Generic[Input]):
+class _LockedBatch(Generic[Input]):
     """The missing entries of a batch that this rank has locked, and their inputs."""
 
     lock: BaseFileLock
@@ -40,14 +40,14 @@ class _Claim(Generic[Input]):
     inputs: list[Input]
 
 
-def incomplete_batches(requests: Mapping[Path, Request], batch_size: int) -> list[dict[Path, Request]]:
+def find_incomplete_batches(requests: Mapping[Path, Request], batch_size: int) -> list[dict[Path, Request]]:
     """Split `requests`, keyed by entry path, into batches, and return the batches in which some entry is missing."""
     # Splitting comes before filtering, so that ranks agree on the batches even if they check at different times.
     items = list(requests.items())
     batches = []
     for start in range(0, len(items), batch_size):
         batch = dict(items[start : start + batch_size])
-        if _missing_paths(batch):
+        if _find_missing_paths(batch):
             batches.append(batch)
     return batches
 
@@ -77,7 +77,7 @@ def fill_cache(
 
     with progress_bar(label, total) as advance, ThreadPoolExecutor(max_workers=1) as reader:
         # In the first pass, the next batch is decoded while this one is encoded.
-        claims = _claim_batches(batches, read_input, blocking=False, advance=advance)
+        claims = _lock_and_read_batches(batches, read_input, blocking=False, advance=advance)
         upcoming = reader.submit(next, claims, None)
         while True:
             claim = upcoming.result()
@@ -88,7 +88,7 @@ def fill_cache(
 
         # The second pass waits for the batches that other ranks locked, and encodes them if those ranks have died.
         # It does not read ahead, since waiting for one lock while holding another could deadlock.
-        for claim in _claim_batches(batches, read_input, blocking=True, advance=lambda count: None):
+        for claim in _lock_and_read_batches(batches, read_input, blocking=True, advance=lambda count: None):
             _encode_and_release(claim, get_encoder, label)
 
     # The next encoder may need this one's memory.
@@ -96,29 +96,29 @@ def fill_cache(
     gc.collect()
 
 
-def _missing_paths(batch: Mapping[Path, Request]) -> list[Path]:
+def _find_missing_paths(batch: Mapping[Path, Request]) -> list[Path]:
     return [path for path in batch if not path.exists()]
 
 
-def _claim_batches(
+def _lock_and_read_batches(
     batches: Sequence[Mapping[Path, Request]],
     read_input: Callable[[Request], Input],
     *,
     blocking: bool,
     advance: Callable[[int], None],
-) -> Iterator[_Claim[Input]]:
+) -> Iterator[_LockedBatch[Input]]:
     """Lock each incomplete batch, read its inputs, and yield it. The caller must release the claim's lock.
 
     Without `blocking`, batches that another rank has locked are skipped. `advance` is called with the size of every
     batch, skipped or not.
     """
     for batch in batches:
-        lock = _lock_batch(batch, blocking=blocking) if _missing_paths(batch) else None
+        lock = _lock_batch(batch, blocking=blocking) if _find_missing_paths(batch) else None
         if lock:
             # Another rank may have finished the batch in the meantime.
-            paths = _missing_paths(batch)
+            paths = _find_missing_paths(batch)
             if paths:
-                yield _Claim(lock, paths, inputs=[read_input(batch[path]) for path in paths])
+                yield _LockedBatch(lock, paths, inputs=[read_input(batch[path]) for path in paths])
             else:
                 lock.release()
         advance(len(batch))
@@ -140,7 +140,7 @@ def _lock_batch(batch: Mapping[Path, Request], *, blocking: bool) -> BaseFileLoc
     return lock
 
 
-def _encode_and_release(claim: _Claim[Input], get_encoder: Callable[[], Encode[Input]], label: str) -> None:
+def _encode_and_release(claim: _LockedBatch[Input], get_encoder: Callable[[], Encode[Input]], label: str) -> None:
     """Encode and write the claimed entries, and always release the lock. A NaN or infinity raises InputError."""
     try:
         encode = get_encoder()

@@ -51,40 +51,40 @@ class Components:
         self._spec = family.spec
         transformers.utils.logging.disable_progress_bar()
 
-    def vae(self, device: torch.device, settings: Prepare) -> StockVae:
+    def load_vae(self, device: torch.device, settings: Prepare) -> StockVae:
         """Return the VAE on `device`, ready to encode and decode."""
         dtype = self._family.dtype
         if dtype == torch.float16:
             dtype = torch.float32  # These VAEs overflow in fp16.
 
         # diffusers' own `to` warns of every change of dtype.
-        vae = self.stock_vae()
+        vae = self.load_unmodified_vae()
         nn.Module.to(vae, device, dtype)
         vae.eval().requires_grad_(False)
         vae.use_tiling = bool(settings.vae_tiling)
         vae.use_slicing = settings.vae_slicing
         return vae
 
-    def stock_vae(self) -> StockVae:
+    def load_unmodified_vae(self) -> StockVae:
         """Return the VAE on the host, in the dtype that it is stored in."""
         if not self._is_random(VAE):
-            return self._load_vae(reads_values=True)
+            return self._load_vae(read_values=True)
 
         vae = self._build_vae()
         _fill_with_random_weights(vae)
         return vae
 
-    def text_encoder(self, name: str, device: torch.device, in_4bit: bool) -> StockTextEncoder:
+    def load_text_encoder(self, name: str, device: torch.device, in_4bit: bool) -> StockTextEncoder:
         """Return the frozen text encoder `name` on `device`. `in_4bit` quantises only encoders marked `is_large`."""
         dtype = self._family.dtype
-        options = self._config_overrides(name)
+        options = self._get_config_overrides(name)
         if in_4bit and self._spec.text_encoders[name].is_large:
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
 
-        with self.encoder_folder(name) as folder, self._explain_load_errors(name):
-            encoder, loading_info = self._encoder_class(name).from_pretrained(
+        with self.open_encoder_folder(name) as folder, self._explain_load_errors(name):
+            encoder, loading_info = self._get_encoder_class(name).from_pretrained(
                 folder,
                 dtype=dtype,
                 device_map={"": device},
@@ -100,7 +100,7 @@ class Components:
                 module.support_avx512bf16_for_cpu = False
         return encoder.eval().requires_grad_(False)
 
-    def tokenizer(self, name: str) -> StockTokenizer:
+    def load_tokenizer(self, name: str) -> StockTokenizer:
         """Return the tokenizer `name`. One that has no padding token pads with its end token."""
         if self._is_random(name):
             tokenizer = stock_byte_tokenizer()
@@ -122,12 +122,12 @@ class Components:
     def check(self, name: str) -> None:
         """Validate the VAE or text encoder `name` from its files' headers, with the errors and warnings of a load."""
         if name == VAE:
-            self._load_vae(reads_values=False)
+            self._load_vae(read_values=False)
             return
 
-        encoder_class = self._encoder_class(name)
-        with self.encoder_folder(name) as folder, self._explain_load_errors(name), quiet_transformers():
-            config = encoder_class.config_class.from_pretrained(folder, **self._config_overrides(name))
+        encoder_class = self._get_encoder_class(name)
+        with self.open_encoder_folder(name) as folder, self._explain_load_errors(name), quiet_transformers():
+            config = encoder_class.config_class.from_pretrained(folder, **self._get_config_overrides(name))
             weights = _as_meta_tensors(stored_weights(folder))
             _, loading_info = encoder_class.from_pretrained(
                 None, config=config, state_dict=weights, device_map="meta", output_loading_info=True
@@ -135,12 +135,12 @@ class Components:
         self._check_loading_info(name, loading_info)
 
     @contextlib.contextmanager
-    def encoder_folder(self, name: str) -> Iterator[Path]:
+    def open_encoder_folder(self, name: str) -> Iterator[Path]:
         """Yield a folder that holds the text encoder `name` as `save_pretrained` leaves it.
 
         For a random encoder, or one that is a single file, the folder is temporary.
         """
-        encoder_class = self._encoder_class(name)
+        encoder_class = self._get_encoder_class(name)
         path = None if self._is_random(name) else self._locate(name)
         if path and path.is_dir():
             yield path
@@ -150,13 +150,13 @@ class Components:
             folder = Path(temporary)
             weights_file = folder / "model.safetensors"
             if path is None:
-                encoder = encoder_class(encoder_class.config_class(**self._config_overrides(name)))
+                encoder = encoder_class(encoder_class.config_class(**self._get_config_overrides(name)))
                 _fill_with_random_weights(encoder)
                 # The encoder's own `save_pretrained` would write on the first rank only, in transformers 5.
                 encoder.config.save_pretrained(folder)
                 save_model(encoder, str(weights_file), {"format": "pt"})
             else:
-                config = self._find_config_for_file(name, path) | self._config_overrides(name)
+                config = self._find_config_for_file(name, path) | self._get_config_overrides(name)
                 encoder_class.config_class(**config).save_pretrained(folder)
                 weights_file.symlink_to(path)
             yield folder
@@ -168,25 +168,25 @@ class Components:
         """Return the folder or the file of a component, which is downloaded if need be."""
         return locate(self._spec, name, self._model.components)
 
-    def _config_overrides(self, name: str) -> dict[str, Any]:
+    def _get_config_overrides(self, name: str) -> dict[str, Any]:
         """Return a copy of the job's `model.config.<name>`, which is empty if the job sets nothing there."""
         return dict(self._model.config.get(name, {}))
 
-    def _encoder_class(self, name: str) -> StockTextEncoder:
+    def _get_encoder_class(self, name: str) -> StockTextEncoder:
         return getattr(transformers, self._spec.text_encoders[name].stock_class)
 
     def _build_vae(self) -> StockVae:
         return self._family.vae_class.from_config(dict(self._model.config[VAE]))
 
-    def _load_vae(self, *, reads_values: bool) -> StockVae:
-        """Load the VAE from its files. Without `reads_values`, only their headers are read, into meta tensors."""
+    def _load_vae(self, *, read_values: bool) -> StockVae:
+        """Load the VAE from its files. Without `read_values`, only their headers are read, into meta tensors."""
         path = self._locate(VAE)
         with torch.device("meta"):
             vae = self._build_vae()
 
         try:
             stored = stored_weights(path, format_1=self._model.format_1)
-            weights = _read_tensors(stored) if reads_values else _as_meta_tensors(stored)
+            weights = _read_tensors(stored) if read_values else _as_meta_tensors(stored)
 
             unconverted = []
             if _LDM_TENSOR in weights:
@@ -201,7 +201,7 @@ class Components:
 
         if mismatch.missing_keys:
             raise _load_error(VAE, path, f"it has no weights for {mismatch.missing_keys[0]}")
-        self._warn_of_unused(VAE, [*unconverted, *mismatch.unexpected_keys])
+        self._warn_about_unused_weights(VAE, [*unconverted, *mismatch.unexpected_keys])
         return vae
 
     @contextlib.contextmanager
@@ -217,9 +217,9 @@ class Components:
         missing = set(loading_info["missing_keys"]) - _UNUSED_ENCODER_TENSORS
         if missing:
             raise _load_error(name, self._model.components[name], f"it has no weights for {min(missing)}")
-        self._warn_of_unused(name, loading_info["unexpected_keys"])
+        self._warn_about_unused_weights(name, loading_info["unexpected_keys"])
 
-    def _warn_of_unused(self, name: str, unused_tensors: Collection[str]) -> None:
+    def _warn_about_unused_weights(self, name: str, unused_tensors: Collection[str]) -> None:
         """Print warnings for checkpoint tensors that the component does not use, and for unread weight files."""
         if self._is_random(name):
             return

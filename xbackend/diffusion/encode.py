@@ -21,7 +21,7 @@ from xbackend.data.media.buckets import Clip
 from xbackend.data.media.cache import write_cache_file
 from xbackend.data.media.decode import read_clip
 from xbackend.data.media.plan import EncodedMedia, LatentsRequest
-from xbackend.diffusion.cache_filling import Encode, fill_cache, incomplete_batches
+from xbackend.diffusion.cache_filling import Encode, fill_cache, find_incomplete_batches
 from xbackend.diffusion.captions import embed_captions
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.family import DiffusionFamily, StockVae
@@ -56,7 +56,7 @@ def load_pixels(clip: Clip, noised_copies: int | None = None, strength: LogNorma
     if not noised_copies or strength is None:
         return pixels
 
-    draws = Draws(derive_seed(repr(clip.content)))
+    draws = Draws(derive_seed(repr(clip.content_key)))
     normal = draws.normal("strength", (noised_copies, 1, 1, 1, 1))
     strengths = (normal * strength.log_std + strength.log_mean).exp()
     noise = draws.normal("pixels", (noised_copies, *pixels.shape[1:]))
@@ -103,12 +103,12 @@ class _Encoders:
         """Fill in the missing latents, and report the buckets that had to be encoded in tiles."""
         # The clips of a batch must have one shape.
         requests_by_shape: dict[Shape, dict[Path, LatentsRequest]] = defaultdict(dict)
-        for path, request in self._data.clips(self._job).items():
+        for path, request in self._data.list_latent_entries(self._job).items():
             requests_by_shape[request.clip.shape][path] = request
 
         batches = []
         for requests in requests_by_shape.values():
-            batches += incomplete_batches(requests, self._job.prepare.batch_size)
+            batches += find_incomplete_batches(requests, self._job.prepare.batch_size)
         fill_cache("encoding latents", batches, read_input=self._read_vae_input, load_encoder=self._load_vae)
 
         if self._job.prepare.vae_tiling is None:
@@ -116,14 +116,16 @@ class _Encoders:
 
     def encode_captions(self, name: str) -> None:
         """Fill in the missing embeddings of the text encoder `name`."""
-        batches = incomplete_batches(self._data.captions(self._job, name), self._job.prepare.batch_size)
+        batches = find_incomplete_batches(
+            self._data.list_caption_entries(self._job, name), self._job.prepare.batch_size
+        )
         load_encoder = functools.partial(self._load_text_encoder, name)
         fill_cache(f"encoding captions with {name}", batches, read_input=str, load_encoder=load_encoder)
 
     def _load_text_encoder(self, name: str) -> Encode[str]:
         """Load a text encoder, and return a function that embeds a batch of captions with it."""
-        encoder = self._components.text_encoder(name, self._backend.device, self._job.memory.text_encoder_4bit)
-        tokenizer = self._components.tokenizer(self._family.spec.text_encoders[name].tokenizer)
+        encoder = self._components.load_text_encoder(name, self._backend.device, self._job.memory.text_encoder_4bit)
+        tokenizer = self._components.load_tokenizer(self._family.spec.text_encoders[name].tokenizer)
 
         def embed(texts: list[str]) -> Sequence[Tensor]:
             embeddings = embed_captions(
@@ -139,7 +141,7 @@ class _Encoders:
 
     def _load_vae(self) -> Encode[_VaeInput]:
         """Load the VAE, and return a function that encodes a batch of clips with it."""
-        vae = self._components.vae(self._backend.device, self._job.prepare)
+        vae = self._components.load_vae(self._backend.device, self._job.prepare)
 
         def encode(inputs: list[_VaeInput]) -> Sequence[Tensor]:
             batch = torch.cat([clip.pixels for clip in inputs]).to(self._backend.device, vae.dtype)
@@ -164,7 +166,7 @@ class _Encoders:
             return self._family.encode(vae, pixels)
 
         clip_count, frames, _, height, width = pixels.shape
-        marker = self._tiling_marker(Shape(frames, height, width))
+        marker = self._get_tiling_marker_path(Shape(frames, height, width))
 
         def encode() -> Tensor:
             return run_within_host_memory(
@@ -180,14 +182,14 @@ class _Encoders:
             return encode()
         return run_untiled_if_it_fits(vae, encode, before_tiling=lambda: write_cache_file(marker, b""))
 
-    def _tiling_marker(self, shape: Shape) -> Path:
+    def _get_tiling_marker_path(self, shape: Shape) -> Path:
         """Return the file that exists once this VAE has run out of memory at `shape`."""
         cache = self._data.cache
         return cache.folder / "tiled" / cache_key(cache.encoders[VAE], *shape)
 
     def _report_tiled_buckets(self, shapes: Sequence[Shape]) -> None:
         for shape in shapes:
-            if self._tiling_marker(shape).exists():
+            if self._get_tiling_marker_path(shape).exists():
                 note(
                     f"latents of {shape} are encoded in tiles, since whole frames did not fit the device. Tiles change "
                     "them a little: on a larger device, set prepare.vae_tiling = false"

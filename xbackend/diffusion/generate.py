@@ -62,7 +62,7 @@ def write_sample(
 
     Unless the job sets `prepare.vae_tiling`, whole frames are tried first, and tiles are used only if memory runs out.
     """
-    vae = components.vae(device, job.prepare)
+    vae = components.load_vae(device, job.prepare)
     latents = latents.to(device, vae.dtype)
     shape = sample_shape(settings, job.data, family.rules)
 

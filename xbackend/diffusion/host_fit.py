@@ -82,12 +82,12 @@ class _HostTracer(Tracer):
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = super().call(operator, args, kwargs)
         if operator is torch.ops.aten.convolution.default:
-            during_call = self.live + result.nbytes + _convolution_workspace_bytes(args, result)
+            during_call = self.live + result.nbytes + _estimate_convolution_workspace(args, result)
             self.peak = max(self.peak, during_call)
         return result
 
 
-def _convolution_workspace_bytes(arguments: Sequence[Any], result: Tensor) -> int:
+def _estimate_convolution_workspace(arguments: Sequence[Any], result: Tensor) -> int:
     """Return the temporary memory of an `aten.convolution` with these `arguments` on the CPU."""
     inputs: Tensor = arguments[0]
     weight: Tensor = arguments[1]

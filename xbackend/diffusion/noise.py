@@ -50,7 +50,7 @@ class Draws:
         return mean + deviation * self.normal(purpose, mean.shape)
 
 
-def noise_level(quantile: float, objective: Diffusion, usual_timesteps: str, tokens: int) -> float:
+def noise_level(quantile: float, objective: Diffusion, default_timesteps: str, tokens: int) -> float:
     """Map a uniform `quantile` in (0, 1) to a noise level between 0 (clean) and 1 (pure noise).
 
     The level is uniform or logit-normal, and is then shifted: a shift above 1 favours higher noise. A fixed
@@ -59,11 +59,11 @@ def noise_level(quantile: float, objective: Diffusion, usual_timesteps: str, tok
     Args:
         quantile: The position in the distribution.
         objective: The job's `[diffusion]` settings.
-        usual_timesteps: The model's own distribution, which applies if `objective.timesteps` is not set.
+        default_timesteps: The model's own distribution, which applies if `objective.timesteps` is not set.
         tokens: The sample's sequence length, on which the resolution shift depends.
     """
     level = quantile
-    if (objective.timesteps or usual_timesteps) == "logit_normal":
+    if (objective.timesteps or default_timesteps) == "logit_normal":
         logit = objective.sigmoid_scale * NormalDist().inv_cdf(quantile)
         level = 0.5 + 0.5 * math.tanh(logit / 2)  # The sigmoid, in a form that cannot overflow.
 

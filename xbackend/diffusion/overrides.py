@@ -16,22 +16,22 @@ def require_known_overrides(model: ResolvedModel) -> None:
     """Raise InputError, with a suggestion, if `model.overrides` has a key that its component does not know."""
     assert isinstance(model.family, DiffusionSpec)
     if SCHEDULER in model.overrides:
-        known_keys = _scheduler_keys(model.config[SCHEDULER]["_class_name"])
+        known_keys = _list_scheduler_keys(model.config[SCHEDULER]["_class_name"])
         _require_known_keys(model, SCHEDULER, known_keys)
 
     for name, encoder in model.family.text_encoders.items():
         if name in model.overrides:
-            _require_known_keys(model, name, _text_encoder_keys(encoder.stock_class))
+            _require_known_keys(model, name, _list_text_encoder_keys(encoder.stock_class))
 
 
-def _scheduler_keys(class_name: str) -> set[str]:
+def _list_scheduler_keys(class_name: str) -> set[str]:
     import diffusers
 
     signature = inspect.signature(getattr(diffusers, class_name))
     return {"_class_name", *signature.parameters}
 
 
-def _text_encoder_keys(class_name: str) -> set[str]:
+def _list_text_encoder_keys(class_name: str) -> set[str]:
     import transformers
 
     default_config = getattr(transformers, class_name).config_class()

@@ -13,7 +13,7 @@ from tests.data.media.files import (
     random_components,
     survey_of,
 )
-from xbackend.data.media.order import BucketEpochs
+from xbackend.data.media.order import BucketedTrainingDataset
 from xbackend.data.media.plan import prepare_media
 from xbackend.errors import InputError
 from xbackend.job.file import open_job
@@ -124,7 +124,7 @@ def captions_drawn(batch, epochs, last_batch="carry"):
     """Return the captions that a run draws from 14 samples in buckets of 10, 3 and 1, of which four are 0.png."""
     paths = [{"path": "media"}, {"path": "media/0.png", "repeats": 3}]
     examples = survey_of(paths, sizes=["32x32", "64x32", "32x64"]).train
-    order = BucketEpochs(examples, load=lambda example: example, batch=batch, seed=0, last_batch=last_batch)
+    order = BucketedTrainingDataset(examples, load=lambda example: example, batch=batch, seed=0, last_batch=last_batch)
     drawn = [order[position] for position in range(epochs * len(order))]
 
     for start in range(0, len(drawn), batch):

@@ -14,7 +14,7 @@ from tests.data.media.files import (
     write_photos,
     write_texts,
 )
-from xbackend.data.media.caption_text import caption_warning, extract_captions
+from xbackend.data.media.caption_text import extract_captions, find_caption_warning
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 
@@ -380,7 +380,7 @@ def test_a_list_as_numpy_prints_it_gives_each_caption(captions):
     ],
 )
 def test_a_captioners_framing_gets_a_warning(caption):
-    assert "a tool's message" in caption_warning(caption)
+    assert "a tool's message" in find_caption_warning(caption)
 
 
 def test_a_split_column_holds_rows_out_though_it_leaves_some_unassigned():

@@ -63,7 +63,7 @@ def survey_at_32_pixels(name):
 def colour_seen(name):
     """Return the colour that the model gets in the middle of the file's first frame."""
     result = survey_at_32_pixels(name)
-    assert not result.skipped
+    assert not result.skip_messages
     return read_clip(result.train[0].clip)[0, 16, 16].tolist()
 
 
@@ -137,7 +137,7 @@ def test_a_generated_video_reads_back_in_its_colours(size):
 
 def test_a_video_in_an_unknown_curve_is_skipped_with_the_reason():
     write_plain_video("a.mkv", np.full(3, 0.5), BT709, colorspace=BT709, color_trc=LOGARITHMIC)
-    assert "logarithmic transfer curve" in survey_at_32_pixels("a.mkv").skipped[0]
+    assert "logarithmic transfer curve" in survey_at_32_pixels("a.mkv").skip_messages[0]
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tif", "a.avif", "a.HEIC"])
@@ -178,7 +178,7 @@ def test_grey_and_cmyk_profiles_are_applied():
 
 def test_a_file_with_a_damaged_profile_is_skipped():
     Image.new("RGB", (32, 32), GREEN).save("a.png", icc_profile=b"no profile")
-    assert "ICC profile is damaged" in survey_at_32_pixels("a.png").skipped[0]
+    assert "ICC profile is damaged" in survey_at_32_pixels("a.png").skip_messages[0]
 
 
 def test_a_profile_that_was_left_over_from_another_kind_of_image_does_not_apply():
@@ -214,7 +214,7 @@ def test_12_bits_in_16_are_scaled_where_the_file_says_so_and_else_skipped():
     image.save("grey.tif")
     write_video("colour.png", np.full((1, 32, 32, 3), 8, np.uint8), codec="png", pixels="rgb48be")
     for name in ("grey.tif", "colour.png"):
-        assert "fewer bits" in survey_at_32_pixels(name).skipped[0]
+        assert "fewer bits" in survey_at_32_pixels(name).skip_messages[0]
 
 
 def test_the_transparent_level_of_16_bit_grey_is_white():

@@ -30,7 +30,7 @@ def examples_of(name, **data):
     """Give the file `name` a caption, and return the examples that a job makes of it."""
     Path(name).with_suffix(".txt").write_text("a caption")
     result = survey_of(name, **data)
-    assert not result.skipped
+    assert not result.skip_messages
     return result.train
 
 
@@ -180,11 +180,11 @@ def test_one_pass_names_every_unusable_file_with_its_reason(monkeypatch):
 
     result = survey_of("media")
     assert [Path(example.clip.file).name for example in result.train] == ["good.mp4"]
-    messages = {Path(line.partition(" is skipped: ")[0]).name: line for line in result.skipped}
+    messages = {Path(line.partition(" is skipped: ")[0]).name: line for line in result.skip_messages}
     assert messages.keys() == expected_reasons.keys()
     for name, reason in expected_reasons.items():
         assert reason in messages[name]
 
     # The timeout is remembered, so that every rank comes to the same verdict.
     monkeypatch.setattr(index, "probe_file", probe_file)
-    assert survey_of("media").skipped == result.skipped
+    assert survey_of("media").skip_messages == result.skip_messages

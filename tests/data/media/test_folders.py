@@ -196,7 +196,7 @@ def test_the_thumbnail_of_a_video_is_left_out(thumbnail):
     write_texts({"a.txt": "a cat"})
 
     result = survey_of("media", frames=[5])
-    assert not result.skipped
+    assert not result.skip_messages
     assert "thumbnail" in result.left_out_files[str(Path("media", thumbnail).absolute())]
 
 
@@ -214,7 +214,7 @@ def test_a_png_beside_a_short_mov_is_its_thumbnail_in_a_job_without_images(video
         write_video(f"media/{video}", numbered_frames(24))
 
     result = survey_of("media", frames=[5], default_caption="a cat")
-    assert not result.skipped
+    assert not result.skip_messages
     assert "thumbnail" in result.left_out_files[str(Path("media/a.png").absolute())]
 
 

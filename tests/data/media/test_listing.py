@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from xbackend.data.media.listing import Lister, Source
+from xbackend.data.media.listing import MediaLister, Source
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 
@@ -32,7 +32,7 @@ def list_files(name, content=None, caption_list=None):
         Path(name).write_bytes(content)
 
     source = Source("data.path", Path(name).absolute(), caption_list=Path(caption_list) if caption_list else None)
-    rows = Lister(Data(), own_folders=set()).list_rows(source)
+    rows = MediaLister(Data(), excluded_folders=set()).list_rows(source)
     return [(os.path.relpath(row.file), row.captions) for row in rows]
 
 

@@ -92,7 +92,7 @@ def test_a_part_in_unknown_terms_stops_the_job(rows, cause):
 def test_a_bad_row_is_skipped_alone(row, reason):
     result = survey_of_rows({}, row)
     assert len(result.train) == 1
-    assert reason in result.skipped[0]
+    assert reason in result.skip_messages[0]
 
 
 def test_a_file_that_was_cut_to_its_part_already_is_taken_whole():
@@ -106,7 +106,7 @@ def test_the_crop_of_open_sora_plan_is_applied():
     write_video("a.mp4", frames)
     cropped, whole = survey_of_rows({"cut": [2, 8], "crop": [160, 320, 16, 32]}, {"cut": [2, 8]}).train
     assert numbers_shown(read_clip(cropped.clip)) == [2, 3, 4, 5, 6]
-    assert cropped.clip.content != whole.clip.content
+    assert cropped.clip.content_key != whole.clip.content_key
 
 
 def test_columns_that_are_not_read_are_named():

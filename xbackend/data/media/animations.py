@@ -33,7 +33,7 @@ def choose_decoder(path: str) -> Literal["still", "animation", "video"]:
     return "still"
 
 
-def animation_frames(path: str) -> Iterator[AnimationFrame]:
+def iter_animation_frames(path: str) -> Iterator[AnimationFrame]:
     """Yield each frame with its display interval. All share one Pillow image, so use each before taking the next."""
     elapsed_milliseconds = 0
     with open_image(path) as image:
@@ -45,10 +45,10 @@ def animation_frames(path: str) -> Iterator[AnimationFrame]:
             yield AnimationFrame(start_milliseconds / 1000, elapsed_milliseconds / 1000, frame)
 
 
-def animation_images_at(path: str, moments: Sequence[float], *, in_seconds: bool) -> Iterator[Image.Image]:
-    """Yield the sRGB image that shows at each of the rising `moments`, which are seconds or else frame numbers."""
-    waiting = deque(moments)
-    for number, frame in enumerate(animation_frames(path)):
+def read_animation_images(path: str, positions: Sequence[float], *, in_seconds: bool) -> Iterator[Image.Image]:
+    """Yield the sRGB image that shows at each of the rising `positions`, which are seconds or else frame numbers."""
+    waiting = deque(positions)
+    for number, frame in enumerate(iter_animation_frames(path)):
         if number == 0:
             tags = read_colour_tags(path, frame.image)
 

@@ -1,15 +1,15 @@
 """Scales 16-bit and floating-point images to 8 bits, for `stills`.
 
 Pillow's own conversion clips 16-bit grey to white, and rounds floats between 0 and 1 to black. The "white level" is the
-stored value that means white, such as 4095 for 12-bit data. `UnknownColours` is raised if an image cannot be scaled,
-and `DoubtfulColours` if the result would probably be wrong.
+stored value that means white, such as 4095 for 12-bit data. `ColourConversionError` is raised if an image cannot be scaled,
+and `UnreliableColoursError` if the result would probably be wrong.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
-from xbackend.data.media.colour import DoubtfulColours, UnknownColours
+from xbackend.data.media.colour import ColourConversionError, UnreliableColoursError
 
 _WHITE_8_BITS = 255
 _WHITE_12_BITS = 4095
@@ -27,7 +27,7 @@ _UNSCALED_DATA = (
 )
 
 
-def stored_white_level(opened: Image.Image) -> int | None:
+def read_white_level(opened: Image.Image) -> int | None:
     """Return the value of white in a TIFF or a 16-bit PNG, and else None. Call this before the pixels are loaded."""
     if isinstance(opened, TiffImagePlugin.TiffImageFile):
         bits = np.max(opened.tag_v2.get(ExifTags.Base.BitsPerSample, 1))
@@ -56,16 +56,16 @@ def to_8_bits(image: Image.Image, white_level: int | None) -> Image.Image:
         # Pillow has kept the high byte of each value, except in the colour that is transparent.
         brightest = np.asarray(image)[..., :3].max()
         if 0 < brightest <= _WHITE_12_BITS >> 8:
-            raise DoubtfulColours(_UNSCALED_DATA)
+            raise UnreliableColoursError(_UNSCALED_DATA)
         if "transparency" in image.info:
             image.info["transparency"] = tuple(level >> 8 for level in image.info["transparency"])
     return image
 
 
 def floats_to_8_bits(values: NDArray[np.float32]) -> NDArray[np.uint8]:
-    """Scale floats that run from 0 to 1, or from 0 to 255. Raises UnknownColours for any other range."""
+    """Scale floats that run from 0 to 1, or from 0 to 255. Raises ColourConversionError for any other range."""
     if not np.isfinite(values).all() or values.max() > _HIGHEST_FLOAT or values.min() < _LOWEST_FLOAT:
-        raise UnknownColours("its floats run neither from 0 to 1 nor from 0 to 255. Save it in 8 or 16 bits")
+        raise ColourConversionError("its floats run neither from 0 to 1 nor from 0 to 255. Save it in 8 or 16 bits")
 
     scale = _WHITE_8_BITS if values.max() <= _MAX_FLOAT_OVERSHOOT else 1
     return (values * scale).round().clip(0, _WHITE_8_BITS).astype(np.uint8)
@@ -75,12 +75,14 @@ def _deep_grey_to_8_bits(image: Image.Image, white_level: int) -> Image.Image:
     """Scale a greyscale image of 16-bit or 32-bit integers so that `white_level` becomes 255.
 
     The white level is corrected if the pixels contradict it. A 16-bit image that uses only 12 bits, or peaks exactly at
-    the 14-bit maximum, is probably unscaled sensor data, and raises DoubtfulColours.
+    the 14-bit maximum, is probably unscaled sensor data, and raises UnreliableColoursError.
     """
     levels = np.asarray(image)
     brightest = levels.max()
     if levels.min() < 0 or brightest > _WHITE_16_BITS:
-        raise UnknownColours("its values are signed or above 16 bits, so no level is white. Save it in 8 or 16 bits")
+        raise ColourConversionError(
+            "its values are signed or above 16 bits, so no level is white. Save it in 8 or 16 bits"
+        )
 
     # Mode I has 32-bit integers, which programs fill with values of any depth.
     if image.mode == "I" and brightest <= _WHITE_8_BITS:
@@ -90,7 +92,7 @@ def _deep_grey_to_8_bits(image: Image.Image, white_level: int) -> Image.Image:
 
     looks_unscaled = 0 < brightest <= _WHITE_12_BITS or brightest == _WHITE_14_BITS
     if white_level == _WHITE_16_BITS and looks_unscaled:
-        raise DoubtfulColours(_UNSCALED_DATA)
+        raise UnreliableColoursError(_UNSCALED_DATA)
 
     scaled = levels * (_WHITE_8_BITS / white_level)
     grey = Image.fromarray(scaled.round().astype(np.uint8))

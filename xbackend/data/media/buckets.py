@@ -1,7 +1,7 @@
 """Assigns each file to a bucket, which is a shape (frames, height, width), and cuts it into clips of that shape.
 
-`survey` calls `Buckets.make_examples` with a `Row` (a listed file with its captions) and its `Probe` (the decoded size
-and length). No pixels are read here. A "moment" is a position in a video: a time in seconds if the job resamples videos
+`survey` calls `Buckets.make_examples` with a `MediaRow` (a listed file with its captions) and its `Probe` (the decoded size
+and length). No pixels are read here. A "position" is a position in a video: a time in seconds if the job resamples videos
 to a frame rate, and otherwise a frame number. `DiffusionRules` gives the shapes that the model accepts; its
 `frame_step` is the VAE's temporal compression, or None for an image model.
 """
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from xbackend.data.media.probe import Probe
-from xbackend.data.media.rows import FrameSpan, Row
+from xbackend.data.media.rows import FrameSpan, MediaRow
 from xbackend.job.diffusion_shapes import (
     aspect_distance,
     frame_choices,
@@ -29,7 +29,7 @@ from xbackend.spec.diffusion import DiffusionRules, Shape
 _MAX_ENLARGEMENT = 1.2
 
 
-class Unusable(Exception):
+class UnusableFileError(Exception):
     """A file gives no sample. The message says why."""
 
 
@@ -40,13 +40,13 @@ class Clip:
     file: str
     probe: Probe
     shape: Shape
-    #: The moment of the first frame.
+    #: The position of the first frame.
     start: float = 0
-    #: The distance between the moments of consecutive frames.
-    gap: float = 1
-    #: The moment that no frame may pass. A clip that is too long for its video repeats this frame.
+    #: The distance between the positions of consecutive frames.
+    step: float = 1
+    #: The position that no frame may pass. A clip that is too long for its video repeats this frame.
     end: float = 0
-    #: Whether moments are seconds. Otherwise they are the numbers of the file's own frames.
+    #: Whether positions are seconds. Otherwise they are the numbers of the file's own frames.
     in_seconds: bool = False
     #: Whether the picture is distorted to the bucket's size. Otherwise it is cropped.
     stretch: bool = False
@@ -54,12 +54,12 @@ class Clip:
     @property
     def moments(self) -> list[float]:
         """The position in the file of each of the clip's frames."""
-        return [min(self.start + index * self.gap, self.end) for index in range(self.shape.frames)]
+        return [min(self.start + index * self.step, self.end) for index in range(self.shape.frames)]
 
     @property
-    def content(self) -> tuple[object, ...]:
+    def content_key(self) -> tuple[object, ...]:
         """All that decides the clip's pixels, without the file's name. Cache keys and fingerprints hash its repr."""
-        return self.probe.digest, *self.shape, self.start, self.gap, self.end, self.in_seconds, self.stretch
+        return self.probe.digest, *self.shape, self.start, self.step, self.end, self.in_seconds, self.stretch
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ class Example:
     clip: Clip
     caption: str
     #: The frame that the clip starts from, for an image-to-video model.
-    image: Clip | None = None
+    conditioning_frame: Clip | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,13 +77,13 @@ class _Timeline:
     """The frames that a video offers at the job's frame rate."""
 
     frame_count: int
-    #: The moment of the first frame, and from one frame to the next, in seconds or in the file's own frames.
+    #: The position of the first frame, and from one frame to the next, in seconds or in the file's own frames.
     start: float
-    gap: float
+    step: float
     in_seconds: bool = False
 
-    def moment_of(self, frame_number: int) -> float:
-        return self.start + frame_number * self.gap
+    def get_position(self, frame_number: int) -> float:
+        return self.start + frame_number * self.step
 
 
 class Buckets:
@@ -103,10 +103,10 @@ class Buckets:
 
         #: A list of sizes for each resolution. A file is used once for each.
         self._sizes_per_resolution = size_choices(data, rules)
-        self._sizes_for_small_files = _halved_resolutions(rules) if sizes_follow_files(data, rules) else []
+        self._sizes_for_small_files = _list_halved_resolutions(rules) if sizes_follow_files(data, rules) else []
 
-    def make_examples(self, row: Row, probe: Probe, image_probe: Probe | None) -> list[Example]:
-        """Return an example for each clip and caption of `row`, or raise Unusable with all that is wrong with it.
+    def make_examples(self, row: MediaRow, probe: Probe, image_probe: Probe | None) -> list[Example]:
+        """Return an example for each clip and caption of `row`, or raise UnusableFileError with all that is wrong with it.
 
         `probe` is that of the row's file, and `image_probe` that of its first frame, if it has one that is needed.
         """
@@ -114,7 +114,7 @@ class Buckets:
         clips = []
         try:
             clips = self._cut_clips(row, probe)
-        except Unusable as error:
+        except UnusableFileError as error:
             problems.append(str(error))
 
         captions = row.captions
@@ -122,19 +122,19 @@ class Buckets:
             captions = (self._data.default_caption,)
         if not captions:
             problems.append("it has no caption")
-        if image_probe and image_probe.problem:
-            problems.append(f"its image {row.image} cannot be used: {image_probe.problem}")
+        if image_probe and image_probe.skip_reason:
+            problems.append(f"its image {row.conditioning_image} cannot be used: {image_probe.skip_reason}")
         if problems:
-            raise Unusable("; ".join(problems))
+            raise UnusableFileError("; ".join(problems))
 
         examples = []
         for clip in clips:
-            first_frame = self._first_frame(clip, row.image, image_probe)
+            first_frame = self._choose_conditioning_frame(clip, row.conditioning_image, image_probe)
             for caption in captions:
                 examples.append(Example(clip, self._data.caption_prefix + caption, first_frame))
         return examples
 
-    def _first_frame(self, clip: Clip, image: str | None, image_probe: Probe | None) -> Clip | None:
+    def _choose_conditioning_frame(self, clip: Clip, image: str | None, image_probe: Probe | None) -> Clip | None:
         """Return the frame that an image-to-video model starts from: the row's image, or else the clip's own."""
         if not self._rules.needs_image:
             return None
@@ -144,86 +144,86 @@ class Buckets:
             return Clip(image, image_probe, shape, stretch=clip.stretch)
         return replace(clip, shape=shape)
 
-    def _cut_clips(self, row: Row, probe: Probe) -> list[Clip]:
-        """Return the clips of an image or a video. Raises Unusable if the job has no bucket for that kind of file."""
-        if probe.problem:
-            raise Unusable(probe.problem)
+    def _cut_clips(self, row: MediaRow, probe: Probe) -> list[Clip]:
+        """Return the clips of an image or a video. Raises UnusableFileError if the job has no bucket for that kind of file."""
+        if probe.skip_reason:
+            raise UnusableFileError(probe.skip_reason)
 
         job_key = "data.sizes" if self._stated_shapes else "data.frames"
         if not probe.is_video:
             if 1 not in self._lengths:
-                raise Unusable(f"it is an image, but {job_key} has no bucket of 1 frame")
+                raise UnusableFileError(f"it is an image, but {job_key} has no bucket of 1 frame")
             shapes = self._choose_shapes(probe, lengths=[1])
             return [Clip(row.file, probe, shape, stretch=self._data.fit == "stretch") for shape in shapes]
 
         if self._video_lengths:
             return self._cut_video(row, probe)
         if self._rules.frame_step:
-            raise Unusable(f"it is a video, but {job_key} has no bucket above 1 frame")
-        raise Unusable("it is a video, but the model takes images only")
+            raise UnusableFileError(f"it is a video, but {job_key} has no bucket above 1 frame")
+        raise UnusableFileError("it is a video, but the model takes images only")
 
-    def _cut_video(self, row: Row, probe: Probe) -> list[Clip]:
+    def _cut_video(self, row: MediaRow, probe: Probe) -> list[Clip]:
         """Return the clips of a video, for each of its buckets.
 
         Clips take consecutive frames at the job's frame rate. A "spread" clip instead takes every n-th frame, to cover
         the whole video. With `data.short_clips = "spread"`, a video that is too short at the job's rate is spread over
         its stored frames.
         """
-        timeline = self._timeline(probe, row.span, self._frame_rate)
+        timeline = self._build_timeline(probe, row.frame_span, self._frame_rate)
         is_spread = self._data.clip_mode == "spread"
         if self._data.short_clips == "spread" and timeline.frame_count < self._video_lengths[0]:
-            timeline = self._timeline(probe, row.span, rate=None)
+            timeline = self._build_timeline(probe, row.frame_span, rate=None)
             is_spread = True
 
         clips = []
-        for shape in self._choose_shapes(probe, self._allowed_lengths(timeline.frame_count)):
+        for shape in self._choose_shapes(probe, self._list_allowed_lengths(timeline.frame_count)):
             stride = max(timeline.frame_count // shape.frames, 1) if is_spread else 1
-            for first_frame in self._clip_starts(timeline.frame_count, shape.frames):
+            for first_frame in self._list_clip_starts(timeline.frame_count, shape.frames):
                 clip = Clip(
                     file=row.file,
                     probe=probe,
                     shape=shape,
-                    start=timeline.moment_of(first_frame),
-                    gap=stride * timeline.gap,
-                    end=timeline.moment_of(timeline.frame_count - 1),
+                    start=timeline.get_position(first_frame),
+                    step=stride * timeline.step,
+                    end=timeline.get_position(timeline.frame_count - 1),
                     in_seconds=timeline.in_seconds,
                     stretch=self._data.fit == "stretch",
                 )
                 clips.append(clip)
         return clips
 
-    def _timeline(self, probe: Probe, span: FrameSpan, rate: float | None) -> _Timeline:
+    def _build_timeline(self, probe: Probe, span: FrameSpan, rate: float | None) -> _Timeline:
         """Return the frames available in `span` of a video at `rate` frames per second. None keeps the stored frames.
 
         `data.fps_mode = "stride"` approximates the rate by taking every n-th stored frame. Otherwise frames are
         selected by time, which reaches the rate exactly.
         """
         first = span.start + self._data.skip_frames
-        if first >= probe.frames:
-            raise Unusable(f"its clip starts at frame {first}, but it has {probe.frames} frames")
-        stop = probe.frames if span.end is None else min(span.end, probe.frames)
+        if first >= probe.frame_count:
+            raise UnusableFileError(f"its clip starts at frame {first}, but it has {probe.frame_count} frames")
+        stop = probe.frame_count if span.end is None else min(span.end, probe.frame_count)
         stored_count = max(stop - first, 0)
 
         if not rate:
-            return _Timeline(stored_count, start=float(first), gap=1.0)
+            return _Timeline(stored_count, start=float(first), step=1.0)
 
-        stored_gap = probe.seconds / probe.frames
+        stored_gap = probe.duration_seconds / probe.frame_count
         if self._data.fps_mode == "stride":
             # The ratio is rounded twice, so that a container's rounded timestamps do not decide a tie such as 60 / 24.
             rate_ratio = round(1 / stored_gap / rate, 2)
             stride = max(round(rate_ratio), 1)
-            return _Timeline(math.ceil(stored_count / stride), start=float(first), gap=float(stride))
+            return _Timeline(math.ceil(stored_count / stride), start=float(first), step=float(stride))
 
-        # Containers round their timestamps, so moments lie a little into each frame, and the count is the nearest.
-        gap = 1 / rate
-        start = first * stored_gap + min(stored_gap, gap) / 4
-        return _Timeline(round(stored_count * stored_gap * rate), start=start, gap=gap, in_seconds=True)
+        # Containers round their timestamps, so positions lie a little into each frame, and the count is the nearest.
+        step = 1 / rate
+        start = first * stored_gap + min(stored_gap, step) / 4
+        return _Timeline(round(stored_count * stored_gap * rate), start=start, step=step, in_seconds=True)
 
-    def _allowed_lengths(self, frame_count: int) -> list[int]:
+    def _list_allowed_lengths(self, frame_count: int) -> list[int]:
         """Return the clip lengths that a video of `frame_count` frames can fill.
 
         If it is shorter than every bucket, `data.short_clips` decides: "pad" and "spread" use the shortest bucket,
-        "shorten" uses the longest length that the VAE accepts, and "skip" raises Unusable.
+        "shorten" uses the longest length that the VAE accepts, and "skip" raises UnusableFileError.
         """
         shortest = self._video_lengths[0]
         if frame_count >= shortest:
@@ -232,7 +232,7 @@ class Buckets:
         if frame_count and self._data.short_clips in ("pad", "spread"):
             return [shortest]
 
-        # The VAE takes one frame, and then whole steps.
+        # The VAE accepts lengths of the form 1 + n * frame_step.
         step = self._rules.frame_step or 1
         if frame_count > step and self._data.short_clips == "shorten":
             return [frame_count - (frame_count - 1) % step]
@@ -240,9 +240,9 @@ class Buckets:
         length = f"{frame_count} frames"
         if self._frame_rate:
             length += f" at {self._frame_rate:g} fps"
-        raise Unusable(f"it is too short: it has {length}, and the shortest bucket takes {shortest}")
+        raise UnusableFileError(f"it is too short: it has {length}, and the shortest bucket takes {shortest}")
 
-    def _clip_starts(self, frame_count: int, clip_length: int) -> list[int]:
+    def _list_clip_starts(self, frame_count: int, clip_length: int) -> list[int]:
         """Return the first frame of each clip that `data.clip_mode` takes from a video of `frame_count` frames."""
         spare_frames = max(frame_count - clip_length, 0)
         if self._data.clip_mode == "single_middle":
@@ -273,10 +273,10 @@ class Buckets:
             shortest = [shape for shape in self._stated_shapes if shape.frames == self._video_lengths[0]]
             candidates = [shape._replace(frames=lengths[0]) for shape in shortest]
 
-        def misfit(shape: Shape) -> tuple[float, int]:
+        def distance_from_file(shape: Shape) -> tuple[float, int]:
             return aspect_distance((shape.width, shape.height), (probe.width, probe.height)), -shape.frames
 
-        return min(candidates, key=misfit)
+        return min(candidates, key=distance_from_file)
 
     def _choose_size(self, probe: Probe, full_sizes: list[PixelSize]) -> PixelSize:
         """Return the size in `full_sizes` that is closest to the file in aspect ratio, and then in area.
@@ -285,23 +285,23 @@ class Buckets:
         resolutions are tried. The smallest is used if none fits.
         """
 
-        def misfit(size: PixelSize) -> tuple[float, float]:
+        def distance_from_file(size: PixelSize) -> tuple[float, float]:
             area_ratio = size.width * size.height / (probe.width * probe.height)
             return aspect_distance(size, (probe.width, probe.height)), abs(math.log(area_ratio))
 
         for sizes in (full_sizes, *self._sizes_for_small_files):
-            nearest = min(sizes, key=misfit)
-            if enlargement(nearest, probe) <= _MAX_ENLARGEMENT:
+            nearest = min(sizes, key=distance_from_file)
+            if compute_upscale_factor(nearest, probe) <= _MAX_ENLARGEMENT:
                 break
         return nearest
 
 
-def enlargement(size: PixelSize, probe: Probe) -> float:
+def compute_upscale_factor(size: PixelSize, probe: Probe) -> float:
     """Return the factor by which a file's sides are scaled to cover `size`."""
     return max(size.width / probe.width, size.height / probe.height)
 
 
-def _halved_resolutions(rules: DiffusionRules) -> list[list[PixelSize]]:
+def _list_halved_resolutions(rules: DiffusionRules) -> list[list[PixelSize]]:
     """Return the sizes of half the model's native area, then those of a quarter, and so on down to a single token."""
     resolutions = []
     area = rules.native.width * rules.native.height / 2

@@ -48,12 +48,12 @@ class MediaCache:
     encoders: Mapping[str, str]
     caption_version: int = 1
 
-    def latents(self, clip: Clip, noised_copies: int | None = None) -> Path:
+    def get_latents_path(self, clip: Clip, noised_copies: int | None = None) -> Path:
         """Return the file of a clip's posterior, or of a stack of posteriors for `noised_copies` of a first frame."""
-        name = cache_key(_LATENTS_VERSION, self.encoders[VAE], clip.content, noised_copies)
+        name = cache_key(_LATENTS_VERSION, self.encoders[VAE], clip.content_key, noised_copies)
         return self._entry_path("latents", name)
 
-    def caption(self, encoder: str, text: str) -> Path:
+    def get_embedding_path(self, encoder: str, text: str) -> Path:
         """Return the file of the embedding that the text encoder `encoder` makes of `text`."""
         name = cache_key(self.caption_version, self.encoders[encoder], text)
         return self._entry_path("captions", name)
@@ -72,7 +72,7 @@ def open_cache(cache_root: Path, job: Job, model: ResolvedModel, *, caption_toke
     assert isinstance(spec, DiffusionSpec)
     folder = cache_root / "media"
 
-    settings: dict[str, tuple[object, ...]] = {VAE: (_vae_settings(model), job.prepare.vae_tiling)}
+    settings: dict[str, tuple[object, ...]] = {VAE: (_list_vae_settings(model), job.prepare.vae_tiling)}
     for name, encoder in spec.text_encoders.items():
         tokenizer = _identify_component(folder, encoder.tokenizer, model, is_tokenizer=True)
         config = sorted(model.config.get(name, {}).items())
@@ -90,7 +90,7 @@ def open_cache(cache_root: Path, job: Job, model: ResolvedModel, *, caption_toke
     return MediaCache(folder, encoders, spec.caption_version)
 
 
-def _vae_settings(model: ResolvedModel) -> list[tuple[str, str]]:
+def _list_vae_settings(model: ResolvedModel) -> list[tuple[str, str]]:
     """Return the entries of the VAE's config that decide its latents, in the order of their keys."""
     settings = []
     for key, value in model.config[VAE].items():

@@ -9,6 +9,7 @@ import re
 import unicodedata
 from pathlib import Path
 
+from xbackend.data.media.file_rules import uses_legacy_rules
 from xbackend.errors import InputError
 from xbackend.files.text import decode
 from xbackend.job.schema import Data
@@ -21,9 +22,9 @@ _LOWEST_DOUBLE_BYTE = 0xA1
 _QUOTED_CHARACTERS = 40
 
 
-def stated_encoding(data: Data) -> str | None:
+def get_explicit_encoding(data: Data) -> str | None:
     """Return `data.encoding`, or None where the job leaves the encoding to be assumed."""
-    if "encoding" in data.model_fields_set or data.file_rules == 1:
+    if "encoding" in data.model_fields_set or uses_legacy_rules(data):
         return data.encoding
     return None
 
@@ -40,15 +41,15 @@ def decode_captions(content: bytes, path: Path, encoding: str | None) -> str:
 def looks_garbled(caption: str) -> bool:
     """Return whether a word mixes alphabets as no language does. 山水 in GBK is valid UTF-8 for such a word."""
     words = filter(_could_be_double_bytes, _TWO_BYTE_WORD.findall(caption))
-    return any(len(_alphabets(word)) > 1 for word in words)
+    return any(len(_find_scripts(word)) > 1 for word in words)
 
 
 def _decode_assuming_utf_8(content: bytes, path: Path) -> str:
     """Decode `content` as UTF-8. Raises InputError if the result looks like misread double-byte text."""
     text = decode(content, path, "utf-8")
-    if _may_be_utf_8_by_chance(text) and (looks_garbled(text) or _is_only_accents(text)):
+    if _may_be_utf_8_by_chance(text) and (looks_garbled(text) or _has_only_accented_letters(text)):
         raise InputError(
-            f"{path} reads as {_excerpt(text)} in UTF-8, and may be in another encoding. Set data.encoding to "
+            f"{path} reads as {_quote_excerpt(text)} in UTF-8, and may be in another encoding. Set data.encoding to "
             'the one that it has, such as "gbk", or "utf-8" if that reading is right.'
         )
     return text
@@ -66,7 +67,7 @@ def _decode_as_stated(content: bytes, path: Path, encoding: str) -> str:
         return decode(content, path, encoding)
 
     refusal = InputError(
-        f'{path} is valid UTF-8, {_excerpt(as_utf_8)}, but data.encoding is "{encoding}". Save all captions as UTF-8 '
+        f'{path} is valid UTF-8, {_quote_excerpt(as_utf_8)}, but data.encoding is "{encoding}". Save all captions as UTF-8 '
         "and leave that key out, or save this file as UTF-8 with a byte-order mark."
     )
     try:
@@ -82,7 +83,7 @@ def _decode_as_stated(content: bytes, path: Path, encoding: str) -> str:
     raise refusal
 
 
-def _excerpt(text: str) -> str:
+def _quote_excerpt(text: str) -> str:
     return repr(text.strip()[:_QUOTED_CHARACTERS])
 
 
@@ -98,7 +99,7 @@ def _may_be_utf_8_by_chance(text: str) -> bool:
     return rest.isascii() and all(map(_could_be_double_bytes, words))
 
 
-def _alphabets(text: str) -> set[str]:
+def _find_scripts(text: str) -> set[str]:
     """Return the scripts of the letters in `text`, by the first word of their Unicode names, such as LATIN."""
     alphabets = set()
     for character in text:
@@ -109,6 +110,6 @@ def _alphabets(text: str) -> set[str]:
     return alphabets - {"COMBINING"}
 
 
-def _is_only_accents(text: str) -> bool:
+def _has_only_accented_letters(text: str) -> bool:
     """Return whether `text` is Latin without one plain letter. 猫 in GBK is valid UTF-8 for è."""
-    return not re.search("[A-Za-z]", text) and "LATIN" in _alphabets(text)
+    return not re.search("[A-Za-z]", text) and "LATIN" in _find_scripts(text)

@@ -1,6 +1,6 @@
 """Reads "sidecar" captions, which are stored in one file per image or video, such as `cat.txt` for `cat.jpg`.
 
-The readers of folders, lists and manifests share one `CaptionFiles`. Its methods take a `Row` (a file with its
+The readers of folders, lists and manifests share one `CaptionFiles`. Its methods take a `MediaRow` (a file with its
 captions) and return an updated copy. Captions are a tuple, in which `()` means no caption and `("",)` means a caption
 that is deliberately empty. `data.file_rules = 1` selects the older behaviour, which reads only `.txt` sidecars.
 """
@@ -11,12 +11,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from xbackend.data.media.caption_encoding import stated_encoding
-from xbackend.data.media.caption_text import CAPTION_PATH, captions_of_record
+from xbackend.data.media.caption_encoding import get_explicit_encoding
+from xbackend.data.media.caption_text import CAPTION_PATH, read_record_captions
+from xbackend.data.media.file_rules import uses_legacy_rules
 from xbackend.data.media.formats import CAPTION_EXTENSIONS
-from xbackend.data.media.paths import PathFinder, without_extension
-from xbackend.data.media.rows import ListingLog, Row, as_captions
-from xbackend.data.media.tables import parse_json, read_text, values_of_object
+from xbackend.data.media.paths import PathResolver, without_extension
+from xbackend.data.media.rows import ListingLog, MediaRow, parse_captions
+from xbackend.data.media.tables import normalize_fields, parse_json, read_text
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 
@@ -38,20 +39,20 @@ class JsonSidecar:
 
 
 class CaptionFiles:
-    """Gives rows their captions from files. Every caption file that it reads is added to the log's `texts_read`."""
+    """Gives rows their captions from files. Every caption file that it reads is added to the log's `text_files_read`."""
 
-    def __init__(self, data: Data, paths: PathFinder, log: ListingLog) -> None:
+    def __init__(self, data: Data, paths: PathResolver, log: ListingLog) -> None:
         self._data = data
         self._paths = paths
         self._log = log
         self._caption_folders = functools.cache(self._find_caption_folders)
         self._caption_json_by_file: dict[str, Path] = {}
 
-        self.encoding = stated_encoding(data)
+        self.encoding = get_explicit_encoding(data)
         #: Whether captions are sought anywhere but in `.txt` and `.caption` files and in `captions.json`.
-        self.searches_other_locations = data.folder_manifests and data.file_rules > 1
+        self.searches_other_locations = data.folder_manifests and not uses_legacy_rules(data)
 
-    def add_captions(self, row: Row) -> Row:
+    def add_captions(self, row: MediaRow) -> MediaRow:
         """Return `row` with the captions of its sidecar. For `images/cat.jpg`, the order of precedence is:
 
         1. `cat.txt`, `cat.jpg.txt`, `cat.caption` or `cat.jpg.caption` beside the file, even if that is blank. A
@@ -66,7 +67,7 @@ class CaptionFiles:
             self._log.warnings.add(_SIDECARS_DISAGREE, row.file)
 
         if sidecars:
-            return replace(row, captions=self._keep_empty_if_asked(sidecars[0]))
+            return replace(row, captions=self._apply_empty_caption_policy(sidecars[0]))
         if self.searches_other_locations:
             return replace(row, captions=self._read_from_other_locations(row.file))
         return row
@@ -74,16 +75,16 @@ class CaptionFiles:
     def read_by_full_name(self, file: str) -> tuple[str, ...] | None:
         """Return the captions in `cat.jpg.txt` for `cat.jpg`, or None if there is no such file."""
         path = Path(file)
-        sidecar = self._paths.first_in(path.parent, [path.name + extension for extension in CAPTION_EXTENSIONS])
+        sidecar = self._paths.find_first_file(path.parent, [path.name + extension for extension in CAPTION_EXTENSIONS])
         if sidecar is None:
             return None
-        return self._keep_empty_if_asked(self._read(sidecar))
+        return self._apply_empty_caption_policy(self._read(sidecar))
 
-    def accept_listed_captions(self, row: Row, source: Path | str) -> Row:
+    def accept_listed_captions(self, row: MediaRow, source: Path | str) -> MediaRow:
         """Keep the captions that `row` has from the table `source`, and log a warning if a sidecar contradicts them."""
         try:
             sidecars = self._read_sidecars(row.file)
-            agrees = all(_says_the_same(sidecar[0], row.captions) for sidecar in sidecars if sidecar)
+            agrees = all(_matches_captions(sidecar[0], row.captions) for sidecar in sidecars if sidecar)
         except InputError:
             agrees = False  # A file that is not used need not be readable.
 
@@ -93,29 +94,29 @@ class CaptionFiles:
                 "that is out of date"
             )
             self._log.warnings.add(warning, row.file)
-        return replace(row, captions=self._keep_empty_if_asked(row.captions))
+        return replace(row, captions=self._apply_empty_caption_policy(row.captions))
 
-    def follow_caption_paths(self, row: Row, folder: Path) -> Row:
+    def follow_caption_paths(self, row: MediaRow, folder: Path) -> MediaRow:
         """Replace each caption that is a path from `folder`, such as `texts/cat.txt`, by the text of that file."""
-        if self._data.file_rules == 1:
+        if uses_legacy_rules(self._data):
             return row
 
         captions: list[str] = []
         for caption in row.captions:
-            source = self._paths.find(folder, caption) if CAPTION_PATH.fullmatch(caption) else None
+            source = self._paths.resolve(folder, caption) if CAPTION_PATH.fullmatch(caption) else None
             if source and os.path.isfile(source):
                 captions += self._read(Path(source))
             else:
                 captions.append(caption)
         return replace(row, captions=tuple(captions))
 
-    def caption_json_of(self, file: str) -> JsonSidecar | None:
+    def read_caption_source_json(self, file: str) -> JsonSidecar | None:
         """Return the JSON file from which `add_captions` took the caption of `file`, if it did."""
         return self._read_json(self._caption_json_by_file.get(file))
 
     def read_json_beside(self, file: str) -> JsonSidecar | None:
         """Return `cat.json` or `cat.jpg.json` for `cat.jpg`, if that is there and holds an object."""
-        return self._read_json(self._paths.first_in(Path(file).parent, _sidecar_names(file, (".json",))))
+        return self._read_json(self._paths.find_first_file(Path(file).parent, _list_sidecar_names(file, (".json",))))
 
     def _read_json(self, path: Path | None) -> JsonSidecar | None:
         """Parse a JSON sidecar. Return None if `path` is None, or if the file is not a readable JSON object."""
@@ -128,63 +129,63 @@ class CaptionFiles:
 
         if not isinstance(content, dict):
             return None
-        return JsonSidecar(path, values_of_object(content))
+        return JsonSidecar(path, normalize_fields(content))
 
-    def _keep_empty_if_asked(self, captions: tuple[str, ...]) -> tuple[str, ...]:
+    def _apply_empty_caption_policy(self, captions: tuple[str, ...]) -> tuple[str, ...]:
         """Turn a caption that is there but blank into the empty text, if `data.empty_captions` keeps those."""
         if not captions and self._data.empty_captions == "keep":
             return ("",)
         return captions
 
     def _read(self, source: Path) -> tuple[str, ...]:
-        self._log.texts_read.add(str(source))
-        return as_captions(read_text(source, self.encoding))
+        self._log.text_files_read.add(str(source))
+        return parse_captions(read_text(source, self.encoding))
 
     def _read_sidecars(self, file: str) -> list[tuple[str, ...]]:
         """Return the captions of each file such as `cat.txt` beside `file`, in order of preference."""
-        extensions = (".txt",) if self._data.file_rules == 1 else CAPTION_EXTENSIONS
-        sidecars = self._paths.files_in(Path(file).parent, _sidecar_names(file, extensions))
+        extensions = (".txt",) if uses_legacy_rules(self._data) else CAPTION_EXTENSIONS
+        sidecars = self._paths.find_files(Path(file).parent, _list_sidecar_names(file, extensions))
         return [self._read(sidecar) for sidecar in list(sidecars)]
 
     def _read_from_other_locations(self, file: str) -> tuple[str, ...]:
         """Return the first non-blank captions in a caption folder, or else in a sidecar such as `cat.tags`.
 
-        A JSON file that supplies the captions is remembered for `caption_json_of`.
+        A JSON file that supplies the captions is remembered for `read_caption_source_json`.
         """
         own_folder = Path(file).parent
-        names = _sidecar_names(file, (*SIDECAR_EXTENSIONS, ".json"))
+        names = _list_sidecar_names(file, (*SIDECAR_EXTENSIONS, ".json"))
 
         for folder in (*self._caption_folders(own_folder), own_folder):
-            for source in self._paths.files_in(folder, names):
+            for source in self._paths.find_files(folder, names):
                 text = read_text(source, self.encoding)
                 is_json = source.suffix.lower() == ".json"
                 if is_json and text.strip():
-                    captions = captions_of_record(parse_json(source, text))
+                    captions = read_record_captions(parse_json(source, text))
                 else:
-                    captions = as_captions(text)
+                    captions = parse_captions(text)
 
                 if captions and is_json:
                     self._caption_json_by_file[file] = source
                 if captions:
-                    self._log.texts_read.add(str(source))
+                    self._log.text_files_read.add(str(source))
                     return captions
         return ()
 
     def _find_caption_folders(self, folder: Path) -> list[Path]:
         """Return the folders that may hold captions for `folder`: `images/cats/captions` and `captions/cats`, say."""
-        candidates = [Path(self._paths.find(folder, name)) for name in _CAPTION_FOLDERS]
+        candidates = [Path(self._paths.resolve(folder, name)) for name in _CAPTION_FOLDERS]
 
         for ancestor in (folder, *folder.parents):
             if ancestor.name.lower() in _MEDIA_FOLDERS:
                 for name in _CAPTION_FOLDERS:
-                    sibling_folder = Path(self._paths.find(ancestor.parent, name))
+                    sibling_folder = Path(self._paths.resolve(ancestor.parent, name))
                     candidates.append(sibling_folder / folder.relative_to(ancestor))
                 break
 
         return list(filter(os.path.isdir, candidates))
 
 
-def _sidecar_names(file: str, extensions: Sequence[str]) -> list[str]:
+def _list_sidecar_names(file: str, extensions: Sequence[str]) -> list[str]:
     """Return `cat.txt` and `cat.jpg.txt` for `cat.jpg`, and so on for each of `extensions`."""
     name = os.path.basename(file)
     names = []
@@ -193,7 +194,7 @@ def _sidecar_names(file: str, extensions: Sequence[str]) -> list[str]:
     return names
 
 
-def _says_the_same(text: str, captions: tuple[str, ...]) -> bool:
+def _matches_captions(text: str, captions: tuple[str, ...]) -> bool:
     """Return whether a sidecar's `text` equals one of the `captions`, or lists all of them, one per line."""
     lines = tuple(line.strip() for line in text.split("\n") if line.strip())
     return text in captions or lines == captions

@@ -11,7 +11,7 @@ from xbackend.spec.diffusion import RANDOM, DiffusionSpec, TextEncoder
 _MAX_ADDED_TOKENS = 3
 
 
-def main_encoder(model: ResolvedModel) -> TextEncoder:
+def find_main_encoder(model: ResolvedModel) -> TextEncoder:
     """Return the model's first large text encoder, or its first one if none is large."""
     assert isinstance(model.family, DiffusionSpec)
     return max(model.family.text_encoders.values(), key=lambda encoder: encoder.is_large)
@@ -27,7 +27,7 @@ def find_truncated_captions(captions: Collection[str], model: ResolvedModel, tok
     if not candidates:
         return set()
 
-    tokenizer_name = main_encoder(model).tokenizer
+    tokenizer_name = find_main_encoder(model).tokenizer
     if model.components.get(tokenizer_name) == RANDOM:
         # A random model has a token for each byte.
         return {caption for caption in candidates if _count_bytes(caption) > tokens}

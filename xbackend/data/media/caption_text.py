@@ -1,6 +1,6 @@
 """Cleans caption text: removes what a captioning tool wrote around it, and rejects text that is not a caption.
 
-`listing` passes every caption through `extract_captions`, and then asks `caption_warning` whether to warn about the
+`listing` passes every caption through `extract_captions`, and then asks `find_caption_warning` whether to warn about the
 result. In this module, a "literal" is a caption that parses as a JSON or Python list, dict or bytes value, and an
 "answer" is the text inside a captioning model's JSON response.
 """
@@ -78,7 +78,7 @@ _GENERATION_SETTINGS = re.compile(r"^(?:Negative prompt:|Steps: \d+, (?:Sampler|
 _ADAPTER_TAG = re.compile(r",? *<(?:lora|lyco|hypernet):[^<>]*>")
 
 #: The keys under which captioning models return their text, and the keys of the envelopes around it.
-_ANSWER_KEYS = ("generated_text", "response", "output", "answer", "result", "content")
+_RESPONSE_KEYS = ("generated_text", "response", "output", "answer", "result", "content")
 _ENVELOPE_KEYS = ("choices", "candidates", "message", "content", "parts")
 #: Florence-2 returns its caption under the name of its task.
 _FLORENCE_TASK = re.compile(r"<\w*caption\w*>")
@@ -89,7 +89,7 @@ _BOOKKEEPING_KEY = re.compile(
 )
 
 #: A caption in which one of these is found may be a tool's leftovers. That is not certain, so it is left as it is.
-_SIGNS_OF_DEBRIS = (
+_TOOL_OUTPUT_PATTERNS = (
     # Markup, and special tokens inside the text.
     r"</\w+>|<\|\w+\|>|<(?:image|pad|unk|start_of_turn|loc_?\d+)>|```",
     # JSON that is cut short, and printed objects.
@@ -110,11 +110,11 @@ _SIGNS_OF_DEBRIS = (
     # Part-of-speech tags: `a/DET man/NOUN`.
     r"(?-i:[a-z]/[A-Z]{2,5} \w+/[A-Z]{2,5}\b)",
 )
-_DEBRIS = re.compile("|".join(_SIGNS_OF_DEBRIS), re.IGNORECASE)
+_TOOL_OUTPUT = re.compile("|".join(_TOOL_OUTPUT_PATTERNS), re.IGNORECASE)
 
 #: Phrases of the messages that a captioning script saves when it fails. A scene could be described with them too, so
 #: they only cause a warning, and only in a caption of at most `_MAX_FAILURE_MESSAGE_LENGTH` characters.
-_SIGNS_OF_FAILURE = (
+_FAILURE_PHRASES = (
     # "Error generating caption", "Failed to load image", "Caption generation failed".
     r"error (?:occurred|while|during|(?:generat|process|load|read|open|caption|fetch|call|connect)ing)",
     r"(?:failed to|unable to|could not|couldn['\u2019]t|cannot) (?:generate|process|load|read|open|caption|connect)",
@@ -127,7 +127,7 @@ _SIGNS_OF_FAILURE = (
     r"timed out|service unavailable|bad gateway|gateway time-?out|too many requests|api key|out of memory",
     r"rate[ -]limit(?:ed|s)?|(?:current|insufficient) quota|quota exceeded|resource (?:has been )?exhausted",
 )
-_FAILURE_MESSAGE = re.compile(rf"\b(?:{'|'.join(_SIGNS_OF_FAILURE)})\b", re.IGNORECASE)
+_FAILURE_MESSAGE = re.compile(rf"\b(?:{'|'.join(_FAILURE_PHRASES)})\b", re.IGNORECASE)
 _MAX_FAILURE_MESSAGE_LENGTH = 250
 
 _PLACEHOLDER = re.compile(r"\[trigger\]|\[name\]|\[filewords\]|\{trigger(?:_word)?\}")
@@ -135,10 +135,10 @@ _PLACEHOLDER = re.compile(r"\[trigger\]|\[name\]|\[filewords\]|\{trigger(?:_word
 _PRINTED_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 _NUMPY_LIST = re.compile(rf"\[(?:{_PRINTED_STRING.pattern})(?:\s+(?:{_PRINTED_STRING.pattern}))++\]")
 #: A text of more characters than this is not parsed as JSON or Python.
-_LONGEST_LITERAL = 100_000
+_MAX_LITERAL_LENGTH = 100_000
 
 
-class NoCaption(Exception):
+class NotACaptionError(Exception):
     """The text in a caption's place is something else. The message says what it is."""
 
 
@@ -151,22 +151,22 @@ def extract_captions(text: str) -> tuple[str, ...]:
     - JSON with several descriptive fields is kept as written, since some models are prompted in JSON.
 
     Raises:
-        NoCaption: If the text is something else, such as a traceback, subtitles or a captioner's refusal.
+        NotACaptionError: If the text is something else, such as a traceback, subtitles or a captioner's refusal.
     """
     literal = _parse_literal(text)
     inner = _unwrap(text) if literal is None else text
     if inner != text:
         if not inner:
-            raise NoCaption("its caption is a tool's output with no text in it")
+            raise NotACaptionError("its caption is a tool's output with no text in it")
         return extract_captions(inner)
 
     for cause, pattern in _NOT_CAPTION_PATTERNS.items():
         if pattern.match(text):
-            raise NoCaption(f"its caption is {cause}")
+            raise NotACaptionError(f"its caption is {cause}")
     if text in _MISSING_VALUES:
         return ()
 
-    texts = _texts_of_literal(literal)
+    texts = _extract_literal_captions(literal)
     if texts is None:
         return (text,)
 
@@ -176,7 +176,7 @@ def extract_captions(text: str) -> tuple[str, ...]:
     return tuple(captions)
 
 
-def caption_warning(caption: str) -> str | None:
+def find_caption_warning(caption: str) -> str | None:
     """Return a warning if a cleaned caption still looks like JSON, a template or tool output, and otherwise None.
 
     The warning has `{}` where the log inserts the affected files.
@@ -187,7 +187,7 @@ def caption_warning(caption: str) -> str | None:
         return "{} have a placeholder such as [trigger] in their caption, which is trained as written. Replace it"
 
     is_short = len(caption) <= _MAX_FAILURE_MESSAGE_LENGTH
-    if _DEBRIS.search(caption) or (is_short and _FAILURE_MESSAGE.search(caption)):
+    if _TOOL_OUTPUT.search(caption) or (is_short and _FAILURE_MESSAGE.search(caption)):
         return (
             "{} have a caption that looks like code, markup, a tool's message or a bare number, and is trained as "
             "written. Read those captions, and mend them if they are not meant so"
@@ -202,32 +202,32 @@ def discards_fields(text: str) -> bool:
         inner = _unwrap(text)
         return inner != text and discards_fields(inner)
 
-    answers = _answers_in(literal)
+    answers = _extract_response_captions(literal)
     if not answers:
         return False
 
-    texts = list(_texts_in(literal))
+    texts = list(_iter_strings(literal))
     is_one_list_of_tags = ", ".join(texts) in answers
     return not is_one_list_of_tags and not set(answers).issuperset(texts)
 
 
-def captions_of_record(record: object) -> tuple[str, ...]:
+def read_record_captions(record: object) -> tuple[str, ...]:
     """Return the captions in a JSON object that describes one file. The result is empty if it has none."""
     if not isinstance(record, dict):
         return ()
 
     values = {normalize_key(str(key)): value for key, value in record.items()}
-    key = caption_key(values)
+    key = find_caption_key(values)
     if key is None:
         return ()
-    return _as_texts(values[key]) or ()
+    return _to_strings(values[key]) or ()
 
 
-def caption_key(values: Mapping[str, object]) -> str | None:
+def find_caption_key(values: Mapping[str, object]) -> str | None:
     """Return the key that holds the captions among a JSON object's `values`, whose names are normalised."""
-    captioners_keys = [key for key in values if key == "generated_text" or _FLORENCE_TASK.fullmatch(key)]
-    for key in (*TEXT_KEYS, *captioners_keys):
-        if _as_texts(values.get(key)):
+    model_output_keys = [key for key in values if key == "generated_text" or _FLORENCE_TASK.fullmatch(key)]
+    for key in (*TEXT_KEYS, *model_output_keys):
+        if _to_strings(values.get(key)):
             return key
     return None
 
@@ -253,7 +253,7 @@ def _unwrap(text: str) -> str:
 
 def _parse_literal(text: str) -> object:
     """Return the value of a list, an object or bytes written in JSON or in Python, and None for any other text."""
-    if not text.startswith(("{", "[", "b'", 'b"')) or len(text) > _LONGEST_LITERAL:
+    if not text.startswith(("{", "[", "b'", 'b"')) or len(text) > _MAX_LITERAL_LENGTH:
         return None
 
     if _NUMPY_LIST.fullmatch(text):
@@ -268,35 +268,35 @@ def _parse_literal(text: str) -> object:
     return None
 
 
-def _texts_of_literal(value: object) -> tuple[str, ...] | None:
+def _extract_literal_captions(value: object) -> tuple[str, ...] | None:
     """Return the texts in a parsed caption, or None if the caption should be trained on as written.
 
-    `value` is the result of `_parse_literal`. Raises NoCaption for an error response, for JSON without any text, and
+    `value` is the result of `_parse_literal`. Raises NotACaptionError for an error response, for JSON without any text, and
     for bytes that are not ASCII.
     """
     if isinstance(value, bytes):
         if not value.isascii():
-            raise NoCaption("its caption is bytes as Python prints them. Save the text itself")
-        return _as_texts("".join(map(chr, value)))
+            raise NotACaptionError("its caption is bytes as Python prints them. Save the text itself")
+        return _to_strings("".join(map(chr, value)))
     if not isinstance(value, dict | list):
         return None
 
-    texts = _as_texts(value)
+    texts = _to_strings(value)
     if texts is not None:
         return texts
 
-    answers = _answers_in(value)
+    answers = _extract_response_captions(value)
     if answers:
         return answers
 
     if isinstance(value, dict) and value.get("error"):
-        raise NoCaption("its caption is an error message")
-    if not _has_words(value):
-        raise NoCaption("its caption is JSON with no text")
+        raise NotACaptionError("its caption is an error message")
+    if not _contains_text(value):
+        raise NotACaptionError("its caption is JSON with no text")
     return None  # Some models are prompted in JSON.
 
 
-def _answers_in(value: object) -> tuple[str, ...]:
+def _extract_response_captions(value: object) -> tuple[str, ...]:
     """Return the captions in a captioning model's JSON response, or `()` if `value` is not such a response.
 
     Envelopes such as `{"choices": [{"message": ...}]}` are opened first. An object then counts if, apart from
@@ -304,28 +304,28 @@ def _answers_in(value: object) -> tuple[str, ...]:
     list of tags is joined into one caption. A list of responses gives all their captions.
     """
     if isinstance(value, list):
-        answers = [_answers_in(entry) for entry in value]
+        answers = [_extract_response_captions(entry) for entry in value]
         return sum(answers, ()) if all(answers) else ()
     if not isinstance(value, dict):
         return ()
 
     fields = {normalize_key(str(key)): field for key, field in value.items()}
     for key in _ENVELOPE_KEYS:
-        if _answers_in(fields.get(key)):
-            return _answers_in(fields[key])
+        if _extract_response_captions(fields.get(key)):
+            return _extract_response_captions(fields[key])
 
-    keys_with_words = [key for key in fields if _has_words(fields[key]) and not _BOOKKEEPING_KEY.fullmatch(key)]
+    keys_with_words = [key for key in fields if _contains_text(fields[key]) and not _BOOKKEEPING_KEY.fullmatch(key)]
     if len(keys_with_words) != 1:
         return ()
 
     key = keys_with_words[0]
-    if key in TEXT_KEYS or key in _ANSWER_KEYS or _FLORENCE_TASK.fullmatch(key) or CAPTION_LIKE_KEY.fullmatch(key):
-        texts = _as_texts(fields[key]) or ()
+    if key in TEXT_KEYS or key in _RESPONSE_KEYS or _FLORENCE_TASK.fullmatch(key) or CAPTION_LIKE_KEY.fullmatch(key):
+        texts = _to_strings(fields[key]) or ()
         return (", ".join(texts),) if texts and key.endswith("tags") else texts
     return ()
 
 
-def _as_texts(value: object) -> tuple[str, ...] | None:
+def _to_strings(value: object) -> tuple[str, ...] | None:
     """Convert a string or a list of strings to stripped, non-blank strings. Return None for any other value."""
     entries = value if isinstance(value, list) else [value]
     texts = [entry.strip() for entry in entries if isinstance(entry, str)]
@@ -334,12 +334,12 @@ def _as_texts(value: object) -> tuple[str, ...] | None:
     return tuple(filter(None, texts))
 
 
-def _has_words(value: object) -> bool:
+def _contains_text(value: object) -> bool:
     """Return whether any text that is not blank stands in a JSON value, at any depth."""
-    return any(_texts_in(value))
+    return any(_iter_strings(value))
 
 
-def _texts_in(value: object) -> Iterator[str]:
+def _iter_strings(value: object) -> Iterator[str]:
     """Yield the texts in a JSON value that are not blank, at any depth, stripped and in their order."""
     waiting = [value]
     while waiting:

@@ -50,11 +50,11 @@ _MODE_OF_PROFILE = {"GRAY": "L", "RGB": "RGB", "CMYK": "CMYK"}
 LEVELS_16_PER_8 = 257
 
 
-class UnknownColours(Exception):
+class ColourConversionError(Exception):
     """A file's colours cannot be converted. The message says why."""
 
 
-class DoubtfulColours(UnknownColours):
+class UnreliableColoursError(ColourConversionError):
     """A file's colours could be taken as they are stored, but would likely be wrong."""
 
 
@@ -77,16 +77,16 @@ class ColourTags:
 
 
 def frame_to_srgb(frame: "VideoFrame", needed_scale: float = 1) -> Image.Image:
-    """Return a video frame as an sRGB image, in the mode RGB or RGBA. Raises UnknownColours if that is impossible.
+    """Return a video frame as an sRGB image, in the mode RGB or RGBA. Raises ColourConversionError if that is impossible.
 
     `needed_scale` is the factor by which the caller will resize the image. A frame that needs a costly conversion, such
     as HDR, is first reduced to twice that size. A frame without a YUV matrix may have its `colorspace` set in place.
     """
     tags = ColourTags(frame.color_primaries, frame.color_trc)
-    if _is_dolby_vision_alone(frame):
-        raise UnknownColours("it is Dolby Vision with no HDR10, HLG or SDR layer. Export it as one of these")
+    if _is_dolby_vision_only(frame):
+        raise ColourConversionError("it is Dolby Vision with no HDR10, HLG or SDR layer. Export it as one of these")
     if frame.colorspace == _UNSPECIFIED and not frame.format.is_rgb:
-        _assume_matrix(frame, tags)
+        _set_default_matrix(frame, tags)
 
     has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
     if tags.is_srgb:
@@ -110,14 +110,14 @@ def frame_to_srgb(frame: "VideoFrame", needed_scale: float = 1) -> Image.Image:
     return image
 
 
-def _is_dolby_vision_alone(frame: "VideoFrame") -> bool:
+def _is_dolby_vision_only(frame: "VideoFrame") -> bool:
     """Return whether the frame is in Dolby's own colour space, which names no matrix."""
     if frame.colorspace != _UNSPECIFIED or frame.format.name != "yuv420p10le":
         return False
     return bool(frame.side_data.get("DOVI_RPU_BUFFER"))
 
 
-def _assume_matrix(frame: "VideoFrame", tags: ColourTags) -> None:
+def _set_default_matrix(frame: "VideoFrame", tags: ColourTags) -> None:
     """Give a frame that names no matrix the one that players assume. FFmpeg alone would take BT.601 at every size."""
     short_side, long_side = sorted((frame.width, frame.height))
     if tags.is_hdr or tags.primaries == _BT2020_PRIMARIES:
@@ -130,7 +130,7 @@ def signal_to_srgb(signal: NDArray[np.uint16], tags: ColourTags) -> Image.Image:
     """Return an RGB image of `signal`, which is (height, width, 3) in the primaries and the curve that `tags` name."""
     if tags.transfer in _UNREADABLE_TRANSFERS:
         curve = _UNREADABLE_TRANSFERS[tags.transfer]
-        raise UnknownColours(f"its {curve} transfer curve cannot be read. Export it as SDR")
+        raise ColourConversionError(f"its {curve} transfer curve cannot be read. Export it as SDR")
 
     if tags.is_hdr:
         light = pq_to_light(signal) if tags.transfer == _PQ_TRANSFER else hlg_to_light(signal)
@@ -199,7 +199,7 @@ def profile_to_srgb(image: Image.Image, icc_profile: bytes) -> Image.Image:
             flags=ImageCms.Flags.BLACKPOINTCOMPENSATION,
         )
     except (OSError, ImageCms.PyCMSError):
-        raise DoubtfulColours(
+        raise UnreliableColoursError(
             "its ICC profile is damaged, so its colours are unknown. Export it again, or strip the profile for sRGB"
         ) from None
 

@@ -1,6 +1,6 @@
 """Examines the columns of a table that remain after the file, caption and time span have been read.
 
-A column such as `split` or `is_train` marks a `Row` (a listed file) as held out for validation or testing. Other
+A column such as `split` or `is_train` marks a `MediaRow` (a listed file) as held out for validation or testing. Other
 columns are reported as unread, with a warning if their name suggests that they should affect training.
 
 The table is a manifest, or the set of per-file JSON sidecars. A nested column has dots in its name, as in `meta.split`.
@@ -13,9 +13,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from xbackend.data.media.file_rules import uses_legacy_rules
 from xbackend.data.media.folder_names import is_held_out
 from xbackend.data.media.formats import IMAGE_EXTENSIONS
-from xbackend.data.media.rows import Row, Tally
+from xbackend.data.media.rows import FileMessages, MediaRow
 from xbackend.data.media.tables import METADATA_PREFIXES
 from xbackend.data.split_flags import read_truth_value, split_by_flag
 from xbackend.data.split_names import TRAIN, is_column_of_splits, is_unassigned, split_named_exactly, split_of_cell
@@ -42,11 +43,11 @@ class ColumnReader:
     are added to `warnings`, and `table_name` is how messages refer to the table.
     """
 
-    def __init__(self, table_name: str, data: Data, warnings: Tally) -> None:
+    def __init__(self, table_name: str, data: Data, warnings: FileMessages) -> None:
         self._table_name = table_name
         self._data = data
         self._warnings = warnings
-        self._rows: list[Row] = []
+        self._rows: list[MediaRow] = []
 
         #: The columns that were not read so far, as a set that keeps its order.
         self.unread_keys: dict[str, None] = {}
@@ -59,19 +60,19 @@ class ColumnReader:
         #: For each column that may be about splits but cannot be read so, the first file with each value.
         self._unclear_cells: dict[str, dict[str, str]] = defaultdict(dict)
 
-    def add(self, row: Row, values: Mapping[str, object], read_keys: Collection[str | None]) -> None:
+    def add(self, row: MediaRow, values: Mapping[str, object], read_keys: Collection[str | None]) -> None:
         """Append `row`, whose record has `values`. The columns in `read_keys` are ignored, as the caller has read them.
 
         A column that is named as a split column takes effect at once. Every other column is recorded as unread, and its
         value is kept for `finish`.
         """
-        reads_splits = self._data.file_rules > 1 and self._data.named_splits
+        use_split_columns = not uses_legacy_rules(self._data) and self._data.named_splits
 
         for key, value in values.items():
             if not key or key in read_keys:
                 continue
 
-            is_for_evaluation = _parse_split_cell(key, value) if reads_splits else None
+            is_for_evaluation = _parse_split_cell(key, value) if use_split_columns else None
             if is_for_evaluation is not None:
                 if is_for_evaluation:
                     row = replace(row, is_held_out=True)
@@ -85,11 +86,11 @@ class ColumnReader:
 
             self.unread_keys[key] = None
             self._check_unread_value(row, key, value)
-            if reads_splits:
+            if use_split_columns:
                 self._remember_possible_split(row, key, value)
         self._rows.append(row)
 
-    def finish(self) -> list[Row]:
+    def finish(self) -> list[MediaRow]:
         """Return all rows, after applying the columns that turned out to contain only split names.
 
         For example, a column `usage` with the values `train` and `test` holds out its `test` rows. A column that looks
@@ -106,7 +107,7 @@ class ColumnReader:
 
         for key, file_by_value in self._unclear_cells.items():
             if len(file_by_value) > 1:
-                self._warn_of_unclear_column(key, file_by_value.values())
+                self._warn_about_ambiguous_column(key, file_by_value.values())
         return self._rows
 
     def note_unread_columns(self) -> None:
@@ -117,7 +118,7 @@ class ColumnReader:
         if names:
             note(f"these columns of {self._table_name} are not read: {', '.join(names)}")
 
-    def _remember_possible_split(self, row: Row, key: str, value: object) -> None:
+    def _remember_possible_split(self, row: MediaRow, key: str, value: object) -> None:
         """Record a value of an unread column, so that `finish` can decide whether the column assigns splits."""
         if split_of_cell(value):
             self._split_cells[key][len(self._rows)] = value
@@ -130,7 +131,7 @@ class ColumnReader:
         if is_unclear_flag or own_name in _CERTAIN_SPLIT_KEYS:
             self._unclear_cells[key].setdefault(str(value), row.file)
 
-    def _warn_of_unclear_column(self, key: str, files: Collection[str]) -> None:
+    def _warn_about_ambiguous_column(self, key: str, files: Collection[str]) -> None:
         warning = (
             f"{{}} differ in the column {key} of {self._table_name}, which does not say plainly which rows are held "
             "out, so it holds out none. To hold some out, write train, val or test in a column named split"
@@ -138,7 +139,7 @@ class ColumnReader:
         for file in files:
             self._warnings.add(warning, file)
 
-    def _check_unread_value(self, row: Row, key: str, value: object) -> None:
+    def _check_unread_value(self, row: MediaRow, key: str, value: object) -> None:
         """Warn if an unread column, such as `mask_path` or `clip_begin`, seems meant to change the sample.
 
         Raises InputError if two rows of one video differ only in such a time column, since both would then train on the
@@ -157,8 +158,8 @@ class ColumnReader:
         # A nested time may as well say when a caption was written, so only a start counts there.
         outer_name, _, inner_name = key.partition(".")
         selects_frames = _TIME_KEY.search(outer_name) is not None or "start" in inner_name
-        if is_video and selects_frames and self._data.file_rules > 1:
-            first_value = self._first_unread_times.setdefault((key, row.file, row.span, row.seconds), value)
+        if is_video and selects_frames and not uses_legacy_rules(self._data):
+            first_value = self._first_unread_times.setdefault((key, row.file, row.frame_span, row.time_span), value)
             if value != first_value:
                 raise InputError(
                     f"{row.location}: the rows of {row.file} differ in {key}, which is not read, so they would all "

@@ -30,7 +30,7 @@ _HAS_COMPANION_WORD = re.compile(rf"(?<![a-z])(?:{_COMPANION_WORD})(?![a-z])")
 _COMPANION_AFFIX = re.compile(rf"[-_. ](?:{_COMPANION_WORD})(?:[-_]?\d)?$|^(?:{_COMPANION_WORD})[-_. ]")
 #: The mask of `cat.jpg` may be named `cat.jpg.png`.
 _INNER_EXTENSION = re.compile(r"\.(?:jpe?g|png|webp|mp4)$")
-_CAMEL_HUMP = re.compile("(?<=[a-z])(?=[A-Z])")
+_CAMEL_CASE_BOUNDARY = re.compile("(?<=[a-z])(?=[A-Z])")
 
 
 def find_companions(root: Path, files: Sequence[str], captions: Mapping[str, tuple[str, ...]]) -> list[str]:
@@ -50,7 +50,7 @@ def find_companions(root: Path, files: Sequence[str], captions: Mapping[str, tup
     dedicated_folders = set()
     suggestive_folders = set()
     for folder in set(map(os.path.dirname, files)):
-        names = _folder_names_below(root, folder)
+        names = _list_folder_names(root, folder)
         if any(map(_COMPANION_FOLDER.fullmatch, names)):
             dedicated_folders.add(folder)
         if any(map(_HAS_COMPANION_WORD.search, names)):
@@ -58,13 +58,13 @@ def find_companions(root: Path, files: Sequence[str], captions: Mapping[str, tup
 
     suspect_folders = dedicated_folders | suggestive_folders
     samples = [file for file in files if os.path.dirname(file) not in suspect_folders]
-    sample_stems = set(map(_stem, samples))
-    captioned_samples = {(_stem(file), captions[file]) for file in samples if file in captions}
-    stems_in_folders = {(os.path.dirname(file), _stem(file)) for file in files}
+    sample_stems = set(map(_normalize_stem, samples))
+    captioned_samples = {(_normalize_stem(file), captions[file]) for file in samples if file in captions}
+    stems_in_folders = {(os.path.dirname(file), _normalize_stem(file)) for file in files}
 
     def is_companion(file: str) -> bool:
         folder = os.path.dirname(file)
-        stem = _stem(file)
+        stem = _normalize_stem(file)
         # For `cat_mask.png`, this is `cat`.
         bare_stem = _INNER_EXTENSION.sub("", _COMPANION_AFFIX.sub("", stem))
 
@@ -83,13 +83,13 @@ def find_companions(root: Path, files: Sequence[str], captions: Mapping[str, tup
     return list(filter(is_companion, files))
 
 
-def _folder_names_below(root: Path, folder: str) -> tuple[str, ...]:
+def _list_folder_names(root: Path, folder: str) -> tuple[str, ...]:
     """Return the names on the way from `root` to `folder`, with `DepthMaps` as `depth_maps`."""
     relative_path = os.path.relpath(folder, root)
-    return Path(_CAMEL_HUMP.sub("_", relative_path).lower()).parts
+    return Path(_CAMEL_CASE_BOUNDARY.sub("_", relative_path).lower()).parts
 
 
-def _stem(file: str) -> str:
+def _normalize_stem(file: str) -> str:
     """Return the file's name in lower case without extensions: `cat` for both `a/Cat.png` and `cat.jpg.png`."""
     name = os.path.basename(file).lower()
     return _INNER_EXTENSION.sub("", without_extension(name))

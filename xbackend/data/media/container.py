@@ -49,14 +49,14 @@ class OpenVideo:
         assert self.stream.time_base is not None  # FFmpeg gives every stream that it reads a time base.
         return float(ticks * self.stream.time_base)
 
-    def time_of(self, frame: "VideoFrame", number: float) -> float:
+    def get_frame_time(self, frame: "VideoFrame", number: float) -> float:
         """Return when `frame` shows, in seconds. A frame without a timestamp is placed by its `number`."""
         if frame.time is None:
             return number / self.stated_frame_rate
         return frame.time
 
-    def decode(self, *, refuses_damage: bool) -> Iterator["VideoFrame"]:
-        """Yield the frames from the current position on. With `refuses_damage`, a damaged one raises ValueError."""
+    def decode(self, *, raise_on_damage: bool) -> Iterator["VideoFrame"]:
+        """Yield the frames from the current position on. With `raise_on_damage`, a damaged one raises ValueError."""
         import av
 
         decoder = self.stream.codec_context
@@ -72,7 +72,7 @@ class OpenVideo:
                 frame.time_base = self.stream.time_base
 
             is_damaged = packet.is_corrupt or any(frame.is_corrupt for frame in frames)
-            if refuses_damage and is_damaged:
+            if raise_on_damage and is_damaged:
                 raise ValueError("a frame is damaged")
             yield from frames
 

@@ -1,6 +1,6 @@
 """Reads the pixels of a clip as a viewer shows them: upright, in sRGB, and on white where they are transparent.
 
-A `Clip` selects frames of a file by their "moments", which are seconds if `clip.in_seconds` and otherwise frame
+A `Clip` selects frames of a file by their "positions", which are seconds if `clip.in_seconds` and otherwise frame
 numbers. `clip.shape` is the output size (its bucket), and `clip.probe` has what an earlier full decode measured: the
 displayed size, a crop, and keyframes to seek to.
 """
@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from xbackend.data.media.animations import animation_images_at, choose_decoder
+from xbackend.data.media.animations import choose_decoder, read_animation_images
 from xbackend.data.media.buckets import Clip
 from xbackend.data.media.colour import frame_to_srgb
 from xbackend.data.media.container import describe_error, open_video
-from xbackend.data.media.playback import TimedFrame, deinterlace, turn_upright
+from xbackend.data.media.playback import TimedFrame, apply_display_matrix, deinterlace
 from xbackend.data.media.probe import DECODE_ERRORS, Keyframe
 from xbackend.data.media.stills import composite_on_white, read_still
 from xbackend.errors import InputError
@@ -26,65 +26,65 @@ if TYPE_CHECKING:
     from av import VideoFrame
 
 
-def read_clip(clip: Clip, moments: Sequence[float] | None = None) -> NDArray[np.uint8]:
+def read_clip(clip: Clip, positions: Sequence[float] | None = None) -> NDArray[np.uint8]:
     """Return the frames of `clip` at its bucket's size, as (frames, height, width, 3).
 
-    `moments` chooses some of `clip.moments`, in rising order. By default all are read.
+    `positions` chooses some of `clip.moments`, in rising order. By default all are read.
     """
-    if moments is None:
-        moments = clip.moments
+    if positions is None:
+        positions = clip.moments
 
     try:
         if not clip.probe.is_video:
             pixels = _fit_to_bucket(read_still(clip.file).image, clip)
-            return np.stack([pixels] * len(moments))
+            return np.stack([pixels] * len(positions))
         if choose_decoder(clip.file) == "animation":
-            images = animation_images_at(clip.file, moments, in_seconds=clip.in_seconds)
+            images = read_animation_images(clip.file, positions, in_seconds=clip.in_seconds)
             return np.stack([_fit_to_bucket(image, clip) for image in images])
-        return _read_video(clip, moments)
+        return _read_video(clip, positions)
     except DECODE_ERRORS as error:
         raise InputError(f"{clip.file} no longer decodes ({describe_error(error)}). Run the command again.") from None
 
 
-def _read_video(clip: Clip, moments: Sequence[float]) -> NDArray[np.uint8]:
-    """Decode the frames at `moments` with FFmpeg, and return them as (frames, height, width, 3)."""
+def _read_video(clip: Clip, positions: Sequence[float]) -> NDArray[np.uint8]:
+    """Decode the frames at `positions` with FFmpeg, and return them as (frames, height, width, 3)."""
     needed_scale = max(clip.shape.width / clip.probe.width, clip.shape.height / clip.probe.height)
 
     frames: list[NDArray[np.uint8]] = []
     previous = None
-    for frame in _video_frames_at(clip, moments):
-        # A frame that shows at several moments is converted once.
+    for frame in _select_video_frames(clip, positions):
+        # A frame that shows at several positions is converted once.
         if frame is previous:
             frames.append(frames[-1])
             continue
 
         image = composite_on_white(frame_to_srgb(frame, needed_scale))
-        frames.append(_fit_to_bucket(turn_upright(image, frame), clip))
+        frames.append(_fit_to_bucket(apply_display_matrix(image, frame), clip))
         previous = frame
     return np.stack(frames)
 
 
-def _video_frames_at(clip: Clip, moments: Sequence[float]) -> Iterator["VideoFrame"]:
-    """Yield the frame that shows at each moment, which is the last one to begin no later than that."""
+def _select_video_frames(clip: Clip, positions: Sequence[float]) -> Iterator["VideoFrame"]:
+    """Yield the frame that shows at each position, which is the last one to begin no later than that."""
 
-    def moment_of(frame: TimedFrame | Keyframe) -> float:
+    def get_position(frame: TimedFrame | Keyframe) -> float:
         return frame.seconds if clip.in_seconds else frame.number
 
     start = None
     for number, seconds, timestamp in clip.probe.keyframes:
         keyframe = Keyframe(int(number), seconds, int(timestamp))
-        if moment_of(keyframe) <= moments[0]:
+        if get_position(keyframe) <= positions[0]:
             start = keyframe
 
     with contextlib.closing(_decode_from(clip.file, start)) as stored_frames:
         frames = deinterlace(stored_frames) if clip.probe.is_interlaced else stored_frames
-        showing = next(frames)
+        current = next(frames)
         upcoming = next(frames, None)
-        for moment in moments:
-            while upcoming is not None and moment_of(upcoming) <= moment:
-                showing = upcoming
+        for position in positions:
+            while upcoming is not None and get_position(upcoming) <= position:
+                current = upcoming
                 upcoming = next(frames, None)
-            yield showing.frame
+            yield current.frame
 
 
 def _decode_from(path: str, keyframe: Keyframe | None) -> Generator[TimedFrame, None, None]:
@@ -101,13 +101,13 @@ def _decode_from(path: str, keyframe: Keyframe | None) -> Generator[TimedFrame, 
         if keyframe:
             video.container.seek(keyframe.timestamp, stream=video.stream)
 
-        for frame in video.decode(refuses_damage=False):
+        for frame in video.decode(raise_on_damage=False):
             if keyframe and origin is None and frame.pts != keyframe.timestamp:
                 if frame.pts is not None and frame.pts < keyframe.timestamp:
                     continue
                 break  # The seek went past the keyframe.
 
-            seconds = video.time_of(frame, number)
+            seconds = video.get_frame_time(frame, number)
             if origin is None:
                 origin = seconds - first_seconds
             yield TimedFrame(number, seconds - origin, frame)

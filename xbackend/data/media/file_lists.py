@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xbackend.data.media.caption_files import CaptionFiles
+from xbackend.data.media.file_rules import uses_legacy_rules
 from xbackend.data.media.keyed_captions import KeyedLine, read_keyed_lines, split_names_and_captions
-from xbackend.data.media.paths import PathFinder
-from xbackend.data.media.rows import Row, as_captions
+from xbackend.data.media.paths import PathResolver
+from xbackend.data.media.rows import MediaRow, parse_captions
 from xbackend.data.media.tables import Line, read_lines
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
@@ -26,47 +27,47 @@ class FileListReader:
     """
 
     def __init__(
-        self, path: Path, data: Data, *, root: Path | None, paths: PathFinder, caption_files: CaptionFiles
+        self, path: Path, data: Data, *, root: Path | None, paths: PathResolver, caption_files: CaptionFiles
     ) -> None:
         self._path = path
         self._data = data
-        self._root = root if data.file_rules > 1 else None
+        self._root = root if not uses_legacy_rules(data) else None
         self._paths = paths
         self._caption_files = caption_files
         self._lines = read_lines(path, caption_files.encoding)
 
-    def read_rows(self, caption_list: Path | None, image_list: Path | None) -> list[Row]:
+    def read_rows(self, caption_list: Path | None, image_list: Path | None) -> list[MediaRow]:
         """Return a row for each line. Without a `caption_list`, captions come from the lines or from other files."""
-        if not caption_list and not image_list and self._data.file_rules > 1:
+        if not caption_list and not image_list and not uses_legacy_rules(self._data):
             keyed_lines = split_names_and_captions(self._path, self._lines)
             if keyed_lines:
-                return [self._row_of_keyed_line(line) for line in keyed_lines]
+                return [self._make_keyed_row(line) for line in keyed_lines]
 
-        files = [self._paths.find(self._base_folder(self._path), line.text) for line in self._lines]
+        files = [self._paths.resolve(self._get_base_folder(self._path), line.text) for line in self._lines]
         captions = self._read_captions(caption_list, files) if caption_list else None
         images = self._read_images(image_list) if image_list else None
 
         rows = []
         for index, line in enumerate(self._lines):
-            row = Row(
+            row = MediaRow(
                 file=files[index],
                 captions=captions[index] if captions else (),
                 location=f"{self._path}:{line.number}",
-                image=images[index] if images else None,
+                conditioning_image=images[index] if images else None,
             )
             rows.append(self._complete_captions(row, caption_list))
         return rows
 
-    def _base_folder(self, list_file: Path) -> Path:
+    def _get_base_folder(self, list_file: Path) -> Path:
         """Return the folder at which the relative paths in `list_file` start."""
         return self._root or list_file.parent
 
-    def _row_of_keyed_line(self, line: KeyedLine) -> Row:
-        file = self._paths.find(self._base_folder(self._path), line.name)
-        row = Row(file, captions=as_captions(line.caption), location=f"{self._path}:{line.number}")
+    def _make_keyed_row(self, line: KeyedLine) -> MediaRow:
+        file = self._paths.resolve(self._get_base_folder(self._path), line.name)
+        row = MediaRow(file, captions=parse_captions(line.caption), location=f"{self._path}:{line.number}")
         return self._complete_captions(row, self._path if row.captions else None)
 
-    def _complete_captions(self, row: Row, source: Path | None) -> Row:
+    def _complete_captions(self, row: MediaRow, source: Path | None) -> MediaRow:
         """Return `row` with its final captions. `source` is the list that supplied them, or None if none did.
 
         A listed caption that is the path of a text file is replaced by that file's text. Without a `source`, the
@@ -75,16 +76,16 @@ class FileListReader:
         if source is None:
             return self._caption_files.add_captions(row)
 
-        row = self._caption_files.follow_caption_paths(row, self._base_folder(source))
+        row = self._caption_files.follow_caption_paths(row, self._get_base_folder(source))
         return self._caption_files.accept_listed_captions(row, source)
 
     def _read_captions(self, caption_list: Path, files: Sequence[str]) -> list[tuple[str, ...]]:
         """Return the captions of each file: by name where the lines begin with names, and else by position."""
         lines = read_lines(caption_list, self._caption_files.encoding)
-        if self._data.file_rules > 1:
+        if not uses_legacy_rules(self._data):
             captions_by_file = read_keyed_lines(caption_list, lines, files)
             if captions_by_file:
-                return [as_captions(captions_by_file[file]) for file in files]
+                return [parse_captions(captions_by_file[file]) for file in files]
 
         self._require_line_per_file(caption_list, lines)
         return [(line.text,) for line in lines]
@@ -93,7 +94,7 @@ class FileListReader:
         """Return the resolved path on each line of `image_list`, which must have one line per listed file."""
         lines = read_lines(image_list, self._caption_files.encoding)
         self._require_line_per_file(image_list, lines)
-        return [self._paths.find(self._base_folder(image_list), line.text) for line in lines]
+        return [self._paths.resolve(self._get_base_folder(image_list), line.text) for line in lines]
 
     def _require_line_per_file(self, other_list: Path, lines: Sequence[Line]) -> None:
         """Raise InputError unless the `lines` of `other_list` can be matched with the files by position."""
@@ -102,7 +103,7 @@ class FileListReader:
                 f"{self._path} lists {len(self._lines)} files, but {other_list} has {len(lines)} lines that are not "
                 "blank. They are matched by position, so each needs one line per file."
             )
-        if self._data.file_rules == 1:
+        if uses_legacy_rules(self._data):
             return
 
         # A blank line may be spacing or a missing caption. It is spacing if both lists share it, or if it is regular.

@@ -26,20 +26,20 @@ _MEDIA_WORDS = frozenset(("images", "image", "imgs", "img", "videos", "video", "
 
 
 @dataclass(frozen=True)
-class Concept:
+class RepeatFolder:
     """The meaning of a folder that is named as kohya's trainers name them, such as `10_ohwx woman`."""
 
     repeats: int
     #: The caption of a file that has none.
-    words: str
+    fallback_caption: str
 
 
 def is_numbered(name: str) -> bool:
     return _NUMBERED_NAME.fullmatch(name) is not None
 
 
-def read_concept(folder: Path, siblings: Collection[str]) -> Concept | None:
-    """Parse the name of `folder`: `10_ohwx woman` gives `Concept(repeats=10, words="ohwx woman")`.
+def parse_repeat_folder(folder: Path, siblings: Collection[str]) -> RepeatFolder | None:
+    """Parse the name of `folder`: `10_ohwx woman` gives `RepeatFolder(repeats=10, fallback_caption="ohwx woman")`.
 
     Return None if the name has no leading number, or if the number is probably not a repeat count: a year or a size
     (`2024_trip`, `256_crops`), a date (`12_25_2023`), a measure (`24_fps`), a camera's folder (`100_FUJI`) or an
@@ -57,12 +57,12 @@ def read_concept(folder: Path, siblings: Collection[str]) -> Concept | None:
         return None
     if words in _CAMERA_MAKERS or folder.parent.name == "DCIM":
         return None
-    if _are_in_sequence({folder.name, *siblings}):
+    if _are_ordinals({folder.name, *siblings}):
         return None
-    return Concept(repeats=number, words=words)
+    return RepeatFolder(repeats=number, fallback_caption=words)
 
 
-def _are_in_sequence(names: set[str]) -> bool:
+def _are_ordinals(names: set[str]) -> bool:
     """Return whether numbers put the folders in order, as in `01_intro`, or in `1_intro`, `2_talk` and `3_end`."""
     prefixes = [name.partition("_")[0] for name in names if is_numbered(name)]
     if any(prefix.startswith("0") for prefix in prefixes):

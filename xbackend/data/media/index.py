@@ -1,6 +1,6 @@
 """Probes many files in parallel, each with a time limit, and caches each result until its file changes.
 
-To probe a file is to decode it completely. The resulting `Probe` has its size and length, or else a `problem` that says
+To probe a file is to decode it completely. The resulting `Probe` has its size and length, or else a `skip_reason` that says
 why it cannot be used. `survey` calls `probe_files`.
 """
 
@@ -50,18 +50,18 @@ def probe_files(files: Collection[str], log_path: Path, timeout: float) -> dict[
         try:
             status = os.stat(file)
         except (OSError, ValueError) as error:
-            probes[file] = Probe(problem=_explain_missing_file(file, error))
+            probes[file] = Probe(skip_reason=_explain_missing_file(file, error))
             continue
 
         if stat.S_ISREG(status.st_mode):
             keys[file] = f"{_PROBE_VERSION} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {file}"
         else:
-            probes[file] = Probe(problem="it is not a file")
+            probes[file] = Probe(skip_reason="it is not a file")
 
     try:
         log_path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{log_path}.lock"), log_path.open("a+", encoding="utf-8") as log:
-            probes |= _recall_or_probe(keys, log, timeout)
+            probes |= _probe_with_cache(keys, log, timeout)
     except OSError as error:
         raise unwritable_cache_error(log_path.parent, error) from None
     return probes
@@ -78,7 +78,7 @@ def _explain_missing_file(file: str, error: Exception) -> str:
     return f"it cannot be read ({describe_error(error)})"
 
 
-def _recall_or_probe(keys: Mapping[str, str], log: TextIO, timeout: float) -> dict[str, Probe]:
+def _probe_with_cache(keys: Mapping[str, str], log: TextIO, timeout: float) -> dict[str, Probe]:
     """Return the probe of each file, from the cache file `log` or else by decoding it and appending it to `log`.
 
     `keys` maps each file to its cache key, which includes the file's size and modification time.
@@ -88,7 +88,7 @@ def _recall_or_probe(keys: Mapping[str, str], log: TextIO, timeout: float) -> di
     def timeout_key(file: str) -> str:
         return f"within {timeout:g} s: {keys[file]}"
 
-    remembered = _read_log(log)
+    remembered = _read_cache(log)
     probes = {}
     for file, key in keys.items():
         probe = remembered.get(key) or remembered.get(timeout_key(file))
@@ -107,7 +107,7 @@ def _recall_or_probe(keys: Mapping[str, str], log: TextIO, timeout: float) -> di
     return probes
 
 
-def _read_log(log: TextIO) -> dict[str, Probe]:
+def _read_cache(log: TextIO) -> dict[str, Probe]:
     """Return the cached probes by their keys. A partly written line is ignored."""
     log.seek(0)
     probes = {}
@@ -182,10 +182,12 @@ class _ProbePool:
         except TimeoutError:
             return self._timeout_result(file)
         except Exception as error:  # Whatever it is, the other files must still be reported.
-            return _ProbeResult(file, Probe(problem=f"it cannot be read ({describe_error(error)})"), is_transient=True)
+            return _ProbeResult(
+                file, Probe(skip_reason=f"it cannot be read ({describe_error(error)})"), is_transient=True
+            )
 
     def _timeout_result(self, file: str) -> _ProbeResult:
         problem = (
             f"it did not decode within {self._timeout:g} seconds (to try again, raise prepare.file_timeout_seconds)"
         )
-        return _ProbeResult(file, Probe(problem=problem), timed_out=True)
+        return _ProbeResult(file, Probe(skip_reason=problem), timed_out=True)

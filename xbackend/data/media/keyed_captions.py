@@ -58,12 +58,12 @@ def split_names_and_captions(source: Path, lines: Sequence[Line]) -> list[KeyedL
     A class number, as in `a.jpg 3`, gives an empty caption. A list with three columns raises InputError.
     """
     keyed_lines = []
-    for number, line in _without_header(lines):
+    for number, line in _strip_header(lines):
         keyed = _NAME_THEN_CAPTION.fullmatch(line)
         if not keyed or line.lower().rstrip('"').endswith(MEDIA_EXTENSIONS):
             return None
 
-        caption = _unquoted(keyed["text"])
+        caption = _unquote(keyed["text"])
         if _CLASS_NUMBER.fullmatch(caption):
             caption = ""
         keyed_lines.append(KeyedLine(number, keyed["name"], caption))
@@ -86,7 +86,7 @@ def read_keyed_lines(source: Path, lines: Sequence[Line], files: Sequence[str]) 
     lines_without_name = []
     has_full_names = False
 
-    for number, line in _without_header(lines):
+    for number, line in _strip_header(lines):
         keyed = (
             _JSON_WITH_NAME.fullmatch(line) or _NAME_THEN_CAPTION.fullmatch(line) or _CAPTION_THEN_NAME.fullmatch(line)
         )
@@ -100,7 +100,7 @@ def read_keyed_lines(source: Path, lines: Sequence[Line], files: Sequence[str]) 
         if len(named_files) > 1:
             raise InputError(f"{source}:{number}: several files are named {keyed['name']}. Write the folder too.")
         for file in named_files:
-            captions[str(file)].append(_unquoted(keyed["text"]))
+            captions[str(file)].append(_unquote(keyed["text"]))
             has_full_names = has_full_names or has_full_name
 
     # A caption such as `cat: asleep` may begin with a file's stem by chance.
@@ -118,7 +118,7 @@ def read_keyed_lines(source: Path, lines: Sequence[Line], files: Sequence[str]) 
 
 def _refuse_third_column(source: Path, lines: Sequence[Line]) -> None:
     """Raise InputError if every line has more than a name and a caption, since the rest could mean anything."""
-    body = _without_header(lines)
+    body = _strip_header(lines)
     for layout in _THREE_COLUMNS:
         if body and all(layout.match(line.text) for line in body):
             raise InputError(
@@ -128,18 +128,18 @@ def _refuse_third_column(source: Path, lines: Sequence[Line]) -> None:
             )
 
 
-def _without_header(lines: Sequence[Line]) -> Sequence[Line]:
+def _strip_header(lines: Sequence[Line]) -> Sequence[Line]:
     if lines and _HEADER.fullmatch(lines[0].text):
         return lines[1:]
     return lines
 
 
-def without_own_name(caption: str, file: str) -> str:
+def strip_file_name(caption: str, file: str) -> str:
     """Remove the name of `file` from the start of its caption, as in `a.png, a cat`."""
     name = os.path.basename(file)
     keyed = _NAME_THEN_CAPTION.fullmatch(caption) if caption.startswith(name) else None
     if keyed and keyed["name"] == name:
-        return _unquoted(keyed["text"])
+        return _unquote(keyed["text"])
     return caption
 
 
@@ -162,7 +162,7 @@ def read_kohya_metadata(source: Path, encoding: str | None, index: MediaIndex) -
     return captions
 
 
-def _unquoted(text: str) -> str:
+def _unquote(text: str) -> str:
     """Return a field without the quotes of CSV."""
     text = text.strip()
     if re.fullmatch(r'"(?:[^"]|"")*"', text):

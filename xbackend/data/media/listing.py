@@ -1,6 +1,6 @@
 """Lists the images and videos of a job's `data.path` or `eval.path`, with their captions. No media file is opened.
 
-`survey` calls `Lister.list_rows` for each path, and gets a `Row` for each file. A path is one of these:
+`survey` calls `MediaLister.list_rows` for each path, and gets a `MediaRow` for each file. A path is one of these:
 
 - A folder. Its "loose" files, which no manifest covers, take their captions from files such as `cat.txt`.
 - A manifest: a CSV, JSON or Parquet table with a file and a caption in each record.
@@ -18,17 +18,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xbackend.data.media.caption_files import CaptionFiles
-from xbackend.data.media.caption_text import NoCaption, caption_warning, discards_fields, extract_captions
+from xbackend.data.media.caption_text import NotACaptionError, discards_fields, extract_captions, find_caption_warning
 from xbackend.data.media.file_lists import FileListReader
+from xbackend.data.media.file_rules import uses_legacy_rules
 from xbackend.data.media.formats import MEDIA_EXTENSIONS
 from xbackend.data.media.json_sidecars import apply_json_sidecars
-from xbackend.data.media.keyed_captions import without_own_name
+from xbackend.data.media.keyed_captions import strip_file_name
 from xbackend.data.media.loose_files import LooseFileReader, apply_folder_names, log_other_file
-from xbackend.data.media.manifests import ManifestReader, file_keys
-from xbackend.data.media.paths import PathFinder, refuse_dangling_link
-from xbackend.data.media.rows import ListingLog, Row
+from xbackend.data.media.manifests import ManifestReader, get_file_keys
+from xbackend.data.media.paths import PathResolver, refuse_dangling_link
+from xbackend.data.media.rows import ListingLog, MediaRow
 from xbackend.data.media.split_lists import apply_split_lists
-from xbackend.data.media.tables import Record, csv_records, json_records, parquet_records
+from xbackend.data.media.tables import Record, read_csv_records, read_json_records, read_parquet_records
 from xbackend.data.media.walk import FolderEntry, FolderWalker
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
@@ -66,30 +67,30 @@ class Source:
         return self.key == "data.path"
 
 
-class Lister:
+class MediaLister:
     """Lists the paths of one job. Files that are left out, and warnings about the others, accumulate in `self.log`."""
 
-    def __init__(self, data: Data, own_folders: set[Path], manifest_root: Path | None = None) -> None:
+    def __init__(self, data: Data, excluded_folders: set[Path], manifest_root: Path | None = None) -> None:
         """Create a lister with an empty log.
 
         Args:
             data: The job's data settings.
-            own_folders: The resolved cache and output folders, which are never searched for data.
+            excluded_folders: The resolved cache and output folders, which are never searched for data.
             manifest_root: The base of the relative paths in manifests and lists. None means each one's own folder.
         """
         self.log = ListingLog()
         self._data = data
         self._manifest_root = manifest_root
-        self._paths = PathFinder()
-        self._walker = FolderWalker(data, own_folders, self.log.left_out)
+        self._paths = PathResolver()
+        self._walker = FolderWalker(data, excluded_folders, self.log.left_out)
         self._caption_files = CaptionFiles(data, self._paths, self.log)
 
-    def list_rows(self, source: Source) -> list[Row]:
+    def list_rows(self, source: Source) -> list[MediaRow]:
         """Return the rows of `source` that belong to its split: training for data.path, held out for eval.path.
 
         After the files are listed, per-file JSON such as `cat.json` and lists such as `val.txt` can mark rows as held
         out. Finally, captions are stripped of whatever a captioning tool wrote around them. A row that cannot be used
-        is returned with its `problem` set, while a path that cannot be read at all raises InputError.
+        is returned with its `skip_reason` set, while a path that cannot be read at all raises InputError.
         """
         refuse_dangling_link(source.path)
         if not source.path.exists():
@@ -99,30 +100,30 @@ class Lister:
 
         entries = []
         if source.path.is_dir():
-            reads_root_name = source.is_for_training and not source.has_repeats
-            entries = self._walker.list_files(source.path, reads_root_name=reads_root_name)
+            parse_root_name = source.is_for_training and not source.has_repeats
+            entries = self._walker.list_files(source.path, parse_root_name=parse_root_name)
             rows = self._read_folder(source, entries)
         else:
             rows = self._read_file(source)
-        if self._data.file_rules == 1:
+        if uses_legacy_rules(self._data):
             return rows
 
         if self._caption_files.searches_other_locations:
             rows = apply_json_sidecars(rows, self._caption_files, self._data, self.log.warnings)
         rows = apply_split_lists(rows, source.path, entries, data=self._data, log=self.log)
-        rows = self._keep_own_split(source, rows)
+        rows = self._filter_by_split(source, rows)
         rows = [self._clean_captions(row) for row in rows]
 
         if source.is_for_training and "folder_repeats" not in self._data.model_fields_set:
             self._refuse_ambiguous_repeats(rows, entries)
         return rows
 
-    def _read_file(self, source: Source) -> list[Row]:
+    def _read_file(self, source: Source) -> list[MediaRow]:
         """Read a list, a manifest, or a single image or video."""
         path = source.path
         for text_file in (path, source.caption_list, source.image_list):
             if text_file:
-                self.log.texts_read.add(str(text_file))
+                self.log.text_files_read.add(str(text_file))
 
         extension = path.suffix.lower()
         if extension in _LIST_EXTENSIONS:
@@ -134,18 +135,18 @@ class Lister:
         _refuse_side_lists(source)
         encoding = self._caption_files.encoding
         if extension in (".csv", ".tsv"):
-            return self._read_manifest(path, csv_records(path, encoding, file_keys(self._data)))
+            return self._read_manifest(path, read_csv_records(path, encoding, get_file_keys(self._data)))
         if extension in (".jsonl", ".ndjson", ".json"):
-            return self._read_manifest(path, json_records(path, encoding))
+            return self._read_manifest(path, read_json_records(path, encoding))
         if extension == ".parquet":
-            return self._read_manifest(path, parquet_records(path))
+            return self._read_manifest(path, read_parquet_records(path))
         if extension in MEDIA_EXTENSIONS:
-            return [self._caption_files.add_captions(Row(str(path)))]
+            return [self._caption_files.add_captions(MediaRow(str(path)))]
         raise InputError(
             f"{source.key}: {path} is no folder, CSV, JSON Lines, Parquet or list. Save it as one of these."
         )
 
-    def _read_manifest(self, path: Path, records: Iterable[Record]) -> list[Row]:
+    def _read_manifest(self, path: Path, records: Iterable[Record]) -> list[MediaRow]:
         """Convert the parsed `records` of the manifest at `path` to rows."""
         reader = ManifestReader(
             path,
@@ -157,7 +158,7 @@ class Lister:
         )
         return reader.read_rows(records)
 
-    def _read_folder(self, source: Source, entries: Sequence[FolderEntry]) -> list[Row]:
+    def _read_folder(self, source: Source, entries: Sequence[FolderEntry]) -> list[MediaRow]:
         """Read each subfolder that has a manifest through that manifest, and all other files one by one."""
         manifests = self._find_manifests(source.path, entries)
         if source.path not in manifests:
@@ -173,7 +174,7 @@ class Lister:
                 manifest_rows.append(apply_folder_names(row, entry, data=self._data, log=self.log))
 
         listed = {os.path.normpath(row.file) for row in manifest_rows}
-        listed |= {os.path.normpath(row.image) for row in manifest_rows if row.image}
+        listed |= {os.path.normpath(row.conditioning_image) for row in manifest_rows if row.conditioning_image}
         unlisted = [entry for path, entry in entry_by_path.items() if path not in listed]
 
         loose_files = LooseFileReader(
@@ -197,19 +198,19 @@ class Lister:
                 if entry.path.name.lower() == name:
                     by_folder.setdefault(entry.path.parent, entry)
 
-        if self._data.file_rules == 1:
+        if uses_legacy_rules(self._data):
             has_text_manifest = root in by_folder and by_folder[root].extension != ".parquet"
             return {root: by_folder[root]} if has_text_manifest else {}
 
         topmost = [folder for folder in sorted(by_folder) if by_folder.keys().isdisjoint(folder.parents)]
         return {folder: by_folder[folder] for folder in topmost}
 
-    def _read_folder_manifest(self, source: Source, manifest: Path) -> list[Row]:
+    def _read_folder_manifest(self, source: Source, manifest: Path) -> list[MediaRow]:
         """Read a manifest that was found in a folder. A `videos.txt` takes its captions from a `prompts.txt` by it."""
         note(f"reading {manifest} in place of its folder")
         caption_list = source.caption_list
         if manifest.suffix.lower() == ".txt" and not caption_list:
-            caption_list = self._paths.first_in(manifest.parent, _CAPTION_LISTS)
+            caption_list = self._paths.find_first_file(manifest.parent, _CAPTION_LISTS)
         return self._read_file(replace(source, path=manifest, caption_list=caption_list))
 
     def _select_loose_entries(
@@ -231,7 +232,7 @@ class Lister:
                 log_other_file(entry, self.log)
         return loose
 
-    def _keep_own_split(self, source: Source, rows: list[Row]) -> list[Row]:
+    def _filter_by_split(self, source: Source, rows: list[MediaRow]) -> list[MediaRow]:
         """Return the training rows for data.path, or the held-out rows for eval.path, and log the others."""
         # A user who names `test.csv` in data.path, or any one-split source in eval.path, means all of it.
         has_one_split = len({row.is_held_out for row in rows}) == 1
@@ -249,7 +250,7 @@ class Lister:
                 kept.append(row)
         return kept
 
-    def _clean_captions(self, row: Row) -> Row:
+    def _clean_captions(self, row: MediaRow) -> MediaRow:
         """Return `row` with tool output removed from its captions, and log a warning for each suspicious caption.
 
         For example, `{"caption": "a cat"}` becomes `a cat`. If a text is not a caption at all, such as an error
@@ -258,38 +259,38 @@ class Lister:
         captions: list[str] = []
         try:
             for text in row.captions:
-                bare_text = without_own_name(text, row.file)
+                bare_text = strip_file_name(text, row.file)
                 captions += extract_captions(bare_text)
                 if discards_fields(bare_text):
                     self.log.warnings.add(_FIELDS_DISCARDED, row.file)
-        except NoCaption as error:
-            return replace(row, problem=row.problem or str(error))
+        except NotACaptionError as error:
+            return replace(row, skip_reason=row.skip_reason or str(error))
 
         for caption in captions:
-            warning = caption_warning(caption)
+            warning = find_caption_warning(caption)
             if warning:
                 self.log.warnings.add(warning, row.file)
         return replace(row, captions=tuple(captions))
 
-    def _refuse_ambiguous_repeats(self, rows: Sequence[Row], entries: Sequence[FolderEntry]) -> None:
+    def _refuse_ambiguous_repeats(self, rows: Sequence[MediaRow], entries: Sequence[FolderEntry]) -> None:
         """Raise InputError if it is unclear whether a number in a folder's name is a repeat count.
 
         By kohya's convention, the files in `10_cats/` repeat ten times, and every folder has such a count. So if
         `101_ObjectCategories/` stands beside a plain `other/`, its number probably means something else. An entry's
-        `concept` is the parsed count and words of such a name, or None.
+        `repeat_folder` is the parsed count and words of such a name, or None.
         """
-        concept_by_file = {str(entry.path): entry.concept for entry in entries}
+        repeat_folder_by_file = {str(entry.path): entry.repeat_folder for entry in entries}
         has_default = self._data.default_caption is not None
 
         repeated = []
         uncounted = []
         for row in rows:
-            gives_sample = not row.problem and (row.captions or has_default)
-            if not gives_sample or row.file not in concept_by_file:
+            gives_sample = not row.skip_reason and (row.captions or has_default)
+            if not gives_sample or row.file not in repeat_folder_by_file:
                 continue
             if row.repeats > 1:
                 repeated.append(row)
-            if concept_by_file[row.file] is None:
+            if repeat_folder_by_file[row.file] is None:
                 uncounted.append(row)
 
         if repeated and uncounted:

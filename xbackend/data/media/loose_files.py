@@ -1,14 +1,14 @@
 """Creates the rows (files with captions) of a folder's "loose" images and videos, which no manifest lists.
 
-`listing` passes in the folder's files as `FolderEntry` objects. An entry's `concept` is the repeat count and the words
+`listing` passes in the folder's files as `FolderEntry` objects. An entry's `repeat_folder` is the repeat count and the words
 of a parent folder named like `10_ohwx woman`. A file's caption comes from the first source that has one:
 
 1. A `captions.json` that maps file names to captions.
 2. The file's own caption file, such as `cat.txt`.
 3. The metadata of kohya's fine-tuning scripts, such as `meta_cap.json`.
-4. The words of its concept, if the job has no `data.default_caption`.
+4. The words of its repeat_folder, if the job has no `data.default_caption`.
 
-`Row.caption_match` is `BY_NAME` if the caption was given for exactly this file, `BY_STEM` if it was given for the name
+`MediaRow.caption_match` is `BY_NAME` if the caption was given for exactly this file, `BY_STEM` if it was given for the name
 without its extension, and `NONE` if the file has no caption of its own.
 """
 
@@ -21,6 +21,7 @@ from pathlib import Path
 from xbackend.data.media.caption_files import CaptionFiles
 from xbackend.data.media.companions import COMPANIONS_LEFT_OUT, find_companions
 from xbackend.data.media.file_index import MediaIndex
+from xbackend.data.media.file_rules import uses_legacy_rules
 from xbackend.data.media.formats import (
     CAPTION_EXTENSIONS,
     EXTENSIONS_SINCE_RULES_2,
@@ -29,8 +30,8 @@ from xbackend.data.media.formats import (
 )
 from xbackend.data.media.keyed_captions import KOHYA_METADATA, read_kohya_metadata
 from xbackend.data.media.missed_captions import refuse_missed_captions
-from xbackend.data.media.paths import PathFinder, without_extension
-from xbackend.data.media.rows import BadRow, CaptionMatch, ListingLog, Row, as_captions
+from xbackend.data.media.paths import PathResolver, without_extension
+from xbackend.data.media.rows import CaptionMatch, InvalidRowError, ListingLog, MediaRow, parse_captions
 from xbackend.data.media.tables import parse_json, read_text
 from xbackend.data.media.walk import FolderEntry
 from xbackend.errors import InputError
@@ -52,7 +53,7 @@ class LooseFileReader:
         entries: Sequence[FolderEntry],
         data: Data,
         *,
-        paths: PathFinder,
+        paths: PathResolver,
         caption_files: CaptionFiles,
         log: ListingLog,
     ) -> None:
@@ -64,23 +65,23 @@ class LooseFileReader:
         self._log = log
 
         media_extensions = set(MEDIA_EXTENSIONS)
-        if data.file_rules == 1:
+        if uses_legacy_rules(data):
             media_extensions -= set(EXTENSIONS_SINCE_RULES_2)
         self._media = {str(entry.path): entry for entry in entries if entry.extension in media_extensions}
         self._files_per_stem = Counter(map(without_extension, self._media))
         self._index = MediaIndex(root, [entry.path for entry in entries])
 
-    def read_rows(self) -> list[Row]:
+    def read_rows(self) -> list[MediaRow]:
         """Return a row for each image and video except masks and control images, and log all other files.
 
         A picture in an unreadable format, such as `IMG_1.CR2`, gets a row with a problem, so that it is reported as
         skipped. Raises InputError if a file would get a fallback caption although an unread file seems to have its real
         one.
         """
-        row_by_file = self._rows_with_captions()
+        row_by_file = self._make_captioned_rows()
         if self._caption_files.searches_other_locations:
             self._add_kohya_captions(row_by_file)
-        if self._data.file_rules > 1:
+        if not uses_legacy_rules(self._data):
             self._remove_companions(row_by_file)
 
         rows = []
@@ -92,12 +93,12 @@ class LooseFileReader:
         for entry in self._entries:
             if self._is_unreadable_picture(entry):
                 problem = f"{entry.path.suffix} files cannot be read. Convert it to PNG, JPEG or MP4"
-                rows.append(Row(str(entry.path), problem=problem))
+                rows.append(MediaRow(str(entry.path), skip_reason=problem))
             elif str(entry.path) not in self._media:
                 log_other_file(entry, self._log)
         return rows
 
-    def _rows_with_captions(self) -> dict[str, Row]:
+    def _make_captioned_rows(self) -> dict[str, MediaRow]:
         """Return a row for each image and video, with its captions from `captions.json` or else from its own file."""
         json_files = [entry.path for entry in self._entries if entry.path.name.lower() == _CAPTIONS_JSON]
         folders_with_json = {json_file.parent for json_file in json_files}
@@ -108,15 +109,15 @@ class LooseFileReader:
             path = os.path.normpath(file)
             stem = without_extension(path)
             if path in json_captions:
-                row = Row(file, json_captions[path])
+                row = MediaRow(file, json_captions[path])
                 rows[file] = self._caption_files.accept_listed_captions(row, _CAPTIONS_JSON)
             elif stem in json_captions:
-                row = Row(file, json_captions[stem], caption_match=CaptionMatch.BY_STEM)
+                row = MediaRow(file, json_captions[stem], caption_match=CaptionMatch.BY_STEM)
                 rows[file] = self._caption_files.accept_listed_captions(row, _CAPTIONS_JSON)
             elif self._data.captions_json == "only" and Path(file).parent in folders_with_json:
-                rows[file] = Row(file, caption_match=CaptionMatch.NONE)
+                rows[file] = MediaRow(file, caption_match=CaptionMatch.NONE)
             else:
-                rows[file] = self._row_with_caption_file(file)
+                rows[file] = self._make_row_from_sidecar(file)
         return rows
 
     def _read_captions_json(self, json_files: Sequence[Path]) -> dict[str, tuple[str, ...]]:
@@ -124,35 +125,35 @@ class LooseFileReader:
         known_stems = set(map(os.path.normpath, self._files_per_stem))
         captions = {}
         for json_file in json_files:
-            self._log.texts_read.add(str(json_file))
+            self._log.text_files_read.add(str(json_file))
             content = parse_json(json_file, read_text(json_file, self._caption_files.encoding))
             if not isinstance(content, dict):
                 raise InputError(f'{json_file} must map file names to captions, like {{"a.png": ["A cat."]}}.')
 
             for name, value in content.items():
-                path = os.path.normpath(self._paths.find(json_file.parent, name))
+                path = os.path.normpath(self._paths.resolve(json_file.parent, name))
                 try:
-                    captions[path] = as_captions(value)
-                except BadRow as error:
+                    captions[path] = parse_captions(value)
+                except InvalidRowError as error:
                     raise InputError(f"{json_file}: for {name}, {error}.") from None
                 if path not in known_stems and not os.path.exists(path):
                     self._log.warnings.add(f"{{}} have a caption in {json_file}, but are not there", name)
         return captions
 
-    def _row_with_caption_file(self, file: str) -> Row:
+    def _make_row_from_sidecar(self, file: str) -> MediaRow:
         """Return the row of `file` with the captions from its own caption file, or without captions if it has none."""
         # Beside `cat.png`, the caption of `cat.jpg` is `cat.jpg.txt` before `cat.txt`.
         shares_stem = self._files_per_stem[without_extension(file)] > 1
-        if shares_stem and self._data.file_rules > 1:
+        if shares_stem and not uses_legacy_rules(self._data):
             own_captions = self._caption_files.read_by_full_name(file)
             if own_captions is not None:
-                return Row(file, own_captions)
+                return MediaRow(file, own_captions)
 
-        row = self._caption_files.add_captions(Row(file))
+        row = self._caption_files.add_captions(MediaRow(file))
         match = CaptionMatch.BY_STEM if row.captions else CaptionMatch.NONE
         return replace(row, caption_match=match)
 
-    def _add_kohya_captions(self, row_by_file: dict[str, Row]) -> None:
+    def _add_kohya_captions(self, row_by_file: dict[str, MediaRow]) -> None:
         """Fill in missing captions in `row_by_file` from kohya's metadata files, preferring the most processed one."""
         sources = [entry.path for entry in self._entries if entry.path.name.lower() in KOHYA_METADATA]
         sources.sort(key=lambda source: KOHYA_METADATA.index(source.name.lower()))
@@ -160,18 +161,18 @@ class LooseFileReader:
         for source in sources:
             captions = read_kohya_metadata(source, self._caption_files.encoding, self._index)
             for file, caption in captions.items():
-                self._log.texts_read.add(str(source))
+                self._log.text_files_read.add(str(source))
                 if not row_by_file[file].captions:
-                    row_by_file[file] = Row(file, (caption,))
+                    row_by_file[file] = MediaRow(file, (caption,))
 
-    def _remove_companions(self, row_by_file: dict[str, Row]) -> None:
+    def _remove_companions(self, row_by_file: dict[str, MediaRow]) -> None:
         """Delete masks and control images, such as `cat_mask.png`, from `row_by_file`, and log them as left out."""
         captions = {file: row.captions for file, row in row_by_file.items() if row.captions}
         for file in find_companions(self._root, list(row_by_file), captions):
             self._log.left_out.add(COMPANIONS_LEFT_OUT, file)
             del row_by_file[file]
 
-    def _refuse_missed_captions(self, rows: Sequence[Row]) -> None:
+    def _refuse_missed_captions(self, rows: Sequence[MediaRow]) -> None:
         """Raise InputError if a file would get a fallback caption while an unread file seems to have its real one."""
         has_default = self._data.default_caption is not None
         with_fallback_caption = []
@@ -179,33 +180,33 @@ class LooseFileReader:
             if row.caption_match is CaptionMatch.NONE and (has_default or row.captions):
                 with_fallback_caption.append(row.file)
 
-        read = set(map(os.path.normpath, self._log.texts_read))
+        read = set(map(os.path.normpath, self._log.text_files_read))
         unread = (entry.path for entry in self._entries if os.path.normpath(entry.path) not in read)
         refuse_missed_captions(with_fallback_caption, unread, self._index)
 
     def _is_unreadable_picture(self, entry: FolderEntry) -> bool:
         """Return whether `entry` is a picture such as a camera's raw file, with no readable one of the same name."""
-        if self._data.file_rules == 1 or entry.extension not in UNREADABLE_EXTENSIONS:
+        if uses_legacy_rules(self._data) or entry.extension not in UNREADABLE_EXTENSIONS:
             return False
         return without_extension(entry.path) not in self._files_per_stem
 
 
-def apply_folder_names(row: Row, entry: FolderEntry, *, data: Data, log: ListingLog) -> Row:
+def apply_folder_names(row: MediaRow, entry: FolderEntry, *, data: Data, log: ListingLog) -> MediaRow:
     """Return `row` with the split, the repeats and the fallback caption that the folders above `entry` give it."""
     if entry.is_held_out:
         row = replace(row, is_held_out=True)
-    if entry.concept is None:
+    if entry.repeat_folder is None:
         return row
 
     if not row.captions and data.default_caption is None:
         log.warnings.add(_CAPTIONED_BY_FOLDER, row.file)
-        row = replace(row, captions=(entry.concept.words,))
-    return replace(row, repeats=entry.concept.repeats)
+        row = replace(row, captions=(entry.repeat_folder.fallback_caption,))
+    return replace(row, repeats=entry.repeat_folder.repeats)
 
 
 def log_other_file(entry: FolderEntry, log: ListingLog) -> None:
     """Log a file that is no image or video as left out, unless it was read as a caption or a manifest."""
-    if str(entry.path) in log.texts_read:
+    if str(entry.path) in log.text_files_read:
         return
 
     message = _STRAY_CAPTIONS if entry.extension in CAPTION_EXTENSIONS else _NOT_MEDIA

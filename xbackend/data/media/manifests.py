@@ -1,7 +1,7 @@
 """Converts the records of a manifest to rows, for `listing`.
 
 A manifest is a CSV, JSON or Parquet table with one record per sample, such as `{"path": "cat.mp4", "text": "a cat",
-"start_time": 2}`. A `Row` is the resolved file with its captions, and with the "part" (time span or crop) that the
+"start_time": 2}`. A `MediaRow` is the resolved file with its captions, and with the "part" (time span or crop) that the
 record selects. Column names, or "keys", arrive normalised to lower case with underscores. `data.file_rules = 1` selects
 the older behaviour, without nested columns, times and crops.
 """
@@ -14,10 +14,11 @@ from pathlib import Path
 from xbackend.data.media.caption_files import CaptionFiles
 from xbackend.data.media.caption_text import CAPTION_LIKE_KEY, TEXT_KEYS
 from xbackend.data.media.columns import ColumnReader
+from xbackend.data.media.file_rules import uses_legacy_rules
 from xbackend.data.media.formats import MEDIA_EXTENSION_PATTERN, MEDIA_EXTENSIONS
-from xbackend.data.media.parts import add_frame_span, add_part, lift_nested_part, part_keys
-from xbackend.data.media.paths import PathFinder
-from xbackend.data.media.rows import BadRow, Row, Tally, as_captions
+from xbackend.data.media.parts import add_frame_span, add_selection, find_selection_keys, lift_nested_selection
+from xbackend.data.media.paths import PathResolver
+from xbackend.data.media.rows import FileMessages, InvalidRowError, MediaRow, parse_captions
 from xbackend.data.media.tables import Record, flatten, normalize_key
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
@@ -32,11 +33,11 @@ _FILE_KEYS = ("path", "file", "file_name", "filename", "file_path", "media_path"
 _CAPTION_PATH_KEYS = ("caption_path", "caption_file", "text_path", "text_file", "prompt_path", "prompt_file")
 
 #: Matches a line like `dog.png,` inside a caption. That is the next CSV row, read as text after an unclosed quote.
-_SWALLOWED_ROW = re.compile(rf"\n(?P<file>[^\n,;]+{MEDIA_EXTENSION_PATTERN})[,;\t|]", re.IGNORECASE)
+_ROW_INSIDE_CAPTION = re.compile(rf"\n(?P<file>[^\n,;]+{MEDIA_EXTENSION_PATTERN})[,;\t|]", re.IGNORECASE)
 _KEYS_IN_MESSAGE = 8
 
 
-def file_keys(data: Data) -> Sequence[str]:
+def get_file_keys(data: Data) -> Sequence[str]:
     """Return the names that the column of files may have, in order of preference."""
     if data.file_key:
         return [normalize_key(data.file_key)]
@@ -47,7 +48,14 @@ class ManifestReader:
     """Reads one manifest, whose relative paths start at `root`."""
 
     def __init__(
-        self, path: Path, data: Data, *, root: Path, paths: PathFinder, caption_files: CaptionFiles, warnings: Tally
+        self,
+        path: Path,
+        data: Data,
+        *,
+        root: Path,
+        paths: PathResolver,
+        caption_files: CaptionFiles,
+        warnings: FileMessages,
     ) -> None:
         self._path = path
         self._data = data
@@ -55,9 +63,9 @@ class ManifestReader:
         self._paths = paths
         self._caption_files = caption_files
         self._columns = ColumnReader(str(path), data, warnings)
-        self._has_stated_text_key = data.text_key != Data().text_key
+        self._has_explicit_text_key = data.text_key != Data().text_key
 
-    def read_rows(self, records: Iterable[Record]) -> list[Row]:
+    def read_rows(self, records: Iterable[Record]) -> list[MediaRow]:
         """Return a row for each record, and print a note that lists the columns which were not read.
 
         Each row passes through a `ColumnReader`, which marks it as held out if a column such as `split` says so.
@@ -71,12 +79,12 @@ class ManifestReader:
                 note(f"{self._path} has no caption among {columns}: looking beside the files. See data.text_key")
 
             read_keys = {file_key, text_key, *_IMAGE_KEYS}
-            if self._data.file_rules > 1:
-                values = _with_nested_columns(values, read_keys)
+            if not uses_legacy_rules(self._data):
+                values = _flatten_nested_columns(values, read_keys)
 
             row = self._make_row(location, values, file_key=file_key, text_key=text_key)
             row = self._complete_captions(row, values, has_caption_column=text_key is not None)
-            self._columns.add(row, values, read_keys | part_keys(values))
+            self._columns.add(row, values, read_keys | find_selection_keys(values))
 
         rows = self._columns.finish()
         self._columns.note_unread_columns()
@@ -84,7 +92,7 @@ class ManifestReader:
 
     def _find_file_key(self, location: str, values: _Values) -> str:
         """Return the column that names the file. Of several, one that is filled wins."""
-        present = [key for key in file_keys(self._data) if key in values]
+        present = [key for key in get_file_keys(self._data) if key in values]
         if present:
             filled = [key for key in present if values[key]]
             return (filled or present)[0]
@@ -101,7 +109,7 @@ class ManifestReader:
         `data.text_key` wins if the job sets it, and otherwise a column named `text`. Two other candidates, such as
         `caption` and `prompt`, raise InputError. A column such as `caption_path` is the last resort.
         """
-        if self._has_stated_text_key:
+        if self._has_explicit_text_key:
             stated_key = normalize_key(self._data.text_key)
             if stated_key not in values:
                 raise InputError(
@@ -110,7 +118,7 @@ class ManifestReader:
             return stated_key
 
         present = [key for key in TEXT_KEYS if key in values]
-        if not present and self._data.file_rules > 1:
+        if not present and not uses_legacy_rules(self._data):
             present = [key for key in _CAPTION_PATH_KEYS if key in values]
         if not present:
             return None
@@ -119,41 +127,41 @@ class ManifestReader:
             raise InputError(f"{location}: both {present[0]} and {present[1]} could be the caption. Set data.text_key.")
         return present[0]
 
-    def _make_row(self, location: str, values: _Values, *, file_key: str, text_key: str | None) -> Row:
+    def _make_row(self, location: str, values: _Values, *, file_key: str, text_key: str | None) -> MediaRow:
         """Return the row of one record. A bad value becomes the row's problem, so that the other rows still train."""
         caption = values[text_key] if text_key else None
-        swallowed = _SWALLOWED_ROW.search(str(caption))
-        if swallowed:
+        embedded_row = _ROW_INSIDE_CAPTION.search(str(caption))
+        if embedded_row:
             raise InputError(
-                f"{location}: a quote is left open, so the caption runs into the row of {swallowed['file']}."
+                f"{location}: a quote is left open, so the caption runs into the row of {embedded_row['file']}."
             )
 
         written_path = values[file_key]
         if isinstance(written_path, dict | bytes):
             raise InputError(f"{location}: {file_key} holds a file, and not its path. Save the files into a folder.")
 
-        row = Row(
-            file=self._paths.find(self._root, str(written_path or "")),
+        row = MediaRow(
+            file=self._paths.resolve(self._root, str(written_path or "")),
             location=location,
-            image=self._find_first_frame(values, file_key),
-            problem=None if written_path else "the row names no file",
+            conditioning_image=self._find_first_frame(values, file_key),
+            skip_reason=None if written_path else "the row names no file",
         )
         try:
-            row = replace(row, captions=as_captions(caption))
-            if self._data.file_rules == 1:
+            row = replace(row, captions=parse_captions(caption))
+            if uses_legacy_rules(self._data):
                 return add_frame_span(row, values)
-            return add_part(row, values)
-        except BadRow as error:
-            return replace(row, problem=str(error))
+            return add_selection(row, values)
+        except InvalidRowError as error:
+            return replace(row, skip_reason=str(error))
 
     def _find_first_frame(self, values: _Values, file_key: str) -> str | None:
         """Return the path of a video's conditioning image, from a column such as `image`, or None if there is none."""
         for key in _IMAGE_KEYS:
             if key != file_key and values.get(key):
-                return self._paths.find(self._root, str(values[key]))
+                return self._paths.resolve(self._root, str(values[key]))
         return None
 
-    def _complete_captions(self, row: Row, values: _Values, *, has_caption_column: bool) -> Row:
+    def _complete_captions(self, row: MediaRow, values: _Values, *, has_caption_column: bool) -> MediaRow:
         """Return `row` with its final captions, from its caption column or else from a sidecar such as `cat.txt`.
 
         Raises InputError if the row would get the default caption although it has a column such as `blip_caption`.
@@ -174,8 +182,8 @@ class ManifestReader:
         return row
 
 
-def _with_nested_columns(values: _Values, whole_keys: Collection[str | None]) -> _Values:
+def _flatten_nested_columns(values: _Values, whole_keys: Collection[str | None]) -> _Values:
     """Flatten `{"meta": {"split": "val"}}` to `{"meta.split": "val"}`, except for the columns in `whole_keys`."""
     whole = {key: value for key, value in values.items() if key in whole_keys}
     others = {key: value for key, value in values.items() if key not in whole_keys}
-    return lift_nested_part(whole | flatten(others))
+    return lift_nested_selection(whole | flatten(others))

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from xbackend.data.media.caption_files import SIDECAR_EXTENSIONS
-from xbackend.data.media.caption_text import CAPTION_LIKE_KEY, NoCaption, extract_captions
+from xbackend.data.media.caption_text import CAPTION_LIKE_KEY, NotACaptionError, extract_captions
 from xbackend.data.media.file_index import MediaIndex
 from xbackend.data.media.mentions import read_mentions
 from xbackend.data.media.tables import normalize_key, parse_json, read_text
@@ -114,7 +114,7 @@ def _contains_caption(source: Path) -> bool:
     """Return whether a text file has a caption, and not something else such as detection boxes."""
     try:
         return any(extract_captions(read_text(source, "utf-8").strip()))
-    except NoCaption:
+    except NotACaptionError:
         return False
     except InputError:
         return True  # The text is in another encoding.

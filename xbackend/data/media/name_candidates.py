@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.media.tables import normalize_key, parquet_records, read_text
+from xbackend.data.media.tables import normalize_key, read_parquet_records, read_text
 from xbackend.data.split_names import split_of_cell
 from xbackend.errors import InputError
 
@@ -81,7 +81,7 @@ def _read_leniently(table: Path, *, is_large: bool) -> str:
 def _scan_parquet(table: Path, extensions: tuple[str, ...], *, is_large: bool) -> Iterator[NameCandidate]:
     """Yield the candidates in each row of a Parquet file, or only in its first rows if it `is_large`."""
     try:
-        for number, values in parquet_records(table):
+        for number, values in read_parquet_records(table):
             yield from _scan_json(dict(values), extensions, split=None, keys_may_be_names=False)
             if is_large and number > _EXCERPT_ROWS:
                 return
@@ -110,8 +110,8 @@ def _scan_json(
         value: The parsed JSON. In a list that belongs to a split, integers count as names: `{"val": [1, 2]}`.
         extensions: The extensions that identify a string as a file name.
         split: The split that the enclosing JSON assigns to everything in `value`, or None.
-        keys_may_be_names: Whether the keys of `value` may be file names. This holds at the top level and directly under a
-            split's key.
+        keys_may_be_names: Whether the keys of `value` may be file names. That is so at the top level, and directly
+            under a key such as `val`.
     """
     if isinstance(value, str):
         yield NameCandidate(value, split)

@@ -1,4 +1,4 @@
-"""Orders a diffusion job's examples for training (`BucketEpochs`) and for evaluation (`FixedNoise`).
+"""Orders a diffusion job's examples for training (`BucketedTrainingDataset`) and for evaluation (`EvaluationDataset`).
 
 An `Example` is a clip with a caption, and a "bucket" is all examples of one shape. Each update (optimizer step) takes
 its whole global `batch` from one bucket, so that the samples can be stacked. `last_batch` says what happens to the
@@ -52,7 +52,7 @@ def _group_by_bucket(examples: Iterable[Example]) -> list[list[Example]]:
     return [buckets[shape] for shape in sorted(buckets)]
 
 
-def _drawn_per_epoch(bucket_size: int, batch: int, last_batch: LastBatch) -> int:
+def _count_drawn_per_epoch(bucket_size: int, batch: int, last_batch: LastBatch) -> int:
     """Return how many samples an epoch draws from a bucket. With "carry" that is the mean over the epochs."""
     remainder = bucket_size % batch
     if last_batch == "fill" and remainder:
@@ -62,7 +62,7 @@ def _drawn_per_epoch(bucket_size: int, batch: int, last_batch: LastBatch) -> int
     return bucket_size
 
 
-class EpochFigures(TypedDict):
+class EpochStats(TypedDict):
     """A bucket's dropped samples, updates and repeated samples in one epoch."""
 
     dropped: int
@@ -70,9 +70,9 @@ class EpochFigures(TypedDict):
     repeated: int
 
 
-def bucket_figures(bucket_size: int, batch: int, last_batch: LastBatch) -> EpochFigures:
+def compute_epoch_stats(bucket_size: int, batch: int, last_batch: LastBatch) -> EpochStats:
     """Return a bucket's updates and its dropped and repeated samples per epoch, as `xb check` shows them."""
-    drawn = _drawn_per_epoch(bucket_size, batch, last_batch)
+    drawn = _count_drawn_per_epoch(bucket_size, batch, last_batch)
     updates = round(drawn / batch, 2) if drawn % batch else drawn // batch
     return {"dropped": max(bucket_size - drawn, 0), "updates": updates, "repeated": max(drawn - bucket_size, 0)}
 
@@ -81,7 +81,7 @@ def find_dropped_buckets(examples: Sequence[Example], batch: int, last_batch: La
     """Report the buckets that "drop" discards entirely, since they are smaller than `batch`. None if there are none."""
     dropped = []
     for bucket in _group_by_bucket(examples):
-        if _drawn_per_epoch(len(bucket), batch, last_batch) == 0:
+        if _count_drawn_per_epoch(len(bucket), batch, last_batch) == 0:
             dropped += bucket
     if not dropped:
         return None
@@ -93,7 +93,7 @@ def find_dropped_buckets(examples: Sequence[Example], batch: int, last_batch: La
     return DroppedBuckets(message, hold_most_samples=2 * len(dropped) > len(examples))
 
 
-class BucketEpochs:
+class BucketedTrainingDataset:
     """The training samples as an endless sequence. Any position is valid, and `len` is the length of one epoch.
 
     Each bucket is read in repeated "passes", each shuffled anew, and gets a number of updates in proportion to its
@@ -109,11 +109,11 @@ class BucketEpochs:
         self._load = load
         self._batch = batch
         self._seed = seed
-        self._drawn_per_epoch = [_drawn_per_epoch(len(bucket), batch, last_batch) for bucket in self._buckets]
+        self._drawn_per_epoch = [_count_drawn_per_epoch(len(bucket), batch, last_batch) for bucket in self._buckets]
 
         # Each bucket starts with the remainder of those before it, so that the small ones do not all fall due at once.
         drawn_before = itertools.accumulate(self._drawn_per_epoch[:-1], initial=0)
-        self._head_starts = [drawn % batch for drawn in drawn_before]
+        self._initial_credits = [drawn % batch for drawn in drawn_before]
 
     @property
     def carries_over(self) -> bool:
@@ -124,13 +124,13 @@ class BucketEpochs:
         return sum(self._drawn_per_epoch)
 
     def __getitem__(self, position: int) -> Values:
-        return self._load(self.example(position))
+        return self._load(self.get_example(position))
 
     def origin(self, position: int) -> str:
         """Return the file of the sample at `position`."""
-        return self.example(position).clip.file
+        return self.get_example(position).clip.file
 
-    def example(self, position: int) -> Example:
+    def get_example(self, position: int) -> Example:
         """Return the example that the run draws after `position` others."""
         update, position_in_batch = divmod(position, self._batch)
         bucket_index, earlier_updates = self._locate_update(update)
@@ -145,9 +145,9 @@ class BucketEpochs:
 
     def _locate_update(self, update: int) -> _BucketUpdate:
         """Return the bucket that the run's update number `update` draws from."""
-        epoch = self._epoch_of(update)
-        before_epoch = self._updates_before(epoch)
-        after_epoch = self._updates_before(epoch + 1)
+        epoch = self._find_epoch(update)
+        before_epoch = self._count_updates_before(epoch)
+        after_epoch = self._count_updates_before(epoch + 1)
 
         # The epoch's updates are laid out bucket after bucket, and then shuffled.
         counts = [after - before for before, after in zip(before_epoch, after_epoch, strict=True)]
@@ -157,7 +157,7 @@ class BucketEpochs:
         bucket_index = bisect.bisect_right(bucket_starts, slot) - 1
         return _BucketUpdate(bucket_index, before_epoch[bucket_index] + slot - bucket_starts[bucket_index])
 
-    def _epoch_of(self, update: int) -> int:
+    def _find_epoch(self, update: int) -> int:
         """Return the epoch that contains `update`. This is a search, since epochs differ in their number of updates."""
         # No bucket is a whole update ahead of its share or behind it, which bounds the search.
         slack = len(self._buckets)
@@ -165,15 +165,15 @@ class BucketEpochs:
         latest = (update + slack) * self._batch // len(self)
         candidates = range(earliest, latest + 1)
 
-        begun = bisect.bisect_right(candidates, update, key=lambda epoch: sum(self._updates_before(epoch)))
+        begun = bisect.bisect_right(candidates, update, key=lambda epoch: sum(self._count_updates_before(epoch)))
         return candidates[begun - 1]
 
-    def _updates_before(self, epoch: int) -> list[int]:
+    def _count_updates_before(self, epoch: int) -> list[int]:
         """Return how many updates each bucket has had when `epoch` begins."""
         updates = []
-        for drawn, head_start in zip(self._drawn_per_epoch, self._head_starts, strict=True):
-            samples_owed = epoch * drawn + head_start
-            updates.append(samples_owed // self._batch)
+        for drawn, initial_credit in zip(self._drawn_per_epoch, self._initial_credits, strict=True):
+            credited_samples = epoch * drawn + initial_credit
+            updates.append(credited_samples // self._batch)
         return updates
 
     def _shuffle(self, index: int, size: int, key: tuple[int, ...]) -> int:
@@ -183,7 +183,7 @@ class BucketEpochs:
         return permute(index, size, derive_seed(self._seed, "buckets", *key))
 
 
-class FixedNoise:
+class EvaluationDataset:
     """The evaluation samples: each example at each noise level, with noise that depends on neither seed nor batch.
 
     Each bucket is padded to whole batches with samples marked `is_padding`. The whole sequence is repeated `part_count`
@@ -211,7 +211,7 @@ class FixedNoise:
         slot = self._slots[slot_index]
         return Sample(
             values=self._load(slot.example),
-            seed=derive_seed("evaluation", repr(slot.example.clip.content), repr(slot.noise_level)),
+            seed=derive_seed("evaluation", repr(slot.example.clip.content_key), repr(slot.noise_level)),
             is_padding=slot.is_padding,
             level=slot.noise_level,
             part=part,

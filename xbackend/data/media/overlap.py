@@ -1,8 +1,8 @@
 """Detects overlap between the training data and the held-out (validation and test) data, for `survey`.
 
-Files are compared by content, so links and renamed copies are found too. A `Row` is a listed file with the `span` of
+Files are compared by content, so links and renamed copies are found too. A `MediaRow` is a listed file with the `span` of
 frames that it uses. A `Probe` is the result of decoding a file: its `digest` is a hash of the bytes, and its
-`signature` is a still image reduced to 8x8 grey pixels (empty for a video).
+`thumbnail` is a still image reduced to 8x8 grey pixels (empty for a video).
 """
 
 import filecmp
@@ -14,10 +14,10 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from xbackend.data.media.probe import Probe
-from xbackend.data.media.rows import FrameSpan, Row, Tally
+from xbackend.data.media.rows import FileMessages, FrameSpan, MediaRow
 from xbackend.messages import note
 
-#: In levels of 255. Resizing a picture, or saving it as JPEG, changes its signature by no more than this.
+#: In levels of 255. Resizing a picture, or saving it as JPEG, changes its thumbnail by no more than this.
 _MAX_DIFFERENCE = 2
 #: Thumbnails with less contrast than this, such as those of line drawings, look alike whatever they show.
 _MIN_CONTRAST = 32
@@ -26,7 +26,9 @@ _EXCERPT_BYTES = 256
 _IN_EVAL_PATH = "{} of data.path are in eval.path too, and are not trained on"
 
 
-def remove_held_out_rows(training: list[Row], held_out: list[Row], probes: Mapping[str, Probe]) -> list[Row]:
+def remove_held_out_rows(
+    training: list[MediaRow], held_out: list[MediaRow], probes: Mapping[str, Probe]
+) -> list[MediaRow]:
     """Return the training rows that share no frame with a held-out row, and print a note about the others.
 
     If that would remove every row, the job evidently validates on its training data on purpose, and all rows are kept.
@@ -36,26 +38,26 @@ def remove_held_out_rows(training: list[Row], held_out: list[Row], probes: Mappi
 
     held_out_spans = defaultdict(list)
     for row in held_out:
-        if not row.problem:
-            held_out_spans[_identity(row, probes)].append(row.span)
+        if not row.skip_reason:
+            held_out_spans[_get_content_key(row, probes)].append(row.frame_span)
 
     kept = []
-    removed = Tally()
+    removed = FileMessages()
     for row in training:
-        spans = held_out_spans.get(_identity(row, probes), [])
-        if any(_spans_overlap(row.span, span) for span in spans):
+        spans = held_out_spans.get(_get_content_key(row, probes), [])
+        if any(_spans_overlap(row.frame_span, span) for span in spans):
             removed.add(_IN_EVAL_PATH, row.file)
         else:
             kept.append(row)
     if not kept:
         return training
 
-    for line in removed.lines():
+    for line in removed.format_lines():
         note(line)
     return kept
 
 
-def _identity(row: Row, probes: Mapping[str, Probe]) -> str:
+def _get_content_key(row: MediaRow, probes: Mapping[str, Probe]) -> str:
     """Return the key by which files are compared: the hash of the row's file, or its path if it did not decode."""
     probe = probes.get(row.file)
     if probe and probe.digest:
@@ -81,48 +83,48 @@ def find_copies(training_files: Iterable[str], held_out_files: Iterable[str]) ->
     held_out_by_excerpt = defaultdict(list)
     for files in held_out_by_size.values():
         for file in files:
-            held_out_by_excerpt[_middle_bytes(file)].append(file)
+            held_out_by_excerpt[_read_middle_bytes(file)].append(file)
 
     for file in training_files:
         if os.path.getsize(file) not in held_out_by_size:
             continue
-        candidates = held_out_by_excerpt.get(_middle_bytes(file), ())
+        candidates = held_out_by_excerpt.get(_read_middle_bytes(file), ())
         if any(other != file and filecmp.cmp(file, other, shallow=False) for other in candidates):
             yield file
 
 
-def _middle_bytes(file: str) -> bytes:
+def _read_middle_bytes(file: str) -> bytes:
     with open(file, "rb") as stream:
         stream.seek(os.path.getsize(file) // 2)
         return stream.read(_EXCERPT_BYTES)
 
 
-def find_look_alikes(training: Iterable[Probe], held_out: Mapping[str, Probe]) -> Iterator[str]:
+def find_near_duplicates(training: Iterable[Probe], held_out: Mapping[str, Probe]) -> Iterator[str]:
     """Yield each held-out image that looks like a training image but has different bytes, such as a resized copy.
 
-    Two images look alike if their signatures differ by at most `_MAX_DIFFERENCE` in each pixel, and by about one level
+    Two images look alike if their thumbnails differ by at most `_MAX_DIFFERENCE` in each pixel, and by about one level
     or less in mean brightness. `held_out` maps paths to probes.
     """
     if not held_out:
         return
 
-    training_images = {probe.digest: probe for probe in training if probe.signature}
+    training_images = {probe.digest: probe for probe in training if probe.thumbnail_hex}
     if not training_images:
         return
 
     # (images, pixels), sorted by brightness, so that each held-out image is compared with few others.
-    signatures = np.stack([probe.signature_levels() for probe in training_images.values()])
-    signatures = signatures[signatures.mean(axis=1).argsort()]
-    brightness = signatures.mean(axis=1)
+    thumbnails = np.stack([probe.decode_thumbnail() for probe in training_images.values()])
+    thumbnails = thumbnails[thumbnails.mean(axis=1).argsort()]
+    brightness = thumbnails.mean(axis=1)
 
     for file, probe in held_out.items():
-        if not probe.signature or probe.digest in training_images:
+        if not probe.thumbnail_hex or probe.digest in training_images:
             continue
-        own = probe.signature_levels()
+        own = probe.decode_thumbnail()
         if np.ptp(own) < _MIN_CONTRAST:
             continue
 
         first, stop = np.searchsorted(brightness, [own.mean() - 1, own.mean() + 1])
-        differences = np.abs(signatures[first:stop] - own).max(axis=1)
+        differences = np.abs(thumbnails[first:stop] - own).max(axis=1)
         if (differences <= _MAX_DIFFERENCE).any():
             yield file

@@ -12,13 +12,13 @@ from xbackend.errors import InputError
 WINDOWS_DRIVE = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 
 
-class PathFinder:
+class PathResolver:
     """Resolves paths as Windows and macOS do, without regard to letter case. Each folder is listed at most once."""
 
     def __init__(self) -> None:
         self._listings: dict[str, dict[str, str]] = {}
 
-    def files_in(self, folder: Path, names: Iterable[str]) -> Iterator[Path]:
+    def find_files(self, folder: Path, names: Iterable[str]) -> Iterator[Path]:
         """Yield the path of each of `names` that is a file in `folder`. A dangling link raises InputError."""
         listing = self._list_folder(str(folder))
         for name in names:
@@ -26,17 +26,17 @@ class PathFinder:
             if listing and fold_case(name) not in listing:
                 continue
 
-            path = self.find(folder, name)
+            path = self.resolve(folder, name)
             if os.path.isfile(path):
                 yield Path(path)
             else:
                 refuse_dangling_link(path)
 
-    def first_in(self, folder: Path, names: Iterable[str]) -> Path | None:
+    def find_first_file(self, folder: Path, names: Iterable[str]) -> Path | None:
         """Return the first of `names` that is a file in `folder`."""
-        return next(self.files_in(folder, names), None)
+        return next(self.find_files(folder, names), None)
 
-    def find(self, folder: Path, written: str) -> str:
+    def resolve(self, folder: Path, written: str) -> str:
         """Resolve the path `written`, as a user wrote it, relative to `folder`.
 
         Surrounding quotes are removed, and an exact match wins. Otherwise backslashes become slashes and letter case is

@@ -19,7 +19,7 @@ from xbackend.data.media.buckets import Clip, Example
 from xbackend.data.media.cache import MediaCache, open_cache, read_entry
 from xbackend.data.media.container import describe_error
 from xbackend.data.media.generated import write_generated
-from xbackend.data.media.order import BucketEpochs, FixedNoise, find_dropped_buckets
+from xbackend.data.media.order import BucketedTrainingDataset, EvaluationDataset, find_dropped_buckets
 from xbackend.data.media.probe import probe_file
 from xbackend.data.media.summary import Survey
 from xbackend.data.media.survey import survey
@@ -62,9 +62,9 @@ class EncodedMedia:
     def splits(self, job: Job) -> Splits:
         """Return the data sets for training, validation and testing, which read from the cache."""
         return Splits(
-            train=self._training_set(job),
-            validation=self._held_out_set(job, self.survey.validation),
-            test=self._held_out_set(job, self.survey.test),
+            train=self._build_training_set(job),
+            validation=self._build_evaluation_set(job, self.survey.validation),
+            test=self._build_evaluation_set(job, self.survey.test),
             parts=self.objective_parts,
         )
 
@@ -73,8 +73,8 @@ class EncodedMedia:
 
         It covers the files and captions, and not their encodings, which differ by rounding between machines.
         """
-        training_set = self._training_set(job)
-        contents = [_content_of(training_set.example(position)) for position in range(count)]
+        training_set = self._build_training_set(job)
+        contents = [_get_content_key(training_set.get_example(position)) for position in range(count)]
         if training_set.carries_over:
             # The order then depends on the batch, and the epoch's length does not show that.
             return cache_key(len(training_set), contents, job.global_batch_size)
@@ -82,44 +82,48 @@ class EncodedMedia:
 
     def fingerprint(self, job: Job) -> str:
         """Return a hash that changes with any training file, caption or repeat, wherever the files lie."""
-        return cache_key([_content_of(example) for example in self.survey.train])
+        return cache_key([_get_content_key(example) for example in self.survey.train])
 
     def aligned(self, job: Job, position: int) -> int:
         """Round a count of samples up to whole batches, since an update may not straddle two buckets."""
         return position + -position % job.global_batch_size
 
-    def clips(self, job: Job) -> dict[Path, LatentsRequest]:
+    def list_latent_entries(self, job: Job) -> dict[Path, LatentsRequest]:
         """Return every entry of latents that the job reads, with what is encoded into it."""
-        examples = self._used_examples(job)
+        examples = self._list_used_examples(job)
         noised_copies = job.diffusion.image_noise_draws
 
         requests = [LatentsRequest(example.clip) for example in examples]
-        requests += [LatentsRequest(example.image, noised_copies) for example in examples if example.image]
+        requests += [
+            LatentsRequest(example.conditioning_frame, noised_copies)
+            for example in examples
+            if example.conditioning_frame
+        ]
         requests += [LatentsRequest(image) for image in self.sample_images]
-        return {self.cache.latents(request.clip, request.noised_copies): request for request in requests}
+        return {self.cache.get_latents_path(request.clip, request.noised_copies): request for request in requests}
 
-    def captions(self, job: Job, encoder: str) -> dict[Path, str]:
+    def list_caption_entries(self, job: Job, encoder: str) -> dict[Path, str]:
         """Return every entry of the text encoder `encoder` that the job reads, with its text."""
-        texts = [example.caption for example in self._used_examples(job)]
+        texts = [example.caption for example in self._list_used_examples(job)]
         if _needs_empty_caption(job):
             texts.append("")
         if job.sample.prompts:
             texts += [*job.sample.prompts, job.sample.negative_prompt]
-        return {self.cache.caption(encoder, text): text for text in dict.fromkeys(texts)}
+        return {self.cache.get_embedding_path(encoder, text): text for text in dict.fromkeys(texts)}
 
-    def entries(self, job: Job) -> list[Path]:
+    def list_cache_entries(self, job: Job) -> list[Path]:
         """Return every file of the cache that the job reads."""
-        paths = list(self.clips(job))
+        paths = list(self.list_latent_entries(job))
         for encoder in self.text_encoders:
-            paths += self.captions(job, encoder)
+            paths += self.list_caption_entries(job, encoder)
         return paths
 
-    def embeddings(self, text: str) -> Values:
+    def read_embeddings(self, text: str) -> Values:
         """Read each text encoder's cached embedding of `text`."""
-        return {name: read_entry(self.cache.caption(name, text)) for name in self.text_encoders}
+        return {name: read_entry(self.cache.get_embedding_path(name, text)) for name in self.text_encoders}
 
-    def _training_set(self, job: Job) -> BucketEpochs:
-        return BucketEpochs(
+    def _build_training_set(self, job: Job) -> BucketedTrainingDataset:
+        return BucketedTrainingDataset(
             self.survey.train,
             functools.partial(self._load_example, job),
             batch=job.global_batch_size,
@@ -127,13 +131,13 @@ class EncodedMedia:
             last_batch=job.data.last_batch,
         )
 
-    def _held_out_set(self, job: Job, examples: Sequence[Example]) -> FixedNoise | None:
+    def _build_evaluation_set(self, job: Job, examples: Sequence[Example]) -> EvaluationDataset | None:
         """Return the evaluation data set for `examples`, or None if there is nothing to evaluate."""
         evaluated = _select_for_evaluation(job, examples)
         if not evaluated:
             return None
 
-        return FixedNoise(
+        return EvaluationDataset(
             evaluated,
             functools.partial(self._load_example, job),
             levels=job.eval.noise_levels,
@@ -141,7 +145,7 @@ class EncodedMedia:
             part_count=len(self.objective_parts) or 1,
         )
 
-    def _used_examples(self, job: Job) -> list[Example]:
+    def _list_used_examples(self, job: Job) -> list[Example]:
         """Return the examples that are trained on or evaluated, without their repeats."""
         # A repeat is the same object again.
         distinct = {id(example): example for example in self.survey.train}
@@ -154,23 +158,25 @@ class EncodedMedia:
     @functools.cached_property
     def _empty_embeddings(self) -> Values:
         """The embeddings of the empty caption, for caption dropout, under keys such as `empty.text_encoder`."""
-        return {f"empty.{name}": embedding for name, embedding in self.embeddings("").items()}
+        return {f"empty.{name}": embedding for name, embedding in self.read_embeddings("").items()}
 
     def _load_example(self, job: Job, example: Example) -> Values:
         """Read an example's latents and embeddings from the cache."""
-        values = {"latents": read_entry(self.cache.latents(example.clip))}
-        values.update(self.embeddings(example.caption))
-        if example.image:
-            values["image"] = read_entry(self.cache.latents(example.image, job.diffusion.image_noise_draws))
+        values = {"latents": read_entry(self.cache.get_latents_path(example.clip))}
+        values.update(self.read_embeddings(example.caption))
+        if example.conditioning_frame:
+            values["image"] = read_entry(
+                self.cache.get_latents_path(example.conditioning_frame, job.diffusion.image_noise_draws)
+            )
         if _needs_empty_caption(job):
             values.update(self._empty_embeddings)
         return values
 
 
-def _content_of(example: Example) -> tuple[object, ...]:
+def _get_content_key(example: Example) -> tuple[object, ...]:
     """Return all that decides a sample, without file names. Stored hashes cover its repr, so that must not change."""
-    image_content = example.image.content if example.image else None
-    return example.clip.content, example.caption, image_content
+    image_content = example.conditioning_frame.content_key if example.conditioning_frame else None
+    return example.clip.content_key, example.caption, image_content
 
 
 def _select_for_evaluation(job: Job, examples: Sequence[Example]) -> list[Example]:
@@ -194,7 +200,7 @@ def prepare_media(file: JobFile, model: ResolvedModel, rules: DiffusionRules) ->
         raise InputError(problem)
     _report_dropped_buckets(surveyed, job)
 
-    images = sample_images(file, rules)
+    images = load_sample_images(file, rules)
     caption_tokens = job.data.caption_tokens or rules.caption_tokens
     return EncodedMedia(
         survey=surveyed,
@@ -207,7 +213,7 @@ def prepare_media(file: JobFile, model: ResolvedModel, rules: DiffusionRules) ->
 
 def _report_files(surveyed: Survey, job: Job) -> None:
     """Print the first skipped files with their reasons, and all warnings about the files that are used."""
-    skipped = surveyed.skipped
+    skipped = surveyed.skip_messages
     for message in skipped[:_MAX_SKIPPED_FILES_LISTED]:
         note(message)
     for message in surveyed.warnings(job.data):
@@ -231,7 +237,7 @@ def _report_dropped_buckets(surveyed: Survey, job: Job) -> None:
     note(f"warning: {dropped.message}")
 
 
-def sample_images(file: JobFile, rules: DiffusionRules) -> list[Clip]:
+def load_sample_images(file: JobFile, rules: DiffusionRules) -> list[Clip]:
     """Return the frames that `sample.prompts` start from. A model that takes no image has none."""
     job = file.job
     shape = sample_shape(job.sample, job.data, rules)
@@ -245,17 +251,17 @@ def sample_images(file: JobFile, rules: DiffusionRules) -> list[Clip]:
             path = min(generated.glob("*.png"))
         else:
             path = file.path(written)
-        clips.append(first_frame("sample.images", path, shape, timeout=job.prepare.file_timeout_seconds))
+        clips.append(load_conditioning_image("sample.images", path, shape, timeout=job.prepare.file_timeout_seconds))
     return clips
 
 
-def first_frame(key: str, path: Path, shape: Shape, timeout: float) -> Clip:
+def load_conditioning_image(key: str, path: Path, shape: Shape, timeout: float) -> Clip:
     """Return the image at `path` as the first frame of a sample of `shape`. Errors name the setting `key`."""
     try:
         probe = probe_file(str(path), deadline=time.monotonic() + timeout)
     except OSError as error:
         raise InputError(f"{key}: {path} cannot be read ({describe_error(error)}).") from None
 
-    if probe.problem:
-        raise InputError(f"{key}: {path} cannot be used: {probe.problem}.")
+    if probe.skip_reason:
+        raise InputError(f"{key}: {path} cannot be used: {probe.skip_reason}.")
     return Clip(str(path), probe, shape._replace(frames=1))

@@ -28,7 +28,7 @@ class _FrameLayout(NamedTuple):
     pixel_format: str
 
 
-def display_transposes(frame: "VideoFrame") -> list[Image.Transpose]:
+def read_display_transposes(frame: "VideoFrame") -> list[Image.Transpose]:
     """Return the steps that apply the frame's display matrix, to the nearest quarter turn.
 
     The matrix is read here because PyAV's `rotation` knows nothing of mirroring.
@@ -54,9 +54,9 @@ def display_transposes(frame: "VideoFrame") -> list[Image.Transpose]:
     return steps
 
 
-def turn_upright(image: Image.Image, frame: "VideoFrame") -> Image.Image:
+def apply_display_matrix(image: Image.Image, frame: "VideoFrame") -> Image.Image:
     """Turn and mirror `image`, which has the pixels of `frame`, as the frame's display matrix says."""
-    for step in display_transposes(frame):
+    for step in read_display_transposes(frame):
         image = image.transpose(step)
     return image
 
@@ -66,7 +66,7 @@ def deinterlace(frames: Iterable[TimedFrame]) -> Iterator[TimedFrame]:
     import av
 
     # A broadcast can change its size and a filter cannot, so each run of like frames gets its own.
-    for layout, like_frames in itertools.groupby(frames, _layout_of):
+    for layout, run_of_frames in itertools.groupby(frames, _get_layout):
         graph = av.filter.Graph()
         source = graph.add_buffer(
             width=layout.width,
@@ -79,7 +79,7 @@ def deinterlace(frames: Iterable[TimedFrame]) -> Iterator[TimedFrame]:
 
         # The filter needs the next frame, so it gives each one back a step late.
         waiting: deque[TimedFrame] = deque()
-        for timed in like_frames:
+        for timed in run_of_frames:
             graph.vpush(timed.frame)
             waiting.append(timed)
             if len(waiting) > 1:
@@ -89,5 +89,5 @@ def deinterlace(frames: Iterable[TimedFrame]) -> Iterator[TimedFrame]:
         yield waiting.popleft()._replace(frame=graph.vpull())
 
 
-def _layout_of(timed: TimedFrame) -> _FrameLayout:
+def _get_layout(timed: TimedFrame) -> _FrameLayout:
     return _FrameLayout(timed.frame.width, timed.frame.height, timed.frame.format.name)

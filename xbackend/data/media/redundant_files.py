@@ -2,9 +2,9 @@
 
 `survey` applies this filter after it has decoded every file, because the rules need sizes, durations and pixels.
 
-A `Row` is one listed image or video with its captions. A `Probe` is the result of decoding its file. On both, `problem`
+A `MediaRow` is one listed image or video with its captions. A `Probe` is the result of decoding its file. On both, `skip_reason`
 is the reason why the file cannot be used, or None. A file's "stem" is its path without the extension.
-`Row.caption_match` records how the caption was found:
+`MediaRow.caption_match` records how the caption was found:
 
 - `BY_NAME`: it was given for exactly this file, by a manifest or by `cat.jpg.txt`. Such a file is never removed.
 - `BY_STEM`: it comes from `cat.txt`, which fits `cat.jpg` and `cat.png` alike.
@@ -23,13 +23,13 @@ import numpy as np
 from xbackend.data.media.companions import COMPANIONS_LEFT_OUT
 from xbackend.data.media.paths import without_extension
 from xbackend.data.media.probe import Probe
-from xbackend.data.media.rows import CaptionMatch, ListingLog, Row
+from xbackend.data.media.rows import CaptionMatch, ListingLog, MediaRow
 
 #: An iPhone exports a Live Photo as a photo with one of these extensions, plus a `.mov` of about three seconds.
 _LIVE_PHOTO_STILL_EXTENSIONS = (".heic", ".heif", ".jpg", ".jpeg")
 _LONGEST_LIVE_PHOTO_SECONDS = 4
-#: Two images are copies if no pixel of their 8x8 greyscale signatures differs by more than this, out of 255.
-_MAX_SIGNATURE_DIFFERENCE = 4
+#: Two images are copies if no pixel of their 8x8 greyscale thumbnails differs by more than this, out of 255.
+_MAX_THUMBNAIL_DIFFERENCE = 4
 #: Matches the `-poster` of `cat-poster.jpg`, which is how media servers and downloaders name the cover of `cat.mp4`.
 _COVER_SUFFIX = re.compile(r"[-_. ](?:poster|cover|fanart|preview)$", re.IGNORECASE)
 _END_OF_WORD = re.compile(r"[-_. ]|$")
@@ -47,15 +47,15 @@ class RedundantFileFilter:
     Args:
         probes: The decoding result of every file whose row has no problem, by path.
         log: Receives each removed file in `log.left_out`, and warnings about files that are kept.
-        takes_images: Whether the job trains on still images at all. If not, it trains on videos only.
+        trains_on_images: Whether the job trains on still images at all. If not, it trains on videos only.
     """
 
-    def __init__(self, probes: Mapping[str, Probe], log: ListingLog, *, takes_images: bool) -> None:
+    def __init__(self, probes: Mapping[str, Probe], log: ListingLog, *, trains_on_images: bool) -> None:
         self._probes = probes
         self._log = log
-        self._takes_images = takes_images
+        self._trains_on_images = trains_on_images
 
-    def filter_rows(self, rows: Sequence[Row]) -> list[Row]:
+    def filter_rows(self, rows: Sequence[MediaRow]) -> list[MediaRow]:
         """Return `rows`, in order, without the redundant files. Each removed file is logged with the reason.
 
         The rules apply in this order, and ignore files that already have a problem:
@@ -64,11 +64,11 @@ class RedundantFileFilter:
         2. Video covers, such as `cat-poster.jpg` beside `cat.mp4`, are removed.
         3. Of copies in several formats, such as `cat.heic` and `cat.jpg`, only the largest is kept.
         4. Of a Live Photo, such as `IMG_1.jpg` and `IMG_1.mov`, only the half that the job can use is kept.
-        5. Different images (or different videos) that still share one `cat.txt` are returned with a `problem`.
+        5. Different images (or different videos) that still share one `cat.txt` are returned with a `skip_reason`.
 
         Rules 3 to 5 compare only files with the same stem that rules 1 and 2 have kept.
         """
-        usable = {row.file: row for row in rows if not row.problem and not self._probes[row.file].problem}
+        usable = {row.file: row for row in rows if not row.skip_reason and not self._probes[row.file].skip_reason}
 
         # Maps each removed file to the message that reports it.
         left_out = dict.fromkeys(self._find_masks(usable), COMPANIONS_LEFT_OUT)
@@ -88,7 +88,7 @@ class RedundantFileFilter:
 
             remaining = [file for file in same_stem if file not in left_out]
             sharing_caption = [file for file in remaining if usable[file].caption_match is CaptionMatch.BY_STEM]
-            self._warn_of_possible_covers(sharing_caption)
+            self._warn_about_possible_covers(sharing_caption)
             problems |= self._find_caption_conflicts(sharing_caption)
 
         for file, message in left_out.items():
@@ -97,12 +97,12 @@ class RedundantFileFilter:
         kept = []
         for row in rows:
             if row.file in problems:
-                kept.append(replace(row, problem=problems[row.file]))
+                kept.append(replace(row, skip_reason=problems[row.file]))
             elif row.file not in left_out:
                 kept.append(row)
         return kept
 
-    def _find_masks(self, rows: Mapping[str, Row]) -> Iterator[str]:
+    def _find_masks(self, rows: Mapping[str, MediaRow]) -> Iterator[str]:
         """Yield the images that look like the segmentation mask of another file, in any folder.
 
         A mask has no caption, has at most 32 distinct colours, and has the same size as a full-colour image or video
@@ -126,7 +126,7 @@ class RedundantFileFilter:
             if any((prefix, probe.width, probe.height) in full_colour_files for prefix in prefixes):
                 yield file
 
-    def _find_video_covers(self, rows: Mapping[str, Row]) -> Iterator[str]:
+    def _find_video_covers(self, rows: Mapping[str, MediaRow]) -> Iterator[str]:
         """Yield the images that are named after a video in their folder, and that `_is_cover` takes for its cover."""
         # `cat.mp4` is stored under `cat` and `cat.mp4`, to match both `cat.jpg` and `cat.mp4.jpg`.
         videos_by_name = defaultdict(list)
@@ -144,7 +144,7 @@ class RedundantFileFilter:
             if any(self._is_cover(row, video) for video in videos):
                 yield file
 
-    def _is_cover(self, image: Row, video: Row) -> bool:
+    def _is_cover(self, image: MediaRow, video: MediaRow) -> bool:
         """Return whether `image`, which is named after `video`, is only its cover. Beside `cat.mp4`:
 
         - `cat.mp4.jpg` and `cat-poster.jpg` are covers, unless they have a caption.
@@ -155,7 +155,7 @@ class RedundantFileFilter:
         stem = without_extension(image.file)
         if stem != without_extension(video.file):
             return image.caption_match is CaptionMatch.NONE
-        if self._takes_images:
+        if self._trains_on_images:
             return os.path.exists(f"{stem}.info.json")
 
         # The Live Photo rule never sees a video whose caption was given by name.
@@ -172,17 +172,17 @@ class RedundantFileFilter:
         originals: list[str] = []
         copies = []
         for image in images:
-            if any(self._look_alike(image, original) for original in originals):
+            if any(self._are_near_duplicates(image, original) for original in originals):
                 copies.append(image)
             else:
                 originals.append(image)
         return copies
 
-    def _look_alike(self, image: str, other_image: str) -> bool:
+    def _are_near_duplicates(self, image: str, other_image: str) -> bool:
         """Return whether two images are nearly equal when both are reduced to 8x8 grey pixels."""
         # The levels are int16, so the subtraction does not wrap around.
-        difference = self._probes[image].signature_levels() - self._probes[other_image].signature_levels()
-        return bool(np.abs(difference).max() <= _MAX_SIGNATURE_DIFFERENCE)
+        difference = self._probes[image].decode_thumbnail() - self._probes[other_image].decode_thumbnail()
+        return bool(np.abs(difference).max() <= _MAX_THUMBNAIL_DIFFERENCE)
 
     def _find_unused_live_photo_halves(self, same_stem: Sequence[str]) -> list[str]:
         """If the files form a Live Photo, return its movie for a job that trains on images, and otherwise its photo."""
@@ -190,18 +190,18 @@ class RedundantFileFilter:
         movies = [file for file in same_stem if self._is_live_photo_movie(file)]
         if not photos or not movies:
             return []
-        return movies if self._takes_images else photos
+        return movies if self._trains_on_images else photos
 
     def _is_live_photo_still(self, file: str) -> bool:
         return file.lower().endswith(_LIVE_PHOTO_STILL_EXTENSIONS) and not self._probes[file].is_video
 
     def _is_live_photo_movie(self, file: str) -> bool:
-        return file.lower().endswith(".mov") and self._probes[file].seconds <= _LONGEST_LIVE_PHOTO_SECONDS
+        return file.lower().endswith(".mov") and self._probes[file].duration_seconds <= _LONGEST_LIVE_PHOTO_SECONDS
 
-    def _warn_of_possible_covers(self, sharing_caption: Sequence[str]) -> None:
+    def _warn_about_possible_covers(self, sharing_caption: Sequence[str]) -> None:
         """Log a warning for each image that will be trained on with the caption of a video. Both files are kept."""
         has_video = any(self._probes[file].is_video for file in sharing_caption)
-        if not has_video or not self._takes_images:
+        if not has_video or not self._trains_on_images:
             return
 
         for file in sharing_caption:

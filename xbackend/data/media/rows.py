@@ -1,4 +1,4 @@
-"""Defines the result of listing a job's data: a `Row` for each image or video, and a log of all other files.
+"""Defines the result of listing a job's data: a `MediaRow` for each image or video, and a log of all other files.
 
 The readers of folders, file lists and manifests (tables with a file and a caption per record) all produce these types.
 `survey` then decodes the rows' files and turns the rows into training examples.
@@ -12,8 +12,8 @@ from typing import NamedTuple
 _EXAMPLES_PER_LINE = 3
 
 
-class BadRow(Exception):
-    """Raised for a bad value in one row. The message becomes that row's `problem`, and the other rows are kept."""
+class InvalidRowError(Exception):
+    """Raised for a bad value in one row. The message becomes that row's `skip_reason`, and the other rows are kept."""
 
 
 class CaptionMatch(Enum):
@@ -54,7 +54,7 @@ WHOLE_VIDEO = FrameSpan()
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class MediaRow:
     """One listed image or video with its captions and settings. A manifest may list one file in several rows."""
 
     file: str
@@ -63,24 +63,24 @@ class Row:
     #: The manifest and line that name the file, as `path:line`. None for a file that was found in a folder.
     location: str | None = None
     #: The conditioning image for an image-to-video model. None means the clip's own first frame.
-    image: str | None = None
-    span: FrameSpan = WHOLE_VIDEO
+    conditioning_image: str | None = None
+    frame_span: FrameSpan = WHOLE_VIDEO
     #: Why the row cannot be used, such as "the row names no file". None if no problem is known so far.
-    problem: str | None = None
+    skip_reason: str | None = None
     #: How many times the row's samples appear in one epoch.
     repeats: int = 1
     #: Whether the row is meant for validation or testing.
     is_held_out: bool = False
     #: The part of the video to use, if the manifest gives it in seconds. It is converted to `span` after decoding.
-    seconds: TimeSpan | None = None
+    time_span: TimeSpan | None = None
     crop: CropBox | None = None
     caption_match: CaptionMatch = CaptionMatch.BY_NAME
 
 
-class Tally:
+class FileMessages:
     """Groups files by message, so that each message is reported once, with a count and some examples.
 
-    After `add("leaving out {} that are hidden", ".a.png")`, `lines()` returns `["leaving out 1 file(s) (.a.png) that
+    After `add("leaving out {} that are hidden", ".a.png")`, `format_lines()` returns `["leaving out 1 file(s) (.a.png) that
     are hidden"]`.
     """
 
@@ -92,19 +92,19 @@ class Tally:
         """Count `file` under `message`, a sentence with `{}` where the count and the examples go."""
         self._files_by_message[message][str(file)] = None
 
-    def forget(self, files: set[str]) -> None:
+    def remove_files(self, files: set[str]) -> None:
         """Remove `files` from under every message."""
         for message, counted in self._files_by_message.items():
             self._files_by_message[message] = {file: None for file in counted if file not in files}
 
-    def message_by_file(self) -> dict[str, str]:
+    def map_files_to_messages(self) -> dict[str, str]:
         """Return each file's message, with the word "files" for `{}`. Of several messages, the newest one wins."""
         messages: dict[str, str] = {}
         for message, files in self._files_by_message.items():
             messages |= dict.fromkeys(files, message.replace("{}", "files", 1))
         return messages
 
-    def lines(self) -> list[str]:
+    def format_lines(self) -> list[str]:
         """Return each message that has files, with their count and some examples filled in."""
         lines = []
         for message, files in self._files_by_message.items():
@@ -123,19 +123,19 @@ class ListingLog:
     """Collects the messages and the bookkeeping of one listing. All readers share one instance, and add to it."""
 
     #: Files that are not meant as samples, such as masks or hidden files. They are reported as notes.
-    left_out: Tally = field(default_factory=Tally)
+    left_out: FileMessages = field(default_factory=FileMessages)
     #: Files that may be treated differently from what the user expects, such as those with conflicting captions.
-    warnings: Tally = field(default_factory=Tally)
+    warnings: FileMessages = field(default_factory=FileMessages)
     #: The captions, lists and manifests that were read.
-    texts_read: set[str] = field(default_factory=set)
-    #: The lists such as `val.txt` that assign splits. Unlike `texts_read`, they are read again for eval.path.
+    text_files_read: set[str] = field(default_factory=set)
+    #: The lists such as `val.txt` that assign splits. Unlike `text_files_read`, they are read again for eval.path.
     split_lists_read: set[str] = field(default_factory=set)
     #: The images and videos of data.path that are left out because they are held out.
     held_out_files: list[str] = field(default_factory=list)
 
 
-def as_captions(value: object) -> tuple[str, ...]:
-    """Convert a string, a list of strings or None to stripped, non-blank captions. Other values raise BadRow."""
+def parse_captions(value: object) -> tuple[str, ...]:
+    """Convert a string, a list of strings or None to stripped, non-blank captions. Other values raise InvalidRowError."""
     if value is None:
         return ()
 
@@ -143,7 +143,7 @@ def as_captions(value: object) -> tuple[str, ...]:
     captions = []
     for entry in entries:
         if not isinstance(entry, str):
-            raise BadRow(f"a caption must be text or a list of texts, not {value!r:.80}")
+            raise InvalidRowError(f"a caption must be text or a list of texts, not {value!r:.80}")
         caption = entry.replace("\r\n", "\n").strip()
         if caption:
             captions.append(caption)

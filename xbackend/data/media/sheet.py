@@ -99,8 +99,8 @@ def write_sheet(path: Path, examples: Sequence[Example]) -> None:
 def _draw_frames(panel: Image.Image, example: Example) -> None:
     """Draw the image that the example starts from, if it has one, and then frames of its clip."""
     frames = []
-    if example.image:
-        frames += _read_spread_frames(example.image, count=1)
+    if example.conditioning_frame:
+        frames += _read_spread_frames(example.conditioning_frame, count=1)
     frames += _read_spread_frames(example.clip, count=_CELLS_PER_ROW - len(frames))
 
     for cell, frame in enumerate(frames):
@@ -110,19 +110,19 @@ def _draw_frames(panel: Image.Image, example: Example) -> None:
 
 def _read_spread_frames(clip: Clip, count: int) -> list[Image.Image]:
     """Return up to `count` frames, evenly spaced from the clip's first to its last."""
-    positions = np.linspace(0, clip.shape.frames - 1, min(count, clip.shape.frames))
-    moments = [clip.moments[index] for index in positions.round().astype(int)]
-    return [Image.fromarray(pixels) for pixels in read_clip(clip, moments)]
+    indices = np.linspace(0, clip.shape.frames - 1, min(count, clip.shape.frames))
+    positions = [clip.moments[index] for index in indices.round().astype(int)]
+    return [Image.fromarray(pixels) for pixels in read_clip(clip, positions)]
 
 
 def _draw_label(panel: Image.Image, example: Example, *, number: int, font: _Font) -> None:
     """Write the example's number, bucket and file below its frames, and then the start of its caption."""
-    caption = _printable(example.caption)
+    caption = _replace_unprintable(example.caption)
     measured = caption[:_MEASURED_LETTERS]
     letter_width = max(font.getlength(measured) / max(len(measured), 1), 1)
     letters_per_line = max(int(_LINE_FILL * panel.width / letter_width), _FEWEST_LETTERS_PER_LINE)
 
-    file_name = _printable(os.path.basename(example.clip.file))
+    file_name = _replace_unprintable(os.path.basename(example.clip.file))
     lines = [f"{number}. {example.clip.shape}: {file_name}"]
     lines += textwrap.wrap(caption, letters_per_line, max_lines=_CAPTION_LINES, placeholder="...")
 
@@ -132,7 +132,7 @@ def _draw_label(panel: Image.Image, example: Example, *, number: int, font: _Fon
         draw.text((0, top), line, fill="black", font=font)
 
 
-def _printable(text: str) -> str:
+def _replace_unprintable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 

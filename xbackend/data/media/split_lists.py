@@ -12,11 +12,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from xbackend.data.media.caption_text import captions_of_record
+from xbackend.data.media.caption_text import read_record_captions
 from xbackend.data.media.file_index import MediaIndex
 from xbackend.data.media.folder_names import is_held_out
 from xbackend.data.media.mentions import TABLE_EXTENSIONS, Mention, read_mentions
-from xbackend.data.media.rows import ListingLog, Row
+from xbackend.data.media.rows import ListingLog, MediaRow
 from xbackend.data.media.walk import FolderEntry
 from xbackend.data.split_names import TEST, TRAIN, split_mentioned_in, split_named_exactly
 from xbackend.job.schema import Data
@@ -62,8 +62,8 @@ class _SplitLists:
 
 
 def apply_split_lists(
-    rows: list[Row], root: Path, entries: Sequence[FolderEntry], *, data: Data, log: ListingLog
-) -> list[Row]:
+    rows: list[MediaRow], root: Path, entries: Sequence[FolderEntry], *, data: Data, log: ListingLog
+) -> list[MediaRow]:
     """Return `rows`, with `is_held_out` set on those that a table among the `entries` below `root` holds out.
 
     A file that is listed for both splits is held out. Warnings are logged for such files, for training files that a
@@ -71,7 +71,7 @@ def apply_split_lists(
     changes.
     """
     index = MediaIndex(root, [entry.path for entry in entries])
-    unread = [entry for entry in entries if str(entry.path) not in log.texts_read]
+    unread = [entry for entry in entries if str(entry.path) not in log.text_files_read]
     tables = [entry for entry in unread if _may_list_files(entry, index)]
     if not tables:
         return rows
@@ -95,14 +95,14 @@ def apply_split_lists(
         if path in lists.held_out:
             row = replace(row, is_held_out=True)
 
-        warning = None if row.is_held_out else _warning_for_training_file(path, lists)
+        warning = None if row.is_held_out else _choose_training_warning(path, lists)
         if warning:
             log.warnings.add(warning, row.file)
         marked_rows.append(row)
     return marked_rows
 
 
-def _warning_for_training_file(path: str, lists: _SplitLists) -> str | None:
+def _choose_training_warning(path: str, lists: _SplitLists) -> str | None:
     """Return the warning for a file that is trained on although the lists suggest otherwise, or None."""
     if path in lists.for_training:
         return None
@@ -144,12 +144,12 @@ def _read_tables(
         captions_by_file: Each file's own captions, to distinguish them from prompts for sampling.
     """
     lists = _SplitLists()
-    table_names = [_bare_name(table.path) for table in tables]
+    table_names = [_strip_filler_words(table.path) for table in tables]
     names_of_splits = list(filter(split_mentioned_in, table_names))
 
     for table in tables:
-        split_by_name = _split_by_name(table.path, names_of_splits)
-        table_split = _split_by_folder(table, index) or split_by_name
+        split_by_name = _infer_split_from_name(table.path, names_of_splits)
+        table_split = _infer_split_from_folder(table, index) or split_by_name
 
         mentions = read_mentions(table.path, index)
         if split_by_name and not mentions:
@@ -213,18 +213,18 @@ def _may_be_for_sampling(mention: Mention, own_captions: Sequence[str]) -> bool:
     if any(key in mention.record for key in _SAMPLING_KEYS):
         return True
 
-    prompts = captions_of_record(mention.record)
+    prompts = read_record_captions(mention.record)
     return bool(prompts and own_captions) and set(prompts).isdisjoint(own_captions)
 
 
-def _bare_name(table: Path) -> str:
+def _strip_filler_words(table: Path) -> str:
     """Return the table's name without its extension and without filler words: `val_ids.txt` gives `val_ `."""
     return _LIST_WORDS.sub(" ", table.stem)
 
 
-def _split_by_name(table: Path, other_names: Sequence[str]) -> str | None:
+def _infer_split_from_name(table: Path, other_names: Sequence[str]) -> str | None:
     """Return TRAIN or TEST for a table that is named as a list of training or of held-out files."""
-    name = _bare_name(table)
+    name = _strip_filler_words(table)
     if split_mentioned_in(name) == TRAIN:
         return TRAIN
     if is_held_out(name, other_names):
@@ -232,7 +232,7 @@ def _split_by_name(table: Path, other_names: Sequence[str]) -> str | None:
     return None
 
 
-def _split_by_folder(table: FolderEntry, index: MediaIndex) -> str | None:
+def _infer_split_from_folder(table: FolderEntry, index: MediaIndex) -> str | None:
     """Return TRAIN or TEST for a table such as `splits/val/list.txt`, whose folder holds no pictures."""
     if table.is_held_out:
         return TEST

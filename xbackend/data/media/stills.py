@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from xbackend.data.media.bit_depth import floats_to_8_bits, stored_white_level, to_8_bits
+from xbackend.data.media.bit_depth import floats_to_8_bits, read_white_level, to_8_bits
 from xbackend.data.media.colour import (
     LEVELS_16_PER_8,
     ColourTags,
-    DoubtfulColours,
+    UnreliableColoursError,
     adobe_rgb_to_srgb,
     profile_to_srgb,
     signal_to_srgb,
@@ -40,7 +40,7 @@ class Still:
     #: A warning about a usable image, or None. It completes "3 file(s) ...", as in "have several pages".
     warning: str | None = None
     #: Why the image's colours are probably wrong, such as a damaged ICC profile, or None.
-    flaw: str | None = None
+    colour_problem: str | None = None
 
 
 def read_still(path: str) -> Still:
@@ -117,16 +117,16 @@ def render_frame(opened: Image.Image, tags: ColourTags) -> Still:
     """Convert the current frame of the file `opened` to upright 8-bit sRGB.
 
     `tags` are the primaries and the transfer curve that the file declares. If the colours cannot be converted reliably,
-    the stored values are used, and the reason is returned in `Still.flaw`.
+    the stored values are used, and the reason is returned in `Still.colour_problem`.
     """
     try:
         return Still(_convert_frame(opened, tags))
-    except DoubtfulColours as error:
+    except UnreliableColoursError as error:
         stored = ImageOps.exif_transpose(opened)
         if stored.mode.startswith("I"):
             high_bytes = np.asarray(stored) >> 8
             stored = Image.fromarray(high_bytes.astype(np.uint8))
-        return Still(composite_on_white(stored.convert("RGBA")), flaw=str(error))
+        return Still(composite_on_white(stored.convert("RGBA")), colour_problem=str(error))
 
 
 def composite_on_white(image: Image.Image) -> Image.Image:
@@ -140,7 +140,7 @@ def composite_on_white(image: Image.Image) -> Image.Image:
 
 def _convert_frame(opened: Image.Image, tags: ColourTags) -> Image.Image:
     """Rotate the current frame by its Exif tag, scale it to 8 bits, convert it to sRGB, and put it on white."""
-    white_level = stored_white_level(opened)
+    white_level = read_white_level(opened)
     image = to_8_bits(ImageOps.exif_transpose(opened), white_level)
 
     # Transparency is set aside while the colours are converted.

@@ -1,6 +1,6 @@
 """Defines `Survey`, the result of examining a job's files, and formats its tables, warnings and errors.
 
-`survey` creates it, and `xb check` and the start of a run report it. A `Row` is a listed file with its captions, and an
+`survey` creates it, and `xb check` and the start of a run report it. A `MediaRow` is a listed file with its captions, and an
 `Example` is a clip of that file with one caption. `clip.shape` is the example's bucket, and `clip.probe` describes the
 decoded file. A "skipped" row should have given examples but could not. A "left out" file, such as a mask, was never
 meant to.
@@ -11,9 +11,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from xbackend.data.media.buckets import Example, enlargement
-from xbackend.data.media.order import bucket_figures
-from xbackend.data.media.rows import Row, Tally
+from xbackend.data.media.buckets import Example, compute_upscale_factor
+from xbackend.data.media.order import compute_epoch_stats
+from xbackend.data.media.rows import FileMessages, MediaRow
 from xbackend.job.check_records import BucketRecord, MediaRecord
 from xbackend.job.diffusion_shapes import aspect_distance
 from xbackend.job.diffusion_tables import LastBatch, PixelSize
@@ -40,7 +40,7 @@ class Survey:
     #: How many rows were listed, usable or not.
     row_count: int
     #: Each row that gives no sample, with the reason as its problem.
-    skipped_rows: Sequence[Row]
+    skipped_rows: Sequence[MediaRow]
     #: The other files, which are not meant as samples, each with the reason.
     left_out_files: Mapping[str, str] = field(default_factory=dict)
     #: The warnings from listing and decoding the files, ready to print.
@@ -51,25 +51,25 @@ class Survey:
         return [*self.train, *self.validation, *self.test]
 
     @property
-    def skipped(self) -> list[str]:
+    def skip_messages(self) -> list[str]:
         """A message for each row that gives no sample."""
         messages = []
         for row in self.skipped_rows:
-            message = f"{row.file} is skipped: {row.problem}"
+            message = f"{row.file} is skipped: {row.skip_reason}"
             if row.location:
                 message = f"{row.location}: {message}"
             messages.append(message)
         return messages
 
-    def inventory(self) -> list[MediaRecord]:
+    def describe_files(self) -> list[MediaRecord]:
         """Return what becomes of every file, as `xb check --json` prints it."""
         entries = [
-            *_inventory_of_split(self.train, use="training"),
-            *_inventory_of_split(self.validation, use="validation"),
-            *_inventory_of_split(self.test, use="test"),
+            *_describe_split(self.train, use="training"),
+            *_describe_split(self.validation, use="validation"),
+            *_describe_split(self.test, use="test"),
         ]
         for row in self.skipped_rows:
-            entries.append({"file": row.file, "use": "skipped", "reason": row.problem})
+            entries.append({"file": row.file, "use": "skipped", "reason": row.skip_reason})
         for file, reason in self.left_out_files.items():
             entries.append({"file": file, "use": "left out", "reason": reason})
         return entries
@@ -116,24 +116,24 @@ class Survey:
             )
         return None
 
-    def fit_notes(self, data: Data) -> list[str]:
+    def list_resize_notes(self, data: Data) -> list[str]:
         """Return notes on the training files that are far from the size or the aspect of their buckets."""
         aspect_message = _STRETCHED if data.fit == "stretch" else _CROPPED
 
-        notes = Tally()
+        notes = FileMessages()
         for example in self.train:
             clip = example.clip
             size = PixelSize(clip.shape.width, clip.shape.height)
-            if enlargement(size, clip.probe) > _MAX_SILENT_ENLARGEMENT:
+            if compute_upscale_factor(size, clip.probe) > _MAX_SILENT_ENLARGEMENT:
                 notes.add(_ENLARGED, clip.file)
 
             # The distance is the logarithm of the ratio between the two aspects.
             distance = aspect_distance(size, (clip.probe.width, clip.probe.height))
             if math.exp(-distance) < _MIN_SILENT_SHARE_KEPT:
                 notes.add(aspect_message, clip.file)
-        return notes.lines()
+        return notes.format_lines()
 
-    def buckets(self, rules: DiffusionRules, batch: int | None, last_batch: LastBatch) -> list[BucketRecord]:
+    def describe_buckets(self, rules: DiffusionRules, batch: int | None, last_batch: LastBatch) -> list[BucketRecord]:
         """Return the figures of each bucket. Those about updates are there only if the global `batch` is known."""
         trained = Counter(example.clip.shape for example in self.train)
         held_out = Counter(example.clip.shape for example in self.validation + self.test)
@@ -150,20 +150,20 @@ class Survey:
                 "held_out": held_out[shape],
             }
             if batch:
-                figures = {**figures, **bucket_figures(trained[shape], batch, last_batch)}
+                figures = {**figures, **compute_epoch_stats(trained[shape], batch, last_batch)}
             buckets.append(figures)
         return buckets
 
-    def cache_bytes(self, rules: DiffusionRules, job: Job, caption_tokens: int) -> int:
+    def estimate_cache_bytes(self, rules: DiffusionRules, job: Job, caption_tokens: int) -> int:
         """Estimate the size of the cached latents and caption embeddings."""
         clips = {}
         first_frames = {}
         captions = set()
         for example in self.all_examples:
-            clips[example.clip.content] = example.clip.shape
+            clips[example.clip.content_key] = example.clip.shape
             captions.add(example.caption)
-            if example.image:
-                first_frames[example.image.content] = example.image.shape
+            if example.conditioning_frame:
+                first_frames[example.conditioning_frame.content_key] = example.conditioning_frame.shape
 
         pixels = 0
         for shape in clips.values():
@@ -177,9 +177,11 @@ class Survey:
         bytes_per_value = 4 if job.train.precision == "fp32" else 2
         return (latent_values + caption_values) * bytes_per_value
 
-    def table(self, rules: DiffusionRules, batch: int | None, caption_tokens: int, last_batch: LastBatch) -> list[str]:
+    def format_table(
+        self, rules: DiffusionRules, batch: int | None, caption_tokens: int, last_batch: LastBatch
+    ) -> list[str]:
         """Return the lines of the table of buckets, and of the counts of files below it."""
-        lines = _format_table(self.buckets(rules, batch, last_batch))
+        lines = _format_table(self.describe_buckets(rules, batch, last_batch))
 
         skipped_count = len(self.skipped_rows)
         lines.append(
@@ -191,7 +193,7 @@ class Survey:
         return lines
 
 
-def _inventory_of_split(examples: Sequence[Example], use: str) -> Iterator[MediaRecord]:
+def _describe_split(examples: Sequence[Example], use: str) -> Iterator[MediaRecord]:
     """Yield one entry per file in `examples`, with its captions, buckets and sample count. `use` names the split."""
     examples_by_file = defaultdict(list)
     for example in examples:

@@ -2,7 +2,7 @@
 
 `xb check` and the preparation of a run both call `survey`. The data passes through three types:
 
-- A `Row` is a listed file with its captions. Its `problem` is the reason why it cannot be used, or None.
+- A `MediaRow` is a listed file with its captions. Its `skip_reason` is the reason why it cannot be used, or None.
 - A `Probe` is the result of decoding a file: its size, its length, and a `digest` of its bytes.
 - An `Example` is a clip of a file with one caption. Its shape (frames, height, width) is its "bucket".
 
@@ -19,16 +19,17 @@ from typing import NamedTuple
 
 from xbackend.data.builtin import REHEARSAL
 from xbackend.data.cache import cache_folder, cache_key
-from xbackend.data.media.buckets import Buckets, Example, Unusable
+from xbackend.data.media.buckets import Buckets, Example, UnusableFileError
 from xbackend.data.media.caption_encoding import looks_garbled
+from xbackend.data.media.file_rules import uses_legacy_rules
 from xbackend.data.media.generated import write_generated
 from xbackend.data.media.index import probe_files
-from xbackend.data.media.listing import Lister, Source
-from xbackend.data.media.overlap import find_copies, find_look_alikes, remove_held_out_rows
-from xbackend.data.media.parts import crop_probe, locate_span
+from xbackend.data.media.listing import MediaLister, Source
+from xbackend.data.media.overlap import find_copies, find_near_duplicates, remove_held_out_rows
+from xbackend.data.media.parts import crop_probe, resolve_frame_span
 from xbackend.data.media.probe import Probe
 from xbackend.data.media.redundant_files import RedundantFileFilter
-from xbackend.data.media.rows import Row
+from xbackend.data.media.rows import MediaRow
 from xbackend.data.media.summary import Survey
 from xbackend.data.samples import split_range
 from xbackend.errors import InputError
@@ -40,11 +41,11 @@ from xbackend.spec.diffusion import DiffusionRules
 
 _GARBLED = '{} have a caption that looks garbled. If the captions are not in UTF-8, set data.encoding, such as "gbk"'
 _COPIES_OF_HELD_OUT = "{} are trained on, but have a copy among the held-out files. Remove one of the two"
-_LOOK_ALIKES = "{} are held out, but look like a file that is trained on. Remove one of the two if it is a copy"
+_NEAR_DUPLICATES = "{} are held out, but look like a file that is trained on. Remove one of the two if it is a copy"
 
 
 class _UsableRow(NamedTuple):
-    row: Row
+    row: MediaRow
     examples: list[Example]
 
 
@@ -73,10 +74,10 @@ class _Surveyor:
         self._rules = rules
 
         self._cache = cache_folder(file)
-        self._own_folders = {self._cache.resolve(), file.path(file.output).resolve()}
-        self._lister = Lister(self._data, self._own_folders, self._optional_path(self._data.folder))
+        self._excluded_folders = {self._cache.resolve(), file.path(file.output).resolve()}
+        self._lister = MediaLister(self._data, self._excluded_folders, self._resolve_optional_path(self._data.folder))
         self._log = self._lister.log
-        self._skipped_rows: list[Row] = []
+        self._skipped_rows: list[MediaRow] = []
 
     def run(self) -> Survey:
         """List the files, decode them, remove the redundant ones, cut the rest into examples, and split those."""
@@ -85,11 +86,11 @@ class _Surveyor:
         probes = self._probe(training_rows + eval_rows)
         self._clear_log_of_used_files(training_rows + eval_rows, probes)
 
-        if self._data.file_rules > 1:
+        if not uses_legacy_rules(self._data):
             eval_rows = self._apply_probes(eval_rows, probes)
             training_rows = self._apply_probes(training_rows, probes)
             training_rows = remove_held_out_rows(training_rows, eval_rows, probes)
-        for line in self._log.left_out.lines():
+        for line in self._log.left_out.format_lines():
             note(line)
         self._log_warnings(training_rows + eval_rows, probes)
 
@@ -104,17 +105,17 @@ class _Surveyor:
             test=splits.test,
             row_count=len(training_rows) + len(eval_rows),
             skipped_rows=self._skipped_rows,
-            left_out_files=self._log.left_out.message_by_file(),
-            file_warnings=self._log.warnings.lines(),
+            left_out_files=self._log.left_out.map_files_to_messages(),
+            file_warnings=self._log.warnings.format_lines(),
         )
-        for line in result.fit_notes(self._data):
+        for line in result.list_resize_notes(self._data):
             note(line)
         return result
 
-    def _optional_path(self, written: str | None) -> Path | None:
+    def _resolve_optional_path(self, written: str | None) -> Path | None:
         return self._file.path(written) if written else None
 
-    def _list_training_rows(self) -> list[Row]:
+    def _list_training_rows(self) -> list[MediaRow]:
         """Return the rows of every entry of `data.path`, with the job's repeats multiplied in."""
         data = self._data
         if data.path is None:
@@ -130,8 +131,8 @@ class _Surveyor:
                 source = Source(
                     key="data.path",
                     path=self._file.path(entry.path),
-                    caption_list=self._optional_path(data.captions),
-                    image_list=self._optional_path(data.images),
+                    caption_list=self._resolve_optional_path(data.captions),
+                    image_list=self._resolve_optional_path(data.images),
                     has_repeats=bool(entry.repeats),
                 )
                 own_rows = self._lister.list_rows(source)
@@ -140,7 +141,7 @@ class _Surveyor:
             rows += [replace(row, repeats=row.repeats * repeats) for row in own_rows]
         return rows
 
-    def _list_eval_rows(self) -> list[Row]:
+    def _list_eval_rows(self) -> list[MediaRow]:
         """Return the rows of `eval.path`, or an empty list if the job has none."""
         settings = self._job.eval
         if not settings.path:
@@ -148,61 +149,61 @@ class _Surveyor:
         if settings.path == REHEARSAL:
             return self._list_generated_rows("eval.path")
 
-        source = Source("eval.path", self._file.path(settings.path), self._optional_path(settings.captions))
+        source = Source("eval.path", self._file.path(settings.path), self._resolve_optional_path(settings.captions))
         return self._lister.list_rows(source)
 
-    def _list_generated_rows(self, key: str) -> list[Row]:
+    def _list_generated_rows(self, key: str) -> list[MediaRow]:
         """Return the rows of a rehearsal's own files. The job's settings for reading files do not apply to them."""
         folder = write_generated(self._cache, is_video=self._rules.frame_step is not None)
-        return Lister(Data(), self._own_folders).list_rows(Source(key, folder))
+        return MediaLister(Data(), self._excluded_folders).list_rows(Source(key, folder))
 
-    def _needed_image(self, row: Row) -> str | None:
+    def _get_conditioning_image(self, row: MediaRow) -> str | None:
         """Return the file of the row's first frame, if it has one and the model takes one."""
-        return row.image if self._rules.needs_image else None
+        return row.conditioning_image if self._rules.needs_image else None
 
-    def _probe(self, rows: Sequence[Row]) -> dict[str, Probe]:
+    def _probe(self, rows: Sequence[MediaRow]) -> dict[str, Probe]:
         """Return the probe of every file that `rows` need, from the cache or by decoding.
 
-        A probe's `flaw`, which means untrustworthy colours, is turned into a problem, so that the file is skipped.
+        A probe's `colour_problem`, which means untrustworthy colours, is turned into a problem, so that the file is skipped.
         """
         files: list[str] = []
         for row in rows:
-            if not row.problem:
-                files += filter(None, (row.file, self._needed_image(row)))
+            if not row.skip_reason:
+                files += filter(None, (row.file, self._get_conditioning_image(row)))
 
         sources = [str(self._file.path(entry.path)) for entry in self._data.path or ()]
         log_path = self._cache / "media" / "probes" / f"{cache_key(*sources)}.jsonl"
         probes = probe_files(dict.fromkeys(files), log_path, self._job.prepare.file_timeout_seconds)
 
-        if self._data.file_rules > 1:
+        if not uses_legacy_rules(self._data):
             for file, probe in probes.items():
-                if probe.flaw:
-                    probes[file] = Probe(problem=probe.flaw)
+                if probe.colour_problem:
+                    probes[file] = Probe(skip_reason=probe.colour_problem)
         return probes
 
-    def _clear_log_of_used_files(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> None:
+    def _clear_log_of_used_files(self, rows: Sequence[MediaRow], probes: Mapping[str, Probe]) -> None:
         """Remove from the log the files that one path of the job passed over, but another one uses."""
         used = {row.file for row in rows}
-        used.update(probes, self._log.texts_read, self._log.split_lists_read)
+        used.update(probes, self._log.text_files_read, self._log.split_lists_read)
         normalised = set(map(os.path.normpath, used))
 
-        self._log.left_out.forget(used | normalised)
-        self._log.warnings.forget(self._log.texts_read - set(probes))
+        self._log.left_out.remove_files(used | normalised)
+        self._log.warnings.remove_files(self._log.text_files_read - set(probes))
 
-    def _apply_probes(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> list[Row]:
+    def _apply_probes(self, rows: Sequence[MediaRow], probes: Mapping[str, Probe]) -> list[MediaRow]:
         """Remove masks, covers and copies from `rows`, and convert each row's requested part to frame numbers."""
-        takes_images = 1 in frame_choices(self._data, self._rules)
+        trains_on_images = 1 in frame_choices(self._data, self._rules)
         is_resampled = frame_rate(self._data, self._rules) is not None
-        redundant_files = RedundantFileFilter(probes, self._log, takes_images=takes_images)
+        redundant_files = RedundantFileFilter(probes, self._log, trains_on_images=trains_on_images)
 
         located_rows = []
         for row in redundant_files.filter_rows(rows):
-            if not row.problem:
-                row = locate_span(row, probes[row.file], is_resampled=is_resampled)
+            if not row.skip_reason:
+                row = resolve_frame_span(row, probes[row.file], is_resampled=is_resampled)
             located_rows.append(row)
         return located_rows
 
-    def _log_warnings(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> None:
+    def _log_warnings(self, rows: Sequence[MediaRow], probes: Mapping[str, Probe]) -> None:
         """Log warnings about captions that seem to be in the wrong encoding, and those that decoding produced."""
         if not self._job.states("data.encoding"):
             for row in rows:
@@ -213,12 +214,12 @@ class _Surveyor:
             if probe.warning:
                 self._log.warnings.add("{} " + probe.warning, file)
 
-    def _make_examples(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> list[_UsableRow]:
+    def _make_examples(self, rows: Sequence[MediaRow], probes: Mapping[str, Probe]) -> list[_UsableRow]:
         """Return the rows that give examples. The others join the skipped rows, with the reason."""
         buckets = Buckets(self._data, self._rules)
         usable = []
         for row in rows:
-            if row.problem:
+            if row.skip_reason:
                 self._skipped_rows.append(row)
                 continue
 
@@ -226,15 +227,15 @@ class _Surveyor:
             if row.crop:
                 probe = crop_probe(probe, row.crop)
 
-            image = self._needed_image(row)
+            image = self._get_conditioning_image(row)
             image_probe = None
             if image:
                 image_probe = probe if image == row.file else probes[image]
 
             try:
                 usable.append(_UsableRow(row, buckets.make_examples(row, probe, image_probe)))
-            except Unusable as error:
-                self._skipped_rows.append(replace(row, problem=str(error)))
+            except UnusableFileError as error:
+                self._skipped_rows.append(replace(row, skip_reason=str(error)))
         return usable
 
     def _split(
@@ -267,5 +268,5 @@ class _Surveyor:
             self._log.warnings.add(_COPIES_OF_HELD_OUT, file)
 
         evaluated = {example.clip.file: example.clip.probe for example in splits.validation + splits.test}
-        for file in find_look_alikes(trained.values(), evaluated):
-            self._log.warnings.add(_LOOK_ALIKES, file)
+        for file in find_near_duplicates(trained.values(), evaluated):
+            self._log.warnings.add(_NEAR_DUPLICATES, file)

@@ -105,19 +105,19 @@ def parse_json(path: Path, text: str, first_line: int = 1) -> JsonValue:
         raise InputError(message) from None
 
 
-def json_records(path: Path, encoding: str | None) -> Iterator[Record]:
+def read_json_records(path: Path, encoding: str | None) -> Iterator[Record]:
     """Yield the objects of a JSON Lines file, or of a file that holds one array."""
     lines = read_lines(path, encoding)
     if lines and lines[0].text.startswith("["):
         entries = parse_json(path, read_text(path, encoding))
         for number, entry in enumerate(entries, 1):
-            yield _record_of_object(path, number, entry)
+            yield _make_record(path, number, entry)
     else:
         for line in lines:
-            yield _record_of_object(path, line.number, parse_json(path, line.text, line.number))
+            yield _make_record(path, line.number, parse_json(path, line.text, line.number))
 
 
-def parquet_records(path: Path) -> Iterator[Record]:
+def read_parquet_records(path: Path) -> Iterator[Record]:
     """Yield the rows of a Parquet file, which is read in batches."""
     import pyarrow.parquet
 
@@ -126,18 +126,18 @@ def parquet_records(path: Path) -> Iterator[Record]:
         for batch in pyarrow.parquet.ParquetFile(path).iter_batches(_PARQUET_BATCH_ROWS):
             for entry in batch.to_pylist():
                 number += 1
-                yield _record_of_object(path, number, entry)
+                yield _make_record(path, number, entry)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _record_of_object(path: Path, number: int, entry: JsonValue) -> Record:
+def _make_record(path: Path, number: int, entry: JsonValue) -> Record:
     if not isinstance(entry, dict):
         raise InputError(f'{path}:{number}: an entry must be an object, like {{"path": "a.mp4", "text": "A cat."}}.')
-    return Record(number, values_of_object(entry))
+    return Record(number, normalize_fields(entry))
 
 
-def values_of_object(entry: Mapping[str, object]) -> dict[str, object]:
+def normalize_fields(entry: Mapping[str, object]) -> dict[str, object]:
     """Return the fields of a JSON object by their normalised names."""
     values = {}
     for key, value in entry.items():
@@ -147,7 +147,7 @@ def values_of_object(entry: Mapping[str, object]) -> dict[str, object]:
     return values
 
 
-def csv_records(path: Path, encoding: str | None, file_keys: Collection[str]) -> Iterator[Record]:
+def read_csv_records(path: Path, encoding: str | None, file_keys: Collection[str]) -> Iterator[Record]:
     """Yield the rows of a CSV file. Its header is the first line that has a column among `file_keys`."""
     lines = read_text(path, encoding).split("\n")
     header = _find_csv_header(path, lines, file_keys)

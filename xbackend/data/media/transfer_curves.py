@@ -71,14 +71,14 @@ def linear_to_srgb(signal: NDArray[np.uint16]) -> NDArray[np.uint16]:
     return _srgb_table()[signal]
 
 
-def _all_signals() -> NDArray[np.float64]:
+def _list_all_signals() -> NDArray[np.float64]:
     return np.linspace(0, 1, _LARGEST_SIGNAL + 1)
 
 
 @functools.cache
 def _pq_table() -> NDArray[np.float32]:
     """Return the displayed light for each PQ signal."""
-    power = _all_signals() ** (1 / _PQ_M2)
+    power = _list_all_signals() ** (1 / _PQ_M2)
     ratio = np.maximum(power - _PQ_C1, 0) / (_PQ_C2 - _PQ_C3 * power)
     nits = _PQ_PEAK_NITS * ratio ** (1 / _PQ_M1)
     return np.asarray(nits / _WHITE_NITS, np.float32)
@@ -87,7 +87,7 @@ def _pq_table() -> NDArray[np.float32]:
 @functools.cache
 def _hlg_table() -> NDArray[np.float32]:
     """Return the scene's light, from 0 to 1, for each HLG signal."""
-    signal = _all_signals()
+    signal = _list_all_signals()
     dark = signal**2 / 3
     bright = (np.exp((signal - _HLG_C) / _HLG_A) + _HLG_B) / 12
     return np.asarray(np.where(signal <= 0.5, dark, bright), np.float32)
@@ -96,7 +96,7 @@ def _hlg_table() -> NDArray[np.float32]:
 @functools.cache
 def _srgb_table() -> NDArray[np.uint16]:
     """Return the sRGB signal for each level of light, by the formula of IEC 61966-2-1."""
-    light = _all_signals()
+    light = _list_all_signals()
     dark = 12.92 * light
     bright = 1.055 * light ** (1 / 2.4) - 0.055
     signal = np.where(light <= 0.0031308, dark, bright)

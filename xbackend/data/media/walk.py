@@ -1,7 +1,7 @@
 """Lists the files below a data folder for `listing`, and logs the hidden or excluded files that it skips.
 
 Folder names have two meanings, which subfolders inherit. A name such as `val` marks files as held out for validation or
-testing. A name such as `10_ohwx woman` is a `Concept`, in the convention of kohya's trainers: its files repeat ten
+testing. A name such as `10_ohwx woman` is a `RepeatFolder`, in the convention of kohya's trainers: its files repeat ten
 times, and have the fallback caption "ohwx woman". `data.file_rules = 1` selects the older behaviour, in which no folder
 is held out and system folders are read.
 """
@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.media.folder_names import Concept, is_held_out, is_numbered, read_concept
+from xbackend.data.media.file_rules import uses_legacy_rules
+from xbackend.data.media.folder_names import RepeatFolder, is_held_out, is_numbered, parse_repeat_folder
 from xbackend.data.media.formats import CAPTION_EXTENSIONS, MEDIA_EXTENSIONS
 from xbackend.data.media.paths import refuse_dangling_link
-from xbackend.data.media.rows import Tally
+from xbackend.data.media.rows import FileMessages
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 from xbackend.messages import note
@@ -34,7 +35,7 @@ class FolderEntry:
 
     path: Path
     #: From the nearest folder that is named like `10_ohwx woman`.
-    concept: Concept | None = None
+    repeat_folder: RepeatFolder | None = None
     #: Whether a folder is named like `val` or `test`.
     is_held_out: bool = False
 
@@ -44,33 +45,33 @@ class FolderEntry:
 
 
 class FolderWalker:
-    """Lists the files below a folder. It never enters `own_folders`, which hold our cache and the run's output."""
+    """Lists the files below a folder. It never enters `excluded_folders`, which hold our cache and the run's output."""
 
-    def __init__(self, data: Data, own_folders: set[Path], left_out: Tally) -> None:
+    def __init__(self, data: Data, excluded_folders: set[Path], left_out: FileMessages) -> None:
         self._data = data
-        self._own_folders = own_folders
+        self._excluded_folders = excluded_folders
         self._left_out = left_out
 
-    def list_files(self, root: Path, *, reads_root_name: bool) -> list[FolderEntry]:
+    def list_files(self, root: Path, *, parse_root_name: bool) -> list[FolderEntry]:
         """Return the files below `root` in the order of their names. Links are followed, and each folder comes once.
 
-        With `reads_root_name`, a count of repeats in the name of `root` itself applies too.
+        With `parse_root_name`, a count of repeats in the name of `root` itself applies too.
         """
-        concept = None
+        repeat_folder = None
         absolute_root = Path(os.path.abspath(root))
-        if reads_root_name and is_numbered(absolute_root.name):
+        if parse_root_name and is_numbered(absolute_root.name):
             siblings = []
             if os.access(absolute_root.parent, os.R_OK):
-                siblings = _subfolder_names(_sorted_entries(absolute_root.parent))
-            concept = self._read_concept(absolute_root, siblings)
+                siblings = _list_subfolder_names(_scan_folder(absolute_root.parent))
+            repeat_folder = self._parse_repeat_folder(absolute_root, siblings)
 
-        visited = self._own_folders | {root.resolve()}
-        return list(self._walk(FolderEntry(root, concept), visited, is_subfolder=False))
+        visited = self._excluded_folders | {root.resolve()}
+        return list(self._walk(FolderEntry(root, repeat_folder), visited, is_subfolder=False))
 
     def _walk(self, folder: FolderEntry, visited: set[Path], *, is_subfolder: bool) -> Iterator[FolderEntry]:
         """Yield the files below `folder`, depth first. `visited` collects resolved folders, to avoid link cycles."""
-        entries = _sorted_entries(folder.path)
-        subfolders = _subfolder_names(entries)
+        entries = _scan_folder(folder.path)
+        subfolders = _list_subfolder_names(entries)
         numbered_subfolders = list(filter(is_numbered, subfolders))
 
         for entry in entries:
@@ -81,7 +82,7 @@ class FolderWalker:
                 if is_subfolder and not self._data.subfolders:
                     self._left_out.add(_IN_SUBFOLDERS, path)
                 else:
-                    yield self._file_entry(path, folder)
+                    yield self._make_file_entry(path, folder)
             elif path.resolve() not in visited:
                 visited.add(path.resolve())
                 held_out = folder.is_held_out or self._is_named_held_out(entry.name, subfolders)
@@ -92,44 +93,46 @@ class FolderWalker:
                     note(f"leaving out the folder {path}, which cannot be read")
                     continue
 
-                concept = self._read_concept(path, numbered_subfolders) if is_trained_on else None
-                subfolder = FolderEntry(path, concept or folder.concept, held_out)
+                repeat_folder = self._parse_repeat_folder(path, numbered_subfolders) if is_trained_on else None
+                subfolder = FolderEntry(path, repeat_folder or folder.repeat_folder, held_out)
                 yield from self._walk(subfolder, visited, is_subfolder=True)
 
-    def _file_entry(self, path: Path, folder: FolderEntry) -> FolderEntry:
+    def _make_file_entry(self, path: Path, folder: FolderEntry) -> FolderEntry:
         """Return the entry of a file in `folder`. A dangling link that may be training data raises InputError."""
-        entry = FolderEntry(path, folder.concept, folder.is_held_out)
-        if self._data.file_rules > 1 and not entry.is_held_out and entry.extension in _NEEDED_EXTENSIONS:
+        entry = FolderEntry(path, folder.repeat_folder, folder.is_held_out)
+        if not uses_legacy_rules(self._data) and not entry.is_held_out and entry.extension in _NEEDED_EXTENSIONS:
             refuse_dangling_link(path)
         return entry
 
     def _is_hidden(self, name: str) -> bool:
         if name.startswith("."):
             return True
-        return self._data.file_rules > 1 and name in _SYSTEM_FOLDERS
+        return not uses_legacy_rules(self._data) and name in _SYSTEM_FOLDERS
 
     def _is_named_held_out(self, name: str, siblings: list[str]) -> bool:
-        return self._data.named_splits and self._data.file_rules > 1 and is_held_out(name, siblings)
+        return self._data.named_splits and not uses_legacy_rules(self._data) and is_held_out(name, siblings)
 
-    def _read_concept(self, folder: Path, siblings: list[str]) -> Concept | None:
+    def _parse_repeat_folder(self, folder: Path, siblings: list[str]) -> RepeatFolder | None:
         """Return the repeats and the words in the name of `folder`, if the job reads them, and tell the user."""
         if not self._data.folder_repeats:
             return None
 
-        concept = read_concept(folder, siblings)
-        if concept and concept.repeats > 1:
-            note(f"{folder} repeats {concept.repeats} times, as its name says. data.folder_repeats = false stops that")
-        return concept
+        repeat_folder = parse_repeat_folder(folder, siblings)
+        if repeat_folder and repeat_folder.repeats > 1:
+            note(
+                f"{folder} repeats {repeat_folder.repeats} times, as its name says. data.folder_repeats = false stops that"
+            )
+        return repeat_folder
 
     def _log_hidden(self, path: Path) -> None:
         """Report a skipped hidden file or folder, unless it is the job's own cache or output folder."""
         if not os.path.isdir(path):
             self._left_out.add(_HIDDEN, path)
-        elif path.resolve() not in self._own_folders:
+        elif path.resolve() not in self._excluded_folders:
             note(f"leaving out the folder {path}, which is hidden, or a system's own")
 
 
-def _sorted_entries(folder: Path) -> list[os.DirEntry[str]]:
+def _scan_folder(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             return sorted(entries, key=lambda entry: entry.name)
@@ -137,5 +140,5 @@ def _sorted_entries(folder: Path) -> list[os.DirEntry[str]]:
         raise InputError(f"{folder} cannot be read: {error.strerror}. Allow reading it, or move it away.") from None
 
 
-def _subfolder_names(entries: list[os.DirEntry[str]]) -> list[str]:
+def _list_subfolder_names(entries: list[os.DirEntry[str]]) -> list[str]:
     return [entry.name for entry in entries if os.path.isdir(entry)]
