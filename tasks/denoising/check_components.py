@@ -1,8 +1,7 @@
 """Checks the components of a diffusion model (transformer, VAE, text encoders, tokenizers) without loading them.
 
-`model.components` maps each component's name to a local path, a hub name, or `RANDOM` for generated weights. `locate`
-resolves such an entry to a local path, or raises InputError. Inside `with report.step():`, an InputError is recorded as
-a finding of `xb check`, and checking continues after the block.
+Inside `with report.step():`, an InputError is recorded as a finding of `xb check`, and checking continues after the
+block.
 """
 
 from pathlib import Path
@@ -17,7 +16,7 @@ from xbackend.job.stored import stored_weights
 from xbackend.spec.diffusion import RANDOM, SCHEDULER, TRANSFORMER, VAE, DiffusionSpec
 
 
-def require_later_components(job: Job, model: ResolvedModel) -> None:
+def require_sampling_and_export_components(job: Job, model: ResolvedModel) -> None:
     """Raise InputError now if a component is missing that the run will need to decode a sample or to export.
 
     A full cache lets a run train without its encoders, so it would otherwise fail only at its end.
@@ -50,21 +49,24 @@ def check_components(job: Job, model: ResolvedModel, report: CheckReport) -> Non
 
     if model.pretrained:
         with report.step():
-            _locate_and_read(model, TRANSFORMER)
+            _locate_and_validate(model, TRANSFORMER)
 
-    readable = []
+    local_names = []
     for name in (VAE, *spec.text_encoders):
+        if model.components.get(name) == RANDOM:
+            continue
         with report.step():
-            if _check_frozen_model(model, name):
-                readable.append(name)
+            _require_expected_class(model, name, _locate_and_validate(model, name))
+            if _is_local(model, name):
+                local_names.append(name)
 
     for encoder in spec.text_encoders.values():
         if model.components.get(encoder.tokenizer) != RANDOM:
             with report.step():
                 locate(spec, encoder.tokenizer, model.components, weights=False)
 
-    if readable:
-        _check_tensors(model, readable, report)
+    if local_names:
+        _check_tensors(model, local_names, report)
 
 
 def _get_spec(model: ResolvedModel) -> DiffusionSpec:
@@ -83,7 +85,7 @@ def _is_local(model: ResolvedModel, name: str) -> bool:
     return Path(model.components[name]).is_absolute()
 
 
-def _locate_and_read(model: ResolvedModel, name: str) -> Path:
+def _locate_and_validate(model: ResolvedModel, name: str) -> Path:
     """Return the component's folder or file. Raises InputError if it is missing, or if local weights are damaged."""
     path = locate(_get_spec(model), name, model.components, weights=False)
     if _is_local(model, name):
@@ -91,25 +93,21 @@ def _locate_and_read(model: ResolvedModel, name: str) -> Path:
     return path
 
 
-def _check_frozen_model(model: ResolvedModel, name: str) -> bool:
-    """Raise InputError if the VAE or text encoder `name` is missing or of another kind.
+def _require_expected_class(model: ResolvedModel, name: str, path: Path) -> None:
+    """Raise InputError if the `config.json` at `path` describes a different class than the component `name` needs."""
+    config_file = path / "config.json"
+    if not config_file.is_file():
+        return
 
-    Return whether its weights are on this machine, so that its tensors can be checked too.
-    """
-    if model.components.get(name) == RANDOM:
-        return False
+    spec = _get_spec(model)
+    needed_class = spec.vae_class if name == VAE else spec.text_encoders[name].stock_class
+    config = read_json(config_file)
+    model_type = str(config.get("model_type") or config.get("_class_name") or needed_class)
 
-    config_file = _locate_and_read(model, name) / "config.json"
-    if config_file.is_file():
-        spec = _get_spec(model)
-        needed_class = spec.vae_class if name == VAE else spec.text_encoders[name].stock_class
-        config = read_json(config_file)
-        kind = str(config.get("model_type") or config.get("_class_name") or needed_class)
-        # A class's name begins with the first word of its model type: CLIPTextModel has the type clip_text_model.
-        if not needed_class.lower().startswith(kind.lower().partition("_")[0]):
-            raise InputError(f"model.components.{name} is a {kind}, but {spec.name} needs a {needed_class}.")
-
-    return _is_local(model, name)
+    # A class's name begins with the first word of its model type: CLIPTextModel has the type clip_text_model.
+    first_word = model_type.lower().partition("_")[0]
+    if not needed_class.lower().startswith(first_word):
+        raise InputError(f"model.components.{name} is a {model_type}, but {spec.name} needs a {needed_class}.")
 
 
 def _check_tensors(model: ResolvedModel, names: list[str], report: CheckReport) -> None:

@@ -1,9 +1,4 @@
-"""Adds a diffusion job's images and videos to the report of `xb check`.
-
-`survey` lists and decodes every file, and returns a `Survey` of the resulting examples (clips with captions) and the
-skipped files. A "bucket" is a shape (frames, height, width) that a whole batch shares. This module copies those results
-into the `CheckReport`, as summary lines and as findings (errors, warnings and notes).
-"""
+"""Adds a diffusion job's images and videos to the report of `xb check`, as summary lines and findings."""
 
 import math
 
@@ -21,6 +16,8 @@ from xbackend.job.file import JobFile
 from xbackend.job.findings import Finding
 from xbackend.job.model import ResolvedModel
 from xbackend.job.review import CheckReport
+from xbackend.job.schema import Job
+from xbackend.spec.diffusion import DiffusionRules
 
 from .spec import get_diffusion_rules
 
@@ -47,40 +44,44 @@ def check_media(file: JobFile, model: ResolvedModel, global_batch_size: int | No
     report.buckets = surveyed.describe_buckets(rules, global_batch_size, job.data.last_batch)
     report.media = surveyed.describe_files()
 
-    for text in (*surveyed.skip_messages, *surveyed.warnings(job.data)):
-        report.findings.append(Finding("warning", text))
-    problem = surveyed.problem(job, rules)
-    if problem:
-        report.add("error", problem)
+    _report_file_problems(surveyed, job, rules, report)
+    dropped = find_dropped_buckets(surveyed.train, global_batch_size or 1, job.data.last_batch)
+    if dropped:
+        report.add("error" if dropped.is_majority else "warning", dropped.message)
 
-    dropped_buckets = find_dropped_buckets(surveyed.train, global_batch_size or 1, job.data.last_batch)
-    if dropped_buckets:
-        message, are_most_samples = dropped_buckets
-        report.add("error" if are_most_samples else "warning", message)
+    max_tokens = encoder_tokens(job.data, find_main_encoder(model), caption_tokens)
+    _report_truncated_captions(surveyed, model, max_tokens, report)
 
-    _report_truncated_captions(
-        surveyed, model, encoder_tokens(job.data, find_main_encoder(model), caption_tokens), report
-    )
-    # This raises InputError if a first frame for `sample.prompts` cannot be read.
+    # This raises InputError if a conditioning image for `sample.prompts` cannot be read.
     load_sample_images(file, rules)
     if report.show and surveyed.train:
         _write_contact_sheet(file, surveyed, report)
 
 
+def _report_file_problems(surveyed: Survey, job: Job, rules: DiffusionRules, report: CheckReport) -> None:
+    """Add a warning for each skipped or suspicious file, and an error if the job cannot train on the rest."""
+    for text in (*surveyed.skip_messages, *surveyed.list_warnings(job.data)):
+        report.findings.append(Finding("warning", text))
+
+    problem = surveyed.problem(job, rules)
+    if problem:
+        report.add("error", problem)
+
+
 def _report_truncated_captions(surveyed: Survey, model: ResolvedModel, tokens: int, report: CheckReport) -> None:
-    """Warn of the captions that are longer than the main text encoder's `tokens`."""
-    examples = [*surveyed.train, *surveyed.validation, *surveyed.test]
+    """Warn about the captions that are longer than the main text encoder's `tokens`."""
+    examples = surveyed.all_examples
     try:
-        cut = find_truncated_captions({example.caption for example in examples}, model, tokens)
+        truncated = find_truncated_captions({example.caption for example in examples}, model, tokens)
     except InputError as error:
         report.add("note", f"the captions that are cut at {tokens} tokens cannot be counted: {error}")
         return
 
-    tally = FileMessages()
+    warnings = FileMessages()
     for example in examples:
-        if example.caption in cut:
-            tally.add(f"{{}} have a caption that is cut at {tokens} tokens", example.clip.file)
-    for line in tally.format_lines():
+        if example.caption in truncated:
+            warnings.add(f"{{}} have a caption that is cut at {tokens} tokens", example.clip.file)
+    for line in warnings.format_lines():
         report.findings.append(Finding("warning", line))
 
 
@@ -90,7 +91,7 @@ def _write_contact_sheet(file: JobFile, surveyed: Survey, report: CheckReport) -
         report.add("note", f"a contact sheet holds at most {MAX_SHEET_SAMPLES} samples")
     examples = choose_examples(surveyed.train, min(report.show, MAX_SHEET_SAMPLES))
 
-    # The sheet goes into the cache, where no later listing takes it for a sample.
+    # The sheet goes into the cache, so that a later run does not list it as training data.
     name = cache_key([(example.clip.content_key, example.caption) for example in examples])
     path = cache_folder(file) / "media" / "sheets" / f"{name}.png"
     write_sheet(path, examples)

@@ -1,10 +1,4 @@
-"""Validates a job's settings against its diffusion model, before any data or weights are read.
-
-`DenoisingSpec` reports `find_job_problems` as errors and `find_job_warnings` as warnings. `DiffusionRules` describes what the
-model accepts, such as its side multiples, frame counts and caption length. A "bucket" is a shape (frames, height,
-width) that the job trains at, and the "stock pipeline" is diffusers' own. `changed_keys` returns those of the given
-keys that differ from their defaults, and `no_effect` formats a warning for them.
-"""
+"""Validates a job's settings against the shapes that its diffusion model accepts, before any data is read."""
 
 from collections.abc import Iterator
 
@@ -14,7 +8,7 @@ from xbackend.job.idle_keys import changed_keys, no_effect
 from xbackend.job.schema import Job
 from xbackend.spec.diffusion import DiffusionRules
 
-#: The keys of `[eval]` and of `[sample]` that say when those happen.
+#: The keys of `[eval]` and of `[sample]` that schedule evaluation and sampling.
 _TIMING_KEYS = ("every_steps", "every_epochs", "at_start")
 
 
@@ -96,14 +90,20 @@ def _find_context_parallel_problems(job: Job, rules: DiffusionRules) -> Iterator
 
 def find_job_warnings(job: Job, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message for each key that will not do what the user probably expects."""
-    # An export of the whole model raises the pipeline's bounds in its config, but an adapter has no config.
+    # Some diffusers pipelines have a size limit in the transformer's config. A full export raises that limit, but an
+    # adapter is loaded with the original config.
     if job.lora and rules.stock_bounds and _has_size_above(job.data, rules, rules.stock_bounds):
-        widest, highest = rules.stock_bounds
+        max_width, max_height = rules.stock_bounds
         yield (
-            f"the stock pipeline refuses sizes above {widest}x{highest} for this adapter's base. "
+            f"the stock pipeline refuses sizes above {max_width}x{max_height} for this adapter's base. "
             "`xb export --merge` writes a pipeline that renders all the job's sizes"
         )
 
+    yield from _find_ineffective_keys(job, rules)
+
+
+def _find_ineffective_keys(job: Job, rules: DiffusionRules) -> Iterator[str]:
+    """Yield a message for each key that differs from its default but has no effect on this job."""
     text_keys = changed_keys(job, "data", ["seq_len", "tokenizer"])
     yield from no_effect(text_keys, "a diffusion model trains on images and videos")
 
@@ -128,8 +128,8 @@ def find_job_warnings(job: Job, rules: DiffusionRules) -> Iterator[str]:
 
 def _has_size_above(data: DiffusionData, rules: DiffusionRules, bounds: tuple[int, int]) -> bool:
     """Return whether any of the job's sizes is wider or higher than `bounds`, which are (width, height)."""
-    widest, highest = bounds
+    max_width, max_height = bounds
     for group in size_choices(data, rules):
-        if any(width > widest or height > highest for width, height in group):
+        if any(width > max_width or height > max_height for width, height in group):
             return True
     return False

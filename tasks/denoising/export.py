@@ -1,9 +1,4 @@
-"""Exports a trained diffusion transformer, alone or as part of a complete diffusers pipeline folder.
-
-`DenoisingTask` calls these functions. A `ModelExport` reads the trained weights from a checkpoint, and writes them and
-their config. The "source" is the pretrained pipeline that the run started from, and the "stock pipeline" is diffusers'
-own pipeline class.
-"""
+"""Exports a trained diffusion transformer, alone or as part of a complete diffusers pipeline folder."""
 
 from pathlib import Path
 
@@ -25,12 +20,12 @@ from .pipeline import write_frozen_components
 def write_transformer(export: ModelExport, family: DiffusionFamily, folder: Path) -> None:
     """Write the transformer's config and weights, as diffusers' `from_pretrained` loads them."""
     export.write_config(folder)
-    _allow_trained_sizes(export.checkpoint, family, folder / CONFIG)
+    _raise_size_limits(export.checkpoint, family, folder / CONFIG)
     export.write_weights(folder, stem=DIFFUSERS_STEM)
 
 
 def write_pipeline(export: ModelExport, family: DiffusionFamily, folder: Path) -> None:
-    """Write the transformer together with the source's VAE, text encoders and scheduler."""
+    """Write the transformer together with the VAE, text encoders and scheduler of the pretrained pipeline."""
     model = export.model.resolved
     try:
         write_frozen_components(model, family, folder)
@@ -42,7 +37,7 @@ def write_pipeline(export: ModelExport, family: DiffusionFamily, folder: Path) -
 
 
 def _choose_transformer_folder(family: DiffusionFamily, source: Path) -> str:
-    """Return the source's own name for the transformer's folder, since that can say which variant the model is."""
+    """Return the transformer's folder name in the pretrained pipeline at `source`, which may identify a variant."""
     names = family.spec.folders_of(TRANSFORMER)
     for name in names:
         if source.name == name or (source / name).is_dir():
@@ -50,7 +45,7 @@ def _choose_transformer_folder(family: DiffusionFamily, source: Path) -> str:
     return names[0]
 
 
-def _allow_trained_sizes(checkpoint: Checkpoint, family: DiffusionFamily, config_file: Path) -> None:
+def _raise_size_limits(checkpoint: Checkpoint, family: DiffusionFamily, config_file: Path) -> None:
     """Raise the size limits in `config_file` to the largest width and height that the run trained or sampled at.
 
     Some diffusers pipelines refuse sizes above those in the transformer's config. For other models, `stock_bounds` is

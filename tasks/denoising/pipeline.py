@@ -1,8 +1,7 @@
-"""Writes everything in an exported diffusers pipeline except its transformer: frozen components, licence and index.
+"""Writes everything in an exported diffusers pipeline except its transformer.
 
-`export.write_pipeline` calls `write_frozen_components`. The "source" (`model.source`) is the pretrained pipeline that
-the run started from, as a folder or a hub name. `model.components` maps each component to its own location, or to
-`RANDOM` for generated weights. The "index" is `model_index.json`, from which diffusers learns each component's class.
+That is the frozen components, the licence, and the index `model_index.json`, which gives each component's class. They
+come from `model.source`, the pretrained pipeline that the run started from, unless `model.components` overrides them.
 """
 
 import os
@@ -140,7 +139,7 @@ def _write_tokenizer(model: ResolvedModel, family: DiffusionFamily, *, name: str
 def _copy_unused_components(
     source: str, folder: Path, *, source_index: DocumentTable, written: DocumentTable
 ) -> DocumentTable:
-    """Return the entries of the source's index that `written` lacks, and put the components among them into `folder`.
+    """Copy the source's components that are not in the index `written`, and return the missing index entries.
 
     These are the settings and components that training does not use, such as an image encoder. A component that has
     no folder in the source is left out.
@@ -161,7 +160,7 @@ def _copy_unused_components(
 
 def _is_component(index: DocumentTable, name: str) -> bool:
     """Return whether the index gives `name` as `[library, class]`. An absent component has two nulls there."""
-    # The name becomes that of a folder, so it must not be a path.
+    # The name is used as a folder name, so reject anything like `../x`.
     if not name.isidentifier():
         return False
     entry = index.get(name)

@@ -1,7 +1,6 @@
 """Implements the `DataReader` interface for diffusion jobs, whose data are images and videos with captions.
 
-`xb check`, `xb prepare` and the start of a run call the reader before any worker starts. The prepared data is an
-`EncodedMedia`, which lists the examples and the cache "entries" (files of latents and embeddings) that they need.
+`xb check`, `xb prepare` and the start of a run call the reader before any worker starts.
 """
 
 from xbackend.data.media.plan import EncodedMedia, prepare_media
@@ -12,7 +11,7 @@ from xbackend.job.model import ResolvedModel
 from xbackend.job.review import CheckReport
 from xbackend.job.schema import Job
 
-from .check_components import check_components, require_later_components
+from .check_components import check_components, require_sampling_and_export_components
 from .check_media import check_media
 from .spec import get_diffusion_rules
 
@@ -28,7 +27,7 @@ class MediaReader(DataReader):
 
     def require_models(self, job: Job, model: ResolvedModel) -> None:
         """Raise InputError if a component that sampling or the export will need is missing."""
-        require_later_components(job, model)
+        require_sampling_and_export_components(job, model)
 
     def check_models(self, file: JobFile, model: ResolvedModel, report: CheckReport) -> None:
         """Add missing or mismatched model components to `report`."""
@@ -36,7 +35,7 @@ class MediaReader(DataReader):
 
     def check(self, file: JobFile, model: ResolvedModel, global_batch_size: int | None, report: CheckReport) -> None:
         """Add the job's buckets and unusable files to `report`."""
-        # The files cannot be sorted into buckets that the model refuses. Those have been reported already.
+        # Bucketing needs valid sizes and lengths. If the job has invalid ones, they have been reported already.
         if not any(model.task.problems(file.job, model.sizes)):
             check_media(file, model, global_batch_size, report)
 

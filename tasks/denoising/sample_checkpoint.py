@@ -123,10 +123,10 @@ class _Generator:
         positive = {}
         negative = {}
         for name in self.family.spec.text_encoders:
-            positive[name], negative[name] = self._embed(name, [prompt, settings.negative_prompt])
-        posterior = self._encode(conditioning_image) if conditioning_image else None
+            positive[name], negative[name] = self._embed_texts(name, [prompt, settings.negative_prompt])
+        posterior = self._encode_image(conditioning_image) if conditioning_image else None
         request = build_generation_request(
-            settings, job=self.job, family=self.family, texts=[positive, negative], image=posterior
+            settings, job=self.job, family=self.family, prompt=positive, negative=negative, image=posterior
         )
         gc.collect()
 
@@ -144,9 +144,11 @@ class _Generator:
             device=self.backend.device,
         )
 
-    def _embed(self, name: str, texts: list[str]) -> list[Tensor]:
+    def _embed_texts(self, name: str, texts: list[str]) -> list[Tensor]:
         """Load the text encoder `name`, and return its embedding of each text, on the CPU."""
-        encoder = self.components.load_text_encoder(name, self.backend.device, self.job.memory.text_encoder_4bit)
+        encoder = self.components.load_text_encoder(
+            name, self.backend.device, in_4bit=self.job.memory.text_encoder_4bit
+        )
         tokenizer = self.components.load_tokenizer(self.family.spec.text_encoders[name].tokenizer)
         embeddings = []
         for text in texts:
@@ -156,7 +158,7 @@ class _Generator:
             embeddings.append(batch[0].cpu())
         return embeddings
 
-    def _encode(self, clip: Clip) -> Tensor:
+    def _encode_image(self, clip: Clip) -> Tensor:
         """Return the VAE's posterior of a first frame, on the host."""
         vae = self.components.load_vae(self.backend.device, self.job.prepare)
         pixels = load_pixels(clip).to(self.backend.device, vae.dtype)

@@ -43,7 +43,7 @@ class PromptRenderer:
         job = self.setup.job
         prompts = job.sample.prompts
         if self.long_work.backend.rank == 0:
-            # The prompts stay beside their samples, since a later start of the run may have others.
+            # Save the prompts with their samples, since they may be changed when the run is resumed.
             with atomic_write(folder / PROMPTS) as temporary:
                 temporary.write_text(json.dumps(prompts, ensure_ascii=False, indent=1), encoding="utf-8")
 
@@ -60,30 +60,33 @@ class PromptRenderer:
         """
         replica = self.engine.dp_rank % replicas
         prompt_index = first_prompt + replica
-        request = self._request(prompt_index)
+        request = self._build_request(prompt_index)
         latents = self.family.generate(functools.partial(self._predict, replicas), request)
 
         path = folder / f"{prompt_index + 1}{sample_file_extension(request.shape.frames)}"
         if self.engine.layout.coordinates == MeshCoordinates(dp=replica):
-            self.long_work.run(functools.partial(self._decode, latents, path))
+            self.long_work.run(functools.partial(self._decode_to_file, latents, path))
         else:
             # Every rank must call `run`, so those with nothing to decode pass an empty task.
             self.long_work.run(lambda: None)
 
-    def _request(self, prompt_index: int) -> Generation:
+    def _build_request(self, prompt_index: int) -> Generation:
         """Gather a prompt's embeddings, and its first frame if it has one, from the cache."""
         job = self.setup.job
         data = self.setup.data
         assert isinstance(data, EncodedMedia)
 
-        embeddings = [
-            data.read_embeddings(job.sample.prompts[prompt_index]),
-            data.read_embeddings(job.sample.negative_prompt),
-        ]
-        first_frame = None
+        image = None
         if data.sample_images:
-            first_frame = read_entry(data.cache.get_latents_path(data.sample_images[prompt_index]))
-        return build_generation_request(job.sample, job=job, family=self.family, texts=embeddings, image=first_frame)
+            image = read_entry(data.cache.get_latents_path(data.sample_images[prompt_index]))
+        return build_generation_request(
+            job.sample,
+            job=job,
+            family=self.family,
+            prompt=data.read_embeddings(job.sample.prompts[prompt_index]),
+            negative=data.read_embeddings(job.sample.negative_prompt),
+            image=image,
+        )
 
     def _predict(self, replicas: int, batch: Batch, shape: Sequence[int]) -> Tensor:
         """Run the transformer for one denoising step, and report progress to the watchdog."""
@@ -91,7 +94,7 @@ class PromptRenderer:
         self.long_work.alive()
         return prediction
 
-    def _decode(self, latents: Tensor, path: Path) -> None:
+    def _decode_to_file(self, latents: Tensor, path: Path) -> None:
         """Load the VAE beside the model that is being trained, write the file, and give the memory back."""
         job = self.setup.job
         backend = self.long_work.backend

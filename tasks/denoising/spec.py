@@ -1,8 +1,4 @@
-"""Describes the denoising task to commands that run before torch is imported, such as `xb check`.
-
-A `TaskSpec` validates and sizes a job, and names the classes that read its data and run it. `DiffusionRules` gives the
-shapes that a model accepts, and a "bucket" is a shape (frames, height, width) that the job trains at.
-"""
+"""Describes the denoising task to commands that run before torch is imported, such as `xb check`."""
 
 import math
 from collections.abc import Iterable, Mapping

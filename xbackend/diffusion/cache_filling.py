@@ -1,7 +1,4 @@
-"""Shares the work of filling the encoding cache among ranks, with a file lock for each batch of entries.
-
-An "entry" is one cache file, such as the latents of a clip, and a "request" describes what to encode into it. `encode`
-calls `fill_cache` once for the VAE and once for each text encoder.
+"""Shares the work of filling the encoding cache among ranks, with a file lock for each batch of cache entries.
 
 Every rank iterates over the same list, and encodes the batches that no other rank has locked. This needs no collective,
 balances the load, and also works for nodes that do not share a cache.
@@ -77,19 +74,19 @@ def fill_cache(
 
     with progress_bar(label, total) as advance, ThreadPoolExecutor(max_workers=1) as reader:
         # In the first pass, the next batch is decoded while this one is encoded.
-        claims = _lock_and_read_batches(batches, read_input, blocking=False, advance=advance)
-        upcoming = reader.submit(next, claims, None)
+        locked_batches = _lock_and_read_batches(batches, read_input, blocking=False, advance=advance)
+        upcoming = reader.submit(next, locked_batches, None)
         while True:
-            claim = upcoming.result()
-            if claim is None:
+            locked = upcoming.result()
+            if locked is None:
                 break
-            upcoming = reader.submit(next, claims, None)
-            _encode_and_release(claim, get_encoder, label)
+            upcoming = reader.submit(next, locked_batches, None)
+            _encode_and_release(locked, get_encoder, label)
 
         # The second pass waits for the batches that other ranks locked, and encodes them if those ranks have died.
         # It does not read ahead, since waiting for one lock while holding another could deadlock.
-        for claim in _lock_and_read_batches(batches, read_input, blocking=True, advance=lambda count: None):
-            _encode_and_release(claim, get_encoder, label)
+        for locked in _lock_and_read_batches(batches, read_input, blocking=True, advance=lambda count: None):
+            _encode_and_release(locked, get_encoder, label)
 
     # The next encoder may need this one's memory.
     get_encoder.cache_clear()
@@ -107,7 +104,7 @@ def _lock_and_read_batches(
     blocking: bool,
     advance: Callable[[int], None],
 ) -> Iterator[_LockedBatch[Input]]:
-    """Lock each incomplete batch, read its inputs, and yield it. The caller must release the claim's lock.
+    """Lock each incomplete batch, read its inputs, and yield it. The caller must release each batch's lock.
 
     Without `blocking`, batches that another rank has locked are skipped. `advance` is called with the size of every
     batch, skipped or not.
@@ -140,14 +137,14 @@ def _lock_batch(batch: Mapping[Path, Request], *, blocking: bool) -> BaseFileLoc
     return lock
 
 
-def _encode_and_release(claim: _LockedBatch[Input], get_encoder: Callable[[], Encode[Input]], label: str) -> None:
-    """Encode and write the claimed entries, and always release the lock. A NaN or infinity raises InputError."""
+def _encode_and_release(locked: _LockedBatch[Input], get_encoder: Callable[[], Encode[Input]], label: str) -> None:
+    """Encode and write the locked entries, and always release the lock. A NaN or infinity raises InputError."""
     try:
         encode = get_encoder()
-        for path, values in zip(claim.paths, encode(claim.inputs), strict=True):
+        for path, values in zip(locked.paths, encode(locked.inputs), strict=True):
             if not values.isfinite().all():
                 raise InputError(f"{label} gave values that are not finite. Use bf16 or fp32, and check its weights.")
             write_entry(path, values)
-        Path(claim.lock.lock_file).unlink(missing_ok=True)
+        Path(locked.lock.lock_file).unlink(missing_ok=True)
     finally:
-        claim.lock.release()
+        locked.lock.release()

@@ -1,9 +1,7 @@
-"""Loads a diffusion model's frozen components: its VAE, text encoders and tokenizers.
+"""Loads a diffusion model's frozen VAE, text encoders and tokenizers, as plain diffusers and transformers objects.
 
-They are loaded as "stock" objects, meaning unmodified diffusers and transformers classes. A component is identified by
-its name in the pipeline, such as `vae` or `text_encoder_2`. `ResolvedModel.components` maps each name to a path, a hub
-name, or `RANDOM`, which stands for generated weights in tests and trial runs. `ResolvedModel.format_1` is set for a run
-with checkpoint format 1, whose VAE weight files are chosen by older rules.
+A component is identified by its name in the diffusers pipeline, such as `vae` or `text_encoder_2`. Its location is a
+path, a hub name, or `RANDOM` for generated weights.
 """
 
 import contextlib
@@ -39,6 +37,7 @@ _LDM_TENSOR = "encoder.down.0.block.0.conv1.weight"
 _LDM_MODULES = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")
 #: A language model that serves as a text encoder needs no head.
 _UNUSED_ENCODER_TENSORS = {"lm_head.weight"}
+_ENCODER_WEIGHTS_FILE = "model.safetensors"
 _MAX_ERROR_CHARACTERS = 300
 
 
@@ -57,8 +56,8 @@ class Components:
         if dtype == torch.float16:
             dtype = torch.float32  # These VAEs overflow in fp16.
 
-        # diffusers' own `to` warns of every change of dtype.
         vae = self.load_unmodified_vae()
+        # Bypass diffusers' override of `to`, which prints a warning for every change of dtype.
         nn.Module.to(vae, device, dtype)
         vae.eval().requires_grad_(False)
         vae.use_tiling = bool(settings.vae_tiling)
@@ -68,13 +67,13 @@ class Components:
     def load_unmodified_vae(self) -> StockVae:
         """Return the VAE on the host, in the dtype that it is stored in."""
         if not self._is_random(VAE):
-            return self._load_vae(read_values=True)
+            return self._read_vae(read_values=True)
 
         vae = self._build_vae()
         _fill_with_random_weights(vae)
         return vae
 
-    def load_text_encoder(self, name: str, device: torch.device, in_4bit: bool) -> StockTextEncoder:
+    def load_text_encoder(self, name: str, device: torch.device, *, in_4bit: bool) -> StockTextEncoder:
         """Return the frozen text encoder `name` on `device`. `in_4bit` quantises only encoders marked `is_large`."""
         dtype = self._family.dtype
         options = self._get_config_overrides(name)
@@ -95,7 +94,7 @@ class Components:
         self._check_loading_info(name, loading_info)
 
         for module in encoder.modules():
-            # Some processors would get a kernel of bitsandbytes' that rounds to bf16 and fails on some widths.
+            # On CPUs with AVX512-BF16, bitsandbytes would pick a kernel that rounds to bf16 and fails on some widths.
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 module.support_avx512bf16_for_cpu = False
         return encoder.eval().requires_grad_(False)
@@ -111,18 +110,18 @@ class Components:
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
         except Exception as error:  # The parsers' and transformers' errors have no common base.
-            raise _load_error(name, path, _first_line(str(error).strip())) from None
+            raise _make_load_error(name, path, _get_first_line(str(error).strip())) from None
 
-        # transformers makes an empty tokenizer of a folder that lacks the vocabulary's file.
+        # If the vocabulary file is missing, transformers returns an empty tokenizer instead of raising.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise _load_error(name, path, "it has no vocabulary")
+            raise _make_load_error(name, path, "it has no vocabulary")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         return tokenizer
 
     def check(self, name: str) -> None:
         """Validate the VAE or text encoder `name` from its files' headers, with the errors and warnings of a load."""
         if name == VAE:
-            self._load_vae(read_values=False)
+            self._read_vae(read_values=False)
             return
 
         encoder_class = self._get_encoder_class(name)
@@ -136,30 +135,37 @@ class Components:
 
     @contextlib.contextmanager
     def open_encoder_folder(self, name: str) -> Iterator[Path]:
-        """Yield a folder that holds the text encoder `name` as `save_pretrained` leaves it.
+        """Yield a folder that contains the text encoder `name` in the layout of `save_pretrained`.
 
         For a random encoder, or one that is a single file, the folder is temporary.
         """
-        encoder_class = self._get_encoder_class(name)
         path = None if self._is_random(name) else self._locate(name)
-        if path and path.is_dir():
+        if path is not None and path.is_dir():
             yield path
             return
 
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
-            weights_file = folder / "model.safetensors"
             if path is None:
-                encoder = encoder_class(encoder_class.config_class(**self._get_config_overrides(name)))
-                _fill_with_random_weights(encoder)
-                # The encoder's own `save_pretrained` would write on the first rank only, in transformers 5.
-                encoder.config.save_pretrained(folder)
-                save_model(encoder, str(weights_file), {"format": "pt"})
+                self._write_random_encoder(name, folder)
             else:
-                config = self._find_config_for_file(name, path) | self._get_config_overrides(name)
-                encoder_class.config_class(**config).save_pretrained(folder)
-                weights_file.symlink_to(path)
+                self._link_single_file_encoder(name, path, folder)
             yield folder
+
+    def _write_random_encoder(self, name: str, folder: Path) -> None:
+        encoder_class = self._get_encoder_class(name)
+        encoder = encoder_class(encoder_class.config_class(**self._get_config_overrides(name)))
+        _fill_with_random_weights(encoder)
+
+        # In transformers 5, the encoder's own `save_pretrained` writes on the first rank only.
+        encoder.config.save_pretrained(folder)
+        save_model(encoder, str(folder / _ENCODER_WEIGHTS_FILE), {"format": "pt"})
+
+    def _link_single_file_encoder(self, name: str, weights_file: Path, folder: Path) -> None:
+        """Put a link to `weights_file` into `folder`, with the config that transformers needs to load it."""
+        config = self._find_config_for_file(name, weights_file) | self._get_config_overrides(name)
+        self._get_encoder_class(name).config_class(**config).save_pretrained(folder)
+        (folder / _ENCODER_WEIGHTS_FILE).symlink_to(weights_file)
 
     def _is_random(self, name: str) -> bool:
         return self._model.components.get(name) == RANDOM
@@ -178,7 +184,7 @@ class Components:
     def _build_vae(self) -> StockVae:
         return self._family.vae_class.from_config(dict(self._model.config[VAE]))
 
-    def _load_vae(self, *, read_values: bool) -> StockVae:
+    def _read_vae(self, *, read_values: bool) -> StockVae:
         """Load the VAE from its files. Without `read_values`, only their headers are read, into meta tensors."""
         path = self._locate(VAE)
         with torch.device("meta"):
@@ -196,11 +202,11 @@ class Components:
                 weights = convert_ldm_vae_checkpoint(weights, vae.config)
             mismatch = vae.load_state_dict(weights, strict=False, assign=True)
         except (OSError, KeyError, RuntimeError, SafetensorError) as error:
-            in_one_line = " ".join(str(error).split())
-            raise _load_error(VAE, path, in_one_line[:_MAX_ERROR_CHARACTERS]) from None
+            message = " ".join(str(error).split())
+            raise _make_load_error(VAE, path, message[:_MAX_ERROR_CHARACTERS]) from None
 
         if mismatch.missing_keys:
-            raise _load_error(VAE, path, f"it has no weights for {mismatch.missing_keys[0]}")
+            raise _make_load_error(VAE, path, f"it has no weights for {mismatch.missing_keys[0]}")
         self._warn_about_unused_weights(VAE, [*unconverted, *mismatch.unexpected_keys])
         return vae
 
@@ -210,13 +216,13 @@ class Components:
         try:
             yield
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            raise _load_error(name, self._model.components[name], _first_line(str(error))) from None
+            raise _make_load_error(name, self._model.components[name], _get_first_line(str(error))) from None
 
     def _check_loading_info(self, name: str, loading_info: Mapping[str, Collection[str]]) -> None:
-        """Refuse a text encoder that lacks a tensor. transformers would go on with a random one."""
+        """Raise InputError if a tensor is missing, which transformers would have initialised randomly."""
         missing = set(loading_info["missing_keys"]) - _UNUSED_ENCODER_TENSORS
         if missing:
-            raise _load_error(name, self._model.components[name], f"it has no weights for {min(missing)}")
+            raise _make_load_error(name, self._model.components[name], f"it has no weights for {min(missing)}")
         self._warn_about_unused_weights(name, loading_info["unexpected_keys"])
 
     def _warn_about_unused_weights(self, name: str, unused_tensors: Collection[str]) -> None:
@@ -247,7 +253,7 @@ class Components:
         if neighbour.is_file():
             return read_json(neighbour)
         if name not in self._model.config:
-            raise _load_error(name, file, "neither model.source nor its own folder has a config.json for it")
+            raise _make_load_error(name, file, "neither model.source nor its own folder has a config.json for it")
         return {}
 
 
@@ -275,9 +281,9 @@ def _fill_with_random_weights(model: nn.Module) -> None:
             parameter.zero_()
 
 
-def _first_line(text: str) -> str:
+def _get_first_line(text: str) -> str:
     return text.partition("\n")[0]
 
 
-def _load_error(name: str, location: Path | str, cause: str) -> InputError:
+def _make_load_error(name: str, location: Path | str, cause: str) -> InputError:
     return InputError(f"the {name} at {location} cannot be loaded: {cause.rstrip('.')}. Check model.components.{name}.")

@@ -1,9 +1,7 @@
 """Encodes the clips and captions that are missing from the cache. Only one encoder is on the device at a time.
 
-`xb prepare` runs this through `prepare_worker`, and a training run calls `encode_missing` before its first update.
-`EncodedMedia` lists the cache "entries" (files) that the job needs, and a `Clip` is some frames of an image or a video
-at a fixed shape, its "bucket". A clip is stored as the VAE's "posterior": the mean and the standard deviation of its
-latents, stacked.
+`xb prepare` runs this through `prepare_worker`, and a training run calls `encode_missing` before its first update. A
+clip is stored as the VAE's posterior: the mean and the standard deviation of its latents, stacked.
 """
 
 import functools
@@ -40,8 +38,8 @@ from xbackend.spec.registry import backend_spec
 class _VaeInput(NamedTuple):
     #: (copies, frames, 3, height, width)
     pixels: Tensor
-    #: Whether the entry keeps the axis of copies. Otherwise there is one copy, and the entry is its posterior.
-    is_stack: bool
+    #: True for a conditioning image, whose entry stacks several noised copies. Otherwise the axis of size 1 is removed.
+    keep_copies_axis: bool
 
 
 def load_pixels(clip: Clip, noised_copies: int | None = None, strength: LogNormal | None = None) -> Tensor:
@@ -124,7 +122,9 @@ class _Encoders:
 
     def _load_text_encoder(self, name: str) -> Encode[str]:
         """Load a text encoder, and return a function that embeds a batch of captions with it."""
-        encoder = self._components.load_text_encoder(name, self._backend.device, self._job.memory.text_encoder_4bit)
+        encoder = self._components.load_text_encoder(
+            name, self._backend.device, in_4bit=self._job.memory.text_encoder_4bit
+        )
         tokenizer = self._components.load_tokenizer(self._family.spec.text_encoders[name].tokenizer)
 
         def embed(texts: list[str]) -> Sequence[Tensor]:
@@ -137,7 +137,7 @@ class _Encoders:
 
     def _read_vae_input(self, request: LatentsRequest) -> _VaeInput:
         pixels = load_pixels(request.clip, request.noised_copies, self._family.rules.image_noise)
-        return _VaeInput(pixels, is_stack=request.noised_copies is not None)
+        return _VaeInput(pixels, keep_copies_axis=request.noised_copies is not None)
 
     def _load_vae(self) -> Encode[_VaeInput]:
         """Load the VAE, and return a function that encodes a batch of clips with it."""
@@ -150,7 +150,7 @@ class _Encoders:
             stacks = posteriors.split([len(clip.pixels) for clip in inputs])
             entries = []
             for clip, stack in zip(inputs, stacks, strict=True):
-                entries.append(stack if clip.is_stack else stack[0])
+                entries.append(stack if clip.keep_copies_axis else stack[0])
             return entries
 
         return encode

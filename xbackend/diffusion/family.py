@@ -1,9 +1,4 @@
-"""Defines the interface that each diffusion model implements to encode samples and to generate new ones.
-
-A `Family` is the implementation of one model architecture, such as Wan or CogVideoX. "Stock" objects are unmodified
-diffusers and transformers classes. A family's `spec` is its torch-free description, and its `rules` are the shapes and
-the defaults that follow from one config.
-"""
+"""Defines what a diffusion architecture, such as Wan or CogVideoX, implements to encode and to generate samples."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +12,7 @@ from xbackend.job.diffusion_tables import Diffusion
 from xbackend.spec.diffusion import DiffusionSpec, Shape
 from xbackend.spec.family import Config
 
-# These objects of diffusers and transformers have no common typed base.
+# These unmodified ("stock") diffusers and transformers objects have no common typed base class.
 #: A diffusers autoencoder, with the attributes `use_tiling` and `use_slicing`.
 StockVae = Any
 StockTextEncoder = Any
@@ -54,6 +49,7 @@ class DiffusionFamily(Family):
     - `empty.` and that name: its embedding of the empty caption, if caption dropout substitutes that.
     """
 
+    #: The description of the architecture that needs no torch, such as its components' classes.
     spec: DiffusionSpec
     #: diffusers' name for the pipeline that loads an export, if it has one.
     pipeline: str | None
@@ -62,6 +58,7 @@ class DiffusionFamily(Family):
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
         self.config = config
+        #: The shapes that this config accepts, and its default settings for generation.
         self.rules = self.spec.rules(config)
 
     @property
@@ -73,7 +70,7 @@ class DiffusionFamily(Family):
     def embed(
         self, name: str, encoder: StockTextEncoder, tokenizer: StockTokenizer, captions: list[str], tokens: int
     ) -> Tensor:
-        """Return one embedding per caption from the text encoder `name`, as the stock pipeline makes it."""
+        """Return one embedding per caption from the text encoder `name`, as diffusers' pipeline computes it."""
 
     @abstractmethod
     def clean_caption(self, caption: str) -> str:

@@ -6,7 +6,7 @@ them. `GenerationSettings` are the user's options, in which None means the model
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -28,14 +28,15 @@ def build_generation_request(
     *,
     job: Job,
     family: DiffusionFamily,
-    texts: Sequence[Mapping[str, Tensor]],
+    prompt: Mapping[str, Tensor],
+    negative: Mapping[str, Tensor],
     image: Tensor | None,
 ) -> Generation:
     """Return a request with `settings`, and the model's own values for those that are not set.
 
-    `texts` are the embeddings of the prompt and of the negative prompt. `image` is the first frame's posterior.
+    `prompt` and `negative` have each text encoder's embedding of the prompt and of the negative prompt. `image` is the
+    VAE posterior of the conditioning image, or None if the model takes none.
     """
-    prompt, negative = texts
     return Generation(
         shape=sample_shape(settings, job.data, family.rules),
         steps=settings.steps or family.rules.steps,

@@ -123,4 +123,4 @@ def messages_about(path="media", **data):
     """Return all the notes and warnings that the user gets about the files, as one text."""
     with collected_notes() as notes:
         result = survey_of(path, **data)
-    return "\n".join([*notes, *result.skip_messages, *result.warnings(Data())])
+    return "\n".join([*notes, *result.skip_messages, *result.list_warnings(Data())])

@@ -49,7 +49,7 @@ def test_utf_8_of_any_language_needs_no_setting(text):
     write_photos("a.png")
     Path("media/a.txt").write_text(text)
     assert trained_captions() == [text]
-    assert not list(survey_of("media").warnings(Data()))
+    assert not list(survey_of("media").list_warnings(Data()))
 
 
 @pytest.mark.parametrize(("encoding", "text"), [("gbk", "美丽风景"), ("gbk", "café"), ("cp1252", "thé à la menthe")])

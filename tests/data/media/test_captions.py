@@ -14,7 +14,8 @@ from tests.data.media.files import (
     write_photos,
     write_texts,
 )
-from xbackend.data.media.caption_text import extract_captions, find_caption_warning
+from xbackend.data.media.caption_text import extract_captions
+from xbackend.data.media.caption_warnings import find_caption_warning
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 
@@ -221,7 +222,7 @@ def test_the_default_caption_does_not_replace_one_that_is_not_read(name, content
 def test_captions_that_disagree_are_reported(name, content):
     write_photos("a.png", "b.png")
     Path("media", name).write_text(content)
-    (warning,) = survey_of("media").warnings(Data())
+    (warning,) = survey_of("media").list_warnings(Data())
     assert warning.startswith(f"1 file(s) ({Path('media/a.png').absolute()}) have")
 
 
@@ -295,7 +296,7 @@ def test_ordinary_captions_get_no_warning():
     for number, caption in enumerate(captions):
         write_photos(f"{number}.png")
         write_texts({f"{number}.txt": caption})
-    assert not list(survey_of("media").warnings(Data()))
+    assert not list(survey_of("media").list_warnings(Data()))
 
 
 def test_a_field_that_is_left_out_of_a_caption_in_json_is_reported():
@@ -303,7 +304,7 @@ def test_a_field_that_is_left_out_of_a_caption_in_json_is_reported():
     write_texts({"a.txt": '```json\n{"caption": "a cat", "type": "sketch"}\n```', "b.txt": '{"tags": ["dog", "sun"]}'})
     assert trained_captions() == ["a cat", "dog, sun"]
 
-    (warning,) = survey_of("media").warnings(Data())
+    (warning,) = survey_of("media").list_warnings(Data())
     assert "a.png) have a caption in JSON whose other fields" in warning
 
 

@@ -119,7 +119,7 @@ def test_clips_are_cut_as_asked(data, expected):
 def test_a_variable_frame_rate_is_resampled_by_time():
     write_video("a.mp4", numbered_frames(8), times=[0, 0.05, 0.1, 0.15, 0.2, 0.7, 0.9, 1.2], bf="0")
     assert frame_numbers_per_clip("a.mp4", fps=4) == [[0, 4, 4, 5, 6]]
-    assert "variable frame rate" in next(survey_of("a.mp4").warnings(Data(fps="source")))
+    assert "variable frame rate" in next(survey_of("a.mp4").list_warnings(Data(fps="source")))
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi"])

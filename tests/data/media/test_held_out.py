@@ -106,7 +106,7 @@ def test_a_table_that_names_the_files_and_is_not_read_is_reported():
     write_photos("a.png", "b.png")
     write_texts({"list_eval_partition.txt": "a.png 0\nb.png 2", "a.info.json": '{"filename": "a.png"}'})
 
-    (warning,) = survey_of("media").warnings(Data())
+    (warning,) = survey_of("media").list_warnings(Data())
     assert "list_eval_partition.txt) name images or videos of their folder, but are not read" in warning
 
 
@@ -114,7 +114,7 @@ def test_a_training_file_with_a_copy_in_a_held_out_folder_is_reported():
     write_photos("a.png", "b.png", "val/c.png")
     shutil.copy("media/b.png", "media/val/copy.png")
 
-    (warning,) = survey_of("media").warnings(Data())
+    (warning,) = survey_of("media").list_warnings(Data())
     assert "b.png) are trained on, but have a copy among the held-out files" in warning
 
 
@@ -124,7 +124,7 @@ def test_a_validation_picture_that_is_a_training_picture_saved_again_is_reported
     Image.open("media/train/a.png").resize((320, 32)).save("media/val/again.jpg", quality=95, subsampling=0)
 
     result = survey_of("media", held_out={"path": "media/val"}, default_caption="a photo")
-    (warning,) = result.warnings(Data())
+    (warning,) = result.list_warnings(Data())
     assert warning.startswith("1 file(s)")
     assert "again.jpg) are held out, but look like a file that is trained on" in warning
 
@@ -184,7 +184,7 @@ def test_a_column_that_may_or_may_not_be_about_splits_holds_nothing_out(column):
     write_texts({"metadata.csv": f"path,{column}\na.png,1\nb.png,0"})
     assert trained_files().total() == 2
 
-    (warning,) = survey_of("media").warnings(Data())
+    (warning,) = survey_of("media").list_warnings(Data())
     assert f"the column {column} " in warning
 
 
@@ -215,7 +215,7 @@ def test_a_list_that_may_mean_something_else_holds_nothing_out(texts, cause):
     write_texts(texts)
     assert trained_files().total() == 2
 
-    (warning,) = survey_of("media").warnings(Data())
+    (warning,) = survey_of("media").list_warnings(Data())
     assert "b.png) are trained on" in warning
     assert cause in warning
 

@@ -113,7 +113,7 @@ def test_columns_that_are_not_read_are_named():
     with collected_notes() as notes:
         result = survey_of_rows({"aesthetic": 5, "conditioning_image": "c.png"})
     assert "aesthetic" in "".join(notes)
-    assert "conditioning_image" in next(result.warnings(Data()))
+    assert "conditioning_image" in next(result.list_warnings(Data()))
 
 
 def test_a_folder_is_read_through_its_parquet_manifest():
@@ -146,7 +146,7 @@ def test_a_time_that_may_be_about_something_else_is_reported_and_not_applied():
 
     for result in (survey_of("."), survey_of_rows({"audio": {"start_time": 2}})):
         assert numbers_shown(read_clip(result.train[0].clip))[0] == 0
-        assert "start_time" in next(result.warnings(Data()))
+        assert "start_time" in next(result.list_warnings(Data()))
 
 
 def test_two_captions_of_a_video_may_differ_in_when_they_were_written():

@@ -1,8 +1,7 @@
-"""Scales 16-bit and floating-point images to 8 bits, for `stills`.
+"""Scales 16-bit and floating-point images to 8 bits.
 
-Pillow's own conversion clips 16-bit grey to white, and rounds floats between 0 and 1 to black. The "white level" is the
-stored value that means white, such as 4095 for 12-bit data. `ColourConversionError` is raised if an image cannot be scaled,
-and `UnreliableColoursError` if the result would probably be wrong.
+Pillow's own conversion clips 16-bit grey to white, and rounds floats between 0 and 1 to black. This module scales by
+the white level instead, which is the stored value that means white, such as 4095 for 12-bit data.
 """
 
 import numpy as np

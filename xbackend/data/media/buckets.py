@@ -1,9 +1,6 @@
 """Assigns each file to a bucket, which is a shape (frames, height, width), and cuts it into clips of that shape.
 
-`survey` calls `Buckets.make_examples` with a `MediaRow` (a listed file with its captions) and its `Probe` (the decoded size
-and length). No pixels are read here. A "position" is a position in a video: a time in seconds if the job resamples videos
-to a frame rate, and otherwise a frame number. `DiffusionRules` gives the shapes that the model accepts; its
-`frame_step` is the VAE's temporal compression, or None for an image model.
+No pixels are read here: the file's size and length come from its `Probe`.
 """
 
 import math
@@ -25,12 +22,12 @@ from xbackend.job.diffusion_tables import PixelSize
 from xbackend.job.schema import Data
 from xbackend.spec.diffusion import DiffusionRules, Shape
 
-#: Where the job states no size, a file's sides are enlarged by no more than this, if the model has a size that small.
-_MAX_ENLARGEMENT = 1.2
+#: If the job sets no size, a small file gets a smaller bucket rather than being upscaled by more than this factor.
+_MAX_UPSCALE_FACTOR = 1.2
 
 
 class UnusableFileError(Exception):
-    """A file gives no sample. The message says why."""
+    """A file cannot be turned into a training example. The message says why."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,14 +37,15 @@ class Clip:
     file: str
     probe: Probe
     shape: Shape
+    #: Whether positions in the file are times in seconds, as when the job resamples videos. If not, they are frame
+    #: numbers. This applies to `start`, `step` and `end`.
+    in_seconds: bool = False
     #: The position of the first frame.
     start: float = 0
     #: The distance between the positions of consecutive frames.
     step: float = 1
-    #: The position that no frame may pass. A clip that is too long for its video repeats this frame.
+    #: The position of the last available frame. A clip that is longer than its video repeats this frame.
     end: float = 0
-    #: Whether positions are seconds. Otherwise they are the numbers of the file's own frames.
-    in_seconds: bool = False
     #: Whether the picture is distorted to the bucket's size. Otherwise it is cropped.
     stretch: bool = False
 
@@ -58,7 +56,7 @@ class Clip:
 
     @property
     def content_key(self) -> tuple[object, ...]:
-        """All that decides the clip's pixels, without the file's name. Cache keys and fingerprints hash its repr."""
+        """Everything that determines the clip's pixels. Cache keys and fingerprints hash its repr."""
         return self.probe.digest, *self.shape, self.start, self.step, self.end, self.in_seconds, self.stretch
 
 
@@ -77,7 +75,7 @@ class _Timeline:
     """The frames that a video offers at the job's frame rate."""
 
     frame_count: int
-    #: The position of the first frame, and from one frame to the next, in seconds or in the file's own frames.
+    #: The position of the first frame, and the distance between frames, in seconds or else in stored frames.
     start: float
     step: float
     in_seconds: bool = False
@@ -92,12 +90,12 @@ class Buckets:
     def __init__(self, data: Data, rules: DiffusionRules) -> None:
         self._data = data
         self._rules = rules
-        #: The rate that videos are resampled to. None takes their frames as they come.
+        #: The rate that videos are resampled to. None keeps each video's stored frames.
         self._frame_rate = frame_rate(data, rules)
 
-        #: The job's buckets, where it states each size with its frames, as in `256x256x17`. Otherwise every size
-        #: goes with every length.
-        self._stated_shapes = stated_shapes(data)
+        #: The buckets in `data.sizes`, if its entries include a length, as in `256x256x17`. If this is empty, every
+        #: size is combined with every length.
+        self._explicit_shapes = stated_shapes(data)
         self._lengths = frame_choices(data, rules)
         self._video_lengths = [length for length in self._lengths if length > 1]
 
@@ -106,9 +104,15 @@ class Buckets:
         self._sizes_for_small_files = _list_halved_resolutions(rules) if sizes_follow_files(data, rules) else []
 
     def make_examples(self, row: MediaRow, probe: Probe, image_probe: Probe | None) -> list[Example]:
-        """Return an example for each clip and caption of `row`, or raise UnusableFileError with all that is wrong with it.
+        """Return an example for each clip and caption of `row`.
 
-        `probe` is that of the row's file, and `image_probe` that of its first frame, if it has one that is needed.
+        Args:
+            row: The file with its captions.
+            probe: The size and length of that file.
+            image_probe: The same for the row's conditioning image, or None if it has none or the model takes none.
+
+        Raises:
+            UnusableFileError: With all the reasons why the row cannot be used.
         """
         problems = []
         clips = []
@@ -145,11 +149,11 @@ class Buckets:
         return replace(clip, shape=shape)
 
     def _cut_clips(self, row: MediaRow, probe: Probe) -> list[Clip]:
-        """Return the clips of an image or a video. Raises UnusableFileError if the job has no bucket for that kind of file."""
+        """Return the clips of an image or a video. Raises UnusableFileError if the job has no bucket for it."""
         if probe.skip_reason:
             raise UnusableFileError(probe.skip_reason)
 
-        job_key = "data.sizes" if self._stated_shapes else "data.frames"
+        job_key = "data.sizes" if self._explicit_shapes else "data.frames"
         if not probe.is_video:
             if 1 not in self._lengths:
                 raise UnusableFileError(f"it is an image, but {job_key} has no bucket of 1 frame")
@@ -214,7 +218,8 @@ class Buckets:
             stride = max(round(rate_ratio), 1)
             return _Timeline(math.ceil(stored_count / stride), start=float(first), step=float(stride))
 
-        # Containers round their timestamps, so positions lie a little into each frame, and the count is the nearest.
+        # Containers round their timestamps, so a position exactly on a frame boundary could select the frame before.
+        # Starting a quarter of a frame later avoids that.
         step = 1 / rate
         start = first * stored_gap + min(stored_gap, step) / 4
         return _Timeline(round(stored_count * stored_gap * rate), start=start, step=step, in_seconds=True)
@@ -256,8 +261,8 @@ class Buckets:
 
     def _choose_shapes(self, probe: Probe, lengths: Sequence[int]) -> list[Shape]:
         """Return the buckets of a file that may take any of `lengths`: one for each resolution."""
-        if self._stated_shapes:
-            return [self._choose_stated_shape(probe, lengths)]
+        if self._explicit_shapes:
+            return [self._choose_explicit_shape(probe, lengths)]
 
         shapes = []
         for sizes in self._sizes_per_resolution:
@@ -265,12 +270,12 @@ class Buckets:
             shapes.append(Shape(frames=max(lengths), height=height, width=width))
         return shapes
 
-    def _choose_stated_shape(self, probe: Probe, lengths: Sequence[int]) -> Shape:
-        """Return the stated bucket of one of `lengths` that is nearest in aspect, and of several such the longest."""
-        candidates = [shape for shape in self._stated_shapes if shape.frames in lengths]
+    def _choose_explicit_shape(self, probe: Probe, lengths: Sequence[int]) -> Shape:
+        """Return the explicit bucket of one of `lengths` that is closest in aspect ratio. The longest wins a tie."""
+        candidates = [shape for shape in self._explicit_shapes if shape.frames in lengths]
         if not candidates:
-            # The video is shortened to a length of its own, and takes a size of the shortest buckets.
-            shortest = [shape for shape in self._stated_shapes if shape.frames == self._video_lengths[0]]
+            # With `short_clips = "shorten"`, no bucket has this length. Borrow a size from the shortest buckets.
+            shortest = [shape for shape in self._explicit_shapes if shape.frames == self._video_lengths[0]]
             candidates = [shape._replace(frames=lengths[0]) for shape in shortest]
 
         def distance_from_file(shape: Shape) -> tuple[float, int]:
@@ -281,7 +286,7 @@ class Buckets:
     def _choose_size(self, probe: Probe, full_sizes: list[PixelSize]) -> PixelSize:
         """Return the size in `full_sizes` that is closest to the file in aspect ratio, and then in area.
 
-        If that would enlarge the file by more than `_MAX_ENLARGEMENT`, and the job leaves the sizes open, ever smaller
+        If that would upscale the file by more than `_MAX_UPSCALE_FACTOR`, and the job sets no sizes, ever smaller
         resolutions are tried. The smallest is used if none fits.
         """
 
@@ -291,7 +296,7 @@ class Buckets:
 
         for sizes in (full_sizes, *self._sizes_for_small_files):
             nearest = min(sizes, key=distance_from_file)
-            if compute_upscale_factor(nearest, probe) <= _MAX_ENLARGEMENT:
+            if compute_upscale_factor(nearest, probe) <= _MAX_UPSCALE_FACTOR:
                 break
         return nearest
 

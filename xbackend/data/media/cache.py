@@ -1,13 +1,13 @@
 """Names, writes and reads the on-disk cache of VAE latents and caption embeddings.
 
-Each "entry" is one safetensors file. Its name is a hash of the input, the encoder's weights and the settings, so a
-stale entry is never read. `cache_key` hashes the repr of its arguments: any change to what is hashed, or to its order,
-makes users encode everything again.
+Each entry is one safetensors file. Its name is a hash of the input, the encoder's weights and the settings, so a stale
+entry is never read. `cache_key` hashes the repr of its arguments, so changing them or their order invalidates every
+existing cache.
 """
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,13 +28,15 @@ from xbackend.spec.diffusion import RANDOM, VAE, DiffusionSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
-#: Part of the name of all latents. Raise it when the same input, encoder and settings would give other values.
+#: Hashed into the name of all latents. Increment it when the same input, encoder and settings would give other values.
 _LATENTS_VERSION = 3
 _TENSOR_NAME = "values"
-#: These keys of a VAE's config are applied after the cache, so they are no part of an entry's name.
+#: A component's hash covers (weights, other files). This fills the half that it lacks, and existing caches rely on it.
+_NOT_APPLICABLE = False
+#: These keys of a VAE's config are applied after the cache, so they do not affect an entry's name.
 _SCALING_KEYS = ("scaling_factor", "shift_factor", "invert_scale_latents")
 
-#: Beside its weights, these files decide a text encoder's output. transformers applies an adapter that lies there.
+#: These files also affect a text encoder's output. transformers applies any adapter in the encoder's folder.
 _ENCODER_FILES = ("config.json", "adapter_config.json", "adapter_model.*")
 _TOKENIZER_FILES = ("token*.json", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model", "tokenizer.model")
 
@@ -44,7 +46,7 @@ class MediaCache:
     """Names the files of the cache for one job."""
 
     folder: Path
-    #: For the VAE and each text encoder, a hash of all that decides its output.
+    #: For the VAE and each text encoder, a hash of its weights and settings.
     encoders: Mapping[str, str]
     caption_version: int = 1
 
@@ -74,7 +76,7 @@ def open_cache(cache_root: Path, job: Job, model: ResolvedModel, *, caption_toke
 
     settings: dict[str, tuple[object, ...]] = {VAE: (_list_vae_settings(model), job.prepare.vae_tiling)}
     for name, encoder in spec.text_encoders.items():
-        tokenizer = _identify_component(folder, encoder.tokenizer, model, is_tokenizer=True)
+        tokenizer = _hash_or_recall(folder, encoder.tokenizer, model, _hash_tokenizer)
         config = sorted(model.config.get(name, {}).items())
         tokens = encoder_tokens(job.data, encoder, caption_tokens)
         is_4bit = job.memory.text_encoder_4bit and encoder.is_large
@@ -85,7 +87,7 @@ def open_cache(cache_root: Path, job: Job, model: ResolvedModel, *, caption_toke
 
     encoders = {}
     for name, own_settings in settings.items():
-        weights = _identify_component(folder, name, model, is_tokenizer=False)
+        weights = _hash_or_recall(folder, name, model, _hash_encoder)
         encoders[name] = cache_key((spec.name, job.train.precision), name, weights, own_settings)
     return MediaCache(folder, encoders, spec.caption_version)
 
@@ -99,38 +101,43 @@ def _list_vae_settings(model: ResolvedModel) -> list[tuple[str, str]]:
     return sorted(settings)
 
 
-def _identify_component(folder: Path, name: str, model: ResolvedModel, *, is_tokenizer: bool) -> str:
-    """Return a hash of a component's files.
+def _hash_or_recall(
+    cache_folder: Path, name: str, model: ResolvedModel, compute_hash: Callable[[str, ResolvedModel], str]
+) -> str:
+    """Return `compute_hash(name, model)`, or the result of an earlier call if the component's files are unavailable.
 
-    The hash is also kept in the cache under the component's path, so that a machine with a full cache can train
-    without those files.
+    Each hash is saved in `cache_folder`, so that a machine with a full cache can train without the encoders' files.
     """
     if model.components.get(name) == RANDOM:
         return RANDOM
 
-    record = folder / "encoders" / cache_key(name, model.components.get(name))
+    hash_file = cache_folder / "encoders" / cache_key(name, model.components.get(name))
     try:
-        identity = _hash_component(name, model, is_tokenizer=is_tokenizer)
+        digest = compute_hash(name, model)
     except InputError as error:
-        if not record.is_file():
+        if not hash_file.is_file():
             raise
         note(f"going on with what the cache has from the {name}, which is not at hand: {error}")
-        return record.read_text()
+        return hash_file.read_text()
 
-    if not record.is_file() or record.read_text() != identity:
-        write_cache_file(record, identity.encode())
-    return identity
+    if not hash_file.is_file() or hash_file.read_text() != digest:
+        write_cache_file(hash_file, digest.encode())
+    return digest
 
 
-def _hash_component(name: str, model: ResolvedModel, *, is_tokenizer: bool) -> str:
-    """Hash a component's weights and its small files. False stands for whichever of the two it lacks."""
+def _hash_tokenizer(name: str, model: ResolvedModel) -> str:
+    """Hash the vocabulary and the config of the tokenizer `name`."""
     assert isinstance(model.family, DiffusionSpec)
     path = locate(model.family, name, model.components)
+    return cache_key(_NOT_APPLICABLE, _hash_files(path, _TOKENIZER_FILES))
 
-    if is_tokenizer:
-        return cache_key(False, _hash_files(path, _TOKENIZER_FILES))
+
+def _hash_encoder(name: str, model: ResolvedModel) -> str:
+    """Hash the weights of the VAE, or the weights and the config files of a text encoder."""
+    assert isinstance(model.family, DiffusionSpec)
+    path = locate(model.family, name, model.components)
     if name == VAE:
-        return cache_key(fingerprint(stored_weights(path, format_1=model.format_1)), False)
+        return cache_key(fingerprint(stored_weights(path, format_1=model.format_1)), _NOT_APPLICABLE)
     return cache_key(fingerprint(stored_weights(path)), _hash_files(path, _ENCODER_FILES))
 
 
@@ -142,7 +149,7 @@ def _hash_files(folder: Path, patterns: tuple[str, ...]) -> list[str]:
 
 
 def write_cache_file(path: Path, content: bytes) -> None:
-    """Write a file of the cache so that it appears whole or not at all, even after a loss of power."""
+    """Write a file of the cache atomically, and sync it so that a power failure cannot leave it truncated."""
     try:
         with atomic_write(path) as temporary, temporary.open("wb") as file:
             file.write(content)

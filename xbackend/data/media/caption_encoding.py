@@ -1,7 +1,7 @@
 """Decodes caption files, and raises an error where the wrong encoding would silently garble them.
 
 A caption is short, so a few characters in a double-byte encoding (GBK, Big5 or EUC-KR) are often valid UTF-8 by chance.
-For example, 猫 in GBK has the same bytes as è in UTF-8. `tables.read_text` calls `decode_captions`.
+For example, 猫 in GBK has the same bytes as è in UTF-8.
 """
 
 import codecs
@@ -15,7 +15,7 @@ from xbackend.files.text import decode
 from xbackend.job.schema import Data
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-#: A word of the characters that two bytes of GBK, Big5 or EUC-KR come out as, where they happen to be valid UTF-8.
+#: Matches a whole word of characters that take two bytes in UTF-8, as misread GBK, Big5 or EUC-KR text does.
 _TWO_BYTE_WORD = re.compile(r"(?<![A-Za-z\x80-\u07ff])[\xa1-\u07ff]+(?![A-Za-z\x80-\u07ff])")
 #: Both bytes of the usual characters in those encodings are at least this.
 _LOWEST_DOUBLE_BYTE = 0xA1
@@ -23,7 +23,7 @@ _QUOTED_CHARACTERS = 40
 
 
 def get_explicit_encoding(data: Data) -> str | None:
-    """Return `data.encoding`, or None where the job leaves the encoding to be assumed."""
+    """Return `data.encoding`, or None if the job does not set it. The legacy rules treat the default as set."""
     if "encoding" in data.model_fields_set or uses_legacy_rules(data):
         return data.encoding
     return None
@@ -67,8 +67,8 @@ def _decode_as_stated(content: bytes, path: Path, encoding: str) -> str:
         return decode(content, path, encoding)
 
     refusal = InputError(
-        f'{path} is valid UTF-8, {_quote_excerpt(as_utf_8)}, but data.encoding is "{encoding}". Save all captions as UTF-8 '
-        "and leave that key out, or save this file as UTF-8 with a byte-order mark."
+        f'{path} is valid UTF-8, {_quote_excerpt(as_utf_8)}, but data.encoding is "{encoding}". '
+        "Save all captions as UTF-8 and leave that key out, or save this file as UTF-8 with a byte-order mark."
     )
     try:
         as_stated = decode(content, path, encoding)
@@ -111,5 +111,5 @@ def _find_scripts(text: str) -> set[str]:
 
 
 def _has_only_accented_letters(text: str) -> bool:
-    """Return whether `text` is Latin without one plain letter. 猫 in GBK is valid UTF-8 for è."""
+    """Return whether `text` has Latin letters, but none from A to Z. 猫 in GBK is valid UTF-8 for è."""
     return not re.search("[A-Za-z]", text) and "LATIN" in _find_scripts(text)

@@ -1,8 +1,6 @@
-"""Reads "sidecar" captions, which are stored in one file per image or video, such as `cat.txt` for `cat.jpg`.
+"""Reads captions from sidecar files, such as `cat.txt` for `cat.jpg`.
 
-The readers of folders, lists and manifests share one `CaptionFiles`. Its methods take a `MediaRow` (a file with its
-captions) and return an updated copy. Captions are a tuple, in which `()` means no caption and `("",)` means a caption
-that is deliberately empty. `data.file_rules = 1` selects the older behaviour, which reads only `.txt` sidecars.
+A file's captions are a tuple, in which `()` means no caption and `("",)` means a caption that is deliberately empty.
 """
 
 import functools
@@ -12,7 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xbackend.data.media.caption_encoding import get_explicit_encoding
-from xbackend.data.media.caption_text import CAPTION_PATH, read_record_captions
+from xbackend.data.media.caption_json import read_record_captions
+from xbackend.data.media.caption_text import CAPTION_PATH
 from xbackend.data.media.file_rules import uses_legacy_rules
 from xbackend.data.media.formats import CAPTION_EXTENSIONS
 from xbackend.data.media.paths import PathResolver, without_extension
@@ -39,7 +38,7 @@ class JsonSidecar:
 
 
 class CaptionFiles:
-    """Gives rows their captions from files. Every caption file that it reads is added to the log's `text_files_read`."""
+    """Adds captions from sidecar files to rows. Every caption file that is read is added to `log.text_files_read`."""
 
     def __init__(self, data: Data, paths: PathResolver, log: ListingLog) -> None:
         self._data = data
@@ -49,7 +48,7 @@ class CaptionFiles:
         self._caption_json_by_file: dict[str, Path] = {}
 
         self.encoding = get_explicit_encoding(data)
-        #: Whether captions are sought anywhere but in `.txt` and `.caption` files and in `captions.json`.
+        #: Whether to also look in caption folders, in rarer sidecars such as `cat.tags`, and in JSON metadata.
         self.searches_other_locations = data.folder_manifests and not uses_legacy_rules(data)
 
     def add_captions(self, row: MediaRow) -> MediaRow:
@@ -132,7 +131,7 @@ class CaptionFiles:
         return JsonSidecar(path, normalize_fields(content))
 
     def _apply_empty_caption_policy(self, captions: tuple[str, ...]) -> tuple[str, ...]:
-        """Turn a caption that is there but blank into the empty text, if `data.empty_captions` keeps those."""
+        """Return `("",)` for a blank caption if `data.empty_captions` is "keep", and otherwise `captions`."""
         if not captions and self._data.empty_captions == "keep":
             return ("",)
         return captions

@@ -1,7 +1,7 @@
 """Converts the colours of images and video frames to sRGB, in which the models were trained.
 
 LittleCMS applies ICC profiles, FFmpeg converts YUV matrices, ranges and primaries, and `transfer_curves` tone-maps HDR.
-A "signal" is an array of 16-bit RGB values that are still encoded by a transfer curve, and "light" is linear.
+As in ITU-R BT.2100, a signal is RGB data that is still encoded by a transfer curve, and light is linear.
 """
 
 import io
@@ -36,17 +36,18 @@ _BT2020_MATRIX = 9
 _WIDE_PRIMARIES = {8: "film", _BT2020_PRIMARIES: "bt2020", 10: "smpte428", 11: "smpte431", 12: "smpte432"}
 _UNREADABLE_TRANSFERS = {9: "logarithmic", 10: "logarithmic", 17: "SMPTE 428"}
 
-#: Players take a video that names no matrix for BT.709 from this long side on, or above this short side.
+#: Players assume BT.709 for an untagged video if its long side reaches the first size, or its short side exceeds the
+#: second.
 _SHORTEST_HD_LONG_SIDE = 1280
 _LONGEST_SD_SHORT_SIDE = 576
 
 _ADOBE_RGB_GAMMA = 563 / 256
-#: Between linear values. The two spaces share their red, blue and white.
+#: Converts linear Adobe RGB to linear sRGB. The two spaces differ only in their green primary.
 _ADOBE_RGB_TO_SRGB = np.array([[1.39836, -0.39836, 0], [0, 1, 0], [0, -0.04293, 1.04293]], np.float32)
 
 #: Pillow's mode for each colour space of an ICC profile.
 _MODE_OF_PROFILE = {"GRAY": "L", "RGB": "RGB", "CMYK": "CMYK"}
-#: 65535 / 255: a level of 8 bits is so many levels of 16 bits.
+#: The factor that scales an 8-bit value to 16 bits, 65535 / 255.
 LEVELS_16_PER_8 = 257
 
 
@@ -55,7 +56,7 @@ class ColourConversionError(Exception):
 
 
 class UnreliableColoursError(ColourConversionError):
-    """A file's colours could be taken as they are stored, but would likely be wrong."""
+    """A file's stored values could be used without conversion, but the colours would probably be wrong."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,13 +72,13 @@ class ColourTags:
 
     @property
     def is_srgb(self) -> bool:
-        """Whether the picture needs no conversion. Like viewers, this takes the curve of SDR video for sRGB's."""
+        """Whether the picture needs no conversion. As in viewers, SDR video's curve is treated as sRGB."""
         has_other_curve = self.is_hdr or self.transfer == _LINEAR_TRANSFER or self.transfer in _UNREADABLE_TRANSFERS
         return not has_other_curve and self.primaries not in _WIDE_PRIMARIES
 
 
 def frame_to_srgb(frame: "VideoFrame", needed_scale: float = 1) -> Image.Image:
-    """Return a video frame as an sRGB image, in the mode RGB or RGBA. Raises ColourConversionError if that is impossible.
+    """Return a video frame as an sRGB image in the mode RGB or RGBA, or raise ColourConversionError.
 
     `needed_scale` is the factor by which the caller will resize the image. A frame that needs a costly conversion, such
     as HDR, is first reduced to twice that size. A frame without a YUV matrix may have its `colorspace` set in place.
@@ -118,7 +119,7 @@ def _is_dolby_vision_only(frame: "VideoFrame") -> bool:
 
 
 def _set_default_matrix(frame: "VideoFrame", tags: ColourTags) -> None:
-    """Give a frame that names no matrix the one that players assume. FFmpeg alone would take BT.601 at every size."""
+    """Set an untagged frame's YUV matrix to what players assume. FFmpeg would use BT.601 at every size."""
     short_side, long_side = sorted((frame.width, frame.height))
     if tags.is_hdr or tags.primaries == _BT2020_PRIMARIES:
         frame.colorspace = _BT2020_MATRIX

@@ -1,7 +1,6 @@
-"""Finds "companion" files by their paths: masks, depth maps and control images that belong to a training sample.
+"""Finds companion files by their paths: masks, depth maps and control images that belong to a training sample.
 
-Companions are not trained on. `loose_files` calls `find_companions` before any file is decoded, so only names and
-captions are used here. `redundant_files` later finds further masks by their pixels.
+Companions are not trained on. This check runs before any file is decoded, so it uses only names and captions.
 """
 
 import os
@@ -17,7 +16,8 @@ COMPANIONS_LEFT_OUT = (
 
 #: Matches the whole name of a folder that is dedicated to companions, such as `masks` or `control_images`.
 _COMPANION_FOLDER = re.compile(
-    r"(?:masks?|controls?|control_?net|ctrl|conditioning|conditions?|cond)(?:[-_ ]?(?:images?|imgs?|videos?|data|\d+))?"
+    r"(?:masks?|controls?|control_?net|ctrl|conditioning|conditions?|cond)"
+    r"(?:[-_ ]?(?:images?|imgs?|videos?|data|\d+))?"  # An optional suffix such as `_images` or `2`.
 )
 #: Words that suggest a companion. They are weaker evidence, since a folder `poses` may contain ordinary photos.
 _COMPANION_WORD = (
@@ -69,7 +69,7 @@ def find_companions(root: Path, files: Sequence[str], captions: Mapping[str, tup
         bare_stem = _INNER_EXTENSION.sub("", _COMPANION_AFFIX.sub("", stem))
 
         if folder in dedicated_folders and samples:
-            # With a caption of its own, the file is a picture of a mask. A copy of a sample's caption is not its own.
+            # A file with a distinct caption is a real sample, such as a photo of a carnival mask.
             if file not in captions:
                 return True
             return (stem, captions[file]) in captioned_samples or (bare_stem, captions[file]) in captioned_samples
@@ -84,7 +84,7 @@ def find_companions(root: Path, files: Sequence[str], captions: Mapping[str, tup
 
 
 def _list_folder_names(root: Path, folder: str) -> tuple[str, ...]:
-    """Return the names on the way from `root` to `folder`, with `DepthMaps` as `depth_maps`."""
+    """Return the components of `folder` below `root`, in snake case: `DepthMaps` becomes `depth_maps`."""
     relative_path = os.path.relpath(folder, root)
     return Path(_CAMEL_CASE_BOUNDARY.sub("_", relative_path).lower()).parts
 

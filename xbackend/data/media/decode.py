@@ -1,11 +1,7 @@
-"""Reads the pixels of a clip as a viewer shows them: upright, in sRGB, and on white where they are transparent.
-
-A `Clip` selects frames of a file by their "positions", which are seconds if `clip.in_seconds` and otherwise frame
-numbers. `clip.shape` is the output size (its bucket), and `clip.probe` has what an earlier full decode measured: the
-displayed size, a crop, and keyframes to seek to.
-"""
+"""Reads the pixels of a clip as a viewer shows them: upright, in sRGB, and on white where they are transparent."""
 
 import contextlib
+import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -16,7 +12,7 @@ from PIL import Image
 from xbackend.data.media.animations import choose_decoder, read_animation_images
 from xbackend.data.media.buckets import Clip
 from xbackend.data.media.colour import frame_to_srgb
-from xbackend.data.media.container import describe_error, open_video
+from xbackend.data.media.container import OpenVideo, describe_error, open_video
 from xbackend.data.media.playback import TimedFrame, apply_display_matrix, deinterlace
 from xbackend.data.media.probe import DECODE_ERRORS, Keyframe
 from xbackend.data.media.stills import composite_on_white, read_still
@@ -29,7 +25,8 @@ if TYPE_CHECKING:
 def read_clip(clip: Clip, positions: Sequence[float] | None = None) -> NDArray[np.uint8]:
     """Return the frames of `clip` at its bucket's size, as (frames, height, width, 3).
 
-    `positions` chooses some of `clip.moments`, in rising order. By default all are read.
+    `positions` selects some of the clip's frames, in rising order. They are seconds if `clip.in_seconds`, and otherwise
+    frame numbers. By default all frames are read.
     """
     if positions is None:
         positions = clip.moments
@@ -70,6 +67,7 @@ def _select_video_frames(clip: Clip, positions: Sequence[float]) -> Iterator["Vi
     def get_position(frame: TimedFrame | Keyframe) -> float:
         return frame.seconds if clip.in_seconds else frame.number
 
+    # Seek to the last keyframe that is not past the first wanted frame. The JSON cache stores keyframes as lists.
     start = None
     for number, seconds, timestamp in clip.probe.keyframes:
         keyframe = Keyframe(int(number), seconds, int(timestamp))
@@ -92,30 +90,40 @@ def _decode_from(path: str, keyframe: Keyframe | None) -> Generator[TimedFrame, 
 
     If `keyframe` is None, or if seeking misses it, decoding starts at the first frame.
     """
-    number = keyframe.number if keyframe else 0
-    first_seconds = keyframe.seconds if keyframe else 0.0
-    # The timestamp of the video's first frame, in seconds. It is known once the first wanted frame is found.
-    origin = None
+    if keyframe is not None:
+        with open_video(path) as video:
+            frames = _seek_exactly(video, keyframe.timestamp)
+            if frames is not None:
+                yield from _add_timing(video, frames, first_number=keyframe.number, first_seconds=keyframe.seconds)
+                return
 
     with open_video(path) as video:
-        if keyframe:
-            video.container.seek(keyframe.timestamp, stream=video.stream)
+        yield from _add_timing(video, video.decode(raise_on_damage=False), first_number=0, first_seconds=0.0)
 
-        for frame in video.decode(raise_on_damage=False):
-            if keyframe and origin is None and frame.pts != keyframe.timestamp:
-                if frame.pts is not None and frame.pts < keyframe.timestamp:
-                    continue
-                break  # The seek went past the keyframe.
 
-            seconds = video.get_frame_time(frame, number)
-            if origin is None:
-                origin = seconds - first_seconds
-            yield TimedFrame(number, seconds - origin, frame)
-            number += 1
+def _seek_exactly(video: OpenVideo, timestamp: int) -> Iterator["VideoFrame"] | None:
+    """Return the frames from the one at `timestamp` on, or None if the container cannot seek to that frame."""
+    video.container.seek(timestamp, stream=video.stream)
+    frames = video.decode(raise_on_damage=False)
+    for frame in frames:
+        if frame.pts == timestamp:
+            return itertools.chain([frame], frames)
+        if frame.pts is None or frame.pts > timestamp:
+            break
+    return None
 
-    if keyframe and origin is None:
-        # Not every container seeks exactly.
-        yield from _decode_from(path, None)
+
+def _add_timing(
+    video: OpenVideo, frames: Iterator["VideoFrame"], *, first_number: int, first_seconds: float
+) -> Iterator[TimedFrame]:
+    """Number and time `frames`, given the number of the first one and its time since the start of the video."""
+    # A stream's timestamps need not start at zero.
+    stream_start = None
+    for number, frame in enumerate(frames, first_number):
+        seconds = video.get_frame_time(frame, number)
+        if stream_start is None:
+            stream_start = seconds - first_seconds
+        yield TimedFrame(number, seconds - stream_start, frame)
 
 
 def _fit_to_bucket(image: Image.Image, clip: Clip) -> NDArray[np.uint8]:

@@ -1,8 +1,7 @@
-"""Reads a list such as `videos.txt`, which has one path on each line, into rows (files with captions).
+"""Reads a list such as `videos.txt`, which has one path on each line.
 
-`listing` calls `FileListReader`. The list may come with a parallel list of captions, such as `prompts.txt`, and one of
-conditioning images. A "keyed" line has both a file name and a caption, as in `cat.mp4<TAB>a cat`. `data.file_rules = 1`
-selects the older behaviour, which matches the lists by position only.
+The captions may be on the same lines (`cat.mp4<TAB>a cat`), in a parallel list such as `prompts.txt`, or in a sidecar
+file such as `cat.txt`. Another parallel list may name a conditioning image for each file.
 """
 
 import itertools

@@ -27,7 +27,7 @@ _MEDIA_WORDS = frozenset(("images", "image", "imgs", "img", "videos", "video", "
 
 @dataclass(frozen=True)
 class RepeatFolder:
-    """The meaning of a folder that is named as kohya's trainers name them, such as `10_ohwx woman`."""
+    """The settings in a folder name such as `10_ohwx woman`, by the convention of kohya's trainers."""
 
     repeats: int
     #: The caption of a file that has none.
@@ -63,7 +63,7 @@ def parse_repeat_folder(folder: Path, siblings: Collection[str]) -> RepeatFolder
 
 
 def _are_ordinals(names: set[str]) -> bool:
-    """Return whether numbers put the folders in order, as in `01_intro`, or in `1_intro`, `2_talk` and `3_end`."""
+    """Return whether the leading numbers only order the folders, as in `01_intro`, or in `1_a`, `2_b`, `3_c`."""
     prefixes = [name.partition("_")[0] for name in names if is_numbered(name)]
     if any(prefix.startswith("0") for prefix in prefixes):
         return True

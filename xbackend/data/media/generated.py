@@ -30,19 +30,19 @@ _FRAMES_PER_RADIAN = 4
 _FRAME_RATE = 8
 
 
-def write_generated(cache: Path, is_video: bool) -> Path:
-    """Return a folder in `cache` with pictures of discs that circle, each with its caption. It is written once."""
+def write_generated(cache: Path, *, is_video: bool) -> Path:
+    """Return a folder in `cache` with captioned images or videos of orbiting discs. Existing files are reused."""
     folder = cache / ("rehearsal-videos" if is_video else "rehearsal-images")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
-            _write_missing_files(folder, is_video)
+            _write_missing_files(folder, is_video=is_video)
     except OSError as error:
         raise unwritable_cache_error(folder, error) from None
     return folder
 
 
-def _write_missing_files(folder: Path, is_video: bool) -> None:
+def _write_missing_files(folder: Path, *, is_video: bool) -> None:
     """Write a picture and a caption for each colour and canvas, skipping those that an earlier call completed."""
     for quarter_turns, colour in enumerate(_COLOURS):
         for canvas_name, canvas in _CANVASES.items():

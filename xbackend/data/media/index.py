@@ -1,8 +1,4 @@
-"""Probes many files in parallel, each with a time limit, and caches each result until its file changes.
-
-To probe a file is to decode it completely. The resulting `Probe` has its size and length, or else a `skip_reason` that says
-why it cannot be used. `survey` calls `probe_files`.
-"""
+"""Decodes many files in parallel, each with a time limit, and caches each probe until its file changes."""
 
 import json
 import os
@@ -23,7 +19,7 @@ from xbackend.data.media.paths import WINDOWS_DRIVE, refuse_dangling_link
 from xbackend.data.media.probe import Probe, probe_file
 from xbackend.messages import progress_bar
 
-#: Part of each remembered probe's key. Raise it when the same file would give another probe.
+#: Part of each cached probe's key. Increment it when the same file would give a different probe.
 _PROBE_VERSION = 3
 _MAX_THREADS = 32
 _POLL_SECONDS = 0.1
@@ -34,15 +30,15 @@ class _ProbeResult:
     file: str
     probe: Probe
     timed_out: bool = False
-    #: Whether reading failed for a reason that may pass, such as a permission. Such a result is not remembered.
+    #: Whether reading failed for a reason that may be temporary, such as permissions. Such a result is not cached.
     is_transient: bool = False
 
 
-def probe_files(files: Collection[str], log_path: Path, timeout: float) -> dict[str, Probe]:
+def probe_files(files: Collection[str], cache_path: Path, timeout: float) -> dict[str, Probe]:
     """Return the probe of each file, giving each `timeout` seconds to decode.
 
-    Results are kept in the JSON Lines file at `log_path`. Of several processes that ask at once, one decodes, and the
-    others read what it wrote.
+    Results are kept in the JSON Lines file at `cache_path`. If several processes call this at once, one decodes, and
+    the others read its results.
     """
     probes = {}
     keys = {}
@@ -59,11 +55,11 @@ def probe_files(files: Collection[str], log_path: Path, timeout: float) -> dict[
             probes[file] = Probe(skip_reason="it is not a file")
 
     try:
-        log_path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{log_path}.lock"), log_path.open("a+", encoding="utf-8") as log:
-            probes |= _probe_with_cache(keys, log, timeout)
+        cache_path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{cache_path}.lock"), cache_path.open("a+", encoding="utf-8") as cache_file:
+            probes |= _probe_with_cache(keys, cache_file, timeout)
     except OSError as error:
-        raise unwritable_cache_error(log_path.parent, error) from None
+        raise unwritable_cache_error(cache_path.parent, error) from None
     return probes
 
 
@@ -78,40 +74,40 @@ def _explain_missing_file(file: str, error: Exception) -> str:
     return f"it cannot be read ({describe_error(error)})"
 
 
-def _probe_with_cache(keys: Mapping[str, str], log: TextIO, timeout: float) -> dict[str, Probe]:
-    """Return the probe of each file, from the cache file `log` or else by decoding it and appending it to `log`.
+def _probe_with_cache(keys: Mapping[str, str], cache_file: TextIO, timeout: float) -> dict[str, Probe]:
+    """Return the probe of each file, from `cache_file` or else by decoding it and appending it to `cache_file`.
 
     `keys` maps each file to its cache key, which includes the file's size and modification time.
     """
 
-    # A timeout is remembered too, so that the next rank neither waits again nor comes to another verdict.
-    def timeout_key(file: str) -> str:
+    # A timeout is cached too, so that other ranks skip the same files without waiting again.
+    def make_timeout_key(file: str) -> str:
         return f"within {timeout:g} s: {keys[file]}"
 
-    remembered = _read_cache(log)
+    cached = _read_cache(cache_file)
     probes = {}
     for file, key in keys.items():
-        probe = remembered.get(key) or remembered.get(timeout_key(file))
+        probe = cached.get(key) or cached.get(make_timeout_key(file))
         if probe:
             probes[file] = probe
 
     new_files = [file for file in keys if file not in probes]
     with progress_bar("checking files", len(new_files)) as advance:
-        for result in _ProbePool(new_files, timeout).results():
+        for result in _ProbePool(new_files, timeout).run():
             probes[result.file] = result.probe
             if not result.is_transient:
-                key = timeout_key(result.file) if result.timed_out else keys[result.file]
+                key = make_timeout_key(result.file) if result.timed_out else keys[result.file]
                 # The newline comes first, to end a partial line left by a process that was killed.
-                log.write("\n" + json.dumps([key, *astuple(result.probe)]))
+                cache_file.write("\n" + json.dumps([key, *astuple(result.probe)]))
             advance(1)
     return probes
 
 
-def _read_cache(log: TextIO) -> dict[str, Probe]:
+def _read_cache(cache_file: TextIO) -> dict[str, Probe]:
     """Return the cached probes by their keys. A partly written line is ignored."""
-    log.seek(0)
+    cache_file.seek(0)
     probes = {}
-    for line in log:
+    for line in cache_file:
         try:
             key, *fields = json.loads(line)
             probes[key] = Probe(*fields)
@@ -126,13 +122,13 @@ class _ProbePool:
     def __init__(self, files: list[str], timeout: float) -> None:
         self._timeout = timeout
         self._file_count = len(files)
-        self._waiting = files[::-1]
+        self._pending_files = files[::-1]
         #: The deadline of each file being decoded. Only the thread that removes a file's entry reports its result.
         self._deadlines: dict[str, float] = {}
         self._results: queue.SimpleQueue[_ProbeResult] = queue.SimpleQueue()
 
-    def results(self) -> Iterator[_ProbeResult]:
-        """Yield a result for each file, as they become ready."""
+    def run(self) -> Iterator[_ProbeResult]:
+        """Start the threads, and yield each file's result as it becomes ready."""
         for _ in range(min(os.cpu_count() or 1, _MAX_THREADS, self._file_count)):
             self._start_thread()
 
@@ -140,7 +136,7 @@ class _ProbePool:
             for _ in range(self._file_count):
                 yield self._wait_for_result()
         finally:
-            self._waiting.clear()
+            self._pending_files.clear()
 
     def _start_thread(self) -> None:
         threading.Thread(target=self._work, daemon=True).start()
@@ -158,14 +154,14 @@ class _ProbePool:
         """Report a timeout for each file past its deadline, and start a thread to replace the one that is stuck."""
         for file, deadline in self._deadlines.copy().items():
             if time.monotonic() > deadline and self._deadlines.pop(file, None) is not None:
-                self._results.put(self._timeout_result(file))
+                self._results.put(self._make_timeout_result(file))
                 self._start_thread()
 
     def _work(self) -> None:
         """Probe waiting files until none is left, or until this thread has been replaced."""
         while True:
             try:
-                file = self._waiting.pop()
+                file = self._pending_files.pop()
             except IndexError:
                 return
 
@@ -180,13 +176,13 @@ class _ProbePool:
         try:
             return _ProbeResult(file, probe_file(file, deadline))
         except TimeoutError:
-            return self._timeout_result(file)
+            return self._make_timeout_result(file)
         except Exception as error:  # Whatever it is, the other files must still be reported.
             return _ProbeResult(
                 file, Probe(skip_reason=f"it cannot be read ({describe_error(error)})"), is_transient=True
             )
 
-    def _timeout_result(self, file: str) -> _ProbeResult:
+    def _make_timeout_result(self, file: str) -> _ProbeResult:
         problem = (
             f"it did not decode within {self._timeout:g} seconds (to try again, raise prepare.file_timeout_seconds)"
         )

@@ -1,7 +1,6 @@
-"""Reads "keyed" captions, which are stored together with the name of their file.
+"""Reads captions that are keyed by the name of their file.
 
-These are lines such as `b.jpg<TAB>a dog` in a list, and the JSON metadata of kohya's fine-tuning scripts. A `Line` is a
-non-blank line with its number, and a `MediaIndex` looks up images and videos by a written name.
+These are lines such as `b.jpg<TAB>a dog` in a list, and the JSON metadata of kohya's fine-tuning scripts.
 """
 
 import os
@@ -21,7 +20,11 @@ KOHYA_METADATA = ("meta_lat.json", "meta_clean.json", "meta_cap_dd.json", "meta_
 
 #: Matches `a.jpg, a cat`, and Flickr's numbered form, `a.jpg#0<TAB>a cat`.
 _NAME_THEN_CAPTION = re.compile(
-    rf'"?(?P<name>[^\t|"]+?{MEDIA_EXTENSION_PATTERN})"?(?:#\d+)?(?:\s*[\t,;|:]|\s)(?P<text>.*)', re.I
+    rf'"?(?P<name>[^\t|"]+?{MEDIA_EXTENSION_PATTERN})"?'  # The file name, optionally quoted.
+    r"(?:#\d+)?"  # Flickr's caption number.
+    r"(?:\s*[\t,;|:]|\s)"  # A delimiter or a space.
+    r"(?P<text>.*)",
+    re.IGNORECASE,
 )
 #: Matches `a cat|a.jpg`.
 _CAPTION_THEN_NAME = re.compile(
@@ -35,10 +38,13 @@ _CAPTION_COLUMN = r'"?(?:text|captions?|prompts?|comment|description)"?'
 #: Matches a header of two columns, such as `image,caption`.
 _HEADER = re.compile(rf'[\w "]+[\t,;|] ?{_CAPTION_COLUMN}|{_CAPTION_COLUMN}[\t,;|] ?"?\w+"?', re.IGNORECASE)
 _CLASS_NUMBER = re.compile(r"-?\d+")
-#: Lines with a third column. Captions have commas and `{red|blue}` of their own, so those do not count.
+#: Patterns for lines with a third column. A caption's own commas and `{red|blue}` are not taken for delimiters.
 _THREE_COLUMNS = (
+    # a.jpg<TAB>a cat<TAB>0.9
     re.compile(r"[^\t]+\t+[^\t]+\t+\S"),
+    # a.jpg|a cat|0.9
     re.compile(rf'[^|]+{MEDIA_EXTENSION_PATTERN}"? ?\|[^|{{]+\|.', re.IGNORECASE),
+    # a.jpg,"a cat, asleep",0.9
     re.compile(rf'[^,;]+{MEDIA_EXTENSION_PATTERN}"?[,;]"(?:[^"]|"")*"[,;].', re.IGNORECASE),
 )
 
@@ -87,11 +93,10 @@ def read_keyed_lines(source: Path, lines: Sequence[Line], files: Sequence[str]) 
     has_full_names = False
 
     for number, line in _strip_header(lines):
-        keyed = (
-            _JSON_WITH_NAME.fullmatch(line) or _NAME_THEN_CAPTION.fullmatch(line) or _CAPTION_THEN_NAME.fullmatch(line)
-        )
+        keyed = _match_name_with_extension(line)
         has_full_name = keyed is not None
-        keyed = keyed or _STEM_THEN_CAPTION.fullmatch(line)
+        if keyed is None:
+            keyed = _STEM_THEN_CAPTION.fullmatch(line)
         if not keyed:
             lines_without_name.append(number)
             continue
@@ -104,7 +109,8 @@ def read_keyed_lines(source: Path, lines: Sequence[Line], files: Sequence[str]) 
             has_full_names = has_full_names or has_full_name
 
     # A caption such as `cat: asleep` may begin with a file's stem by chance.
-    if not has_full_names and 2 * len(captions) <= len(set(files)):
+    names_most_files = len(captions) > len(set(files)) / 2
+    if not has_full_names and not names_most_files:
         return None
     if lines_without_name:
         raise InputError(
@@ -114,6 +120,15 @@ def read_keyed_lines(source: Path, lines: Sequence[Line], files: Sequence[str]) 
 
     _refuse_third_column(source, lines)
     return {file: captions[str(Path(file))] for file in files}
+
+
+def _match_name_with_extension(line: str) -> re.Match[str] | None:
+    """Match a line that has a file name such as `a.jpg` and a caption, as the groups `name` and `text`."""
+    for pattern in (_JSON_WITH_NAME, _NAME_THEN_CAPTION, _CAPTION_THEN_NAME):
+        match = pattern.fullmatch(line)
+        if match:
+            return match
+    return None
 
 
 def _refuse_third_column(source: Path, lines: Sequence[Line]) -> None:
@@ -163,7 +178,7 @@ def read_kohya_metadata(source: Path, encoding: str | None, index: MediaIndex) -
 
 
 def _unquote(text: str) -> str:
-    """Return a field without the quotes of CSV."""
+    """Strip a field and undo its CSV quoting: `"a cat, asleep"` becomes `a cat, asleep`."""
     text = text.strip()
     if re.fullmatch(r'"(?:[^"]|"")*"', text):
         return text[1:-1].replace('""', '"')

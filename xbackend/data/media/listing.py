@@ -1,15 +1,11 @@
 """Lists the images and videos of a job's `data.path` or `eval.path`, with their captions. No media file is opened.
 
-`survey` calls `MediaLister.list_rows` for each path, and gets a `MediaRow` for each file. A path is one of these:
+A path is one of these:
 
-- A folder. Its "loose" files, which no manifest covers, take their captions from files such as `cat.txt`.
+- A folder. Files that no manifest in it covers take their captions from files such as `cat.txt`.
 - A manifest: a CSV, JSON or Parquet table with a file and a caption in each record.
 - A list: a text file with one path on each line.
 - A single image or video.
-
-A "held-out" file is reserved for validation or testing. `Data` is the `[data]` table of the job file. With
-`data.file_rules = 1`, files are chosen by extension alone and captions are taken as written, so that a run with
-checkpoint format 1 resumes on the data that it began with.
 """
 
 import os
@@ -18,7 +14,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xbackend.data.media.caption_files import CaptionFiles
-from xbackend.data.media.caption_text import NotACaptionError, discards_fields, extract_captions, find_caption_warning
+from xbackend.data.media.caption_text import NotACaptionError, discards_fields, extract_captions
+from xbackend.data.media.caption_warnings import find_caption_warning
 from xbackend.data.media.file_lists import FileListReader
 from xbackend.data.media.file_rules import uses_legacy_rules
 from xbackend.data.media.formats import MEDIA_EXTENSIONS
@@ -53,13 +50,13 @@ _FIELDS_DISCARDED = (
 class Source:
     """One entry of `data.path`, or the value of `eval.path`."""
 
-    #: `data.path` or `eval.path`.
+    #: The job key that names this path, `data.path` or `eval.path`. It decides which split is read.
     key: str
     path: Path
-    #: The lists of captions and of first frames that go with a list of files.
+    #: If `path` is a list of files, these are the parallel lists of captions and of conditioning images.
     caption_list: Path | None = None
     image_list: Path | None = None
-    #: Whether the job says how often the path repeats. A count in the folder's own name then does not apply.
+    #: Whether the job sets a repeat count for this path. A count in the folder's own name then does not apply.
     has_repeats: bool = False
 
     @property
@@ -132,7 +129,7 @@ class MediaLister:
             )
             return reader.read_rows(source.caption_list, source.image_list)
 
-        _refuse_side_lists(source)
+        _refuse_parallel_lists(source)
         encoding = self._caption_files.encoding
         if extension in (".csv", ".tsv"):
             return self._read_manifest(path, read_csv_records(path, encoding, get_file_keys(self._data)))
@@ -162,7 +159,7 @@ class MediaLister:
         """Read each subfolder that has a manifest through that manifest, and all other files one by one."""
         manifests = self._find_manifests(source.path, entries)
         if source.path not in manifests:
-            _refuse_side_lists(source)
+            _refuse_parallel_lists(source)
 
         entry_by_path = {os.path.normpath(entry.path): entry for entry in entries}
         manifest_rows = []
@@ -206,7 +203,7 @@ class MediaLister:
         return {folder: by_folder[folder] for folder in topmost}
 
     def _read_folder_manifest(self, source: Source, manifest: Path) -> list[MediaRow]:
-        """Read a manifest that was found in a folder. A `videos.txt` takes its captions from a `prompts.txt` by it."""
+        """Read a manifest that was found in a folder. A `videos.txt` takes its captions from `prompts.txt`."""
         note(f"reading {manifest} in place of its folder")
         caption_list = source.caption_list
         if manifest.suffix.lower() == ".txt" and not caption_list:
@@ -234,7 +231,7 @@ class MediaLister:
 
     def _filter_by_split(self, source: Source, rows: list[MediaRow]) -> list[MediaRow]:
         """Return the training rows for data.path, or the held-out rows for eval.path, and log the others."""
-        # A user who names `test.csv` in data.path, or any one-split source in eval.path, means all of it.
+        # If data.path is a file such as `test.csv`, or eval.path has only one split, the user wants all of its rows.
         has_one_split = len({row.is_held_out for row in rows}) == 1
         if has_one_split and (source.path.is_file() or not source.is_for_training):
             return rows
@@ -254,7 +251,7 @@ class MediaLister:
         """Return `row` with tool output removed from its captions, and log a warning for each suspicious caption.
 
         For example, `{"caption": "a cat"}` becomes `a cat`. If a text is not a caption at all, such as an error
-        message, the row is returned with a problem.
+        message, the row is returned with a `skip_reason`.
         """
         captions: list[str] = []
         try:
@@ -276,14 +273,13 @@ class MediaLister:
         """Raise InputError if it is unclear whether a number in a folder's name is a repeat count.
 
         By kohya's convention, the files in `10_cats/` repeat ten times, and every folder has such a count. So if
-        `101_ObjectCategories/` stands beside a plain `other/`, its number probably means something else. An entry's
-        `repeat_folder` is the parsed count and words of such a name, or None.
+        `101_ObjectCategories/` stands beside a plain `other/`, its number probably means something else.
         """
         repeat_folder_by_file = {str(entry.path): entry.repeat_folder for entry in entries}
         has_default = self._data.default_caption is not None
 
         repeated = []
-        uncounted = []
+        without_count = []
         for row in rows:
             gives_sample = not row.skip_reason and (row.captions or has_default)
             if not gives_sample or row.file not in repeat_folder_by_file:
@@ -291,18 +287,18 @@ class MediaLister:
             if row.repeats > 1:
                 repeated.append(row)
             if repeat_folder_by_file[row.file] is None:
-                uncounted.append(row)
+                without_count.append(row)
 
-        if repeated and uncounted:
+        if repeated and without_count:
             raise InputError(
                 f"{repeated[0].file} would repeat {repeated[0].repeats} times by its folder's name, but "
-                f"{uncounted[0].file} is in no such folder, so that number may be no count. Set data.folder_repeats to "
+                f"{without_count[0].file} is in no such folder, so that number may be no count. Set data.folder_repeats to "
                 "true if it is one, or else to false."
             )
 
 
-def _refuse_side_lists(source: Source) -> None:
+def _refuse_parallel_lists(source: Source) -> None:
     """Raise InputError if `source` has a caption or image list. The caller knows that it is not a file list."""
-    side_list = source.caption_list or source.image_list
-    if side_list:
-        raise InputError(f"{side_list} goes with a list of files, but {source.key} is {source.path}. Leave it out.")
+    parallel_list = source.caption_list or source.image_list
+    if parallel_list:
+        raise InputError(f"{parallel_list} goes with a list of files, but {source.key} is {source.path}. Leave it out.")

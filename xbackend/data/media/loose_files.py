@@ -1,20 +1,16 @@
-"""Creates the rows (files with captions) of a folder's "loose" images and videos, which no manifest lists.
+"""Finds the captions of a folder's loose images and videos, which are those that no manifest lists.
 
-`listing` passes in the folder's files as `FolderEntry` objects. An entry's `repeat_folder` is the repeat count and the words
-of a parent folder named like `10_ohwx woman`. A file's caption comes from the first source that has one:
+A file's caption comes from the first source that has one:
 
 1. A `captions.json` that maps file names to captions.
 2. The file's own caption file, such as `cat.txt`.
 3. The metadata of kohya's fine-tuning scripts, such as `meta_cap.json`.
-4. The words of its repeat_folder, if the job has no `data.default_caption`.
-
-`MediaRow.caption_match` is `BY_NAME` if the caption was given for exactly this file, `BY_STEM` if it was given for the name
-without its extension, and `NONE` if the file has no caption of its own.
+4. The name of a parent folder such as `10_ohwx woman`, if the job has no `data.default_caption`.
 """
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,7 +41,7 @@ _CAPTIONED_BY_FOLDER = "{} have no caption, and get the words in their folder's 
 
 
 class LooseFileReader:
-    """Turns the `entries` below `root` into rows, and logs each entry that gives none."""
+    """Creates rows for the images and videos among the `entries` below `root`, and logs all other entries."""
 
     def __init__(
         self,
@@ -67,26 +63,28 @@ class LooseFileReader:
         media_extensions = set(MEDIA_EXTENSIONS)
         if uses_legacy_rules(data):
             media_extensions -= set(EXTENSIONS_SINCE_RULES_2)
-        self._media = {str(entry.path): entry for entry in entries if entry.extension in media_extensions}
-        self._files_per_stem = Counter(map(without_extension, self._media))
+        self._media_by_path = {str(entry.path): entry for entry in entries if entry.extension in media_extensions}
+        self._files_per_stem = Counter(map(without_extension, self._media_by_path))
         self._index = MediaIndex(root, [entry.path for entry in entries])
 
     def read_rows(self) -> list[MediaRow]:
         """Return a row for each image and video except masks and control images, and log all other files.
 
-        A picture in an unreadable format, such as `IMG_1.CR2`, gets a row with a problem, so that it is reported as
-        skipped. Raises InputError if a file would get a fallback caption although an unread file seems to have its real
-        one.
+        A picture in an unreadable format, such as `IMG_1.CR2`, gets a row with a `skip_reason`, so that it is
+        reported.
+
+        Raises:
+            InputError: If a file would get a fallback caption although an unread file seems to have its real one.
         """
         row_by_file = self._make_captioned_rows()
         if self._caption_files.searches_other_locations:
-            self._add_kohya_captions(row_by_file)
+            row_by_file = self._add_kohya_captions(row_by_file)
         if not uses_legacy_rules(self._data):
-            self._remove_companions(row_by_file)
+            row_by_file = self._remove_companions(row_by_file)
 
         rows = []
         for file, row in row_by_file.items():
-            rows.append(apply_folder_names(row, self._media[file], data=self._data, log=self._log))
+            rows.append(apply_folder_names(row, self._media_by_path[file], data=self._data, log=self._log))
         if self._caption_files.searches_other_locations:
             self._refuse_missed_captions(rows)
 
@@ -94,7 +92,7 @@ class LooseFileReader:
             if self._is_unreadable_picture(entry):
                 problem = f"{entry.path.suffix} files cannot be read. Convert it to PNG, JPEG or MP4"
                 rows.append(MediaRow(str(entry.path), skip_reason=problem))
-            elif str(entry.path) not in self._media:
+            elif str(entry.path) not in self._media_by_path:
                 log_other_file(entry, self._log)
         return rows
 
@@ -105,7 +103,7 @@ class LooseFileReader:
         json_captions = self._read_captions_json(json_files)
 
         rows = {}
-        for file in self._media:
+        for file in self._media_by_path:
             path = os.path.normpath(file)
             stem = without_extension(path)
             if path in json_captions:
@@ -121,7 +119,7 @@ class LooseFileReader:
         return rows
 
     def _read_captions_json(self, json_files: Sequence[Path]) -> dict[str, tuple[str, ...]]:
-        """Return the captions in `json_files`, by the normalised path that each is stored under. It may be a stem."""
+        """Return the captions in `json_files` by normalised path. A path lacks its extension if the JSON omits it."""
         known_stems = set(map(os.path.normpath, self._files_per_stem))
         captions = {}
         for json_file in json_files:
@@ -142,7 +140,7 @@ class LooseFileReader:
 
     def _make_row_from_sidecar(self, file: str) -> MediaRow:
         """Return the row of `file` with the captions from its own caption file, or without captions if it has none."""
-        # Beside `cat.png`, the caption of `cat.jpg` is `cat.jpg.txt` before `cat.txt`.
+        # If both `cat.jpg` and `cat.png` exist, `cat.txt` is ambiguous, so `cat.jpg.txt` takes precedence.
         shares_stem = self._files_per_stem[without_extension(file)] > 1
         if shares_stem and not uses_legacy_rules(self._data):
             own_captions = self._caption_files.read_by_full_name(file)
@@ -153,24 +151,29 @@ class LooseFileReader:
         match = CaptionMatch.BY_STEM if row.captions else CaptionMatch.NONE
         return replace(row, caption_match=match)
 
-    def _add_kohya_captions(self, row_by_file: dict[str, MediaRow]) -> None:
-        """Fill in missing captions in `row_by_file` from kohya's metadata files, preferring the most processed one."""
+    def _add_kohya_captions(self, row_by_file: Mapping[str, MediaRow]) -> dict[str, MediaRow]:
+        """Return the rows with missing captions taken from kohya's metadata files, preferring the most processed."""
         sources = [entry.path for entry in self._entries if entry.path.name.lower() in KOHYA_METADATA]
         sources.sort(key=lambda source: KOHYA_METADATA.index(source.name.lower()))
 
+        completed = dict(row_by_file)
         for source in sources:
             captions = read_kohya_metadata(source, self._caption_files.encoding, self._index)
-            for file, caption in captions.items():
+            if captions:
                 self._log.text_files_read.add(str(source))
-                if not row_by_file[file].captions:
-                    row_by_file[file] = MediaRow(file, (caption,))
+            for file, caption in captions.items():
+                if not completed[file].captions:
+                    completed[file] = MediaRow(file, (caption,))
+        return completed
 
-    def _remove_companions(self, row_by_file: dict[str, MediaRow]) -> None:
-        """Delete masks and control images, such as `cat_mask.png`, from `row_by_file`, and log them as left out."""
+    def _remove_companions(self, row_by_file: Mapping[str, MediaRow]) -> dict[str, MediaRow]:
+        """Return the rows except masks and control images, such as `cat_mask.png`, which are logged as left out."""
         captions = {file: row.captions for file, row in row_by_file.items() if row.captions}
+        remaining = dict(row_by_file)
         for file in find_companions(self._root, list(row_by_file), captions):
             self._log.left_out.add(COMPANIONS_LEFT_OUT, file)
-            del row_by_file[file]
+            del remaining[file]
+        return remaining
 
     def _refuse_missed_captions(self, rows: Sequence[MediaRow]) -> None:
         """Raise InputError if a file would get a fallback caption while an unread file seems to have its real one."""
@@ -205,7 +208,7 @@ def apply_folder_names(row: MediaRow, entry: FolderEntry, *, data: Data, log: Li
 
 
 def log_other_file(entry: FolderEntry, log: ListingLog) -> None:
-    """Log a file that is no image or video as left out, unless it was read as a caption or a manifest."""
+    """Log a file that is not an image or a video as left out, unless it was read as a caption or a manifest."""
     if str(entry.path) in log.text_files_read:
         return
 

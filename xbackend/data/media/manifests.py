@@ -1,9 +1,7 @@
-"""Converts the records of a manifest to rows, for `listing`.
+"""Converts the records of a manifest to rows.
 
 A manifest is a CSV, JSON or Parquet table with one record per sample, such as `{"path": "cat.mp4", "text": "a cat",
-"start_time": 2}`. A `MediaRow` is the resolved file with its captions, and with the "part" (time span or crop) that the
-record selects. Column names, or "keys", arrive normalised to lower case with underscores. `data.file_rules = 1` selects
-the older behaviour, without nested columns, times and crops.
+"start_time": 2}`. Column names arrive normalised to lower case with underscores.
 """
 
 import re
@@ -12,13 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from xbackend.data.media.caption_files import CaptionFiles
-from xbackend.data.media.caption_text import CAPTION_LIKE_KEY, TEXT_KEYS
+from xbackend.data.media.caption_json import CAPTION_LIKE_KEY, TEXT_KEYS
 from xbackend.data.media.columns import ColumnReader
 from xbackend.data.media.file_rules import uses_legacy_rules
 from xbackend.data.media.formats import MEDIA_EXTENSION_PATTERN, MEDIA_EXTENSIONS
-from xbackend.data.media.parts import add_frame_span, add_selection, find_selection_keys, lift_nested_selection
 from xbackend.data.media.paths import PathResolver
 from xbackend.data.media.rows import FileMessages, InvalidRowError, MediaRow, parse_captions
+from xbackend.data.media.selection_columns import (
+    add_frame_span,
+    add_selection,
+    find_selection_keys,
+    lift_nested_selection,
+)
 from xbackend.data.media.tables import Record, flatten, normalize_key
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
@@ -27,7 +30,7 @@ from xbackend.messages import note
 #: A record's values, by the names of its columns.
 _Values = Mapping[str, object]
 
-#: Beside the column of a video, these name its first frame.
+#: If another column names the file, these columns name its conditioning image.
 _IMAGE_KEYS = ("image", "image_path")
 _FILE_KEYS = ("path", "file", "file_name", "filename", "file_path", "media_path", "video", "video_path", *_IMAGE_KEYS)
 _CAPTION_PATH_KEYS = ("caption_path", "caption_file", "text_path", "text_file", "prompt_path", "prompt_file")
@@ -91,7 +94,7 @@ class ManifestReader:
         return rows
 
     def _find_file_key(self, location: str, values: _Values) -> str:
-        """Return the column that names the file. Of several, one that is filled wins."""
+        """Return the column that names the file. If there are several, the first non-empty one is preferred."""
         present = [key for key in get_file_keys(self._data) if key in values]
         if present:
             filled = [key for key in present if values[key]]
@@ -110,12 +113,12 @@ class ManifestReader:
         `caption` and `prompt`, raise InputError. A column such as `caption_path` is the last resort.
         """
         if self._has_explicit_text_key:
-            stated_key = normalize_key(self._data.text_key)
-            if stated_key not in values:
+            explicit_key = normalize_key(self._data.text_key)
+            if explicit_key not in values:
                 raise InputError(
-                    f"{location}: there is no {stated_key} among {', '.join(values)}. Check data.text_key."
+                    f"{location}: there is no {explicit_key} among {', '.join(values)}. Check data.text_key."
                 )
-            return stated_key
+            return explicit_key
 
         present = [key for key in TEXT_KEYS if key in values]
         if not present and not uses_legacy_rules(self._data):
@@ -128,7 +131,7 @@ class ManifestReader:
         return present[0]
 
     def _make_row(self, location: str, values: _Values, *, file_key: str, text_key: str | None) -> MediaRow:
-        """Return the row of one record. A bad value becomes the row's problem, so that the other rows still train."""
+        """Return the row of one record. An invalid value sets the row's `skip_reason` instead of raising."""
         caption = values[text_key] if text_key else None
         embedded_row = _ROW_INSIDE_CAPTION.search(str(caption))
         if embedded_row:
@@ -143,7 +146,7 @@ class ManifestReader:
         row = MediaRow(
             file=self._paths.resolve(self._root, str(written_path or "")),
             location=location,
-            conditioning_image=self._find_first_frame(values, file_key),
+            conditioning_image=self._find_conditioning_image(values, file_key),
             skip_reason=None if written_path else "the row names no file",
         )
         try:
@@ -154,7 +157,7 @@ class ManifestReader:
         except InvalidRowError as error:
             return replace(row, skip_reason=str(error))
 
-    def _find_first_frame(self, values: _Values, file_key: str) -> str | None:
+    def _find_conditioning_image(self, values: _Values, file_key: str) -> str | None:
         """Return the path of a video's conditioning image, from a column such as `image`, or None if there is none."""
         for key in _IMAGE_KEYS:
             if key != file_key and values.get(key):
@@ -182,8 +185,8 @@ class ManifestReader:
         return row
 
 
-def _flatten_nested_columns(values: _Values, whole_keys: Collection[str | None]) -> _Values:
-    """Flatten `{"meta": {"split": "val"}}` to `{"meta.split": "val"}`, except for the columns in `whole_keys`."""
-    whole = {key: value for key, value in values.items() if key in whole_keys}
-    others = {key: value for key, value in values.items() if key not in whole_keys}
+def _flatten_nested_columns(values: _Values, unflattened_keys: Collection[str | None]) -> _Values:
+    """Flatten `{"meta": {"split": "val"}}` to `{"meta.split": "val"}`, except for the columns in `unflattened_keys`."""
+    whole = {key: value for key, value in values.items() if key in unflattened_keys}
+    others = {key: value for key, value in values.items() if key not in unflattened_keys}
     return lift_nested_selection(whole | flatten(others))

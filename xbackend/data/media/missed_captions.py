@@ -1,8 +1,7 @@
 """Stops a job that would train on fallback captions while the real ones seem to be in a file that is not read.
 
 For example, a folder has `cat.jpg` and `cat_caption.txt` or `captions.xlsx`, and the job sets `data.default_caption`.
-Without this check, the run would silently train on the default. `loose_files` calls `refuse_missed_captions`. A
-`MediaIndex` looks up the folder's images and videos by name, and `read_mentions` returns those that a table names.
+Without this check, the run would silently train on the default.
 """
 
 import os
@@ -11,7 +10,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from xbackend.data.media.caption_files import SIDECAR_EXTENSIONS
-from xbackend.data.media.caption_text import CAPTION_LIKE_KEY, NotACaptionError, extract_captions
+from xbackend.data.media.caption_json import CAPTION_LIKE_KEY
+from xbackend.data.media.caption_text import NotACaptionError, extract_captions
 from xbackend.data.media.file_index import MediaIndex
 from xbackend.data.media.mentions import read_mentions
 from xbackend.data.media.tables import normalize_key, parse_json, read_text
@@ -24,10 +24,13 @@ _TABLE_EXTENSIONS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", "
 #: Tables whose content is not searched. They count only if their name has a word such as `captions`.
 _OPAQUE_EXTENSIONS = (".xlsx", ".xls", ".ods", ".pkl", ".pickle")
 
+#: Matches a word such as `caption` or `tags` in a table's name or content.
 _CAPTION_WORD = re.compile(rb"(?<![a-z])(?:text|captions?|prompts?|tags|cap)(?![a-z])")
+#: Matches the `_caption` of `cat_caption`.
 _CAPTION_SUFFIX = re.compile(r"[-_. ](?:txt|text|captions?|prompts?|tags|cap|desc(?:ription)?)$")
+#: Matches the bytes that can surround a file name in a table: control characters, quotes, delimiters and slashes.
 _NAME_SEPARATOR = re.compile(rb"[\x00-\x1f\"',;|/\\:]+")
-#: A table of captions names some file within its first bytes, and Parquet names its columns within its last.
+#: This much of each end of a table is searched. Parquet stores its column names at the end.
 _EXCERPT_BYTES = 1 << 18
 
 

@@ -1,8 +1,7 @@
-"""Orders a diffusion job's examples for training (`BucketedTrainingDataset`) and for evaluation (`EvaluationDataset`).
+"""Orders a diffusion job's examples for training and for evaluation.
 
-An `Example` is a clip with a caption, and a "bucket" is all examples of one shape. Each update (optimizer step) takes
-its whole global `batch` from one bucket, so that the samples can be stacked. `last_batch` says what happens to the
-remainder of a bucket. With 10 examples and a batch of 4:
+Each update (optimizer step) takes its whole global batch from one bucket of examples with the same shape, so that they
+can be stacked. `last_batch` says what happens to the remainder of a bucket. With 10 examples and a batch of 4:
 
 - "drop" draws 8 per epoch.
 - "fill" draws 12, by repeating two.
@@ -27,10 +26,11 @@ LoadExample = Callable[[Example], Values]
 
 
 class DroppedBuckets(NamedTuple):
-    """A report on buckets that are never trained on. `hold_most_samples` is true if they have over half the samples."""
+    """A report on the buckets that are never trained on."""
 
     message: str
-    hold_most_samples: bool
+    #: Whether these buckets contain more than half of all samples.
+    is_majority: bool
 
 
 class _BucketUpdate(NamedTuple):
@@ -90,7 +90,7 @@ def find_dropped_buckets(examples: Sequence[Example], batch: int, last_batch: La
         f"{len(dropped):,} of {len(examples):,} samples, such as {dropped[0].clip.file}, are never trained on: their "
         f'buckets are smaller than the global batch of {batch}, and data.last_batch is "drop". Set it to "carry"'
     )
-    return DroppedBuckets(message, hold_most_samples=2 * len(dropped) > len(examples))
+    return DroppedBuckets(message, is_majority=2 * len(dropped) > len(examples))
 
 
 class BucketedTrainingDataset:
@@ -111,7 +111,8 @@ class BucketedTrainingDataset:
         self._seed = seed
         self._drawn_per_epoch = [_count_drawn_per_epoch(len(bucket), batch, last_batch) for bucket in self._buckets]
 
-        # Each bucket starts with the remainder of those before it, so that the small ones do not all fall due at once.
+        # A bucket earns credit for its samples in each epoch, and spends `batch` credits on an update. Staggering the
+        # initial credits keeps the small buckets from all getting their updates in the same epoch.
         drawn_before = itertools.accumulate(self._drawn_per_epoch[:-1], initial=0)
         self._initial_credits = [drawn % batch for drawn in drawn_before]
 
@@ -139,7 +140,7 @@ class BucketedTrainingDataset:
         position_in_bucket = earlier_updates * self._batch + position_in_batch
         pass_number, position_in_pass = divmod(position_in_bucket, self._drawn_per_epoch[bucket_index])
 
-        # A pass that is filled up to whole batches is longer than its bucket, and starts over.
+        # With "fill", a pass is longer than its bucket, so the position wraps around.
         index = self._shuffle(position_in_pass % len(bucket), len(bucket), key=(pass_number, bucket_index))
         return bucket[index]
 
@@ -159,14 +160,16 @@ class BucketedTrainingDataset:
 
     def _find_epoch(self, update: int) -> int:
         """Return the epoch that contains `update`. This is a search, since epochs differ in their number of updates."""
-        # No bucket is a whole update ahead of its share or behind it, which bounds the search.
+        # Each bucket's update count is within one of its average, which bounds the search.
         slack = len(self._buckets)
         earliest = max(update - slack, 0) * self._batch // len(self)
         latest = (update + slack) * self._batch // len(self)
         candidates = range(earliest, latest + 1)
 
-        begun = bisect.bisect_right(candidates, update, key=lambda epoch: sum(self._count_updates_before(epoch)))
-        return candidates[begun - 1]
+        epochs_started = bisect.bisect_right(
+            candidates, update, key=lambda epoch: sum(self._count_updates_before(epoch))
+        )
+        return candidates[epochs_started - 1]
 
     def _count_updates_before(self, epoch: int) -> list[int]:
         """Return how many updates each bucket has had when `epoch` begins."""

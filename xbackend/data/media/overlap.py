@@ -1,8 +1,6 @@
-"""Detects overlap between the training data and the held-out (validation and test) data, for `survey`.
+"""Detects overlap between the training data and the held-out (validation and test) data.
 
-Files are compared by content, so links and renamed copies are found too. A `MediaRow` is a listed file with the `span` of
-frames that it uses. A `Probe` is the result of decoding a file: its `digest` is a hash of the bytes, and its
-`thumbnail` is a still image reduced to 8x8 grey pixels (empty for a video).
+Files are compared by content, so links and renamed copies are found too.
 """
 
 import filecmp
@@ -17,7 +15,7 @@ from xbackend.data.media.probe import Probe
 from xbackend.data.media.rows import FileMessages, FrameSpan, MediaRow
 from xbackend.messages import note
 
-#: In levels of 255. Resizing a picture, or saving it as JPEG, changes its thumbnail by no more than this.
+#: Resizing a picture or saving it as JPEG changes no pixel of its 8x8 thumbnail by more than this, out of 255.
 _MAX_DIFFERENCE = 2
 #: Thumbnails with less contrast than this, such as those of line drawings, look alike whatever they show.
 _MIN_CONTRAST = 32
@@ -120,11 +118,11 @@ def find_near_duplicates(training: Iterable[Probe], held_out: Mapping[str, Probe
     for file, probe in held_out.items():
         if not probe.thumbnail_hex or probe.digest in training_images:
             continue
-        own = probe.decode_thumbnail()
-        if np.ptp(own) < _MIN_CONTRAST:
+        thumbnail = probe.decode_thumbnail()
+        if np.ptp(thumbnail) < _MIN_CONTRAST:
             continue
 
-        first, stop = np.searchsorted(brightness, [own.mean() - 1, own.mean() + 1])
-        differences = np.abs(thumbnails[first:stop] - own).max(axis=1)
+        first, stop = np.searchsorted(brightness, [thumbnail.mean() - 1, thumbnail.mean() + 1])
+        differences = np.abs(thumbnails[first:stop] - thumbnail).max(axis=1)
         if (differences <= _MAX_DIFFERENCE).any():
             yield file

@@ -1,9 +1,7 @@
 """Prepares a diffusion job's data for its workers: the examples, and the cache paths of their encodings.
 
-`prepare_media` surveys the files and returns an `EncodedMedia`. The workers use it first to encode whatever the cache
-lacks, and then to read batches. A `Clip` is some frames of a file at a fixed shape, an `Example` is a clip with a
-caption, and a `Survey` lists the examples of each split. A cache "entry" is one file, with the VAE's latents for one
-clip or a text encoder's embedding of one caption.
+`prepare_media` examines the files and returns an `EncodedMedia`. The workers use it first to encode whatever is missing
+from the cache, and then to read batches.
 """
 
 import functools
@@ -50,7 +48,7 @@ class EncodedMedia:
     survey: Survey
     cache: MediaCache
     caption_tokens: int
-    #: The frames that `sample.prompts` start from.
+    #: The conditioning image of each of `sample.prompts`. This is empty unless the model is image-to-video.
     sample_images: Sequence[Clip]
     #: The parts of the objective that each get a validation loss of their own.
     objective_parts: tuple[str, ...]
@@ -81,15 +79,16 @@ class EncodedMedia:
         return cache_key(len(training_set), contents)
 
     def fingerprint(self, job: Job) -> str:
-        """Return a hash that changes with any training file, caption or repeat, wherever the files lie."""
+        """Return a hash that changes with any training file, caption or repeat, but not if files are moved."""
         return cache_key([_get_content_key(example) for example in self.survey.train])
 
     def aligned(self, job: Job, position: int) -> int:
         """Round a count of samples up to whole batches, since an update may not straddle two buckets."""
-        return position + -position % job.global_batch_size
+        padding = -position % job.global_batch_size
+        return position + padding
 
     def list_latent_entries(self, job: Job) -> dict[Path, LatentsRequest]:
-        """Return every entry of latents that the job reads, with what is encoded into it."""
+        """Return the path of every latents file that the job reads, mapped to the clip that is encoded into it."""
         examples = self._list_used_examples(job)
         noised_copies = job.diffusion.image_noise_draws
 
@@ -103,7 +102,7 @@ class EncodedMedia:
         return {self.cache.get_latents_path(request.clip, request.noised_copies): request for request in requests}
 
     def list_caption_entries(self, job: Job, encoder: str) -> dict[Path, str]:
-        """Return every entry of the text encoder `encoder` that the job reads, with its text."""
+        """Return the path of every embedding by the text encoder `encoder` that the job reads, mapped to its text."""
         texts = [example.caption for example in self._list_used_examples(job)]
         if _needs_empty_caption(job):
             texts.append("")
@@ -147,7 +146,7 @@ class EncodedMedia:
 
     def _list_used_examples(self, job: Job) -> list[Example]:
         """Return the examples that are trained on or evaluated, without their repeats."""
-        # A repeat is the same object again.
+        # A repeated example appears several times as the same object.
         distinct = {id(example): example for example in self.survey.train}
         return [
             *distinct.values(),
@@ -174,7 +173,7 @@ class EncodedMedia:
 
 
 def _get_content_key(example: Example) -> tuple[object, ...]:
-    """Return all that decides a sample, without file names. Stored hashes cover its repr, so that must not change."""
+    """Return everything that determines a sample. Checkpoints store a hash of its repr, so that must not change."""
     image_content = example.conditioning_frame.content_key if example.conditioning_frame else None
     return example.clip.content_key, example.caption, image_content
 
@@ -216,7 +215,7 @@ def _report_files(surveyed: Survey, job: Job) -> None:
     skipped = surveyed.skip_messages
     for message in skipped[:_MAX_SKIPPED_FILES_LISTED]:
         note(message)
-    for message in surveyed.warnings(job.data):
+    for message in surveyed.list_warnings(job.data):
         note(message)
 
     unlisted_count = len(skipped) - _MAX_SKIPPED_FILES_LISTED
@@ -225,14 +224,14 @@ def _report_files(surveyed: Survey, job: Job) -> None:
 
 
 def _report_dropped_buckets(surveyed: Survey, job: Job) -> None:
-    """Warn of buckets that are never drawn from, or stop if they hold most of the samples."""
-    # `xb prepare` may not know the batch.
+    """Warn about buckets that are never trained on, or raise InputError if they contain most of the samples."""
+    # The global batch size may be unknown in `xb prepare`.
     batch = job.train.global_batch_size or 1
     dropped = find_dropped_buckets(surveyed.train, batch, job.data.last_batch)
     if dropped is None:
         return
 
-    if dropped.hold_most_samples:
+    if dropped.is_majority:
         raise InputError(f"{dropped.message}.")
     note(f"warning: {dropped.message}")
 

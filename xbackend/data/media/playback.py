@@ -65,7 +65,7 @@ def deinterlace(frames: Iterable[TimedFrame]) -> Iterator[TimedFrame]:
     """Yield one frame for each, made of its first field by FFmpeg's bwdif. A progressive frame stays as it is."""
     import av
 
-    # A broadcast can change its size and a filter cannot, so each run of like frames gets its own.
+    # A broadcast can change its size and a filter cannot, so each run of same-sized frames gets its own filter.
     for layout, run_of_frames in itertools.groupby(frames, _get_layout):
         graph = av.filter.Graph()
         source = graph.add_buffer(

@@ -1,7 +1,6 @@
 """Decodes a whole image or video once, to measure its size and length and to detect damage.
 
-The result is a `Probe`. Headers are often wrong, so frames are counted by decoding them. `index` calls `probe_file` for
-many files in parallel, and caches the results.
+Headers are often wrong, so frames are counted by decoding them.
 """
 
 import functools
@@ -33,10 +32,10 @@ _FRAMES_PER_KEYFRAME = 100
 #: A mask or a map of classes has no more colours than this.
 _MAX_MASK_COLOURS = 32
 _THUMBNAIL_SIZE = (8, 8)
-#: A video's rate is variable if the gaps between its frames differ by more than this share of the usual gap.
+#: A video's rate is variable if the gaps between its frames differ by more than this fraction of the median gap.
 _MAX_GAP_SPREAD = 0.5
-#: A video is cut short if it lacks more than this share of its stated duration, and more than this many frames.
-_MAX_MISSING_SHARE = 0.1
+#: A video is truncated if it lacks more than this fraction of its stated duration, and more than this many frames.
+_MAX_MISSING_FRACTION = 0.1
 _MAX_MISSING_FRAMES = 3
 
 
@@ -52,9 +51,9 @@ class Keyframe(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """What decoding a whole file found. The cache stores the fields by position, so new ones go at the end."""
+    """The properties of a decoded file. The cache stores the fields by position, so new ones go at the end."""
 
-    #: Why the file cannot be used, or None if it can. With a problem, all other fields keep their defaults.
+    #: Why the file cannot be used, or None if it can. If this is set, all other fields keep their defaults.
     skip_reason: str | None = None
     #: The SHA-256 of the file's bytes, in hexadecimal.
     digest: str = ""
@@ -69,15 +68,15 @@ class Probe:
     keyframes: Sequence[Sequence[float]] = field(default_factory=tuple)
     #: A warning about a usable file. It completes "3 file(s) ...", as in "have several pages".
     warning: str | None = None
-    #: Why the file is skipped although it decodes, such as a damaged ICC profile. `data.file_rules = 1` ignores this.
+    #: Why the decoded colours are probably wrong, such as a damaged ICC profile, or None.
     colour_problem: str | None = None
     is_interlaced: bool = False
     #: Whether the file is a still image with at most `_MAX_MASK_COLOURS` distinct colours, as a mask is.
     has_few_colours: bool = False
     #: A still image reduced to 8x8 grey pixels, in hexadecimal, to recognise its copies. Empty for a video.
     thumbnail_hex: str = ""
-    #: The left, top, right and bottom of the part that a manifest asks for, as shares of the sides. `digest`, `width`
-    #: and `height` are then that part's.
+    #: The left, top, right and bottom of the part that a manifest asks for, as fractions of the sides. `digest`,
+    #: `width` and `height` are then that part's.
     crop: Sequence[float] | None = None
 
     @property
@@ -161,7 +160,7 @@ def _probe_animation(path: str, digest: str, deadline: float) -> Probe:
         height=first_frame.image.height,
         frame_count=len(durations),
         duration_seconds=sum(durations),
-        has_variable_rate=_is_uneven(durations, usual_gap=float(np.median(durations))),
+        has_variable_rate=_has_variable_rate(durations, median_gap=float(np.median(durations))),
         colour_problem=first_frame.colour_problem,
     )
 
@@ -169,8 +168,8 @@ def _probe_animation(path: str, digest: str, deadline: float) -> Probe:
 def _probe_video(video: OpenVideo, digest: str, deadline: float) -> Probe:
     """Decode every frame of `video`, and measure its duration from the frames' timestamps.
 
-    A video that is much shorter than its header states, such as an interrupted download, gets a `skip_reason`. A damaged
-    frame, or a video without frames, raises ValueError.
+    A video that is much shorter than its header states, such as an interrupted download, gets a `skip_reason`. A
+    damaged frame, or a video without frames, raises ValueError.
     """
     times: list[float] = []
     keyframes: list[Keyframe] = []
@@ -181,23 +180,23 @@ def _probe_video(video: OpenVideo, digest: str, deadline: float) -> Probe:
         times.append(video.get_frame_time(frame, number))
         is_interlaced = is_interlaced or frame.interlaced_frame
 
-        last_remembered = keyframes[-1].number if keyframes else 0
+        last_keyframe_number = keyframes[-1].number if keyframes else 0
         if number == 0:
             width, height = _compute_display_size(video, frame)
             frame_to_srgb(frame, needed_scale=0.01)  # Raises now if the colours cannot be converted.
-        elif frame.key_frame and frame.pts is not None and number >= last_remembered + _FRAMES_PER_KEYFRAME:
+        elif frame.key_frame and frame.pts is not None and number >= last_keyframe_number + _FRAMES_PER_KEYFRAME:
             keyframes.append(Keyframe(number, times[-1] - times[0], frame.pts))
     if not times:
         raise ValueError("it has no frames")
 
     stated_gap = 1 / video.stated_frame_rate
     gaps = np.diff(times) if len(times) > 1 else np.array([stated_gap])
-    usual_gap = float(np.median(gaps)) or stated_gap
-    last_duration = video.to_seconds(frame.duration) if frame.duration else usual_gap
+    median_gap = float(np.median(gaps)) or stated_gap
+    last_duration = video.to_seconds(frame.duration) if frame.duration else median_gap
     seconds = times[-1] - times[0] + last_duration
 
     stated_seconds = video.stated_seconds - max(times[0], 0)
-    tolerance = max(_MAX_MISSING_SHARE * stated_seconds, _MAX_MISSING_FRAMES * usual_gap)
+    tolerance = max(_MAX_MISSING_FRACTION * stated_seconds, _MAX_MISSING_FRAMES * median_gap)
     if stated_seconds - seconds > tolerance:
         return Probe(skip_reason=f"it is cut short: only {seconds:.2f} of its {stated_seconds:.2f} seconds decode")
 
@@ -207,7 +206,7 @@ def _probe_video(video: OpenVideo, digest: str, deadline: float) -> Probe:
         height=height,
         frame_count=len(times),
         duration_seconds=seconds,
-        has_variable_rate=_is_uneven(gaps, usual_gap),
+        has_variable_rate=_has_variable_rate(gaps, median_gap),
         keyframes=keyframes,
         is_interlaced=is_interlaced,
     )
@@ -221,9 +220,9 @@ def _compute_display_size(video: OpenVideo, frame: "VideoFrame") -> tuple[float,
     return width, frame.height
 
 
-def _is_uneven(gaps: ArrayLike, usual_gap: float) -> bool:
+def _has_variable_rate(gaps: ArrayLike, median_gap: float) -> bool:
     """Return whether the `gaps` between frames, in seconds, vary enough to count as a variable frame rate."""
-    return bool(np.ptp(np.asarray(gaps)) > _MAX_GAP_SPREAD * usual_gap)
+    return bool(np.ptp(np.asarray(gaps)) > _MAX_GAP_SPREAD * median_gap)
 
 
 def _check_deadline(deadline: float) -> None:

@@ -1,14 +1,7 @@
 """Removes files that only accompany a similarly named sample: masks, video covers, copies and Live Photo halves.
 
-`survey` applies this filter after it has decoded every file, because the rules need sizes, durations and pixels.
-
-A `MediaRow` is one listed image or video with its captions. A `Probe` is the result of decoding its file. On both, `skip_reason`
-is the reason why the file cannot be used, or None. A file's "stem" is its path without the extension.
-`MediaRow.caption_match` records how the caption was found:
-
-- `BY_NAME`: it was given for exactly this file, by a manifest or by `cat.jpg.txt`. Such a file is never removed.
-- `BY_STEM`: it comes from `cat.txt`, which fits `cat.jpg` and `cat.png` alike.
-- `NONE`: the file has no caption of its own.
+This runs after every file has been decoded, because the rules need sizes, durations and pixels. A file is never removed
+if its caption was given for exactly its name, by a manifest or by a file such as `cat.jpg.txt`.
 """
 
 import os
@@ -45,7 +38,7 @@ class RedundantFileFilter:
     """Removes the rows whose files are not training samples in their own right.
 
     Args:
-        probes: The decoding result of every file whose row has no problem, by path.
+        probes: The decoding result of every file whose row has no `skip_reason`, by path.
         log: Receives each removed file in `log.left_out`, and warnings about files that are kept.
         trains_on_images: Whether the job trains on still images at all. If not, it trains on videos only.
     """
@@ -58,7 +51,7 @@ class RedundantFileFilter:
     def filter_rows(self, rows: Sequence[MediaRow]) -> list[MediaRow]:
         """Return `rows`, in order, without the redundant files. Each removed file is logged with the reason.
 
-        The rules apply in this order, and ignore files that already have a problem:
+        The rules apply in this order, and ignore files that already have a `skip_reason`:
 
         1. Masks, such as a black-and-white `cat_fg.png` with the size of `cat.jpg`, are removed.
         2. Video covers, such as `cat-poster.jpg` beside `cat.mp4`, are removed.
@@ -74,30 +67,24 @@ class RedundantFileFilter:
         left_out = dict.fromkeys(self._find_masks(usable), COMPANIONS_LEFT_OUT)
         left_out |= dict.fromkeys(self._find_video_covers(usable), _COVERS)
 
-        files_by_stem = defaultdict(list)
-        for file, row in usable.items():
-            if row.caption_match is not CaptionMatch.BY_NAME and file not in left_out:
-                files_by_stem[without_extension(file)].append(file)
-
-        problems: dict[str, str] = {}
-        for same_stem in files_by_stem.values():
-            if len(same_stem) == 1:
-                continue
+        candidates = [row for row in usable.values() if row.file not in left_out]
+        skip_reasons: dict[str, str] = {}
+        for same_stem in _group_by_stem(candidates):
             left_out |= dict.fromkeys(self._find_copies(same_stem), _COPIES)
             left_out |= dict.fromkeys(self._find_unused_live_photo_halves(same_stem), _LIVE_PHOTOS)
 
             remaining = [file for file in same_stem if file not in left_out]
             sharing_caption = [file for file in remaining if usable[file].caption_match is CaptionMatch.BY_STEM]
             self._warn_about_possible_covers(sharing_caption)
-            problems |= self._find_caption_conflicts(sharing_caption)
+            skip_reasons |= self._find_caption_conflicts(sharing_caption)
 
         for file, message in left_out.items():
             self._log.left_out.add(message, file)
 
         kept = []
         for row in rows:
-            if row.file in problems:
-                kept.append(replace(row, skip_reason=problems[row.file]))
+            if row.file in skip_reasons:
+                kept.append(replace(row, skip_reason=skip_reasons[row.file]))
             elif row.file not in left_out:
                 kept.append(row)
         return kept
@@ -217,10 +204,19 @@ class RedundantFileFilter:
         videos = [file for file in sharing_caption if self._probes[file].is_video]
         images = [file for file in sharing_caption if file not in videos]
 
-        problems: dict[str, str] = {}
+        skip_reasons: dict[str, str] = {}
         for same_kind in (images, videos):
             if len(same_kind) > 1:
                 names = [os.path.basename(file) for file in same_kind]
                 problem = f"one caption is named for {' and '.join(names)}. Give each its own, such as {names[0]}.txt"
-                problems |= dict.fromkeys(same_kind, problem)
-        return problems
+                skip_reasons |= dict.fromkeys(same_kind, problem)
+        return skip_reasons
+
+
+def _group_by_stem(rows: Sequence[MediaRow]) -> list[list[str]]:
+    """Return the groups of two or more files that differ only in extension, except files captioned by full name."""
+    files_by_stem = defaultdict(list)
+    for row in rows:
+        if row.caption_match is not CaptionMatch.BY_NAME:
+            files_by_stem[without_extension(row.file)].append(row.file)
+    return [files for files in files_by_stem.values() if len(files) > 1]

@@ -1,8 +1,4 @@
-"""Defines the result of listing a job's data: a `MediaRow` for each image or video, and a log of all other files.
-
-The readers of folders, file lists and manifests (tables with a file and a caption per record) all produce these types.
-`survey` then decodes the rows' files and turns the rows into training examples.
-"""
+"""Defines the result of listing a job's data: a `MediaRow` for each image or video, and a log of all other files."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -13,7 +9,7 @@ _EXAMPLES_PER_LINE = 3
 
 
 class InvalidRowError(Exception):
-    """Raised for a bad value in one row. The message becomes that row's `skip_reason`, and the other rows are kept."""
+    """A row has an invalid value. The message becomes that row's `skip_reason`, and the other rows are kept."""
 
 
 class CaptionMatch(Enum):
@@ -58,12 +54,13 @@ class MediaRow:
     """One listed image or video with its captions and settings. A manifest may list one file in several rows."""
 
     file: str
-    #: Each caption makes a sample.
+    #: Each caption gives a separate training example.
     captions: tuple[str, ...] = ()
     #: The manifest and line that name the file, as `path:line`. None for a file that was found in a folder.
     location: str | None = None
     #: The conditioning image for an image-to-video model. None means the clip's own first frame.
     conditioning_image: str | None = None
+    #: The part of the video to use.
     frame_span: FrameSpan = WHOLE_VIDEO
     #: Why the row cannot be used, such as "the row names no file". None if no problem is known so far.
     skip_reason: str | None = None
@@ -71,17 +68,22 @@ class MediaRow:
     repeats: int = 1
     #: Whether the row is meant for validation or testing.
     is_held_out: bool = False
-    #: The part of the video to use, if the manifest gives it in seconds. It is converted to `span` after decoding.
+    #: The part of the video to use, if the manifest gives it in seconds. Decoding converts it to `frame_span`.
     time_span: TimeSpan | None = None
+    #: The part of the picture to use. None means all of it.
     crop: CropBox | None = None
+    #: Whether the caption is for exactly this file, or could equally belong to a file with another extension.
     caption_match: CaptionMatch = CaptionMatch.BY_NAME
 
 
 class FileMessages:
     """Groups files by message, so that each message is reported once, with a count and some examples.
 
-    After `add("leaving out {} that are hidden", ".a.png")`, `format_lines()` returns `["leaving out 1 file(s) (.a.png) that
-    are hidden"]`.
+    Example:
+        >>> messages = FileMessages()
+        >>> messages.add("leaving out {} that are hidden", ".a.png")
+        >>> messages.format_lines()
+        ['leaving out 1 file(s) (.a.png) that are hidden']
     """
 
     def __init__(self) -> None:
@@ -135,7 +137,7 @@ class ListingLog:
 
 
 def parse_captions(value: object) -> tuple[str, ...]:
-    """Convert a string, a list of strings or None to stripped, non-blank captions. Other values raise InvalidRowError."""
+    """Convert a string, a list of strings or None to stripped, non-blank captions, or raise InvalidRowError."""
     if value is None:
         return ()
 

@@ -1,6 +1,6 @@
 """Draws a contact sheet for `xb check`: an image of samples as the model will see them, with their captions.
 
-Each `Example` (a clip with a caption) gets a "panel", which consists of one square "cell" per shown frame and a label.
+The sheet is a grid of panels, one per example. A panel has a square cell for each frame that it shows, and a label.
 """
 
 import math
@@ -30,8 +30,9 @@ _MARGIN = 8
 _FONT_SIZE = 13
 _LINE_HEIGHT = 17
 
-#: Lines are wrapped by the mean width of so many of the caption's letters, and fill this share of their panel.
+#: The mean letter width, by which a caption is wrapped, is measured over this many letters.
 _MEASURED_LETTERS = 200
+#: The fraction of a panel's width that a line of text should fill.
 _LINE_FILL = 0.9
 _FEWEST_LETTERS_PER_LINE = 8
 
@@ -50,7 +51,7 @@ _Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 def choose_examples(examples: Sequence[Example], count: int) -> list[Example]:
     """Choose up to `count` distinct examples, divided equally among the buckets (shapes) and evenly spaced in each."""
-    # A repeat is the same object again.
+    # A repeated example appears several times as the same object.
     distinct = {id(example): example for example in examples}
     buckets = defaultdict(list)
     for example in distinct.values():

@@ -1,18 +1,16 @@
 """Applies the split lists in a data folder, such as `test.txt` or `splits.json`, to the folder's rows.
 
-`listing` calls `apply_split_lists` with the rows (files with captions) and with every file in the folder
-(`FolderEntry`). A "table" is any text, JSON or Parquet file there that was not already read for captions. A `Mention`
-is a name in a table, resolved to the matching files. "Held out" means reserved for validation or testing; the two are
-not distinguished here, and `TEST` stands for both.
+Any text, JSON or Parquet file that was not already read for captions may be such a list. Validation and test files are
+not distinguished here: both are held out.
 """
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from xbackend.data.media.caption_text import read_record_captions
+from xbackend.data.media.caption_json import read_record_captions
 from xbackend.data.media.file_index import MediaIndex
 from xbackend.data.media.folder_names import is_held_out
 from xbackend.data.media.mentions import TABLE_EXTENSIONS, Mention, read_mentions
@@ -21,7 +19,7 @@ from xbackend.data.media.walk import FolderEntry
 from xbackend.data.split_names import TEST, TRAIN, split_mentioned_in, split_named_exactly
 from xbackend.job.schema import Data
 
-#: Words that are ignored in the name of a list, so that `testlist01` and `val_ids` are read like `test` and `val`.
+#: Filler words are ignored in the name of a list, so that `testlist01` and `val_ids` are read like `test` and `val`.
 _LIST_WORDS = re.compile(r"list|(?<![a-z])(?:ids?|files?|(?:file)?names?|paths?|labels?|meta(?:data)?)(?![a-z])", re.I)
 #: A record with one of these keys asks for a sample to be generated.
 _SAMPLING_KEYS = ("num_inference_steps", "guidance_scale", "negative_prompt")
@@ -46,8 +44,8 @@ _UNREAD_TABLES = (
 
 
 @dataclass
-class _SplitLists:
-    """What the tables of a folder say of its images and videos, whose paths are normalised."""
+class _SplitAssignments:
+    """The splits that the tables in a folder assign to its images and videos, by normalised path."""
 
     held_out: set[str] = field(default_factory=set)
     for_training: set[str] = field(default_factory=set)
@@ -55,10 +53,21 @@ class _SplitLists:
     in_other_folder: set[str] = field(default_factory=set)
     #: Files that a table such as `validation.json` names with a prompt for generating samples. They may be trained on.
     with_sampling_prompt: set[str] = field(default_factory=set)
-    #: The tables that give files to a split.
+    #: The tables that assign splits.
     tables_read: list[Path] = field(default_factory=list)
-    #: The tables that name files for some other purpose.
+    #: The tables that name files but assign no split.
     tables_unread: list[Path] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _ParsedTable:
+    """The files that one table names, and the source of their splits."""
+
+    mentions: list[Mention]
+    #: Whether the entries have their own splits, as in `a.png,train`. These take precedence over `split_from_path`.
+    has_split_field: bool
+    #: TRAIN or TEST if the table's folder (`splits/val/list.txt`) or name (`val.txt`) implies a split for all entries.
+    split_from_path: str | None
 
 
 def apply_split_lists(
@@ -76,41 +85,39 @@ def apply_split_lists(
     if not tables:
         return rows
 
-    in_held_out_folders = {entry.path for entry in entries if entry.is_held_out}
-    captions_by_file = {os.path.normpath(row.file): row.captions for row in rows}
-    lists = _read_tables(tables, index, in_held_out_folders, captions_by_file=captions_by_file)
+    assignments = _collect_assignments(tables, index, entries=entries, rows=rows)
     if data.folder_manifests:
-        for table in lists.tables_unread:
+        for table in assignments.tables_unread:
             log.warnings.add(_UNREAD_TABLES, table)
     if not data.named_splits:
         return rows
 
-    log.split_lists_read.update(map(str, lists.tables_read))
-    for file in sorted(lists.held_out & lists.for_training):
+    log.split_lists_read.update(map(str, assignments.tables_read))
+    for file in sorted(assignments.held_out & assignments.for_training):
         log.warnings.add(_IN_BOTH_SPLITS, file)
 
     marked_rows = []
     for row in rows:
         path = os.path.normpath(row.file)
-        if path in lists.held_out:
+        if path in assignments.held_out:
             row = replace(row, is_held_out=True)
 
-        warning = None if row.is_held_out else _choose_training_warning(path, lists)
+        warning = None if row.is_held_out else _choose_training_warning(path, assignments)
         if warning:
             log.warnings.add(warning, row.file)
         marked_rows.append(row)
     return marked_rows
 
 
-def _choose_training_warning(path: str, lists: _SplitLists) -> str | None:
+def _choose_training_warning(path: str, assignments: _SplitAssignments) -> str | None:
     """Return the warning for a file that is trained on although the lists suggest otherwise, or None."""
-    if path in lists.for_training:
+    if path in assignments.for_training:
         return None
-    if path in lists.in_other_folder:
+    if path in assignments.in_other_folder:
         return _LISTED_IN_OTHER_FOLDER
-    if path in lists.with_sampling_prompt:
+    if path in assignments.with_sampling_prompt:
         return _HAS_SAMPLING_PROMPT
-    return _IN_NO_SPLIT if lists.for_training else None
+    return _IN_NO_SPLIT if assignments.for_training else None
 
 
 def _may_list_files(entry: FolderEntry, index: MediaIndex) -> bool:
@@ -121,93 +128,81 @@ def _may_list_files(entry: FolderEntry, index: MediaIndex) -> bool:
     if index.is_sidecar(entry.path):
         return False
 
-    # A table among held-out pictures describes those, and they are held out already.
+    # A table inside a folder such as `val/` describes that folder's pictures, which are held out already.
     return not entry.is_held_out or not index.has_media_below(entry.path.parent)
 
 
-def _read_tables(
-    tables: Sequence[FolderEntry],
-    index: MediaIndex,
-    in_held_out_folders: set[Path],
-    *,
-    captions_by_file: Mapping[str, Sequence[str]],
-) -> _SplitLists:
-    """Collect the split that each table assigns to the files that it names.
+def _parse_table(table: FolderEntry, index: MediaIndex, sibling_names: Sequence[str]) -> _ParsedTable:
+    """Read the files that `table` names. `sibling_names` are the names of the folder's tables that mention a split."""
+    split_from_name = _infer_split_from_name(table.path, sibling_names)
 
-    The split comes from the table's content (`a.png,train`), or else its folder (`splits/val/list.txt`), or else its
-    name (`val.txt`). The content counts only if it assigns at least one file to training.
+    mentions = read_mentions(table.path, index)
+    if split_from_name and not mentions:
+        # A data set of extracted frames has one folder per video, and its lists name those folders.
+        mentions = read_mentions(table.path, index, match_folders=True)
+
+    # The word `test` in a row could be a class or a caption. It counts as a split only if another row says `train`.
+    return _ParsedTable(
+        mentions=mentions,
+        has_split_field=any(mention.split == TRAIN for mention in mentions),
+        split_from_path=_infer_split_from_folder(table, index) or split_from_name,
+    )
+
+
+def _collect_assignments(
+    tables: Sequence[FolderEntry], index: MediaIndex, *, entries: Sequence[FolderEntry], rows: Sequence[MediaRow]
+) -> _SplitAssignments:
+    """Read all `tables`, and group the files that they name by split.
 
     Args:
         tables: The files that may be split lists.
         index: Looks up the folder's images and videos by name.
-        in_held_out_folders: The files below a folder such as `val/`, which are held out already.
-        captions_by_file: Each file's own captions, to distinguish them from prompts for sampling.
+        entries: All files in the folder. Those below a subfolder such as `val/` are held out already.
+        rows: The listed files, whose captions are compared with the prompts in the tables.
     """
-    lists = _SplitLists()
+    already_held_out = {entry.path for entry in entries if entry.is_held_out}
+    captions_by_file = {os.path.normpath(row.file): row.captions for row in rows}
     table_names = [_strip_filler_words(table.path) for table in tables]
-    names_of_splits = list(filter(split_mentioned_in, table_names))
+    sibling_names = [name for name in table_names if split_mentioned_in(name)]
 
-    for table in tables:
-        split_by_name = _infer_split_from_name(table.path, names_of_splits)
-        table_split = _infer_split_from_folder(table, index) or split_by_name
+    assignments = _SplitAssignments()
+    for entry in tables:
+        table = _parse_table(entry, index, sibling_names)
+        if not table.mentions:
+            continue
+        if not table.has_split_field and table.split_from_path is None:
+            # `trainval.txt` only concatenates two other lists, so ignoring it needs no warning.
+            if "trainval" not in entry.path.stem.lower():
+                assignments.tables_unread.append(entry.path)
+            continue
 
-        mentions = read_mentions(table.path, index)
-        if split_by_name and not mentions:
-            # The lists of a data set of frames name a folder for each video.
-            mentions = read_mentions(table.path, index, match_folders=True)
-
-        # A lone word such as `test` in a row may be a class or a caption. Beside `train`, it is a split.
-        has_split_field = any(mention.split == TRAIN for mention in mentions)
-        for mention in mentions:
-            split = mention.split if has_split_field else table_split
+        assignments.tables_read.append(entry.path)
+        for mention in table.mentions:
+            split = mention.split if table.has_split_field else table.split_from_path
+            if split is None:
+                continue
             if split == TRAIN:
-                trained = set(mention.files) - in_held_out_folders
-                lists.for_training.update(map(os.path.normpath, trained))
-            elif split:
-                _record_held_out_mention(
-                    lists,
-                    mention,
-                    in_held_out_folders=in_held_out_folders,
-                    captions_by_file=captions_by_file,
-                    has_split_field=has_split_field,
-                )
+                assignments.for_training.update(map(os.path.normpath, set(mention.files) - already_held_out))
+                continue
 
-        if mentions and (table_split or has_split_field):
-            lists.tables_read.append(table.path)
-        elif mentions and "trainval" not in table.path.stem.lower():  # That list only joins two others.
-            lists.tables_unread.append(table.path)
+            # If both `train/1.png` and `test/1.png` match the name `1.png`, a held-out list means the second.
+            files = already_held_out.intersection(mention.files) or mention.files
+            for path in map(os.path.normpath, files):
+                if mention.is_in_other_folder:
+                    assignments.in_other_folder.add(path)
+                elif not table.has_split_field and _may_be_for_sampling(mention, captions_by_file.get(path, ())):
+                    assignments.with_sampling_prompt.add(path)
+                else:
+                    assignments.held_out.add(path)
 
-    # A list of training files resolves the ambiguous prompts: the files that it lacks are held out.
-    if lists.for_training:
-        lists.held_out |= lists.with_sampling_prompt - lists.for_training
-    return lists
-
-
-def _record_held_out_mention(
-    lists: _SplitLists,
-    mention: Mention,
-    *,
-    in_held_out_folders: set[Path],
-    captions_by_file: Mapping[str, Sequence[str]],
-    has_split_field: bool,
-) -> None:
-    """Add the files of a held-out `mention` to `lists.held_out`, or to one of the two sets of uncertain files.
-
-    `has_split_field` says that the table's content assigned the split, which rules out a table of sampling prompts.
-    """
-    # If both `train/1.png` and `test/1.png` match the name `1.png`, the second is meant.
-    files = in_held_out_folders.intersection(mention.files) or mention.files
-    for path in map(os.path.normpath, files):
-        if mention.is_in_other_folder:
-            lists.in_other_folder.add(path)
-        elif not has_split_field and _may_be_for_sampling(mention, captions_by_file.get(path, ())):
-            lists.with_sampling_prompt.add(path)
-        else:
-            lists.held_out.add(path)
+    # A training list resolves the ambiguous prompts: the files that it omits are held out.
+    if assignments.for_training:
+        assignments.held_out |= assignments.with_sampling_prompt - assignments.for_training
+    return assignments
 
 
 def _may_be_for_sampling(mention: Mention, own_captions: Sequence[str]) -> bool:
-    """Return whether a file is named beside settings for sampling, or beside a prompt that is not its own caption."""
+    """Return whether a file's record has sampling settings, or a prompt that differs from the file's caption."""
     if mention.record is None:
         return False
     if any(key in mention.record for key in _SAMPLING_KEYS):

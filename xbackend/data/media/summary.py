@@ -1,10 +1,4 @@
-"""Defines `Survey`, the result of examining a job's files, and formats its tables, warnings and errors.
-
-`survey` creates it, and `xb check` and the start of a run report it. A `MediaRow` is a listed file with its captions, and an
-`Example` is a clip of that file with one caption. `clip.shape` is the example's bucket, and `clip.probe` describes the
-decoded file. A "skipped" row should have given examples but could not. A "left out" file, such as a mask, was never
-meant to.
-"""
+"""Defines `Survey`, the result of examining a job's files, and formats its tables, warnings and errors."""
 
 import math
 from collections import Counter, defaultdict
@@ -20,9 +14,9 @@ from xbackend.job.diffusion_tables import LastBatch, PixelSize
 from xbackend.job.schema import Data, Job
 from xbackend.spec.diffusion import DiffusionRules
 
-#: A note is printed if fitting a file to its bucket enlarges it by more, or keeps a smaller share of it, than this.
-_MAX_SILENT_ENLARGEMENT = 2
-_MIN_SILENT_SHARE_KEPT = 2 / 3
+#: A note is printed if fitting a file to its bucket upscales it by more, or keeps a smaller fraction, than this.
+_MAX_SILENT_UPSCALE = 2
+_MIN_SILENT_FRACTION_KEPT = 2 / 3
 
 _ENLARGED = "{} are enlarged to more than twice their size, to fill their bucket"
 _STRETCHED = "{} are stretched by more than half, as no bucket is near their shape"
@@ -31,7 +25,7 @@ _CROPPED = "{} lose over a third to the crop, as no bucket is near their shape"
 
 @dataclass(frozen=True)
 class Survey:
-    """The examples of a job, and every file that gives none."""
+    """The examples of a job, and the reason for every file that is not used."""
 
     #: An example with n repeats appears n times in this list.
     train: list[Example]
@@ -39,9 +33,9 @@ class Survey:
     test: list[Example]
     #: How many rows were listed, usable or not.
     row_count: int
-    #: Each row that gives no sample, with the reason as its problem.
+    #: Each row that gives no sample, with its `skip_reason` set.
     skipped_rows: Sequence[MediaRow]
-    #: The other files, which are not meant as samples, each with the reason.
+    #: The files that were never meant as samples, such as masks, each with the reason.
     left_out_files: Mapping[str, str] = field(default_factory=dict)
     #: The warnings from listing and decoding the files, ready to print.
     file_warnings: Sequence[str] = ()
@@ -62,7 +56,7 @@ class Survey:
         return messages
 
     def describe_files(self) -> list[MediaRecord]:
-        """Return what becomes of every file, as `xb check --json` prints it."""
+        """Return how each file is used, as `xb check --json` prints it."""
         entries = [
             *_describe_split(self.train, use="training"),
             *_describe_split(self.validation, use="validation"),
@@ -74,8 +68,8 @@ class Survey:
             entries.append({"file": file, "use": "left out", "reason": reason})
         return entries
 
-    def warnings(self, data: Data) -> Iterator[str]:
-        """Yield what may be wrong with the files that are used."""
+    def list_warnings(self, data: Data) -> Iterator[str]:
+        """Yield the warnings about the files that are used."""
         yield from self.file_warnings
 
         trained_digests = {example.clip.probe.digest for example in self.train}
@@ -124,23 +118,23 @@ class Survey:
         for example in self.train:
             clip = example.clip
             size = PixelSize(clip.shape.width, clip.shape.height)
-            if compute_upscale_factor(size, clip.probe) > _MAX_SILENT_ENLARGEMENT:
+            if compute_upscale_factor(size, clip.probe) > _MAX_SILENT_UPSCALE:
                 notes.add(_ENLARGED, clip.file)
 
             # The distance is the logarithm of the ratio between the two aspects.
             distance = aspect_distance(size, (clip.probe.width, clip.probe.height))
-            if math.exp(-distance) < _MIN_SILENT_SHARE_KEPT:
+            if math.exp(-distance) < _MIN_SILENT_FRACTION_KEPT:
                 notes.add(aspect_message, clip.file)
         return notes.format_lines()
 
     def describe_buckets(self, rules: DiffusionRules, batch: int | None, last_batch: LastBatch) -> list[BucketRecord]:
-        """Return the figures of each bucket. Those about updates are there only if the global `batch` is known."""
+        """Return each bucket's shape and counts. The counts of updates are included only if `batch` is known."""
         trained = Counter(example.clip.shape for example in self.train)
         held_out = Counter(example.clip.shape for example in self.validation + self.test)
 
         buckets = []
         for shape in sorted(trained | held_out):
-            figures: BucketRecord = {
+            record: BucketRecord = {
                 "size": shape.size,
                 "frames": shape.frames,
                 "latent_frames": rules.latent_frames(shape.frames),
@@ -150,8 +144,8 @@ class Survey:
                 "held_out": held_out[shape],
             }
             if batch:
-                figures = {**figures, **compute_epoch_stats(trained[shape], batch, last_batch)}
-            buckets.append(figures)
+                record = {**record, **compute_epoch_stats(trained[shape], batch, last_batch)}
+            buckets.append(record)
         return buckets
 
     def estimate_cache_bytes(self, rules: DiffusionRules, job: Job, caption_tokens: int) -> int:
@@ -181,7 +175,7 @@ class Survey:
         self, rules: DiffusionRules, batch: int | None, caption_tokens: int, last_batch: LastBatch
     ) -> list[str]:
         """Return the lines of the table of buckets, and of the counts of files below it."""
-        lines = _format_table(self.describe_buckets(rules, batch, last_batch))
+        lines = _align_columns(self.describe_buckets(rules, batch, last_batch))
 
         skipped_count = len(self.skipped_rows)
         lines.append(
@@ -211,7 +205,7 @@ def _describe_split(examples: Sequence[Example], use: str) -> Iterator[MediaReco
         }
 
 
-def _format_table(records: Sequence[Mapping[str, object]]) -> list[str]:
+def _align_columns(records: Sequence[Mapping[str, object]]) -> list[str]:
     """Return a header and a line for each record, in columns that are aligned to the right."""
     if not records:
         return []

@@ -1,14 +1,7 @@
-"""Finds, decodes and buckets the images and videos of a job. It needs no weights and no accelerator.
+"""Finds, decodes and buckets the images and videos of a job, for `xb check` and for the start of a run.
 
-`xb check` and the preparation of a run both call `survey`. The data passes through three types:
-
-- A `MediaRow` is a listed file with its captions. Its `skip_reason` is the reason why it cannot be used, or None.
-- A `Probe` is the result of decoding a file: its size, its length, and a `digest` of its bytes.
-- An `Example` is a clip of a file with one caption. Its shape (frames, height, width) is its "bucket".
-
-A row that should give examples but cannot is "skipped". A file that is not meant as a sample, such as a mask, is "left
-out". The path `REHEARSAL` stands for a small generated data set, and `data.file_rules = 1` selects the older behaviour,
-in which decoding removes no masks or copies.
+This needs no weights and no accelerator. Each file is listed with its captions (`MediaRow`), decoded to find its size
+and length (`Probe`), and then cut into clips with one caption each (`Example`).
 """
 
 import os
@@ -26,12 +19,13 @@ from xbackend.data.media.generated import write_generated
 from xbackend.data.media.index import probe_files
 from xbackend.data.media.listing import MediaLister, Source
 from xbackend.data.media.overlap import find_copies, find_near_duplicates, remove_held_out_rows
-from xbackend.data.media.parts import crop_probe, resolve_frame_span
 from xbackend.data.media.probe import Probe
 from xbackend.data.media.redundant_files import RedundantFileFilter
 from xbackend.data.media.rows import MediaRow
+from xbackend.data.media.selection import crop_probe, resolve_frame_span
 from xbackend.data.media.summary import Survey
 from xbackend.data.samples import split_range
+from xbackend.data.split_names import SPLITS, TRAIN, VALIDATION
 from xbackend.errors import InputError
 from xbackend.job.diffusion_shapes import frame_choices, frame_rate
 from xbackend.job.file import JobFile
@@ -47,6 +41,12 @@ _NEAR_DUPLICATES = "{} are held out, but look like a file that is trained on. Re
 class _UsableRow(NamedTuple):
     row: MediaRow
     examples: list[Example]
+
+
+class _BucketedRows(NamedTuple):
+    usable: list[_UsableRow]
+    #: The rows that give no example, each with its `skip_reason` set.
+    skipped: list[MediaRow]
 
 
 @dataclass
@@ -65,7 +65,7 @@ def survey(file: JobFile, rules: DiffusionRules) -> Survey:
 
 
 class _Surveyor:
-    """Runs one survey, and keeps the log and the skipped rows that its steps share."""
+    """Runs the steps of one survey, which all add their notes and warnings to one log."""
 
     def __init__(self, file: JobFile, rules: DiffusionRules) -> None:
         self._file = file
@@ -77,13 +77,12 @@ class _Surveyor:
         self._excluded_folders = {self._cache.resolve(), file.path(file.output).resolve()}
         self._lister = MediaLister(self._data, self._excluded_folders, self._resolve_optional_path(self._data.folder))
         self._log = self._lister.log
-        self._skipped_rows: list[MediaRow] = []
 
     def run(self) -> Survey:
         """List the files, decode them, remove the redundant ones, cut the rest into examples, and split those."""
         training_rows = self._list_training_rows()
         eval_rows = self._list_eval_rows()
-        probes = self._probe(training_rows + eval_rows)
+        probes = self._probe_rows(training_rows + eval_rows)
         self._clear_log_of_used_files(training_rows + eval_rows, probes)
 
         if not uses_legacy_rules(self._data):
@@ -94,9 +93,9 @@ class _Surveyor:
             note(line)
         self._log_warnings(training_rows + eval_rows, probes)
 
-        usable_training_rows = self._make_examples(training_rows, probes)
-        usable_eval_rows = self._make_examples(eval_rows, probes)
-        splits = self._split(usable_training_rows, usable_eval_rows, probes)
+        training = self._bucket_rows(training_rows, probes)
+        evaluation = self._bucket_rows(eval_rows, probes)
+        splits = self._split_examples(training.usable, evaluation.usable, probes)
         self._log_overlap(splits)
 
         result = Survey(
@@ -104,7 +103,7 @@ class _Surveyor:
             validation=splits.validation,
             test=splits.test,
             row_count=len(training_rows) + len(eval_rows),
-            skipped_rows=self._skipped_rows,
+            skipped_rows=training.skipped + evaluation.skipped,
             left_out_files=self._log.left_out.map_files_to_messages(),
             file_warnings=self._log.warnings.format_lines(),
         )
@@ -126,7 +125,7 @@ class _Surveyor:
         rows = []
         for entry in data.path:
             if entry.path == REHEARSAL:
-                own_rows = self._list_generated_rows("data.path")
+                entry_rows = self._list_generated_rows("data.path")
             else:
                 source = Source(
                     key="data.path",
@@ -135,10 +134,10 @@ class _Surveyor:
                     image_list=self._resolve_optional_path(data.images),
                     has_repeats=bool(entry.repeats),
                 )
-                own_rows = self._lister.list_rows(source)
+                entry_rows = self._lister.list_rows(source)
 
             repeats = entry.repeats or data.repeats
-            rows += [replace(row, repeats=row.repeats * repeats) for row in own_rows]
+            rows += [replace(row, repeats=row.repeats * repeats) for row in entry_rows]
         return rows
 
     def _list_eval_rows(self) -> list[MediaRow]:
@@ -153,18 +152,18 @@ class _Surveyor:
         return self._lister.list_rows(source)
 
     def _list_generated_rows(self, key: str) -> list[MediaRow]:
-        """Return the rows of a rehearsal's own files. The job's settings for reading files do not apply to them."""
+        """Return the rows of the generated data set for `--rehearse`, which is read with the default settings."""
         folder = write_generated(self._cache, is_video=self._rules.frame_step is not None)
         return MediaLister(Data(), self._excluded_folders).list_rows(Source(key, folder))
 
     def _get_conditioning_image(self, row: MediaRow) -> str | None:
-        """Return the file of the row's first frame, if it has one and the model takes one."""
+        """Return the row's conditioning image, or None if it has none or the model takes none."""
         return row.conditioning_image if self._rules.needs_image else None
 
-    def _probe(self, rows: Sequence[MediaRow]) -> dict[str, Probe]:
+    def _probe_rows(self, rows: Sequence[MediaRow]) -> dict[str, Probe]:
         """Return the probe of every file that `rows` need, from the cache or by decoding.
 
-        A probe's `colour_problem`, which means untrustworthy colours, is turned into a problem, so that the file is skipped.
+        Except under the legacy rules, a file with unreliable colours gets a `skip_reason`.
         """
         files: list[str] = []
         for row in rows:
@@ -172,8 +171,8 @@ class _Surveyor:
                 files += filter(None, (row.file, self._get_conditioning_image(row)))
 
         sources = [str(self._file.path(entry.path)) for entry in self._data.path or ()]
-        log_path = self._cache / "media" / "probes" / f"{cache_key(*sources)}.jsonl"
-        probes = probe_files(dict.fromkeys(files), log_path, self._job.prepare.file_timeout_seconds)
+        cache_path = self._cache / "media" / "probes" / f"{cache_key(*sources)}.jsonl"
+        probes = probe_files(dict.fromkeys(files), cache_path, self._job.prepare.file_timeout_seconds)
 
         if not uses_legacy_rules(self._data):
             for file, probe in probes.items():
@@ -182,7 +181,7 @@ class _Surveyor:
         return probes
 
     def _clear_log_of_used_files(self, rows: Sequence[MediaRow], probes: Mapping[str, Probe]) -> None:
-        """Remove from the log the files that one path of the job passed over, but another one uses."""
+        """Withdraw the messages about files that one of the job's paths left out, but another one uses."""
         used = {row.file for row in rows}
         used.update(probes, self._log.text_files_read, self._log.split_lists_read)
         normalised = set(map(os.path.normpath, used))
@@ -191,17 +190,17 @@ class _Surveyor:
         self._log.warnings.remove_files(self._log.text_files_read - set(probes))
 
     def _apply_probes(self, rows: Sequence[MediaRow], probes: Mapping[str, Probe]) -> list[MediaRow]:
-        """Remove masks, covers and copies from `rows`, and convert each row's requested part to frame numbers."""
+        """Remove masks, covers and copies from `rows`, and convert each row's requested span to frame numbers."""
         trains_on_images = 1 in frame_choices(self._data, self._rules)
         is_resampled = frame_rate(self._data, self._rules) is not None
         redundant_files = RedundantFileFilter(probes, self._log, trains_on_images=trains_on_images)
 
-        located_rows = []
+        resolved_rows = []
         for row in redundant_files.filter_rows(rows):
             if not row.skip_reason:
                 row = resolve_frame_span(row, probes[row.file], is_resampled=is_resampled)
-            located_rows.append(row)
-        return located_rows
+            resolved_rows.append(row)
+        return resolved_rows
 
     def _log_warnings(self, rows: Sequence[MediaRow], probes: Mapping[str, Probe]) -> None:
         """Log warnings about captions that seem to be in the wrong encoding, and those that decoding produced."""
@@ -214,13 +213,14 @@ class _Surveyor:
             if probe.warning:
                 self._log.warnings.add("{} " + probe.warning, file)
 
-    def _make_examples(self, rows: Sequence[MediaRow], probes: Mapping[str, Probe]) -> list[_UsableRow]:
-        """Return the rows that give examples. The others join the skipped rows, with the reason."""
+    def _bucket_rows(self, rows: Sequence[MediaRow], probes: Mapping[str, Probe]) -> _BucketedRows:
+        """Cut each row's file into examples, and separate the rows that give none."""
         buckets = Buckets(self._data, self._rules)
         usable = []
+        skipped = []
         for row in rows:
             if row.skip_reason:
-                self._skipped_rows.append(row)
+                skipped.append(row)
                 continue
 
             probe = probes[row.file]
@@ -230,39 +230,44 @@ class _Surveyor:
             image = self._get_conditioning_image(row)
             image_probe = None
             if image:
+                # A row that is its own conditioning image applies its crop to both.
                 image_probe = probe if image == row.file else probes[image]
 
             try:
                 usable.append(_UsableRow(row, buckets.make_examples(row, probe, image_probe)))
             except UnusableFileError as error:
-                self._skipped_rows.append(replace(row, skip_reason=str(error)))
-        return usable
+                skipped.append(replace(row, skip_reason=str(error)))
+        return _BucketedRows(usable, skipped)
 
-    def _split(
+    def _split_examples(
         self, training_rows: Sequence[_UsableRow], eval_rows: Sequence[_UsableRow], probes: Mapping[str, Probe]
     ) -> _ExampleSplits:
-        """Divide the examples of data.path as `data.split` says. Those of eval.path are for validation."""
+        """Divide the examples of data.path by the ratios in `data.split`. Those of eval.path are for validation."""
+        # Splitting by content hash keeps all clips and all copies of a file in the same split.
+        digests = sorted({probes[row.file].digest for row, _ in training_rows})
+        ranges = split_range(len(digests), self._data.split)
+        split_by_digest = {}
+        for split, positions in zip(SPLITS, ranges, strict=False):
+            for position in positions:
+                split_by_digest[digests[position]] = split
+
         splits = _ExampleSplits()
         for _, examples in eval_rows:
             splits.validation += examples
 
-        # Files are held out whole and by their content, so that neither a copy nor another clip of one is trained on.
-        digests = sorted({probes[row.file].digest for row, _ in training_rows})
-        ranges = split_range(len(digests), self._data.split)
-        split_by_digest = {}
-        for split, positions in zip((splits.train, splits.validation, splits.test), ranges, strict=False):
-            for position in positions:
-                split_by_digest[digests[position]] = split
-
         for row, examples in training_rows:
             split = split_by_digest[probes[row.file].digest]
-            repeats = row.repeats if split is splits.train else 1
-            for example in examples:
-                split.extend([example] * repeats)
+            if split == TRAIN:
+                for example in examples:
+                    splits.train += [example] * row.repeats
+            elif split == VALIDATION:
+                splits.validation += examples
+            else:
+                splits.test += examples
         return splits
 
     def _log_overlap(self, splits: _ExampleSplits) -> None:
-        """Warn of held-out pictures that are trained on under another name, or in another format."""
+        """Warn about held-out pictures that are trained on under another name, or in another format."""
         trained = {example.clip.file: example.clip.probe for example in splits.train}
         for file in find_copies(trained, self._log.held_out_files):
             self._log.warnings.add(_COPIES_OF_HELD_OUT, file)

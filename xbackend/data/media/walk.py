@@ -1,9 +1,8 @@
-"""Lists the files below a data folder for `listing`, and logs the hidden or excluded files that it skips.
+"""Lists the files below a data folder, and logs the hidden or excluded files that it skips.
 
-Folder names have two meanings, which subfolders inherit. A name such as `val` marks files as held out for validation or
-testing. A name such as `10_ohwx woman` is a `RepeatFolder`, in the convention of kohya's trainers: its files repeat ten
-times, and have the fallback caption "ohwx woman". `data.file_rules = 1` selects the older behaviour, in which no folder
-is held out and system folders are read.
+Files inherit two settings from the names of their folders. A name such as `val` holds them out for validation or
+testing. By the convention of kohya's trainers, a name such as `10_ohwx woman` repeats them ten times, and gives them
+the fallback caption "ohwx woman".
 """
 
 import os
@@ -20,7 +19,7 @@ from xbackend.errors import InputError
 from xbackend.job.schema import Data
 from xbackend.messages import note
 
-#: Where operating systems and file servers keep thumbnails and what was deleted.
+#: Operating systems and file servers keep thumbnails and deleted files in these folders.
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "lost+found", "System Volume Information")
 #: A dangling link with one of these extensions may stand for data, so it stops the job.
 _NEEDED_EXTENSIONS = (*MEDIA_EXTENSIONS, *CAPTION_EXTENSIONS, ".csv", ".json", ".jsonl", "")
@@ -34,7 +33,7 @@ class FolderEntry:
     """A file or a folder, with the settings that it inherits from the names of its parent folders."""
 
     path: Path
-    #: From the nearest folder that is named like `10_ohwx woman`.
+    #: The repeat count and the caption from the nearest folder that is named like `10_ohwx woman`, if there is one.
     repeat_folder: RepeatFolder | None = None
     #: Whether a folder is named like `val` or `test`.
     is_held_out: bool = False
@@ -45,7 +44,7 @@ class FolderEntry:
 
 
 class FolderWalker:
-    """Lists the files below a folder. It never enters `excluded_folders`, which hold our cache and the run's output."""
+    """Lists the files below a folder. It never enters `excluded_folders`, which are the job's cache and output."""
 
     def __init__(self, data: Data, excluded_folders: set[Path], left_out: FileMessages) -> None:
         self._data = data
@@ -69,7 +68,7 @@ class FolderWalker:
         return list(self._walk(FolderEntry(root, repeat_folder), visited, is_subfolder=False))
 
     def _walk(self, folder: FolderEntry, visited: set[Path], *, is_subfolder: bool) -> Iterator[FolderEntry]:
-        """Yield the files below `folder`, depth first. `visited` collects resolved folders, to avoid link cycles."""
+        """Yield the files below `folder`, depth first. Resolved folders are added to `visited`, against link cycles."""
         entries = _scan_folder(folder.path)
         subfolders = _list_subfolder_names(entries)
         numbered_subfolders = list(filter(is_numbered, subfolders))
@@ -78,24 +77,28 @@ class FolderWalker:
             path = folder.path / entry.name
             if self._is_hidden(entry.name):
                 self._log_hidden(path)
-            elif not os.path.isdir(entry):
+                continue
+
+            if not os.path.isdir(entry):
                 if is_subfolder and not self._data.subfolders:
                     self._left_out.add(_IN_SUBFOLDERS, path)
                 else:
                     yield self._make_file_entry(path, folder)
-            elif path.resolve() not in visited:
-                visited.add(path.resolve())
-                held_out = folder.is_held_out or self._is_named_held_out(entry.name, subfolders)
+                continue
 
-                # A folder that is not trained on is walked only to count its files.
-                is_trained_on = self._data.subfolders and not held_out
-                if not is_trained_on and not os.access(path, os.R_OK):
-                    note(f"leaving out the folder {path}, which cannot be read")
-                    continue
+            if path.resolve() in visited:
+                continue
+            visited.add(path.resolve())
 
-                repeat_folder = self._parse_repeat_folder(path, numbered_subfolders) if is_trained_on else None
-                subfolder = FolderEntry(path, repeat_folder or folder.repeat_folder, held_out)
-                yield from self._walk(subfolder, visited, is_subfolder=True)
+            held_out = folder.is_held_out or self._is_named_held_out(entry.name, subfolders)
+            repeat_folder = folder.repeat_folder
+            if self._data.subfolders and not held_out:
+                repeat_folder = self._parse_repeat_folder(path, numbered_subfolders) or repeat_folder
+            elif not os.access(path, os.R_OK):
+                # This folder would not be trained on anyway, so being unreadable is not an error.
+                note(f"leaving out the folder {path}, which cannot be read")
+                continue
+            yield from self._walk(FolderEntry(path, repeat_folder, held_out), visited, is_subfolder=True)
 
     def _make_file_entry(self, path: Path, folder: FolderEntry) -> FolderEntry:
         """Return the entry of a file in `folder`. A dangling link that may be training data raises InputError."""
@@ -113,7 +116,7 @@ class FolderWalker:
         return self._data.named_splits and not uses_legacy_rules(self._data) and is_held_out(name, siblings)
 
     def _parse_repeat_folder(self, folder: Path, siblings: list[str]) -> RepeatFolder | None:
-        """Return the repeats and the words in the name of `folder`, if the job reads them, and tell the user."""
+        """Parse a name such as `10_cats` and print a note about it. Return None if `data.folder_repeats` is off."""
         if not self._data.folder_repeats:
             return None
 

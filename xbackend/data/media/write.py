@@ -10,7 +10,7 @@ from PIL import Image
 from xbackend.errors import RunError
 from xbackend.files.atomic import atomic_write
 
-#: Players agree on BT.601 only for videos up to this side, so a larger video says which colours it has.
+#: Players agree on BT.601 only for videos up to this side, so a larger video is tagged as BT.709.
 _LARGEST_UNTAGGED_SIDE = 576
 #: The code point of BT.709 as a matrix, as primaries and as a transfer curve.
 _BT709 = 1
@@ -21,7 +21,7 @@ _X264_OPTIONS = {"crf": "17", "threads": "1"}
 
 
 def sample_file_extension(frames: int) -> str:
-    """Return the file extension for a sample of so many frames."""
+    """Return the file extension for a sample with this number of frames."""
     return ".mp4" if frames > 1 else ".png"
 
 
@@ -66,7 +66,7 @@ def _write_video(path: Path, frames: NDArray[np.uint8], fps: float) -> None:
                     frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
                 container.mux(stream.encode(frame))
 
-            # With no frame, the encoder gives up those that it still holds.
+            # Flush the frames that the encoder has buffered.
             container.mux(stream.encode())
     except av.FFmpegError as error:
         raise OSError(str(error)) from error

@@ -1,19 +1,16 @@
-"""Reads which part of a file a manifest's record selects: a span of a video, a crop box, or both.
+"""Reads the columns of a manifest that select a part of a file: a span of a video, a crop box, or both.
 
-`add_selection` runs during listing, and stores the record's values in the `MediaRow` as `span` (frames), `seconds` or `crop`.
-`resolve_frame_span` and `crop_probe` run after decoding, and check these against the file's `Probe`, which has its real size
-and length. `InvalidRowError` skips one row, whereas `InputError` stops the job.
+The values are only parsed here. `selection` checks them against the file once it has been decoded.
 """
 
-import bisect
+import functools
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from xbackend.data.media.probe import Probe, read_frame_times
-from xbackend.data.media.rows import WHOLE_VIDEO, CropBox, FrameSpan, InvalidRowError, MediaRow, TimeSpan
+from xbackend.data.media.rows import CropBox, FrameSpan, InvalidRowError, MediaRow, TimeSpan
 from xbackend.data.media.tables import METADATA_PREFIXES
 from xbackend.errors import InputError
 
@@ -35,15 +32,10 @@ _TIME_COLUMNS = (
     _TimeColumns("start_ms", "end_ms", units_per_second=1000),
     _TimeColumns("start", "end"),
 )
+#: Matches `1:05`, `0:01:05.5` and `00:01:05,500`.
 _CLOCK_TIME = re.compile(r"(?:(?P<hours>\d+):)?(?P<minutes>\d+):(?P<seconds>\d+(?:[.,]\d+)?)")
-#: With three digits after it, a comma could as well mark thousands, so that form is no number here.
+#: Matches `2`, `2.5`, `2,5` and `4E+00`. It rejects `2,500`, where the comma could be a thousands separator.
 _NUMBER = re.compile(r"(?:\d+(?:\.\d*|,\d\d?)?|\.\d+)(?:[eE][-+]?\d\d?)?")
-
-#: How far a span may end past its video. People round up to whole seconds, and tools miscount by a frame or two.
-_TOLERANCE_SECONDS = 1
-_TOLERANCE_FRAMES = 2
-#: Containers round their timestamps to this.
-_MILLISECOND = 0.001
 
 
 def find_selection_keys(values: _Values) -> set[str]:
@@ -54,7 +46,7 @@ def find_selection_keys(values: _Values) -> set[str]:
         if columns.start in values and columns.end not in values:
             keys.add("duration")
 
-    # Other manifests write a crop in other orders, so only Open-Sora-Plan's is read, which these columns give away.
+    # The order of a crop's four numbers varies, so `crop` is read only in Open-Sora-Plan's manifests, which have these.
     if "cut" in values or "cap" in values:
         keys |= {"cut", "crop"}
     return keys
@@ -142,27 +134,12 @@ def _read_whole_numbers(values: _Values, key: str, count: int) -> list[int]:
 
 
 def _read_time_span(row: MediaRow, values: _Values, columns: _TimeColumns) -> TimeSpan:
-    """Read the start and the end in `columns`, each a number or a clock time such as `0:01:05.5`.
+    """Read the start and the end in `columns`.
 
     A missing start is 0. If the record has no end column, the end is the start plus `duration`. Otherwise a missing end
-    is None, the end of the video. A plain number under `start` or `end` has no known unit, and raises InputError.
+    is None, the end of the video.
     """
-
-    def read_seconds(key: str) -> float:
-        text = str(values[key])
-        clock = _CLOCK_TIME.fullmatch(text)
-        if clock:
-            whole_minutes = 60 * int(clock["hours"] or 0) + int(clock["minutes"])
-            return 60 * whole_minutes + float(clock["seconds"].replace(",", "."))
-
-        if not _NUMBER.fullmatch(text):
-            raise InvalidRowError(f"its {key} is {values[key]!r}, but must be a number or a time like 0:01:05.5")
-        if key in ("start", "end"):
-            raise InputError(
-                f"{row.location}: {key} is {text}, which may count frames or seconds. Name the columns start_frame and "
-                "end_frame, or start_time and end_time."
-            )
-        return float(text.replace(",", ".")) / columns.units_per_second
+    read_seconds = functools.partial(_read_seconds, row, values, units_per_second=columns.units_per_second)
 
     start = read_seconds(columns.start) if _is_filled(values, columns.start) else 0
     if _is_filled(values, columns.end):
@@ -172,66 +149,24 @@ def _read_time_span(row: MediaRow, values: _Values, columns: _TimeColumns) -> Ti
     return TimeSpan(start, None)
 
 
-def resolve_frame_span(row: MediaRow, probe: Probe, *, is_resampled: bool) -> MediaRow:
-    """Return `row` with `span` set to the frames that its `seconds` or `span` select in the decoded video.
+def _read_seconds(row: MediaRow, values: _Values, key: str, *, units_per_second: int) -> float:
+    """Convert the number or the clock time, such as `0:01:05.5`, in the column `key` to seconds.
 
-    If the part ends well past the video, the row gets a problem. The exception is a part as long as the whole file,
-    such as 60-70 s for a video of 10 s: that file has already been cut from a longer one, and is used whole.
-
-    `is_resampled` says that the job reads videos by time, at a fixed frame rate. The returned span then counts frames
-    of the video's average duration, which differ from its stored frames only if its rate is variable.
+    Raises:
+        InvalidRowError: If the value is neither. Only this row is skipped.
+        InputError: For a plain number under `start` or `end`, whose unit is unknown. This stops the job.
     """
-    if probe.skip_reason or not probe.is_video:
-        return row
+    text = str(values[key])
+    clock = _CLOCK_TIME.fullmatch(text)
+    if clock:
+        whole_minutes = 60 * int(clock["hours"] or 0) + int(clock["minutes"])
+        return 60 * whole_minutes + float(clock["seconds"].replace(",", "."))
 
-    is_in_seconds = row.time_span is not None
-    start, end = row.time_span or row.frame_span
-    length = probe.duration_seconds if is_in_seconds else probe.frame_count
-    tolerance = _TOLERANCE_SECONDS if is_in_seconds else _TOLERANCE_FRAMES
-
-    if end is not None and end > length + tolerance:
-        if abs(end - start - length) <= tolerance:
-            # The row's times refer to the longer video that this file was cut from.
-            return replace(row, frame_span=WHOLE_VIDEO)
-        if is_in_seconds:
-            return replace(row, skip_reason=f"its clip ends at {end:g} s, but it lasts {length:.2f} s")
-        return replace(row, skip_reason=f"its clip ends at frame {end}, but it has {length} frames")
-    if not start and end is None:
-        return row
-
-    # Where the frames are unevenly spaced, only their own times convert between frames and seconds.
-    times = []
-    if probe.has_variable_rate and is_in_seconds != is_resampled:
-        times = read_frame_times(row.file, probe.digest)
-    average_rate = probe.frame_count / probe.duration_seconds
-
-    def frame_at(edge: float) -> int:
-        """Convert the start or the end of the requested part, in seconds or frames, to a frame of the result."""
-        if is_in_seconds and times:
-            return bisect.bisect_left(times, edge - _MILLISECOND)
-        if is_in_seconds:
-            return round(edge * average_rate)
-        if edge < len(times):
-            return round(times[int(edge)] * average_rate)
-        return int(edge)
-
-    end_frame = None if end is None else frame_at(end)
-    return replace(row, frame_span=FrameSpan(frame_at(start), end_frame))
-
-
-def crop_probe(probe: Probe, crop: CropBox) -> Probe:
-    """Return `probe` with the size and the digest of the cropped picture, or a problem if `crop` does not fit."""
-    if probe.skip_reason or crop == (0, 0, probe.width, probe.height):
-        return probe
-    if not (crop.left < crop.right <= probe.width and crop.top < crop.bottom <= probe.height):
-        return Probe(skip_reason=f"its crop does not lie within its {probe.width:g}x{probe.height:g} pixels")
-
-    shares = (crop.left / probe.width, crop.top / probe.height, crop.right / probe.width, crop.bottom / probe.height)
-    return replace(
-        probe,
-        # The digest names the cached latents, so the spelling of the box must not change.
-        digest=f"{probe.digest} {tuple(crop)}",
-        width=crop.right - crop.left,
-        height=crop.bottom - crop.top,
-        crop=shares,
-    )
+    if not _NUMBER.fullmatch(text):
+        raise InvalidRowError(f"its {key} is {values[key]!r}, but must be a number or a time like 0:01:05.5")
+    if key in ("start", "end"):
+        raise InputError(
+            f"{row.location}: {key} is {text}, which may count frames or seconds. Name the columns start_frame and "
+            "end_frame, or start_time and end_time."
+        )
+    return float(text.replace(",", ".")) / units_per_second
