@@ -49,7 +49,7 @@ def find_generation_problems(settings: GenerationSettings, rules: DiffusionRules
 def _find_size_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message for conflicting size settings, and for each bucket size that the model cannot take."""
     if data.sizes and data.aspect_ratios:
-        yield "data.aspect_ratios shapes data.resolutions, but data.sizes are exact. Keep one."
+        yield "data.aspect_ratios applies only to data.resolutions, but the job sets exact data.sizes. Keep one."
 
     key = "data.sizes" if data.sizes else "data.resolutions"
     for group in size_choices(data, rules):

@@ -31,7 +31,7 @@ def write_pipeline(export: ModelExport, family: DiffusionFamily, folder: Path) -
         write_frozen_components(model, family, folder)
     except InputError as error:
         raise InputError(
-            f"{error} Name the source's new place with --base, or export the transformer alone with --bare."
+            f"{error} Pass the source's new location with --base, or export the transformer alone with --bare."
         ) from None
     write_transformer(export, family, folder / _choose_transformer_folder(family, Path(model.location or "")))
 

@@ -22,7 +22,7 @@ _HIGHEST_FLOAT = 256
 
 _UNSCALED_DATA = (
     "it is stored in 16 bits but nearly black, like data of fewer bits that was not scaled. Scale it, or save it in 8 "
-    "bits if it is meant to be so dark"
+    "bits if it is meant to be this dark"
 )
 
 
@@ -80,7 +80,7 @@ def _deep_grey_to_8_bits(image: Image.Image, white_level: int) -> Image.Image:
     brightest = levels.max()
     if levels.min() < 0 or brightest > _WHITE_16_BITS:
         raise ColourConversionError(
-            "its values are signed or above 16 bits, so no level is white. Save it in 8 or 16 bits"
+            "its values are signed or above 16 bits, so the value of white is unknown. Save it in 8 or 16 bits"
         )
 
     # Mode I has 32-bit integers, which programs fill with values of any depth.

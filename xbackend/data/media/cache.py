@@ -117,7 +117,7 @@ def _hash_or_recall(
     except InputError as error:
         if not hash_file.is_file():
             raise
-        note(f"going on with what the cache has from the {name}, which is not at hand: {error}")
+        note(f"the {name} is not available, so only its cached results can be used: {error}")
         return hash_file.read_text()
 
     if not hash_file.is_file() or hash_file.read_text() != digest:
@@ -157,8 +157,8 @@ def write_cache_file(path: Path, content: bytes) -> None:
             os.fsync(file.fileno())
     except OSError as error:
         raise InputError(
-            f"cannot write {path}: {error.strerror}. What was encoded is kept: make room, or set data.cache to another "
-            "folder."
+            f"cannot write {path}: {error.strerror}. The entries encoded so far are kept. Free some space, or set "
+            "data.cache to another folder."
         ) from None
 
 

@@ -41,7 +41,7 @@ def find_truncated_captions(captions: Collection[str], model: ResolvedModel, tok
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # The parsers' and transformers' errors have no common base.
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{path} is no tokenizer: {cause}") from None
+        raise InputError(f"{path} cannot be loaded as a tokenizer: {cause}") from None
     return {caption for caption in candidates if len(tokenizer.encode(caption, verbose=False)) > tokens}
 
 

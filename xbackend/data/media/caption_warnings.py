@@ -64,6 +64,6 @@ def find_caption_warning(caption: str) -> str | None:
     if _TOOL_OUTPUT.search(caption) or (is_short and _FAILURE_MESSAGE.search(caption)):
         return (
             "{} have a caption that looks like code, markup, a tool's message or a bare number, and is trained as "
-            "written. Read those captions, and mend them if they are not meant so"
+            "written. Read those captions, and fix them if this is not intended"
         )
     return None

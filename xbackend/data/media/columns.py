@@ -141,8 +141,8 @@ class ColumnReader:
 
     def _warn_about_ambiguous_column(self, key: str, files: Collection[str]) -> None:
         warning = (
-            f"{{}} differ in the column {key} of {self._table_name}, which does not say plainly which rows are held "
-            "out, so it holds out none. To hold some out, write train, val or test in a column named split"
+            f"{{}} differ in the column {key} of {self._table_name}, whose values do not clearly name a split, so "
+            "no rows are held out. To hold some out, write train, val or test in a column named split"
         )
         for file in files:
             self._warnings.add(warning, file)

@@ -38,10 +38,10 @@ _CAPTION_LISTS = ("prompts.txt", "prompt.txt")
 _LIST_EXTENSIONS = (".txt", ".lst", ".list", "")
 
 _HELD_OUT = "leaving out {} held out for validation or testing. To validate on them, set eval.path"
-_NOT_HELD_OUT = "eval.path leaves out {} that no manifest, list or folder's name holds out"
+_NOT_HELD_OUT = "eval.path leaves out {} that are not marked as held out by a manifest, a list or a folder name"
 _NOT_IN_MANIFEST = "leaving out {} that their folder's manifest or list does not name"
 _FIELDS_DISCARDED = (
-    "{} have a caption in JSON whose other fields are taken for a tool's records, and are not trained. If they belong "
+    "{} have a caption in JSON whose other fields are treated as metadata, and are not trained on. If they belong "
     "to the caption, write them into its text"
 )
 
@@ -140,7 +140,7 @@ class MediaLister:
         if extension in MEDIA_EXTENSIONS:
             return [self._caption_files.add_captions(MediaRow(str(path)))]
         raise InputError(
-            f"{source.key}: {path} is no folder, CSV, JSON Lines, Parquet or list. Save it as one of these."
+            f"{source.key}: {path} is not a folder, CSV, JSON Lines, Parquet or list. Save it as one of these."
         )
 
     def _read_manifest(self, path: Path, records: Iterable[Record]) -> list[MediaRow]:
@@ -292,8 +292,8 @@ class MediaLister:
         if repeated and without_count:
             raise InputError(
                 f"{repeated[0].file} would repeat {repeated[0].repeats} times by its folder's name, but "
-                f"{without_count[0].file} is in no such folder, so that number may be no count. Set data.folder_repeats to "
-                "true if it is one, or else to false."
+                f"{without_count[0].file} is not in a numbered folder, so the number may not be a repeat count. "
+                "Set data.folder_repeats to true if it is one, or else to false."
             )
 
 

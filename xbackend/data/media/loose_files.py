@@ -35,9 +35,9 @@ from xbackend.job.schema import Data
 
 _CAPTIONS_JSON = "captions.json"
 
-_STRAY_CAPTIONS = "leaving out {} of text that no image or video is named like"
-_NOT_MEDIA = "leaving out {} that are no images or videos"
-_CAPTIONED_BY_FOLDER = "{} have no caption, and get the words in their folder's name"
+_STRAY_CAPTIONS = "leaving out {} of text whose names match no image or video"
+_NOT_MEDIA = "leaving out {} that are not images or videos"
+_CAPTIONED_BY_FOLDER = "{} have no caption, so the words in their folder's name are used as the caption"
 
 
 class LooseFileReader:
@@ -135,7 +135,7 @@ class LooseFileReader:
                 except InvalidRowError as error:
                     raise InputError(f"{json_file}: for {name}, {error}.") from None
                 if path not in known_stems and not os.path.exists(path):
-                    self._log.warnings.add(f"{{}} have a caption in {json_file}, but are not there", name)
+                    self._log.warnings.add(f"{{}} have a caption in {json_file}, but do not exist", name)
         return captions
 
     def _make_row_from_sidecar(self, file: str) -> MediaRow:

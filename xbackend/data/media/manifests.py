@@ -141,7 +141,9 @@ class ManifestReader:
 
         written_path = values[file_key]
         if isinstance(written_path, dict | bytes):
-            raise InputError(f"{location}: {file_key} holds a file, and not its path. Save the files into a folder.")
+            raise InputError(
+                f"{location}: {file_key} contains the file's data instead of its path. Save the files into a folder."
+            )
 
         row = MediaRow(
             file=self._paths.resolve(self._root, str(written_path or "")),

@@ -45,8 +45,8 @@ def refuse_missed_captions(uncaptioned: Collection[str], unread: Iterable[Path],
         if file:
             raise InputError(
                 f"{source} seems to hold the caption of {file}, but is not read. Save each caption beside its file, as "
-                f"{Path(file).stem}.txt, or name a manifest in data.path. To go on without, set data.folder_manifests "
-                "= false."
+                f"{Path(file).stem}.txt, or name a manifest in data.path. To ignore it, set data.folder_manifests = "
+                "false."
             )
 
 

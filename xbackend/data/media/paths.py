@@ -93,4 +93,4 @@ def without_extension(path: str | Path) -> str:
 def refuse_dangling_link(path: Path | str) -> None:
     """Raise InputError if `path` is a symbolic link whose target does not exist."""
     if os.path.islink(path) and not os.path.exists(path):
-        raise InputError(f"{path} is a link to {os.readlink(path)}, which is not there. Mend or remove the link.")
+        raise InputError(f"{path} is a link to {os.readlink(path)}, which does not exist. Fix or remove the link.")

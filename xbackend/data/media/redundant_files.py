@@ -208,7 +208,7 @@ class RedundantFileFilter:
         for same_kind in (images, videos):
             if len(same_kind) > 1:
                 names = [os.path.basename(file) for file in same_kind]
-                problem = f"one caption is named for {' and '.join(names)}. Give each its own, such as {names[0]}.txt"
+                problem = f"{' and '.join(names)} share one caption file. Give each its own, such as {names[0]}.txt"
                 skip_reasons |= dict.fromkeys(same_kind, problem)
         return skip_reasons
 

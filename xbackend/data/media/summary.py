@@ -80,8 +80,8 @@ class Survey:
         uneven = {example.clip.file for example in self.train if example.clip.probe.has_variable_rate}
         if uneven and data.fps == "source":
             yield (
-                f"{len(uneven)} video(s), such as {min(uneven)}, have a variable frame rate. Their frames are taken "
-                "as they come: leave data.fps out to space them evenly"
+                f"{len(uneven)} video(s), such as {min(uneven)}, have a variable frame rate. Their stored frames are "
+                "used unchanged: leave data.fps out to space them evenly"
             )
 
     def problem(self, job: Job, rules: DiffusionRules) -> str | None:
@@ -91,7 +91,7 @@ class Survey:
         if len(self.skipped_rows) > job.data.max_skipped * self.row_count:
             return (
                 f"{len(self.skipped_rows)} of {self.row_count} files cannot be used, which is more than "
-                f"data.max_skipped = {job.data.max_skipped:g} allows. Mend or remove them, or raise it."
+                f"data.max_skipped = {job.data.max_skipped:g} allows. Fix or remove them, or raise the limit."
             )
 
         if job.eval.path and not self.validation:
@@ -106,7 +106,7 @@ class Survey:
         if rules.tokens(smallest) < job.parallel.cp:
             return (
                 f"parallel.cp = {job.parallel.cp} is more than the {rules.tokens(smallest)} token(s) of "
-                f"{file_by_shape[smallest]}. Remove so small a file, or set data.sizes."
+                f"{file_by_shape[smallest]}. Remove files this small, or set data.sizes."
             )
         return None
 

@@ -24,7 +24,7 @@ _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "lost+found
 #: A dangling link with one of these extensions may stand for data, so it stops the job.
 _NEEDED_EXTENSIONS = (*MEDIA_EXTENSIONS, *CAPTION_EXTENSIONS, ".csv", ".json", ".jsonl", "")
 
-_HIDDEN = "leaving out {} that are hidden, or a system's own"
+_HIDDEN = "leaving out {} that are hidden or are system files"
 _IN_SUBFOLDERS = "leaving out {} in subfolders, as data.subfolders is false"
 
 
@@ -123,7 +123,8 @@ class FolderWalker:
         repeat_folder = parse_repeat_folder(folder, siblings)
         if repeat_folder and repeat_folder.repeats > 1:
             note(
-                f"{folder} repeats {repeat_folder.repeats} times, as its name says. data.folder_repeats = false stops that"
+                f"{folder} repeats {repeat_folder.repeats} times because of the number in its name. "
+                "To turn this off, set data.folder_repeats = false"
             )
         return repeat_folder
 
@@ -132,7 +133,7 @@ class FolderWalker:
         if not os.path.isdir(path):
             self._left_out.add(_HIDDEN, path)
         elif path.resolve() not in self._excluded_folders:
-            note(f"leaving out the folder {path}, which is hidden, or a system's own")
+            note(f"leaving out the folder {path}, which is hidden or is a system folder")
 
 
 def _scan_folder(folder: Path) -> list[os.DirEntry[str]]:
@@ -140,7 +141,9 @@ def _scan_folder(folder: Path) -> list[os.DirEntry[str]]:
         with os.scandir(folder) as entries:
             return sorted(entries, key=lambda entry: entry.name)
     except OSError as error:
-        raise InputError(f"{folder} cannot be read: {error.strerror}. Allow reading it, or move it away.") from None
+        raise InputError(
+            f"{folder} cannot be read: {error.strerror}. Fix its permissions, or move it elsewhere."
+        ) from None
 
 
 def _list_subfolder_names(entries: list[os.DirEntry[str]]) -> list[str]:
