@@ -152,3 +152,11 @@ def test_a_time_that_may_be_about_something_else_is_reported_and_not_applied():
 def test_two_captions_of_a_video_may_differ_in_when_they_were_written():
     rows = [{"text": f"scene {number}", "meta": {"timestamp": number}} for number in (1, 2)]
     assert len(survey_of_rows(*rows).train) == 2
+
+
+def test_an_empty_held_out_span_removes_no_training_row():
+    write_video("b.mp4", numbered_frames(32), fps=16)
+    Path("val.json").write_text(json.dumps([{"path": "a.mp4", "text": "empty", "start_frame": 0, "end_frame": 0}]))
+
+    result = survey_of_rows({}, {"path": "b.mp4"}, held_out={"path": "val.json"})
+    assert [Path(example.clip.file).name for example in result.train] == ["a.mp4", "b.mp4"]
