@@ -18,9 +18,9 @@ def cache_folder(file: JobFile) -> Path:
 
 
 def cache_key(*inputs: object) -> str:
-    """Return a name that differs whenever the `repr` of one of the inputs does.
+    """Return a short hash of the `repr` of the inputs.
 
-    Fingerprints in checkpoints are made with this function, so the same inputs must always give the same name.
+    Fingerprints in checkpoints are made with this function, so the same inputs must always give the same hash.
     """
     digest = hashlib.sha256(repr(inputs).encode())
     return digest.hexdigest()[:_KEY_LENGTH]

@@ -1,7 +1,6 @@
 """Writes the document log, `PREFIX.documents`: a digest and a token count for each tokenized document.
 
-`tokenizing.py` writes the log next to the token files, and `duplicates.py` reads it to compare documents without
-reading their text again. A `Passage` is a document, or a piece of a long one.
+The log lets duplicate documents be found without reading their text again.
 """
 
 import hashlib

@@ -1,8 +1,7 @@
 """Removes validation and test documents from tokenized training data, and counts repeated documents.
 
-`sources.py` calls `remove_duplicates` after tokenizing. A "prefix" is the path of a `.bin`/`.idx` pair of token files
-without the extension. Next to each pair is a log with one `DOCUMENT_RECORD` (digest, token count) per document, and a
-`FileCounts` per input file.
+The input is pairs of token files, `PREFIX.bin` and `PREFIX.idx`. Next to each pair is a log with one `DOCUMENT_RECORD`
+(digest, token count) per document.
 
 Documents are compared by digest. The digests are partitioned into bucket files on disk and compared one bucket at a
 time, so that memory use does not grow with the corpus.
@@ -29,7 +28,7 @@ _DOCUMENTS_IN_MEMORY = 1 << 17
 _TOKENS_IN_MEMORY = 1 << 20
 _MAX_BUCKETS = 1 << 10
 #: A short document that the training data has this often is a common phrase, such as a heading or "Yes.". Held-out
-#: data has those by chance, so they stay. A short document that is rare may well be a held-out example.
+#: data contains such phrases by chance, so they are kept. A rare short document may be a real leak, and is removed.
 _MAX_PHRASE_TOKENS = 50
 _MIN_PHRASE_OCCURRENCES = 3
 
@@ -93,7 +92,7 @@ def remove_duplicates(training: TokenizedFiles, held_out: Sequence[Path], vocabu
 
 
 def _load_cached_result(training: TokenizedFiles, filtered: Path) -> TokenizedFiles | None:
-    """Return what an earlier call left under the prefix `filtered`, or None if that is missing or incomplete."""
+    """Return the cached result under the prefix `filtered`, or None if it is missing or incomplete."""
     counts = read_counts(filtered)
     if counts is None:
         return None
@@ -184,7 +183,7 @@ def _classify_bucket(bucket: Path, statuses: _Statuses) -> None:
         original = originals[positions]
         is_held_out = original["priority"] == _HELD_OUT_PRIORITY
 
-        # Each line overrules the lines above it.
+        # Later assignments override earlier ones.
         status = np.full(len(training), _Status.ORIGINAL, np.uint8)
         status[original["number"] != training["number"]] = _Status.REPEATS_IN_ITS_FILE
         status[original["priority"] != training["priority"]] = _Status.REPEATS_ANOTHER_FILE

@@ -29,13 +29,13 @@ _LENGTH = struct.Struct("<i")
 _OFFSET = struct.Struct("<q")
 _BOUNDARY = struct.Struct("<q")
 
-#: The codes 9 and 10 are Paddle's. The codes 6 and 7 stand for floats, which hold no tokens.
+#: The codes 9 and 10 are Paddle's. The codes 6 and 7 are float types, which are not supported.
 _DTYPE_BY_CODE = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _INT32_CODE = 4
 _UINT16_CODE = 8
 #: Megatron stores the tokens of a smaller vocabulary in 16 bits.
 _UINT16_VOCABULARY_LIMIT = 65500
-#: A length must fit 32 bits with a sign, so a document is cut into sequences once it is half that long.
+#: A length must fit in an int32, so a document is cut into several sequences once it reaches half that limit.
 _SEQUENCE_CUT_LENGTH = 1 << 30
 
 
@@ -65,7 +65,7 @@ def token_files(prefix: Path) -> TokenFiles:
 
 
 def open_tokens(prefix: Path) -> Tokens:
-    """Return all the tokens, memory-mapped. Only the two ends of the index are read, so any size opens at once."""
+    """Return all the tokens, memory-mapped. Only the index's header and last entry are read, so this is fast."""
     files = token_files(prefix)
     try:
         header = _read_header(files.token_index)
@@ -134,7 +134,7 @@ def _read_number(file: IO[bytes], layout: struct.Struct, *, position: int) -> in
 def write_tokens(prefix: Path, chunks: Iterable[tuple[Tokens, bool]], vocabulary: int) -> None:
     """Write token files from `chunks`, which are pairs of tokens and whether a document ends with them.
 
-    The index appears last and only when it is whole, so a pair with an index is complete.
+    The index is written last and renamed into place, so a pair with an index is complete.
 
     `vocabulary` is the tokenizer's size, which decides between 16-bit and 32-bit tokens.
     """
@@ -143,7 +143,7 @@ def write_tokens(prefix: Path, chunks: Iterable[tuple[Tokens, bool]], vocabulary
     files = token_files(prefix)
     unfinished_index = files.token_index.with_suffix(".partial")
 
-    # The three tables of the index grow with the corpus, so they wait on disk.
+    # The three tables of the index grow with the corpus, so they are buffered in temporary files.
     with (
         tempfile.TemporaryFile(dir=prefix.parent) as lengths,
         tempfile.TemporaryFile(dir=prefix.parent) as offsets,

@@ -1,9 +1,4 @@
-"""The `DataReader` interface: the part of a task that finds, checks and prepares data before any worker starts.
-
-A "task" is a training objective, such as pretraining or denoising. `PreparedData` is a picklable index of the data,
-from which each worker opens its samples. "Frozen models" are those that are used but not trained, such as a VAE or a
-text encoder. A `CheckReport` collects the findings of `xb check`.
-"""
+"""The `DataReader` interface: the part of a task that finds, checks and prepares data before any worker starts."""
 
 from abc import ABC, abstractmethod
 
@@ -18,11 +13,12 @@ from xbackend.spec.registry import load_runtime
 class DataReader(ABC):
     """Turns a job's files into the `PreparedData` that every worker is sent.
 
-    A reader runs in the process that starts the workers, so it must not take a device.
+    `PreparedData` is a picklable index of the data, from which each worker opens its samples. A reader runs in the
+    process that starts the workers, so it must not use an accelerator.
     """
 
-    #: For data that must pass through frozen models first: `module:function` of the worker that `xb prepare` starts.
-    #: It is called with (rank info, job, model, prepared data, platform, emulate).
+    #: The `module:function` that `xb prepare` runs on each device to encode the data with frozen models, such as a VAE.
+    #: It is called with (rank info, job, model, prepared data, platform, emulate). None if the data needs no encoding.
     encoding_worker: str | None = None
 
     @abstractmethod

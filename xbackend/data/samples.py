@@ -30,7 +30,7 @@ class Sample:
     """One example as it is passed to a model family's batching code, with its position in the run."""
 
     values: Values
-    #: The seed for all that is random about this sample at this position in the run, such as its noise.
+    #: The seed for this sample's random draws, such as its noise. It depends on the position in the run.
     seed: int
     #: Whether the sample only fills up the last batch of an evaluation, and must not count.
     is_padding: bool = False
@@ -60,8 +60,8 @@ class Splits:
     train: Dataset
     validation: Dataset | None = None
     test: Dataset | None = None
-    #: The names of the objective's parts, if it has several. A held-out set then has one stretch of whole batches
-    #: for each part, all of equal length.
+    #: The names of the objective's parts, if it has several. A validation or test set then consists of one
+    #: equally long block of whole batches for each part.
     parts: tuple[str, ...] = field(default=(), kw_only=True)
 
 
@@ -75,7 +75,7 @@ class PreparedData(Protocol):
         """Return a digest of the training set's length and its first `count` samples."""
 
     def fingerprint(self, job: Job) -> str:
-        """Return a digest of every byte of the training data, which does not depend on where the files lie."""
+        """Return a digest of every byte of the training data, which does not depend on where the files are."""
 
     def aligned(self, job: Job, position: int) -> int:
         """Return the first position in the training set, from `position` on, at which an update may begin."""
@@ -149,7 +149,7 @@ class Truncated(_View):
 
 
 class Epochs(_View):
-    """A data set repeated without end. Any position is valid, and the length is that of one epoch.
+    """A data set that repeats forever. Any position is valid, and the length is that of one epoch.
 
     With a seed, each epoch has an order of its own. Without one, every epoch has the data set's order.
     """
@@ -169,7 +169,7 @@ class Epochs(_View):
 
 
 class Blend(_View):
-    """Endless data sets, taken in turns so that every stretch of the run has them in proportion to their weights.
+    """Endless data sets, interleaved so that every interval of the run has them in proportion to their weights.
 
     The data sets are divided into two halves, each of which is blended in the same way.
     """

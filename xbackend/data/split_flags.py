@@ -8,7 +8,8 @@ import re
 
 from xbackend.data.split_names import TEST, TRAIN, split_named_exactly
 
-#: `is_valid` is missing because it usually means "well formed", and a bare `train` because it may be a class.
+#: Matches `is_train`, `in_val_set` and `forTest`. It does not match `is_valid`, which usually means "well formed", or a
+#: bare `train`, which may be a class label.
 _FLAG_COLUMN = re.compile(
     r"(?:is|in|for)[-_ ]?(?P<split>train|training|test|testing|val|validation|eval|h[eo]ld[-_ ]?out)"
     r"(?:[-_ ]?(?:set|split|image|img))?",

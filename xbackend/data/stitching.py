@@ -1,10 +1,8 @@
-"""Tokenizes a long document piece by piece, while producing the same tokens as for the whole document.
-
-`tokenizing.py` calls `encode_passages`. A `Passage` is a document, or one piece of a long document.
+"""Tokenizes a long document passage by passage, while producing the same tokens as for the whole document.
 
 Cutting a text can change the tokens around the cut, and no position is safe for every tokenizer. So each passage is
-tokenized with the end of the previous one in front of it, as context. The two token sequences are then joined inside
-that overlap, at a point where they agree. If there is no such point, the cut is reported as a "seam".
+tokenized with the end of the previous one in front of it, as context. The two token sequences are then spliced inside
+that overlap, at a point where they agree. If there is no such point, the cut is reported as inexact.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,8 +30,8 @@ class TokenChunk:
     ends_document: bool
     #: The number of the file that the tokens come from.
     file_number: int
-    #: Whether the chunk is at a seam: a cut at which the tokens may differ from those of the whole document.
-    is_at_seam: bool
+    #: Whether the chunk is at a cut where the tokens may differ from those of the whole document.
+    is_at_inexact_cut: bool
 
 
 @dataclass(frozen=True)
@@ -44,17 +42,18 @@ class _QueuedPassage:
     previous_text: str
 
     def context(self, extra_characters: int = 0) -> str:
+        """Return the last `_CONTEXT_CHARACTERS + extra_characters` characters of the previous passage."""
         return self.previous_text[-(_CONTEXT_CHARACTERS + extra_characters) :]
 
 
 @dataclass(frozen=True)
 class _Splice:
-    """The tokens of two neighbouring passages, divided at a place where both tokenizations agree."""
+    """The tokens of two neighbouring passages, divided at a position where both tokenizations agree."""
 
     before: Tokens
     after: Tokens
-    #: Whether no such place was found, so that the passages were tokenized apart.
-    is_seam: bool = False
+    #: Whether no such position was found, so that the passages were tokenized separately.
+    is_inexact: bool = False
 
 
 def encode_passages(passages: Iterable[tuple[int, Passage]], tokenizer: Tokenizer) -> Iterator[TokenChunk]:
@@ -68,19 +67,21 @@ def encode_passages(passages: Iterable[tuple[int, Passage]], tokenizer: Tokenize
         texts = [queued.context() + queued.passage.text for queued in batch]
         for queued, tokens in zip(batch, tokenizer.encode(texts), strict=True):
             passage = queued.passage
-            is_at_seam = False
+            is_at_inexact_cut = False
             if passage.continues_previous:
                 splice = _find_splice(pending, tokens, queued, tokenizer)
                 pending = splice.before
                 tokens = splice.after
-                is_at_seam = splice.is_seam
+                is_at_inexact_cut = splice.is_inexact
 
-            settled = start_tokens if passage.starts_document else pending
+            final_tokens = start_tokens if passage.starts_document else pending
             if passage.ends_document:
-                settled = np.concatenate([settled, tokens, end_tokens])
+                final_tokens = np.concatenate([final_tokens, tokens, end_tokens])
             else:
                 pending = tokens
-            yield TokenChunk(settled, passage.ends_document, queued.file_number, is_at_seam=is_at_seam)
+            yield TokenChunk(
+                final_tokens, passage.ends_document, queued.file_number, is_at_inexact_cut=is_at_inexact_cut
+            )
 
 
 def _find_splice(pending: Tokens, with_context: Tokens, queued: _QueuedPassage, tokenizer: Tokenizer) -> _Splice:
@@ -88,7 +89,7 @@ def _find_splice(pending: Tokens, with_context: Tokens, queued: _QueuedPassage, 
 
     The context is first tokenized alone. It is usable if at least its last half of tokens matches the end of `pending`.
     Otherwise it is extended by one character and tried again. If no context works, the passage is tokenized without
-    one, and the splice is a seam.
+    one, and the splice is inexact.
 
     Args:
         pending: The previous passage's tokens that have not been yielded yet.
@@ -115,7 +116,7 @@ def _find_splice(pending: Tokens, with_context: Tokens, queued: _QueuedPassage, 
             return _Splice(before=pending[: len(pending) - changed_count], after=with_context[unchanged_count:])
         break
 
-    return _Splice(before=pending, after=tokenizer.encode([text])[0], is_seam=True)
+    return _Splice(before=pending, after=tokenizer.encode([text])[0], is_inexact=True)
 
 
 def _common_prefix_length(first: Tokens, second: Tokens) -> int:

@@ -1,157 +1,120 @@
-"""Formats the reports on a text corpus: which files are read, which are left out and why, and what looks wrong.
-
-A `Source` is one path of the job. It has a `Corpus` for each split, whose `files` map each file's name to its document
-and token counts. `printable` makes file names safe to print.
-"""
+"""Formats the reports that say which files of a text corpus are read, and which are left out and why."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from xbackend.data.indexed import open_tokens
 from xbackend.data.sources import Corpus, Source
 from xbackend.data.split_names import TRAIN
+from xbackend.data.tokenizing import FileCounts
 from xbackend.job.check_records import CorpusRecord
 from xbackend.job.findings import printable
 
-#: A list of more lines is cut short. `xb check --json` has all of it.
+#: Longer lists are truncated. `xb check --json` prints them in full.
 _MAX_LINES = 20
 _MAX_NAMES_PER_LINE = 5
-#: The fraction of tokens in repeated documents above which there is a warning. The limit is lower if `data.split`
-#: holds samples out, since a copy of a training document may then end up in the validation or test set.
-_TOLERATED_REPEATS = 0.1
-_TOLERATED_REPEATS_WITH_SHARES = 0.01
 
 
-def describe_source(source: Source) -> Iterator[str]:
-    """Yield the lines that `xb check` and `xb prepare` print: each split's files, and then those left out."""
+def describe_source(source: Source) -> list[str]:
+    """Return the lines that `xb check` and `xb prepare` print about one path of the job. For example:
+
+    corpus: 17 tokens in cache/tokens/3f2a.bin
+      train.jsonl (JSON): 3 documents, 17 tokens
+    corpus, left out:
+      README.md: a card or licence
+    """
+    lines = []
     for split, corpus in source.corpus_by_split.items():
-        label = source.entry if split == TRAIN else f"{source.entry}, for {split}"
+        label = source.entry
+        if split != TRAIN:
+            label += f", for {split}"
         for prefix in corpus.prefixes[:_MAX_LINES]:
-            yield f"{label}: {len(open_tokens(prefix)):,} tokens in {prefix}.bin"
-        yield from _describe_files(corpus)
-
-    names_by_reason = _left_out_by_reason(source)
-    if names_by_reason:
-        yield f"{source.entry}, left out:"
-    for reason in list(names_by_reason)[:_MAX_LINES]:
-        names = _join_names(names_by_reason[reason], limit=_MAX_NAMES_PER_LINE)
-        yield printable(f"  {names}: {reason}")
-    if len(names_by_reason) > _MAX_LINES:
-        yield "  and more, which `xb check --json` lists"
+            token_count = len(open_tokens(prefix))
+            lines.append(f"{label}: {token_count:,} tokens in {prefix}.bin")
+        lines += _describe_files(corpus)
+    return lines + _describe_left_out_files(source)
 
 
-def _describe_files(corpus: Corpus) -> Iterator[str]:
-    for name in list(corpus.files)[:_MAX_LINES]:
-        counts = corpus.files[name]
-        line = f"  {printable(name)} ({counts.format}): {counts.documents:,} documents, {counts.tokens:,} tokens"
-        if counts.empty:
-            line += f", {counts.empty:,} without text"
-        if counts.held_out:
-            line += f", {counts.held_out:,} left out as held-out documents"
-        yield line
-
-    file_count = len(corpus.files)
-    if file_count > _MAX_LINES:
-        yield f"  and {file_count - _MAX_LINES:,} more, which `xb check --json` lists"
-    if file_count > 1:
-        document_count = sum(counts.documents for counts in corpus.files.values())
-        yield f"  {document_count:,} documents in {file_count:,} files"
+def _describe_files(corpus: Corpus) -> list[str]:
+    """Return a line for each data file of the corpus, and a line with the total if there are several."""
+    names = list(corpus.counts_by_file)
+    lines = [_describe_file(name, corpus.counts_by_file[name]) for name in names[:_MAX_LINES]]
+    if len(names) > _MAX_LINES:
+        lines.append(f"  and {len(names) - _MAX_LINES:,} more, which `xb check --json` lists")
+    if len(names) > 1:
+        document_count = sum(counts.documents for counts in corpus.counts_by_file.values())
+        lines.append(f"  {document_count:,} documents in {len(names):,} files")
+    return lines
 
 
-def source_notes(source: Source) -> Iterator[str]:
-    """Yield a short note on what the source holds out, and one on what it leaves out, if there is any."""
-    for split, corpus in source.corpus_by_split.items():
-        if split != TRAIN and source.job_key == "data.path":
-            names = _join_names(list(corpus.files))
-            yield printable(f"{source.entry}: holding out {names} as {split} data")
+def _describe_file(name: str, counts: FileCounts) -> str:
+    line = f"  {printable(name)} ({counts.format}): {counts.documents:,} documents, {counts.tokens:,} tokens"
+    if counts.empty:
+        line += f", {counts.empty:,} without text"
+    if counts.held_out:
+        line += f", {counts.held_out:,} left out as held-out documents"
+    return line
 
-    if source.left_out:
-        examples = [f"{names[0]} ({reason})" for reason, names in _left_out_by_reason(source).items()]
-        yield printable(
-            f"{source.entry}: leaving out {len(source.left_out):,} other file(s), such as "
-            f"{', '.join(examples[:_MAX_NAMES_PER_LINE])}. `xb check` lists them"
+
+def _describe_left_out_files(source: Source) -> list[str]:
+    """Return a heading and one line per reason, or no lines if no file is left out."""
+    names_by_reason = _group_left_out_by_reason(source)
+    if not names_by_reason:
+        return []
+
+    reasons = list(names_by_reason)
+    lines = [f"{source.entry}, left out:"]
+    for reason in reasons[:_MAX_LINES]:
+        names = abbreviate_names(names_by_reason[reason], limit=_MAX_NAMES_PER_LINE)
+        lines.append(printable(f"  {names}: {reason}"))
+    if len(reasons) > _MAX_LINES:
+        lines.append("  and more, which `xb check --json` lists")
+    return lines
+
+
+def describe_untrained_files(source: Source) -> list[str]:
+    """Return the short notes that a run prints about the files that it holds out or leaves out."""
+    notes = []
+    # The files of `eval.path` get no note, since the user asked for them to be held out.
+    if source.job_key == "data.path":
+        for split, corpus in source.corpus_by_split.items():
+            if split != TRAIN:
+                names = abbreviate_names(list(corpus.counts_by_file))
+                notes.append(f"{source.entry}: holding out {names} as {split} data")
+
+    if source.left_out_reasons:
+        names_by_reason = _group_left_out_by_reason(source)
+        examples = [f"{files[0]} ({reason})" for reason, files in names_by_reason.items()]
+        shown_examples = ", ".join(examples[:_MAX_NAMES_PER_LINE])
+        notes.append(
+            f"{source.entry}: leaving out {len(source.left_out_reasons):,} other file(s), such as {shown_examples}. "
+            "`xb check` lists them"
         )
-
-
-def source_warnings(source: Source, *, holds_out_shares: bool) -> Iterator[str]:
-    """Yield the warnings about a source. `holds_out_shares` says whether `data.split` holds any samples out."""
-    yield from source.warnings
-    for corpus in source.corpus_by_split.values():
-        yield from _reading_warnings(corpus)
-        yield from _duplicate_warnings(corpus, holds_out_shares=holds_out_shares)
-
-
-def _reading_warnings(corpus: Corpus) -> Iterator[str]:
-    """Yield a warning for each sign that some of the files were not read as the user meant."""
-    files = corpus.files.items()
-
-    with_seams = [name for name, counts in files if counts.seams]
-    if with_seams:
-        yield (
-            f"{_join_names(with_seams)}: a document is too long to tokenize whole, and the tokenizer looks so far "
-            "around that some tokens at the cuts may differ from the whole document's. No text is lost"
-        )
-
-    tables = [name for name, counts in files if counts.looks_like_table]
-    if tables:
-        yield (
-            f"{_join_names(tables)}: this looks like a table, and is read as one text with all its columns. "
-            "To read one column, name the columns in a first row, and set data.text_key"
-        )
-
-    mostly_empty = [name for name, counts in files if counts.empty > counts.documents > 0]
-    if mostly_empty:
-        yield f"{_join_names(mostly_empty)}: most records have no text. Check data.text_key"
-
-    empty = [name for name, counts in files if not counts.documents and not counts.held_out]
-    if empty:
-        yield f"{_join_names(empty)}: there is no text at all. Check that the download or export has finished"
-
-
-def _duplicate_warnings(corpus: Corpus, *, holds_out_shares: bool) -> Iterator[str]:
-    """Yield a warning if held-out documents were removed, and one if much of what remains is repeated."""
-    held_out_count = sum(counts.held_out for counts in corpus.files.values())
-    if held_out_count:
-        names = _join_names([name for name, counts in corpus.files.items() if counts.held_out])
-        yield f"{names}: leaving out {held_out_count:,} document(s) that are also held out for validation or test"
-
-    token_count = sum(counts.tokens for counts in corpus.files.values())
-    repeated_count = sum(counts.repeated_tokens for counts in corpus.files.values())
-    tolerated_share = _TOLERATED_REPEATS_WITH_SHARES if holds_out_shares else _TOLERATED_REPEATS
-    if repeated_count <= tolerated_share * token_count:
-        return
-
-    worst_file = max(corpus.files, key=lambda name: corpus.files[name].repeated_tokens)
-    warning = (
-        f"{repeated_count / token_count:.0%} of the tokens of {corpus.name} are in documents that repeat others, "
-        f"most of all in {worst_file}. Each copy is trained on"
-    )
-    if holds_out_shares:
-        warning += ", and data.split may hold out copies of training documents"
-    yield f"{warning}. Remove the repeats unless they are meant"
+    # File names may contain control characters, which `printable` escapes.
+    return [printable(text) for text in notes]
 
 
 def source_as_json(source: Source) -> CorpusRecord:
     """Return the source's entry under `corpora` in the output of `xb check --json`."""
     read = []
     for split, corpus in source.corpus_by_split.items():
-        for name, counts in corpus.files.items():
+        for name, counts in corpus.counts_by_file.items():
             read.append({"file": name, "split": split, **asdict(counts)})
-    left_out = [{"file": name, "reason": reason} for name, reason in source.left_out.items()]
+    left_out = [{"file": name, "reason": reason} for name, reason in source.left_out_reasons.items()]
     return {"key": source.job_key, "path": source.entry, "read": read, "left_out": left_out}
 
 
-def _left_out_by_reason(source: Source) -> dict[str, list[str]]:
-    names_by_reason = defaultdict(list)
-    for name, reason in source.left_out.items():
-        names_by_reason[reason].append(name)
-    return names_by_reason
-
-
-def _join_names(names: Sequence[str], *, limit: int = 1) -> str:
-    """Return the first `limit` names, and how many more there are."""
+def abbreviate_names(names: Sequence[str], *, limit: int = 1) -> str:
+    """Join the first `limit` names, and count the rest: `a.txt, b.txt and 3 more`."""
     text = ", ".join(names[:limit])
     if len(names) > limit:
         text += f" and {len(names) - limit:,} more"
     return text
+
+
+def _group_left_out_by_reason(source: Source) -> dict[str, list[str]]:
+    names_by_reason = defaultdict(list)
+    for name, reason in source.left_out_reasons.items():
+        names_by_reason[reason].append(name)
+    return names_by_reason

@@ -1,7 +1,4 @@
-"""The `Tokenizer` interface and its two implementations: raw UTF-8 bytes, and a wrapper for transformers.
-
-"Stock" refers to an unmodified object of the transformers library.
-"""
+"""The `Tokenizer` interface and its two implementations: raw UTF-8 bytes, and a wrapper for transformers."""
 
 import codecs
 import contextlib
@@ -14,6 +11,7 @@ import numpy as np
 
 from xbackend.data.indexed import Tokens
 from xbackend.errors import InputError
+from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
 from xbackend.messages import note
 
@@ -25,7 +23,7 @@ _END_TOKEN_TEXT = "<|end|>"
 _TOKENIZER_JSON_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "special_tokens_map.json")
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
-#: A tokenizer of transformers, whose classes make up most of their attributes at run time.
+#: An unwrapped transformers tokenizer. It is untyped, since those classes create most attributes at run time.
 StockTokenizer = Any
 
 
@@ -34,7 +32,7 @@ class Tokenizer(Protocol):
 
     #: One more than the highest token.
     vocabulary: int
-    #: A name that differs whenever the tokens of some text would.
+    #: A cache key, which differs between two tokenizers if they encode any text differently.
     fingerprint: str
     #: The tokens that are put before and after each document. Either list may be empty.
     start_tokens: list[int]
@@ -100,7 +98,7 @@ class PretrainedTokenizer:
 
     def _compute_fingerprint(self) -> str:
         """Return a digest of the tokenizer's rules and its start and end tokens, for use in cache keys."""
-        # Only a fast tokenizer can state all its rules.
+        # Only a fast tokenizer can serialize its merges and normalizers.
         rules = self.stock.backend_tokenizer.to_str() if self.stock.is_fast else self.stock.get_vocab()
         description = repr((rules, self.start_tokens, self.end_tokens))
         return hashlib.sha256(description.encode()).hexdigest()
@@ -113,6 +111,32 @@ def load_tokenizer(location: str) -> Tokenizer:
     return PretrainedTokenizer(location)
 
 
+def load_job_tokenizer(file: JobFile, model: ResolvedModel) -> Tokenizer:
+    """Load `data.tokenizer`, or else the model's tokenizer, or else the byte tokenizer.
+
+    Raises InputError if the tokenizer has more tokens than the model's vocabulary.
+    """
+    configured = file.job.data.tokenizer
+    location = configured or model.tokenizer_location or BYTES
+    if configured and configured != BYTES and file.path(configured).exists():
+        location = str(file.path(configured))
+    if not configured and not model.location:
+        note(f"the model has no tokenizer and data.tokenizer is not set: tokenizing as {BYTES}")
+
+    tokenizer = load_tokenizer(location)
+    if tokenizer.vocabulary <= model.sizes.vocabulary:
+        return tokenizer
+
+    if model.pretrained:
+        advice = "give the model as many with transformers' resize_token_embeddings, and save it"
+    else:
+        advice = f"set model.config.vocab_size = {tokenizer.vocabulary}"
+    raise InputError(
+        f"the tokenizer {location} has {tokenizer.vocabulary} tokens, but the model only {model.sizes.vocabulary}. "
+        f"Use the model's own tokenizer, or {advice}."
+    )
+
+
 def _load_stock_tokenizer(location: str) -> StockTokenizer:
     """Load a tokenizer with `AutoTokenizer`, without running remote code. Any failure raises InputError."""
     from transformers import AutoTokenizer
@@ -120,11 +144,11 @@ def _load_stock_tokenizer(location: str) -> StockTokenizer:
     try:
         tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
     except Exception as error:  # The hub's, the parser's and transformers' errors have no common base.
-        _refuse_byte_order_marks(Path(location))
+        _require_no_byte_order_marks(Path(location))
         first_line = str(error).strip().partition("\n")[0]
         raise _no_tokenizer_error(location, first_line) from None
 
-    # For a folder that has only a config, transformers makes up a tokenizer of special tokens alone.
+    # For a folder that has only a config, transformers builds a tokenizer that has nothing but special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise _no_tokenizer_error(location, "it has no vocabulary")
     return tokenizer
@@ -137,7 +161,7 @@ def _no_tokenizer_error(location: str, cause: str) -> InputError:
     )
 
 
-def _refuse_byte_order_marks(folder: Path) -> None:
+def _require_no_byte_order_marks(folder: Path) -> None:
     """Raise InputError for a JSON file with a byte-order mark, on which transformers fails without naming it."""
     for name in _TOKENIZER_JSON_FILES:
         with contextlib.suppress(OSError), (folder / name).open("rb") as file:
@@ -158,12 +182,12 @@ def ensure_end_token(tokenizer: Tokenizer, model: ResolvedModel) -> None:
     if tokenizer.end_tokens or not isinstance(tokenizer, PretrainedTokenizer):
         return
     if model.format_1:
-        note("warning: the tokenizer has no end token, so nothing parts this run's documents. A new run's are parted")
+        note("warning: the tokenizer has no end token, so this run's documents are not separated. A new run's would be")
         return
 
     configured = model.config.get("eos_token_id")
     candidates = configured if isinstance(configured, list) else [configured]
-    # An id that is no special token is the default of a config class, such as Llama's 2, unless the job chose it.
+    # An id that is not a special token is probably a config class's default, such as Llama's 2, unless the job set it.
     usable_tokens = tokenizer.stock.added_tokens_decoder
     if "eos_token_id" in model.overrides:
         usable_tokens = range(tokenizer.vocabulary)

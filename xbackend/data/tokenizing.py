@@ -1,7 +1,7 @@
 """Tokenizes data files into a cache, so that the same text is tokenized only once.
 
-`sources.py` calls `tokenize_files`. A cache entry is keyed by the files' content, the tokenizer and the `Reader`'s
-settings. It consists of four files with a common prefix in `<cache>/tokens`:
+A cache entry is keyed by the files' content, the tokenizer and the `Reader`'s settings. It consists of four files with
+a common prefix in `<cache>/tokens`:
 
 - `PREFIX.bin` and `PREFIX.idx`: the tokens, in Megatron's format.
 - `PREFIX.documents`: a digest and a length for each document, for finding duplicates.
@@ -112,7 +112,7 @@ def write_counts(prefix: Path, counts: Sequence[FileCounts]) -> None:
 
 
 def read_counts(prefix: Path) -> list[FileCounts] | None:
-    """Return the counts that lie beside the token files, or None if they are missing or damaged."""
+    """Return the counts stored in `PREFIX.counts`, or None if they are missing or damaged."""
     try:
         records = json.loads(_counts_path(prefix).read_bytes())
         return [FileCounts(**record) for record in records]
@@ -127,7 +127,7 @@ def translate_cache_errors(cache: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"cannot tokenize into {cache}: {error}. If that folder is the trouble, set data.cache to another."
+            f"cannot tokenize into {cache}: {error}. If that folder is the cause, set data.cache to another."
         ) from None
 
 
@@ -185,7 +185,7 @@ class _Tokenization:
             counts.tokens += len(chunk.tokens)
             if chunk.ends_document:
                 counts.documents += 1
-            if chunk.is_at_seam:
+            if chunk.is_at_inexact_cut:
                 counts.seams += 1
             yield chunk.tokens, chunk.ends_document
 
@@ -206,7 +206,7 @@ def _counts_path(prefix: Path) -> Path:
 
 
 def _compute_content_keys(files: Sequence[Path]) -> list[object]:
-    """Return, for each file, all that decides what is read from it: its compression, its extension and its bytes."""
+    """Return, for each file, everything that determines its documents: its compression, extension and content."""
     codecs = [detect_codec(file) for file in files]
     extensions = [format_extension(file) for file in files]
     return list(zip(codecs, extensions, file_digests(files), strict=True))

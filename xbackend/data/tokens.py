@@ -1,8 +1,7 @@
 """Builds a language model's training, validation and test sets from token files.
 
 `prepare_tokens` runs once in the launcher, and returns a `TokenData`. Each worker then calls its `splits` to open the
-data sets. A `Source` is one path of the job, and a `Corpus` is the token files of one source for one split. A "share"
-is one of the relative sizes in `data.split`, such as `[98, 1, 1]` for training, validation and test.
+data sets. `data.split` gives their relative sizes, or shares, such as `[98, 1, 1]`.
 """
 
 from collections.abc import Sequence
@@ -24,9 +23,10 @@ from xbackend.data.samples import (
     digest_first_samples,
     split_range,
 )
+from xbackend.data.source_checks import check_source
 from xbackend.data.sources import Corpus, Source, prepare_sources
 from xbackend.data.split_names import SPLITS, TEST, TRAIN, VALIDATION
-from xbackend.data.summary import describe_source, source_notes, source_warnings
+from xbackend.data.summary import describe_source, describe_untrained_files
 from xbackend.errors import InputError
 from xbackend.files.digests import file_digests
 from xbackend.job.file import JobFile
@@ -44,6 +44,7 @@ _KEYS_THAT_NEED_VALIDATION_DATA = ("every_steps", "every_epochs", "at_start")
 class TokenData:
     """A job's token files, found and checked. This is the `PreparedData` of a language model."""
 
+    #: One source for each entry of `data.path`, and one for `eval.path`.
     sources: Sequence[Source]
     #: The size of the model's vocabulary, which every token must be below.
     vocabulary: int
@@ -76,14 +77,16 @@ class TokenData:
         )
         return lines
 
-    def warnings(self, job: Job) -> list[str]:
+    def find_warnings(self, job: Job) -> list[str]:
         """Return the warnings about the sources, and about evaluation settings that have no data to work on."""
-        held_out_shares = job.data.split[1:]
+        share_by_split = dict(zip(SPLITS, job.data.split, strict=False))
+        has_validation_share = share_by_split.get(VALIDATION, 0) > 0
+        has_test_share = share_by_split.get(TEST, 0) > 0
+
         warnings: list[str] = []
         for source in self.sources:
-            warnings += source_warnings(source, holds_out_shares=any(held_out_shares))
+            warnings += check_source(source, split_holds_out_samples=has_validation_share or has_test_share)
 
-        has_validation_share = any(held_out_shares[:1])
         if has_validation_share or self._corpora_of(VALIDATION):
             return warnings
         for key in _KEYS_THAT_NEED_VALIDATION_DATA:
@@ -98,15 +101,15 @@ class TokenData:
         return digest_first_samples(self.splits(job).train, count)
 
     def fingerprint(self, job: Job) -> str:
-        """Return a digest of every training token, which does not depend on where the files lie."""
+        """Return a digest of every training token, which does not depend on where the files are."""
         prefixes: list[Path] = []
         for corpus in self.corpora:
             prefixes += corpus.prefixes
 
-        # Of an index only the width of a token matters, since training does not ask where documents end.
-        widths = [open_tokens(prefix).dtype.str for prefix in prefixes]
+        # The .idx files contribute only their token dtype, since training ignores document boundaries.
+        dtypes = [open_tokens(prefix).dtype.str for prefix in prefixes]
         bin_files = [token_files(prefix).tokens for prefix in prefixes]
-        return cache_key(widths, file_digests(bin_files))
+        return cache_key(dtypes, file_digests(bin_files))
 
     def aligned(self, job: Job, position: int) -> int:
         """Return `position`, since an update of a language model may begin at any sample."""
@@ -136,9 +139,9 @@ def prepare_tokens(file: JobFile, model: ResolvedModel) -> TokenData:
     """Find and tokenize the job's data, and print notes on held-out and left-out files, and any warnings."""
     data = TokenData(prepare_sources(file, model), model.sizes.vocabulary)
     for source in data.sources:
-        for text in source_notes(source):
+        for text in describe_untrained_files(source):
             note(text)
-    for text in data.warnings(file.job):
+    for text in data.find_warnings(file.job):
         note(f"warning: {text}")
     return data
 
@@ -167,7 +170,7 @@ class TokenSamples:
         start = self.sample_numbers[index] * self.seq_len
         window = np.array(self.tokens[start : start + self.seq_len + 1], np.int64)
 
-        # A sharded embedding would silently take an unknown token for another rank's.
+        # A vocabulary-parallel embedding would not fail on such a token: each rank would assume that another has it.
         is_unknown = (window < 0) | (window >= self.vocabulary)
         if is_unknown.any():
             offset = int(is_unknown.argmax())
@@ -217,7 +220,7 @@ def _divide_corpus(corpus: Corpus, data: Data, vocabulary: int) -> list[Dataset]
 def _combine_corpora(
     corpora: Sequence[Corpus], datasets: Sequence[Dataset], data: Data, *, split: str, seed: int
 ) -> Dataset:
-    """Make one endless data set of `datasets`, which has each corpus's samples for `split`.
+    """Combine `datasets`, which are the samples of each corpus for `split`, into one data set that repeats forever.
 
     Corpora with weights are blended. Corpora without are joined, so that an epoch has every sample once.
     """

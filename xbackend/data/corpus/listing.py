@@ -43,7 +43,7 @@ class Listing:
 
     #: `data.path` or `eval.path`.
     job_key: str
-    #: The path, as the job spells it.
+    #: The path, as written in the job.
     entry: str
     files: list[CorpusFile]
     #: Whether the entry names a single file, which is then read whatever it is called.
@@ -199,18 +199,19 @@ class Lister:
         listing.files = self._expand_archives(listing.files)
         _leave_out_by_path(listing, any_extension_is_data=any_extension_is_data)
 
-        unknown_files: list[CorpusFile] = []
+        unread_files: list[CorpusFile] = []
         listed_splits = split_lists.ListedSplits()
         if listing.has_token_files:
             listing.keep_only_token_files()
         else:
-            # A split list may be in a format that is not read as data, such as YAML.
-            possible_lists = listing.included
+            # Split lists are searched among these too, since a list may be in a format such as YAML.
+            files_of_any_format = listing.included
             if not any_extension_is_data:
-                unknown_files = find_files_of_unknown_format(listing.included, self.reader)
-                leave_out(unknown_files, "not a format that is read")
-            listed_splits = split_lists.read_split_lists(possible_lists, listing.included, self.reader)
+                unread_files = find_files_of_unknown_format(files_of_any_format, self.reader)
+                leave_out(unread_files, "not a format that is read")
+            listed_splits = split_lists.read_split_lists(files_of_any_format, listing.included, self.reader)
             leave_out(listed_splits.list_files, "a list of the corpus's files")
+            unread_files = [file for file in unread_files if file not in listed_splits.list_files]
             self._leave_out_by_content(listing)
 
         if not listing.included:
@@ -218,13 +219,7 @@ class Lister:
         self._assign_splits(listing, listed_splits)
         listing.leave_out_files_reached_twice()
         listing.leave_out_training_copies()
-
-        unread_files = [file for file in unknown_files if file not in listed_splits.list_files]
-        if unread_files and total_size(unread_files) > total_size(listing.included):
-            listing.warnings.append(
-                f"most of {listing.entry} is in formats that are not read, such as {unread_files[0].name}. "
-                "If those files are text to train on, name them by a glob with their extension"
-            )
+        listing.warnings += _check_for_unread_majority(listing, unread_files)
 
     def _expand_archives(self, files: Sequence[CorpusFile]) -> list[CorpusFile]:
         """Return `files` with each zip archive replaced by its members, and leave out archives that are not needed.
@@ -294,6 +289,16 @@ def _leave_out_by_path(listing: Listing, *, any_extension_is_data: bool) -> None
     leave_out(placeholders, "a placeholder")
 
     downloads.require_finished_files(listing.included)
+
+
+def _check_for_unread_majority(listing: Listing, unread_files: Sequence[CorpusFile]) -> list[str]:
+    """Return a warning if the files in unsupported formats are larger in total than the files that are read."""
+    if not unread_files or total_size(unread_files) <= total_size(listing.included):
+        return []
+    return [
+        f"most of {listing.entry} is in formats that are not read, such as {unread_files[0].name}. "
+        "If those files are text to train on, name them by a glob with their extension"
+    ]
 
 
 def _no_data_error(listing: Listing) -> InputError:

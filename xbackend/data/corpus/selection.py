@@ -40,8 +40,8 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
     _resolve_training_and_held_out_overlap(listings)
 
     share_by_split = dict(zip(SPLITS, shares, strict=False))
-    job_has_validation = evaluation is not None or share_by_split.get(VALIDATION, 0) != 0
-    job_has_test = share_by_split.get(TEST, 0) != 0
+    job_has_validation = evaluation is not None or share_by_split.get(VALIDATION, 0) > 0
+    job_has_test = share_by_split.get(TEST, 0) > 0
     for listing in listings:
         _require_training_files(listing)
         if len(listings) > 1:

@@ -13,7 +13,8 @@ from xbackend.data.corpus.corpus_file import CorpusFile, format_file_names
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.file_names import Format
 from xbackend.data.corpus.previews import read_first_lines
-from xbackend.data.media.mentions import TABLE_EXTENSIONS, MediaIndex, read_mentions
+from xbackend.data.media.file_index import MediaIndex
+from xbackend.data.media.mentions import TABLE_EXTENSIONS, read_mentions
 from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_mentioned_in, split_named_exactly
 
 #: Matches the names of lists that cover several splits, such as `splits.txt` or `trainval.txt`.

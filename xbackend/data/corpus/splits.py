@@ -33,8 +33,8 @@ def assign_splits_by_name(files: Sequence[CorpusFile]) -> list[str]:
        warning is returned if it is then trained on.
     3. Any other file with a validation or test word gets that split. Its `ambiguity` is set, which stops the job
        later unless the job states what the file is for.
-    4. A file without a split is trained on, unless its folder already has a complete set of splits. There it is left out,
-       since it may contain the held-out data too.
+    4. A file without a split is trained on, unless its folder already has a complete set of splits. There it is left
+       out, since it may contain the held-out data too.
     """
     parsed_files = parse_paths(files)
     siblings_by_folder = group_siblings(parsed_files)
