@@ -8,12 +8,12 @@ import typer
 from xbackend.cli import completion
 from xbackend.cli.loading import JobSource
 from xbackend.cli.options import (
-    Arguments,
     Devices,
     JobArgument,
+    JobNumber,
     Json,
-    Number,
     Overrides,
+    ScriptArguments,
 )
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
@@ -34,8 +34,8 @@ Show = Annotated[
 
 def check(
     job: JobArgument = None,
-    arguments: Arguments = None,
-    number: Number = None,
+    arguments: ScriptArguments = None,
+    number: JobNumber = None,
     platform: Destination = None,
     devices: Devices = None,
     overrides: Overrides = None,
@@ -57,16 +57,16 @@ def check(
             raise
         # A program that asks for JSON gets JSON, even for a file that does not load.
         report.add("error", str(error))
-        print(_as_json(report))
+        print(_format_json(report))
         raise typer.Exit(2) from None
 
     for file in files:
-        check_job(file, report, destination or _local_accelerator())
+        check_job(file, report, destination or _detect_local_accelerator())
         if destination:
             review_platform(file.job, destination, report)
 
     if as_json:
-        print(_as_json(report))
+        print(_format_json(report))
     else:
         print("\n".join(report.lines()))
     raise typer.Exit(1 if report.count("error") else 0)
@@ -75,10 +75,10 @@ def check(
 def _load_all_jobs(source: JobSource, report: CheckReport) -> list[JobFile]:
     """Return the jobs to check, and add the findings from loading them to `report`.
 
-    A job file has one job. Another trainer's script may have several, each of which the importer returns as a "draft".
-    Each setting that the import could not translate (an "unsettled" key) is reported as an error.
+    A job file has one job. Another trainer's script has one per training command. Each setting that the import could
+    not translate is reported as an error.
     """
-    if not source.is_foreign:
+    if not source.needs_import:
         file = source.load()
         report.findings += unsettled_errors(file, {})
         return [file]
@@ -88,21 +88,21 @@ def _load_all_jobs(source: JobSource, report: CheckReport) -> list[JobFile]:
     files = []
     for draft in imported.drafts:
         report.findings += draft.findings
-        file = source.job_of(draft)
+        file = source.load_draft(draft)
         report.findings += unsettled_errors(file, draft.unsettled)
         files.append(file)
     return files
 
 
-def _local_accelerator() -> BackendSpec | None:
+def _detect_local_accelerator() -> BackendSpec | None:
     """Return this machine's platform, unless that is the CPU: a laptop is rarely where the job will run."""
-    present = backend_spec(None)
-    if present.is_accelerator:
-        return present
+    detected = backend_spec(None)
+    if detected.is_accelerator:
+        return detected
     return None
 
 
-def _as_json(report: CheckReport) -> str:
+def _format_json(report: CheckReport) -> str:
     """Return the report as the text that `--json` prints."""
     result = {
         "findings": [finding.as_json() for finding in in_order(report.findings)],

@@ -57,14 +57,7 @@ def run(arguments: list[str] | None) -> None:
         return
     if arguments is None:
         end_with_launcher()
-    hide_extensions()
-    drop_torchruns_thread_limit()
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not fit the locale.
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    _configure_process()
     try:
         _dispatch(arguments)
     except InputError as problem:
@@ -78,6 +71,18 @@ def run(arguments: list[str] | None) -> None:
     except Interrupted as interruption:
         error(str(interruption))
         sys.exit(interruption.status)
+
+
+def _configure_process() -> None:
+    """Set up the environment and the standard streams, before any command imports torch or transformers."""
+    hide_extensions()
+    drop_torchruns_thread_limit()
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file name may not be encodable in the locale.
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def _dispatch(arguments: list[str] | None) -> None:

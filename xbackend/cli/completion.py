@@ -42,7 +42,7 @@ def assignments(incomplete: str) -> list[str]:
 
     if "=" in incomplete:
         prefix = incomplete.partition("=")[0] + "="
-        return [prefix + value for value in _allowed_values(schemas.get(prefix, {}))]
+        return [prefix + value for value in _list_allowed_values(schemas.get(prefix, {}))]
 
     matching = [prefix for prefix in schemas if prefix.startswith(incomplete)]
     tables = dict.fromkeys(prefix.partition(".")[0] for prefix in matching)
@@ -53,11 +53,11 @@ def assignments(incomplete: str) -> list[str]:
 
     # A shell appends a space to a single completion. With several, it stops at their common prefix, after the "=".
     prefix = matching[0]
-    values = _allowed_values(schemas[prefix]) or ["VALUE"]
+    values = _list_allowed_values(schemas[prefix]) or ["VALUE"]
     return [prefix] + [prefix + value for value in values]
 
 
-def _allowed_values(schema: JsonSchema) -> list[str]:
+def _list_allowed_values(schema: JsonSchema) -> list[str]:
     """Return the values that a key's schema lists. A key that takes any number or text has none."""
     if schema.get("type") == "boolean":
         return ["false", "true"]
@@ -66,5 +66,5 @@ def _allowed_values(schema: JsonSchema) -> list[str]:
     if "const" in schema:
         values.append(str(schema["const"]))
     for alternative in schema.get("anyOf", ()):
-        values += _allowed_values(alternative)
+        values += _list_allowed_values(alternative)
     return values

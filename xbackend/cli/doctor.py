@@ -28,7 +28,7 @@ def doctor(platform: Platform = None, devices: Devices = None, emulate: Emulate 
     for diagnosis in diagnose(spec, emulate, devices):
         diagnoses.append(diagnosis)
         if should_print and not as_json:
-            print(_as_table_row(diagnosis), flush=True)
+            print(_format_row(diagnosis), flush=True)
 
     counts = Counter(diagnosis.status for diagnosis in diagnoses)
     if should_print and as_json:
@@ -39,7 +39,7 @@ def doctor(platform: Platform = None, devices: Devices = None, emulate: Emulate 
     raise typer.Exit(1 if counts["error"] else 0)
 
 
-def _as_table_row(diagnosis: Diagnosis) -> str:
+def _format_row(diagnosis: Diagnosis) -> str:
     """Return the status, the subject and the text in columns. Further lines of the text stay in its column."""
     heading = f"{diagnosis.status:8}{diagnosis.subject:19} "
     return heading + diagnosis.text.replace("\n", "\n" + " " * _TEXT_COLUMN)

@@ -6,11 +6,18 @@ from typing import Annotated
 
 import typer
 
-from xbackend.cli.options import Averaged, Base, RunArgument, Step, absolute_if_local
+from xbackend.cli.options import BaseModelSource, Ema, RunArgument, Step, absolute_if_local
 from xbackend.errors import InputError
 
-_DTYPES = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
+_PRECISION_BY_DTYPE = {
+    "fp32": "fp32",
+    "bf16": "bf16",
+    "fp16": "fp16",
+    "float32": "fp32",
+    "bfloat16": "bf16",
+    "float16": "fp16",
+}
+_BYTES_BY_UNIT = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
 
 
 def export(
@@ -34,16 +41,16 @@ def export(
             autocompletion=lambda: ["peft", "diffusers", "comfyui"],
         ),
     ] = None,
-    ema: Averaged = False,
+    ema: Ema = False,
     bare: Annotated[bool, typer.Option("--bare", help="For diffusion: the transformer, without its pipeline.")] = False,
     step: Step = None,
-    shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The most per weights file.")] = "2GB",
-    base: Base = None,
+    shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The maximum size of a weights file.")] = "2GB",
+    base: BaseModelSource = None,
 ) -> None:
     """Write weights or an adapter that stock libraries load."""
     from xbackend.rundir.checkpoints import find_checkpoint
 
-    if dtype is not None and dtype not in _DTYPES:
+    if dtype is not None and dtype not in _PRECISION_BY_DTYPE:
         raise InputError(f"--dtype is {dtype}, but must be fp32, bf16 or fp16.")
     shard_bytes = _parse_size(shard_size)
     checkpoint = find_checkpoint(run, step)
@@ -52,7 +59,7 @@ def export(
     from xbackend.checkpoint.export import ExportOptions, export
 
     options = ExportOptions(
-        precision=_DTYPES[dtype] if dtype else None,
+        precision=_PRECISION_BY_DTYPE[dtype] if dtype else None,
         form=form,
         ema=ema,
         merge=merge,
@@ -69,4 +76,4 @@ def _parse_size(text: str) -> int:
     match = re.fullmatch(r"(?P<number>\d+(\.\d+)?) ?(?P<unit>[KMG]B)", text.upper())
     if not match:
         raise InputError(f"--shard-size is {text}, but must be a size like 500MB or 2GB.")
-    return int(float(match["number"]) * _UNITS[match["unit"]])
+    return int(float(match["number"]) * _BYTES_BY_UNIT[match["unit"]])

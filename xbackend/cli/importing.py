@@ -1,8 +1,4 @@
-"""`xb import`: print another trainer's script or config as a job file.
-
-The importer returns a "draft" for each training command in the file. A draft has the job's keys, the findings about
-them, and the "unsettled" settings that could not be translated.
-"""
+"""`xb import`: print another trainer's script or config as a job file."""
 
 import io
 import json
@@ -12,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from xbackend.cli.loading import JobSource
-from xbackend.cli.options import Arguments, Devices, Json, Number, Overrides
+from xbackend.cli.loading import ImportedJobs, JobSource
+from xbackend.cli.options import Devices, JobNumber, Json, Overrides, ScriptArguments
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.findings import in_order
@@ -25,36 +21,23 @@ from xbackend.spec.family import ModelSizes
 
 def import_job(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Another trainer's script or config.")],
-    arguments: Arguments = None,
-    number: Number = None,
+    arguments: ScriptArguments = None,
+    number: JobNumber = None,
     devices: Devices = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Print another trainer's script or config as a job file. Nothing in it is run."""
-    from xbackend.dialects import opening, result
+    from xbackend.dialects import result
 
     source = JobSource(job=str(file), arguments=arguments, number=number, overrides=overrides, devices=devices)
-    if file.is_file() and not source.is_foreign:
+    if file.is_file() and not source.needs_import:
         raise InputError(
-            f"{file} is no script, and no config of diffusion-pipe or PaddleNLP. A job file needs no import."
+            f"{file} is neither a script nor a config of diffusion-pipe or PaddleNLP. A job file needs no import."
         )
 
     imported = source.import_jobs()
-    report = CheckReport(findings=list(imported.findings))
-    for draft in imported.drafts:
-        job_file = source.job_of(draft)
-        # The printed job must show the values that `--set` and `--devices` gave it.
-        opening.copy_options_to_draft(draft, job_file)
-        report.findings += draft.findings
-        report.findings += unsettled_errors(job_file, draft.unsettled)
-
-        sizes = None
-        if "model.family" not in draft.unsettled:
-            sizes = _model_sizes(job_file, report)
-        report.file = job_file
-        review_layout(job_file, sizes, report)
-
+    report = _review_drafts(source, imported)
     if as_json:
         jobs = [result.as_json(draft) for draft in imported.drafts]
         findings = [finding.as_json() for finding in in_order(report.findings)]
@@ -73,7 +56,30 @@ def import_job(
     )
 
 
-def _model_sizes(file: JobFile, report: CheckReport) -> ModelSizes | None:
+def _review_drafts(source: JobSource, imported: ImportedJobs) -> CheckReport:
+    """Apply `--set` and `--devices` to each imported draft, and return the findings about all of them.
+
+    A draft is the job of one training command. Each setting that could not be translated is reported as an error.
+    """
+    from xbackend.dialects import opening
+
+    report = CheckReport(findings=list(imported.findings))
+    for draft in imported.drafts:
+        job_file = source.load_draft(draft)
+        # The printed job must show the values that `--set` and `--devices` gave it.
+        opening.copy_options_to_draft(draft, job_file)
+        report.findings += draft.findings
+        report.findings += unsettled_errors(job_file, draft.unsettled)
+
+        sizes = None
+        if "model.family" not in draft.unsettled:
+            sizes = _find_model_sizes(job_file, report)
+        report.file = job_file
+        review_layout(job_file, sizes, report)
+    return report
+
+
+def _find_model_sizes(file: JobFile, report: CheckReport) -> ModelSizes | None:
     """Return the sizes of the job's model, if the job names one whose config is on this machine."""
     if not file.job.model.source and not file.job.model.config:
         return None

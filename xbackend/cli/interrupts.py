@@ -15,18 +15,18 @@ _STATUS = 128 + signal.SIGINT
 def install_ctrl_c_handler() -> None:
     """Install the SIGINT handler, unless the process was started with SIGINT ignored, as in a background job."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, _interrupt)
+        signal.signal(signal.SIGINT, _handle_sigint)
         sys.unraisablehook = _report_unraisable
 
 
-def _interrupt(number: int, frame: FrameType | None) -> None:
+def _handle_sigint(number: int, frame: FrameType | None) -> None:
     """Handle SIGINT by raising Interrupted, so that the command cleans up. If that is unsafe, exit at once."""
     if not _can_unwind(frame):
-        _exit()
+        _exit_immediately()
     from xbackend.errors import Interrupted
 
     # The cleanup may hang on a thread, or a library may swallow the exception. So a second Ctrl-C exits at once.
-    signal.signal(signal.SIGINT, lambda *_: _exit())
+    signal.signal(signal.SIGINT, lambda *_: _exit_immediately())
     raise Interrupted(_MESSAGE, number)
 
 
@@ -48,11 +48,11 @@ def _can_unwind(frame: FrameType | None) -> bool:
 def _report_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
     """Exit if Interrupted was raised in a finalizer, where Python would only print its traceback and continue."""
     if unraisable.exc_type.__name__ == "Interrupted":
-        _exit()
+        _exit_immediately()
     sys.__unraisablehook__(unraisable)
 
 
-def _exit() -> None:
+def _exit_immediately() -> None:
     """Print the message and end the process immediately, without any cleanup."""
     try:
         os.write(2, f"xb: error: {_MESSAGE}\n".encode())

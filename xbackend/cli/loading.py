@@ -1,8 +1,7 @@
 """Load the job that a command's JOB argument and options describe.
 
-JOB is either a job file (TOML), or a "foreign" file: another trainer's script or config, which is imported. A script
-can have several training commands. The importer returns a `Draft` for each, which has the job's keys and the findings
-(errors, warnings and notes) about them.
+JOB is either a job file (TOML), or another trainer's script or config, which is imported. A script can have several
+training commands. The importer returns a `Draft` for each, which has the job's keys and the warnings about them.
 """
 
 import os
@@ -10,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from xbackend.cli.options import absolute_output
+from xbackend.cli.options import resolve_output
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile, open_job
 from xbackend.job.findings import Finding
+from xbackend.launch.options import LaunchOptions
 from xbackend.messages import note
-from xbackend.spec.registry import PADDLE
+from xbackend.spec.registry import PADDLE, backend_spec
 
 if TYPE_CHECKING:
     from xbackend.dialects.draft import Draft
@@ -36,7 +36,7 @@ class ImportedJobs:
 class JobSource:
     """The command-line values that determine the job. The importers are loaded only when they are needed."""
 
-    #: The JOB argument. None is ./xb.toml, or else the demo.
+    #: The JOB argument. None selects ./xb.toml, or the demo if that file does not exist.
     job: str | None
     #: What follows `--`, which a script gets as its own arguments.
     arguments: list[str] | None
@@ -49,7 +49,7 @@ class JobSource:
     output: str | None = None
 
     @property
-    def is_foreign(self) -> bool:
+    def needs_import(self) -> bool:
         """Whether JOB is another trainer's script or config."""
         if self.job is None or not os.path.isfile(self.job):
             return False
@@ -57,13 +57,23 @@ class JobSource:
 
         return is_other_trainers_file(Path(self.job))
 
+    def make_launch_options(self, *, emulate: bool, rehearse: bool) -> LaunchOptions:
+        """Return the launch options for `--platform`, `--devices` and `--output`. An unknown platform is an error."""
+        return LaunchOptions(
+            platform=backend_spec(self.platform, emulate),
+            emulate=emulate,
+            rehearse=rehearse,
+            devices=self.devices,
+            output=resolve_output(self.output),
+        )
+
     def load(self) -> JobFile:
         """Return the job. For a script, print the import's warnings, and take its first job unless `--job` is given."""
-        key_values = self._key_values()
-        if not self.is_foreign:
+        option_values = self._collect_option_values()
+        if not self.needs_import:
             if self.arguments or (self.number or 1) > 1:
                 raise InputError("a job file holds one job, and takes no arguments. Use --set KEY=VALUE.")
-            return open_job(self.job, self._assignments(), key_values)
+            return open_job(self.job, self._collect_assignments(), option_values)
 
         imported = self.import_jobs()
         if len(imported.drafts) > 1:
@@ -72,35 +82,35 @@ class JobSource:
         for finding in (*imported.findings, *draft.findings):
             if finding.severity != "note":
                 note(f"{finding.place}: {finding.message}")
-        return self.job_of(draft)
+        return self.load_draft(draft)
 
     def import_jobs(self) -> ImportedJobs:
-        """Read a foreign JOB, and return the job that `--job` names, or else all of them. Nothing in it is run."""
+        """Import JOB without running it, and return the job that `--job` selects, or else all of its jobs."""
         from xbackend.dialects import opening
 
         imported = opening.import_with_overrides(
-            Path(str(self.job)), self.arguments or (), self._assignments(), self.devices
+            Path(str(self.job)), self.arguments or (), self._collect_assignments(), self.devices
         )
         return ImportedJobs(drafts=list(opening.select_drafts(imported, self.number)), findings=list(imported.findings))
 
-    def job_of(self, draft: "Draft") -> JobFile:
+    def load_draft(self, draft: "Draft") -> JobFile:
         """Return an imported job with the command's options applied."""
         from xbackend.dialects import opening
 
-        return opening.job_file(draft, self._assignments(), self._key_values())
+        return opening.job_file(draft, self._collect_assignments(), self._collect_option_values())
 
-    def _assignments(self) -> list[str]:
+    def _collect_assignments(self) -> list[str]:
         """Return the `--set` assignments to apply. The user's come last, so that they override any implied one."""
         assignments = list(self.overrides or ())
         if self.platform == PADDLE:
             assignments.insert(0, PADDLE_ENGINE)
         return assignments
 
-    def _key_values(self) -> dict[str, object]:
+    def _collect_option_values(self) -> dict[str, object]:
         """Return the job's keys that `--devices` and `--output` set."""
         values: dict[str, object] = {}
         if self.devices is not None:
             values["cluster.devices_per_node"] = self.devices
         if self.output is not None:
-            values["output.dir"] = absolute_output(self.output)
+            values["output.dir"] = resolve_output(self.output)
         return values

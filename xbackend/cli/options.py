@@ -16,8 +16,10 @@ JobArgument = Annotated[
         metavar="[JOB]", help="A job file, or what `xb import` reads. Default: ./xb.toml, or else the demo."
     ),
 ]
-Arguments = Annotated[list[str] | None, typer.Argument(metavar="[-- ARGUMENT...]", help="A script's own arguments.")]
-Number = Annotated[int | None, typer.Option("--job", min=1, metavar="N", help="Which of a script's jobs, from 1.")]
+ScriptArguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- ARGUMENT...]", help="A script's own arguments.")
+]
+JobNumber = Annotated[int | None, typer.Option("--job", min=1, metavar="N", help="Which of a script's jobs, from 1.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Platform = Annotated[
     str | None,
@@ -42,11 +44,13 @@ Emulate = Annotated[bool, typer.Option("--emulate", help="Run the platform's bac
 Rehearse = Annotated[bool, typer.Option("--rehearse", help="Run three updates at toy size, with no downloads.")]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")]
 Step = Annotated[int | None, typer.Option(metavar="N", help="The checkpoint of this update. Default: the newest.")]
-Base = Annotated[str | None, typer.Option(metavar="SOURCE", help="Where the run's model.source is, if it moved.")]
-Averaged = Annotated[bool, typer.Option("--ema", help="The moving average of the weights, in place of the live ones.")]
+BaseModelSource = Annotated[
+    str | None, typer.Option(metavar="SOURCE", help="Where the run's model.source is, if it moved.")
+]
+Ema = Annotated[bool, typer.Option("--ema", help="The moving average of the weights, in place of the live ones.")]
 
 
-def positive(value: float | None) -> float | None:
+def require_positive(value: float | None) -> float | None:
     """A typer callback that refuses zero, a negative number, infinity and NaN."""
     if value is not None and not 0 < value < math.inf:
         raise typer.BadParameter("must be a number above 0.")
@@ -60,7 +64,7 @@ def absolute_if_local(source: str | None) -> str | None:
     return source
 
 
-def absolute_output(output: str | None) -> str | None:
+def resolve_output(output: str | None) -> str | None:
     """Return `--output` as an absolute path.
 
     A relative `--output` starts at the working directory, whereas a relative path in a job starts at the job file.

@@ -10,13 +10,13 @@ import typer
 from xbackend.cli import completion
 from xbackend.cli.loading import JobSource
 from xbackend.cli.options import (
-    Arguments,
     Devices,
     JobArgument,
+    JobNumber,
     Json,
-    Number,
     Overrides,
     Platform,
+    ScriptArguments,
 )
 from xbackend.errors import InputError
 from xbackend.job.checks import require_settled
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from xbackend.hardware.table import Hardware
     from xbackend.planner.planning import Plan
 
-Named = Annotated[
+HardwareOption = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
@@ -37,21 +37,21 @@ Named = Annotated[
         autocompletion=completion.hardware_names,
     ),
 ]
-All = Annotated[bool, typer.Option("--all", help="Every valid layout, also those that do not fit.")]
+AllLayouts = Annotated[bool, typer.Option("--all", help="Every valid layout, also those that do not fit.")]
 Calibrate = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Plan nothing: measure this machine, into a file for --hardware.")
+    Path | None, typer.Option(metavar="FILE", help="Only measure this machine, and write a file for --hardware.")
 ]
 
 
 def plan(
     job: JobArgument = None,
-    arguments: Arguments = None,
-    number: Number = None,
-    hardware: Named = None,
+    arguments: ScriptArguments = None,
+    number: JobNumber = None,
+    hardware: HardwareOption = None,
     platform: Platform = None,
     devices: Devices = None,
     overrides: Overrides = None,
-    everything: All = False,
+    everything: AllLayouts = False,
     as_json: Json = False,
     calibrate: Calibrate = None,
 ) -> None:
@@ -66,11 +66,12 @@ def plan(
     from xbackend.launch.fitting import model_to_plan
     from xbackend.rundir.carried import with_carried_settings
 
-    file = JobSource(
+    source = JobSource(
         job=job, arguments=arguments, number=number, overrides=overrides, devices=devices, platform=platform
-    ).load()
+    )
+    file = source.load()
     file, _ = with_carried_settings(file)
-    device = _device_to_plan_for(file, spec, named=hardware, is_platform_stated=platform is not None)
+    device = _choose_hardware(file, spec, named=hardware, has_platform_option=platform is not None)
     require_settled(file.job, only="model.family")
     model = model_to_plan(file)
 
@@ -80,7 +81,7 @@ def plan(
     _print_plan(plan_layouts(file, model, device), device, everything=everything, as_json=as_json)
 
 
-def _device_to_plan_for(file: JobFile, spec: BackendSpec, *, named: str | None, is_platform_stated: bool) -> "Hardware":
+def _choose_hardware(file: JobFile, spec: BackendSpec, *, named: str | None, has_platform_option: bool) -> "Hardware":
     """Return the device that `--hardware` names, or else the job's `cluster.hardware`, or else this machine's."""
     from xbackend.hardware.table import hardware_table, named_hardware
     from xbackend.launch.fitting import hardware_for
@@ -88,8 +89,9 @@ def _device_to_plan_for(file: JobFile, spec: BackendSpec, *, named: str | None, 
     if named:
         device: Hardware | None = named_hardware(named)
     else:
-        device = hardware_for(file, spec if is_platform_stated else None)
+        device = hardware_for(file, spec if has_platform_option else None)
     if device is None:
+        # Fall back to this machine's device, by ignoring the job's `cluster.hardware`.
         without_hardware = replace(file, job=file.job.with_values(cluster={"hardware": None}))
         device = hardware_for(without_hardware, spec)
 
@@ -98,29 +100,29 @@ def _device_to_plan_for(file: JobFile, spec: BackendSpec, *, named: str | None, 
         raise InputError(
             f"this machine has no device of {spec.name} that is known. Give --hardware: {', '.join(known)}."
         )
-    if is_platform_stated and device.platform != spec.name:
+    if has_platform_option and device.platform != spec.name:
         raise InputError(
             f"{device.name} is a device of {device.platform}, but --platform is {spec.name}. Leave one out."
         )
     return device
 
 
-def _print_plan(found: "Plan", device: "Hardware", *, everything: bool, as_json: bool) -> None:
+def _print_plan(layout_plan: "Plan", device: "Hardware", *, everything: bool, as_json: bool) -> None:
     """Print the planner's assumptions and its best layouts. If no layout fits, also print changes that would help."""
     from xbackend.planner import report
 
-    job = found.file.job
-    tokens = found.estimator.tokens
-    remedies = found.remedies()
-    shown = report.shown(found.ranking, everything)
-    assumptions = list(report.assumptions(job, found.model.sizes, found.estimator))
-    warnings = list(report.warnings(job, found.estimator))
+    job = layout_plan.file.job
+    tokens = layout_plan.estimator.tokens
+    remedies = layout_plan.remedies()
+    shown = report.shown(layout_plan.ranking, everything)
+    assumptions = list(report.assumptions(job, layout_plan.model.sizes, layout_plan.estimator))
+    warnings = list(report.warnings(job, layout_plan.estimator))
     for text in warnings:
         note(text)
 
     if as_json:
         result = {
-            "candidates": [report.as_json(estimate, found.ranking, tokens) for estimate in shown],
+            "candidates": [report.as_json(estimate, layout_plan.ranking, tokens) for estimate in shown],
             "hardware": device.name,
             "assumptions": assumptions,
             "warnings": warnings,
@@ -129,7 +131,7 @@ def _print_plan(found: "Plan", device: "Hardware", *, everything: bool, as_json:
         print(json.dumps(result, indent=2))
         return
 
-    lines = [*assumptions, "", *report.as_text(found.ranking, shown, tokens)]
+    lines = [*assumptions, "", *report.as_text(layout_plan.ranking, shown, tokens)]
     if remedies:
         lines += ["", "Nothing fits. What would:"]
         lines += [f"- {remedy}" for remedy in remedies]

@@ -1,15 +1,15 @@
 """`xb prepare`: tokenize or encode a job's data ahead of its run."""
 
 from xbackend.cli.loading import JobSource
-from xbackend.cli.options import Arguments, Devices, Emulate, JobArgument, Number, Overrides, Platform
+from xbackend.cli.options import Devices, Emulate, JobArgument, JobNumber, Overrides, Platform, ScriptArguments
 from xbackend.launch.options import LaunchOptions
 from xbackend.spec.registry import backend_spec
 
 
 def prepare(
     job: JobArgument = None,
-    arguments: Arguments = None,
-    number: Number = None,
+    arguments: ScriptArguments = None,
+    number: JobNumber = None,
     platform: Platform = None,
     devices: Devices = None,
     overrides: Overrides = None,

@@ -8,20 +8,18 @@ import typer
 from xbackend.cli import completion
 from xbackend.cli.loading import PADDLE_ENGINE, JobSource
 from xbackend.cli.options import (
-    Arguments,
     Devices,
     Emulate,
     JobArgument,
-    Number,
+    JobNumber,
     Output,
     Overrides,
     Platform,
     Rehearse,
-    absolute_output,
+    ScriptArguments,
 )
-from xbackend.launch.options import LaunchOptions
 from xbackend.messages import note
-from xbackend.spec.registry import PADDLE, backend_spec
+from xbackend.spec.registry import PADDLE
 
 Launcher = Annotated[
     str | None,
@@ -36,11 +34,13 @@ Launcher = Annotated[
 
 def render(
     job: JobArgument = None,
-    arguments: Arguments = None,
-    number: Number = None,
+    arguments: ScriptArguments = None,
+    number: JobNumber = None,
     platform: Platform = None,
     launcher: Launcher = None,
-    templates: Annotated[Path | None, typer.Option(metavar="DIR", help="Your own templates, over ours.")] = None,
+    templates: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Templates that replace the built-in ones.")
+    ] = None,
     devices: Devices = None,
     output: Output = None,
     overrides: Overrides = None,
@@ -50,13 +50,6 @@ def render(
     """Print a self-contained launch script."""
     from xbackend.launch import render as launch
 
-    options = LaunchOptions(
-        platform=backend_spec(platform, emulate),
-        emulate=emulate,
-        rehearse=rehearse,
-        devices=devices,
-        output=absolute_output(output),
-    )
     source = JobSource(
         job=job,
         arguments=arguments,
@@ -66,6 +59,7 @@ def render(
         platform=platform,
         output=output,
     )
+    options = source.make_launch_options(emulate=emulate, rehearse=rehearse)
     file = source.load()
     if platform == PADDLE:
         launcher = launcher or PADDLE

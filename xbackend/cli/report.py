@@ -7,16 +7,16 @@ import typer
 
 Runs = Annotated[
     list[Path],
-    typer.Argument(metavar="RUN...", help="A run's folder, or a metrics file. The others are held to the first."),
+    typer.Argument(metavar="RUN...", help="A run's folder, or a metrics file. The others are compared with the first."),
 ]
-Page = Annotated[
+OutputFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Default: standard output, or report.html if that is a terminal."),
 ]
-Megabytes = Annotated[int, typer.Option(metavar="N", min=0, help="How much of the page the samples may take.")]
+SampleMegabytes = Annotated[int, typer.Option(metavar="N", min=0, help="How much of the page the samples may take.")]
 
 
-def report(runs: Runs, output: Page = None, samples_mb: Megabytes = 20) -> None:
+def report(runs: Runs, output: OutputFile = None, samples_mb: SampleMegabytes = 20) -> None:
     """Write one HTML page of the runs' curves, layouts, samples and restarts."""
     from xbackend.report.output import choose_destination, write_page
     from xbackend.report.page import render_page

@@ -3,54 +3,73 @@
 import contextlib
 import functools
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from xbackend import open_backend
-from xbackend.cli.options import Averaged, Base, Emulate, Platform, RunArgument, Step, absolute_if_local, positive
+from xbackend.cli.options import (
+    BaseModelSource,
+    Ema,
+    Emulate,
+    Platform,
+    RunArgument,
+    Step,
+    absolute_if_local,
+    require_positive,
+)
 from xbackend.errors import InputError
 
-_TEXT = "For text. "
-_MEDIA = "For images and videos. "
+if TYPE_CHECKING:
+    from xbackend.job.task_spec import TaskSpec
+
+_FOR_TEXT = "For text. "
+_FOR_MEDIA = "For images and videos. "
 
 
 def sample(
     run: RunArgument,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to go on from, or to show.")],
-    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help=f"{_TEXT}Default: 100.")] = None,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue, or to depict.")],
+    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help=f"{_FOR_TEXT}Default: 100.")] = None,
     temperature: Annotated[
-        float | None, typer.Option(min=0, metavar="X", help=f"{_TEXT}Default: 0, the likeliest token.")
+        float | None, typer.Option(min=0, metavar="X", help=f"{_FOR_TEXT}Default: 0, the likeliest token.")
     ] = None,
     top_p: Annotated[
         float | None,
-        typer.Option(max=1, callback=positive, metavar="X", help=f"{_TEXT}Draw from this much of the probability."),
+        typer.Option(
+            max=1, callback=require_positive, metavar="X", help=f"{_FOR_TEXT}Draw from this much of the probability."
+        ),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help=f"{_MEDIA}Default: sample.mp4 or sample.png.")
+        Path | None, typer.Option(metavar="FILE", help=f"{_FOR_MEDIA}Default: sample.mp4 or sample.png.")
     ] = None,
     image: Annotated[Path | None, typer.Option(metavar="FILE", help="The first frame, for image-to-video.")] = None,
-    size: Annotated[str | None, typer.Option(metavar="WxH", help=f"{_MEDIA}Default: the run's.")] = None,
+    size: Annotated[str | None, typer.Option(metavar="WxH", help=f"{_FOR_MEDIA}Default: the run's.")] = None,
     frames: Annotated[int | None, typer.Option(metavar="N", help="For videos. Default: the run's.")] = None,
     fps: Annotated[float | None, typer.Option(metavar="X", help="For videos. Default: the run's.")] = None,
-    steps: Annotated[int | None, typer.Option(metavar="N", help=f"{_MEDIA}Denoising steps.")] = None,
-    guidance_scale: Annotated[float | None, typer.Option(metavar="X", help=f"{_MEDIA}1 turns guidance off.")] = None,
-    negative_prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help=f"{_MEDIA}What to guide away from.")
+    steps: Annotated[int | None, typer.Option(metavar="N", help=f"{_FOR_MEDIA}Denoising steps.")] = None,
+    guidance_scale: Annotated[
+        float | None, typer.Option(metavar="X", help=f"{_FOR_MEDIA}1 turns guidance off.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**63, metavar="N", help="For the draws. Default: 0.")] = None,
+    negative_prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help=f"{_FOR_MEDIA}What to guide away from.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**63, metavar="N", help="The random seed. Default: 0.")
+    ] = None,
     step: Step = None,
-    ema: Averaged = False,
+    ema: Ema = False,
     platform: Platform = None,
     emulate: Emulate = False,
-    base: Base = None,
+    base: BaseModelSource = None,
 ) -> None:
     """Generate text, an image or a video from a run."""
     from xbackend.rundir.checkpoints import find_checkpoint
 
-    _require_decoded(prompt)
-    _require_decoded(negative_prompt or "")
+    _require_valid_encoding(prompt)
+    _require_valid_encoding(negative_prompt or "")
     checkpoint = find_checkpoint(run, step)
     model = checkpoint.manifest.resolved_model(absolute_if_local(base))
 
@@ -68,13 +87,11 @@ def sample(
         "image": image,
     }
     options = {name: value for name, value in all_options.items() if value is not None}
-    for name in options:
-        if name not in model.task.sample_options:
-            raise InputError(f"--{name.replace('_', '-')} is not for a {model.task.model_kind} model. Leave it out.")
+    _require_supported_options(options, model.task)
 
-    # The backend is closed after a refusal too: sampling takes no collective in which another rank could be waiting.
+    # Closing the backend is safe after an error too, since sampling runs no collective that another rank could be in.
     with contextlib.closing(open_backend(platform, emulate=emulate)) as backend:
-        # These load torch, which must find the platform's variables set.
+        # These import torch, so they must come after `open_backend` has set the platform's environment variables.
         from xbackend.checkpoint.weights import TrainedModel
         from xbackend.task import SampleRequest, load_task
 
@@ -83,7 +100,14 @@ def sample(
         print(load_task(model).sample(request, load_model, backend))
 
 
-def _require_decoded(text: str) -> None:
+def _require_supported_options(option_names: Iterable[str], task: "TaskSpec") -> None:
+    """Raise InputError for an option that the task's sampling does not take, such as `--frames` for text."""
+    for name in option_names:
+        if name not in task.sample_options:
+            raise InputError(f"--{name.replace('_', '-')} is not for a {task.model_kind} model. Leave it out.")
+
+
+def _require_valid_encoding(text: str) -> None:
     """Raise InputError if a command-line argument had bytes that are not valid in the locale's encoding.
 
     Python represents such bytes as lone surrogates (Unicode category "Cs"), which tokenizers reject.

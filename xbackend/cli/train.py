@@ -6,25 +6,22 @@ import typer
 
 from xbackend.cli.loading import JobSource
 from xbackend.cli.options import (
-    Arguments,
     Devices,
     Emulate,
     JobArgument,
-    Number,
+    JobNumber,
     Output,
     Overrides,
     Platform,
     Rehearse,
-    absolute_output,
+    ScriptArguments,
 )
-from xbackend.launch.options import LaunchOptions
-from xbackend.spec.registry import backend_spec
 
 
 def train(
     job: JobArgument = None,
-    arguments: Arguments = None,
-    number: Number = None,
+    arguments: ScriptArguments = None,
+    number: JobNumber = None,
     platform: Platform = None,
     devices: Devices = None,
     output: Output = None,
@@ -38,13 +35,6 @@ def train(
     """Train: start workers on this machine, or join the launcher that started this one."""
     from xbackend.launch import train as launch
 
-    options = LaunchOptions(
-        platform=backend_spec(platform, emulate),
-        emulate=emulate,
-        rehearse=rehearse,
-        devices=devices,
-        output=absolute_output(output),
-    )
     source = JobSource(
         job=job,
         arguments=arguments,
@@ -54,4 +44,5 @@ def train(
         platform=platform,
         output=output,
     )
+    options = source.make_launch_options(emulate=emulate, rehearse=rehearse)
     launch.train(source.load(), options, profile=profile)

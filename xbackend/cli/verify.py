@@ -7,24 +7,22 @@ import typer
 
 from xbackend.cli.loading import JobSource
 from xbackend.cli.options import (
-    Arguments,
     Devices,
     Emulate,
     JobArgument,
-    Number,
+    JobNumber,
     Overrides,
     Platform,
     Rehearse,
-    positive,
+    ScriptArguments,
+    require_positive,
 )
-from xbackend.launch.options import LaunchOptions
-from xbackend.spec.registry import backend_spec
 
 
 def verify(
     job: JobArgument = None,
-    arguments: Arguments = None,
-    number: Number = None,
+    arguments: ScriptArguments = None,
+    number: JobNumber = None,
     platform: Platform = None,
     devices: Devices = None,
     overrides: Overrides = None,
@@ -35,17 +33,18 @@ def verify(
     steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="Updates. Default: 3.")] = None,
     layers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Layers. Default: as many as fit.")] = None,
     samples: Annotated[int | None, typer.Option(min=1, metavar="N", help="Samples per update. Default: few.")] = None,
-    slack: Annotated[float, typer.Option(metavar="X", callback=positive, help="Multiplies the tolerances.")] = 1.0,
+    slack: Annotated[
+        float, typer.Option(metavar="X", callback=require_positive, help="Multiplies the tolerances.")
+    ] = 1.0,
 ) -> None:
-    """Hold the job's layout, engine and platform to the stock model in one process."""
+    """Check that the job's layout, engine and platform train like the stock model in one process."""
     from xbackend.verify import run
 
-    launch = LaunchOptions(
-        platform=backend_spec(platform, emulate), emulate=emulate, rehearse=rehearse, devices=devices
-    )
-    file = JobSource(
+    source = JobSource(
         job=job, arguments=arguments, number=number, overrides=overrides, devices=devices, platform=platform
-    ).load()
+    )
+    launch = source.make_launch_options(emulate=emulate, rehearse=rehearse)
+    file = source.load()
     options = run.Options(steps=steps, layers=layers, samples=samples, record=record, against=against, slack=slack)
     verdict = run.verify(file, launch, options)
     if verdict:
