@@ -106,7 +106,7 @@ def _gather_model_files(source: str, folder: Path) -> None:
     names = ", ".join(unknown[:_MAX_NAMED_FILES])
     if len(unknown) > _MAX_NAMED_FILES:
         names += f" and {len(unknown) - _MAX_NAMED_FILES} more"
-    note(f"exports leave out these files of {source}, which are of no known kind: {names}")
+    note(f"exports leave out these files of {source}, which are of an unknown kind: {names}")
 
 
 @dataclass(frozen=True)
@@ -143,12 +143,12 @@ def _sync_generation_config(checkpoint: Checkpoint, folder: Path, tokenizer: Pre
     stored = read_generation_config(folder)
     generation = stored
     if generation is None:
-        defaults = special_tokens.default_generation_config(manifest.model.config)
+        defaults = special_tokens.derive_generation_config(manifest.model.config)
         generation = special_tokens.sync_bos_and_pad_token_ids(defaults, tokenizer)
 
     job_overrides = manifest.job["model"]["config"] or {}
-    job_ends = special_tokens.end_tokens(job_overrides)
-    synced = special_tokens.sync_eos_token_ids(generation, tokenizer, job_ends)
+    job_eos_ids = special_tokens.read_eos_token_ids(job_overrides)
+    synced = special_tokens.sync_eos_token_ids(generation, tokenizer, job_eos_ids)
     if synced != stored:
         write_json(folder / GENERATION_CONFIG, synced)
 
@@ -165,6 +165,6 @@ def export_assets(checkpoint: Checkpoint, source: str | None, target: Path) -> N
         # An adapter has no config, and a plug-in's family may have one that is not transformers'.
         config = read_json_if_present(target / CONFIG)
         if "model_type" in config:
-            generation_ends = special_tokens.end_tokens(read_json(target / GENERATION_CONFIG))
-            write_json(target / CONFIG, special_tokens.sync_config_token_ids(config, tokenizer, generation_ends))
+            generation_eos_ids = special_tokens.read_eos_token_ids(read_json(target / GENERATION_CONFIG))
+            write_json(target / CONFIG, special_tokens.sync_config_token_ids(config, tokenizer, generation_eos_ids))
         ensure_tokenizer_loads_as(target, tokenizer)

@@ -22,13 +22,13 @@ from . import special_tokens
 
 
 def copy_tokenizer_files(origin: Path, folder: Path) -> None:
-    """Copy a tokenizer's files and the config.json beside them from the local folder `origin`, without any login."""
+    """Copy a tokenizer's files and the config.json beside them from the local folder `origin`, minus hub tokens."""
     side_files.copy_files(origin, (*TOKENIZER_FILES, CONFIG), folder)
-    _remove_logins(folder)
+    _remove_hub_tokens(folder)
 
 
-def _remove_logins(folder: Path) -> None:
-    """Remove the hub tokens that a library has saved into a config. A file that has none stays byte for byte."""
+def _remove_hub_tokens(folder: Path) -> None:
+    """Remove the hub tokens that a library has saved into a config. Files without one are not rewritten."""
     for name in (CONFIG, TOKENIZER_CONFIG):
         with contextlib.suppress(InputError):  # The file is absent, or no library can read it either.
             settings = read_json(folder / name)
@@ -49,7 +49,7 @@ def remap_generation_config(source: str, folder: Path, tokenizer: PreTrainedToke
 
     generation = read_generation_config(folder)
     if generation is None:
-        generation = special_tokens.default_generation_config(read_json_if_present(config_folder / CONFIG))
+        generation = special_tokens.derive_generation_config(read_json_if_present(config_folder / CONFIG))
 
     remapped = special_tokens.remap_token_ids(generation, old=tokenizer_at(source), new=tokenizer)
     if remapped != generation:

@@ -1,8 +1,4 @@
-"""The job checks that all tasks for causal language models share. This module does not import torch.
-
-`LanguageSpec` implements `TaskSpec`. Its `problems` and `layout_problems` yield error messages, and its `warnings`
-yield warnings. The "toy" job is the small version that `--rehearse` trains.
-"""
+"""The job checks that all tasks for causal language models share. This module does not import torch."""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +10,7 @@ from xbackend.job.schema import Job
 from xbackend.job.task_spec import TaskSpec
 from xbackend.spec.family import FamilySpec, ModelSizes
 
-#: The toy sequence length. Every layout up to TP x CP = 4 divides it, so they all train on the same samples.
+#: The sequence length of `--rehearse`. Any TP x CP up to 4 divides it, so those layouts train on the same samples.
 _TOY_SEQ_LEN = 48
 
 #: By table, the keys that only a diffusion job reads.
@@ -75,15 +71,16 @@ class LanguageSpec(TaskSpec):
 
     def warnings(self, job: Job, sizes: ModelSizes) -> Iterator[str]:
         """Warn about diffusion keys that have no effect, and about a sequence longer than the model's config allows."""
-        idle_keys = []
+        unused_keys = []
         for table, keys in _DIFFUSION_KEYS.items():
-            idle_keys += changed_keys(job, table, keys)
-        yield from no_effect(idle_keys, "a language model trains on text")
+            unused_keys += changed_keys(job, table, keys)
+        yield from no_effect(unused_keys, "a language model trains on text")
 
         if job.data.seq_len > sizes.positions:
             yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"
 
     def with_toy_data(self, job: Job, toy_sizes: ModelSizes) -> Job:
+        """Return the job for `--rehearse`: the byte tokenizer, and a short sequence that TP x CP divides."""
         seq_len = math.lcm(_TOY_SEQ_LEN, job.parallel.tp * job.parallel.cp)
         return job.with_values(data={"seq_len": seq_len, "tokenizer": "bytes"})
 

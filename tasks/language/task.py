@@ -21,7 +21,7 @@ from . import assets
 
 _DEFAULT_MAX_TOKENS = 100
 #: A lower temperature means greedy decoding. Sampling would give the same token, and the division could overflow.
-_LEAST_TEMPERATURE = 1e-6
+_MIN_TEMPERATURE = 1e-6
 
 
 class LanguageTask(Task):
@@ -68,13 +68,13 @@ class LanguageTask(Task):
                 )
             weights = {name: trained.read(name) for name in trained.model_names}
             backend.seed(request.seed or 0)
-            return family.sample(weights, checkpoint_assets.folder, _sampling_for(request), backend.device)
+            return family.sample(weights, checkpoint_assets.folder, _make_sampling_settings(request), backend.device)
 
 
-def _sampling_for(request: SampleRequest) -> Sampling:
+def _make_sampling_settings(request: SampleRequest) -> Sampling:
     """Return the sampling settings of an `xb sample` request, with defaults for the options that the user left out."""
     temperature = request.options.get("temperature", 0.0)
-    if temperature < _LEAST_TEMPERATURE:
+    if temperature < _MIN_TEMPERATURE:
         temperature = 0.0
     return Sampling(
         prompt=request.prompt,

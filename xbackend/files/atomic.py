@@ -7,12 +7,12 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path, ending: str = "") -> Iterator[Path]:
-    """Yield a hidden temporary path to write to, which takes the place of `path` if the block succeeds.
+def atomic_write(path: Path, suffix: str = "") -> Iterator[Path]:
+    """Yield a hidden temporary path to write to, which replaces `path` if the block succeeds.
 
-    `ending` ends the temporary name, for a writer that chooses its format by the file's extension.
+    `suffix` is appended to the temporary name, for a writer that chooses its format by the file's extension.
     """
-    temporary = path.with_name(f".{os.urandom(4).hex()}{ending}")
+    temporary = path.with_name(f".{os.urandom(4).hex()}{suffix}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield temporary

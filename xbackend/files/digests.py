@@ -1,7 +1,7 @@
 """Hash large files on all cores, and cache the digests until a file changes.
 
-Each file's digests are cached in a small JSON file in the user's cache folder, which is called its "memo" here. The
-memo's name depends on the file's path, size and timestamps, so a changed file gets a new one.
+Each file's digests are cached in a small JSON file in the user's cache folder. The name of that cache entry depends on
+the file's path, size and timestamps, so a changed file gets a new entry.
 """
 
 import contextlib
@@ -23,15 +23,15 @@ from xbackend.messages import note
 #: A span is hashed in blocks of this size, so that the cores can share a large file. Every digest depends on it.
 _BLOCK_BYTES = 64 * 2**20
 _READ_BYTES = 2**20
-#: A file below this size gets no memo, because hashing it again is as fast as looking one up.
+#: A file below this size is not cached, because hashing it again is as fast as looking one up.
 _MIN_CACHED_BYTES = 2**20
-#: A file that changed less than this long ago gets no memo. Some file systems round timestamps to a second or two, so
+#: A file that changed less than this long ago is not cached. Some file systems round timestamps to a second or two, so
 #: another change could go unnoticed.
 _MIN_CACHED_AGE_SECONDS = 2
 #: Hashing at least this many bytes prints a note, to explain the wait.
-_ANNOUNCED_BYTES = 4 * 2**30
-_MOST_THREADS = 32
-_MEMO_NAME_LENGTH = 32
+_MIN_BYTES_FOR_NOTE = 4 * 2**30
+_MAX_THREADS = 32
+_ENTRY_NAME_LENGTH = 32
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Span:
 
     @property
     def key(self) -> str:
-        """The span's name in the memo of its file."""
+        """The span's name in its file's cache entry."""
         return f"{self.offsets.start}-{self.offsets.stop}"
 
 
@@ -56,7 +56,7 @@ def user_cache() -> Path:
 def file_digests(files: Sequence[Path]) -> list[str]:
     """Return the digest of each whole file. Give all the files in one call, so that the cores share them."""
     spans = []
-    with _read_failure_as_input_error():
+    with _translate_read_errors():
         for file in files:
             size = file.stat().st_size
             spans.append(Span(file, range(size)))
@@ -64,32 +64,32 @@ def file_digests(files: Sequence[Path]) -> list[str]:
 
 
 def span_digests(spans: Sequence[Span]) -> list[str]:
-    """Return the digest of each span, which depends on its bytes alone. Only spans without a memo are read."""
+    """Return the digest of each span, which depends on its bytes alone. Only uncached spans are read."""
     files = dict.fromkeys(span.file for span in spans)
-    with _read_failure_as_input_error():
-        memos = {file: _memo_path(file) for file in files}
-        with _one_process_at_a_time(memos.values()):
-            digests_by_file = {file: _read_memo(memo) for file, memo in memos.items()}
+    with _translate_read_errors():
+        entries = {file: _find_entry(file) for file in files}
+        with _lock_entries(entries.values()):
+            digests_by_file = {file: _read_entry(entry) for file, entry in entries.items()}
             missing = [span for span in spans if span.key not in digests_by_file[span.file]]
 
             for span, digest in _hash_spans(missing).items():
                 digests_by_file[span.file][span.key] = digest
             for file in {span.file for span in missing}:
-                _write_memo(memos[file], digests_by_file[file])
+                _write_entry(entries[file], digests_by_file[file])
 
     return [digests_by_file[span.file][span.key] for span in spans]
 
 
 @contextlib.contextmanager
-def _read_failure_as_input_error() -> Iterator[None]:
+def _translate_read_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise InputError(f"{error.filename or 'a file'} cannot be read: {error.strerror}.") from None
 
 
-def _memo_path(file: Path) -> Path | None:
-    """Return the memo for the file as it is now, or None if the file is too small or too fresh to have one."""
+def _find_entry(file: Path) -> Path | None:
+    """Return the path of the file's cache entry, or None if the file is too small or too recently changed."""
     status = file.stat()
     is_fresh = abs(time.time() - status.st_ctime) < _MIN_CACHED_AGE_SECONDS
     if status.st_size < _MIN_CACHED_BYTES or is_fresh:
@@ -97,47 +97,47 @@ def _memo_path(file: Path) -> Path | None:
 
     # Programs cannot set ctime, so including it also detects an edit that restores mtime.
     state = (os.fsencode(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    name = hashlib.sha256(repr(state).encode()).hexdigest()[:_MEMO_NAME_LENGTH]
+    name = hashlib.sha256(repr(state).encode()).hexdigest()[:_ENTRY_NAME_LENGTH]
     return user_cache() / "digests" / f"{name}.json"
 
 
 @contextlib.contextmanager
-def _one_process_at_a_time(memos: Iterable[Path | None]) -> Iterator[None]:
-    """Hold a lock beside the first memo, if there is one.
+def _lock_entries(entries: Iterable[Path | None]) -> Iterator[None]:
+    """Hold a lock beside the first cache entry, if there is one.
 
     Under a launcher every rank asks for the same files at once. With the lock, one rank reads the files, and the
-    others then find the memos.
+    others then find the digests in the cache.
     """
-    first_memo = next(filter(None, memos), None)
+    first_entry = next(filter(None, entries), None)
     with contextlib.ExitStack() as locks:
-        if first_memo is not None:
+        if first_entry is not None:
             with contextlib.suppress(OSError):  # Without a writable cache, each process reads for itself.
-                first_memo.parent.mkdir(parents=True, exist_ok=True)
-                locks.enter_context(FileLock(first_memo.with_suffix(".lock")))
+                first_entry.parent.mkdir(parents=True, exist_ok=True)
+                locks.enter_context(FileLock(first_entry.with_suffix(".lock")))
         yield
 
 
-def _read_memo(memo: Path | None) -> dict[str, str]:
-    """Return the remembered digests by `Span.key`. A missing or damaged memo has none."""
-    if memo is None:
+def _read_entry(entry: Path | None) -> dict[str, str]:
+    """Return the cached digests by `Span.key`. A missing or damaged entry has none."""
+    if entry is None:
         return {}
     try:
-        return dict(json.loads(memo.read_bytes()))
+        return dict(json.loads(entry.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
 
 
-def _write_memo(memo: Path | None, digests: dict[str, str]) -> None:
-    if memo is None:
+def _write_entry(entry: Path | None, digests: dict[str, str]) -> None:
+    if entry is None:
         return
-    with contextlib.suppress(OSError), atomic_write(memo) as temporary:
+    with contextlib.suppress(OSError), atomic_write(entry) as temporary:
         temporary.write_text(json.dumps(digests))
 
 
 def _hash_spans(spans: Sequence[Span]) -> dict[Span, str]:
     """Read the spans on all cores. A span's digest is the SHA-256 of the digests of its blocks."""
     size = sum(len(span.offsets) for span in spans)
-    if size >= _ANNOUNCED_BYTES:
+    if size >= _MIN_BYTES_FOR_NOTE:
         note(f"fingerprinting {size / 1e9:,.0f} GB, from {spans[0].file} on. This is done once")
 
     hashes = {span: hashlib.sha256() for span in spans}
@@ -149,7 +149,7 @@ def _hash_spans(spans: Sequence[Span]) -> dict[Span, str]:
             span_of_each_block.append(span)
 
     # Threads are enough, since reading and hashing both release the interpreter's lock.
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    threads = min(os.cpu_count() or 1, _MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         block_digests = pool.map(_block_digest, blocks)
         for span, digest in zip(span_of_each_block, block_digests, strict=True):

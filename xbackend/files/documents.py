@@ -29,7 +29,7 @@ _DEEP_KEY = re.compile(rf"^[ \t\[]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_NESTIN
 
 
 def read_document(path: Path, max_bytes: int = MAX_BYTES) -> str:
-    """Return the text of a file of settings. Raises OSError, and InputError if the file is too large or is no text."""
+    """Return the text of a file of settings. Raises OSError, and InputError if the file is too large or not text."""
     with path.open("rb") as file:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
@@ -59,17 +59,17 @@ def _parse_within_limits(parser: Callable[[str], object], text: str, source: Pat
     except (tomllib.TOMLDecodeError, json.JSONDecodeError):
         raise
     except ValueError:  # A number is beyond Python's own limit on digits.
-        raise _too_long(source) from None
+        raise _too_many_digits_error(source) from None
     require_within_limits(content, source)
     return content
 
 
 def require_within_limits(content: object, source: Path | str, depth: int = 0) -> None:
-    """Raise InputError if parsed `content` is nested too deep, or holds too long a number."""
+    """Raise InputError if parsed `content` is nested too deep, or has a number with too many digits."""
     if depth > MAX_NESTING:
         raise too_deep(source)
     if isinstance(content, int) and abs(content) >= 10**MAX_DIGITS:
-        raise _too_long(source)
+        raise _too_many_digits_error(source)
 
     if isinstance(content, dict):
         content = list(content.values())
@@ -83,5 +83,5 @@ def too_deep(source: Path | str) -> InputError:
     return InputError(f"{source}: lists or tables are nested more than {MAX_NESTING} deep, the limit. Flatten them.")
 
 
-def _too_long(source: Path | str) -> InputError:
+def _too_many_digits_error(source: Path | str) -> InputError:
     return InputError(f"{source}: a number has more than {MAX_DIGITS} digits, the limit. Correct it.")

@@ -12,7 +12,7 @@ from xbackend.errors import InputError
 _MULTIBYTE_ENCODINGS = ("gbk", "gb18030", "big5", "euc-kr", "euc-jp", "shift_jis", "utf-16le", "utf-16be")
 #: Short text in a multibyte encoding such as GBK can be valid UTF-8 by chance. A file counts as UTF-8 only if its
 #: distinct characters have more continuation bytes than this. An accented letter has one, and a Chinese character two.
-_MOST_UTF8_BYTES_BY_CHANCE = 3
+_MAX_CHANCE_CONTINUATION_BYTES = 3
 
 
 def is_encoding(label: str) -> bool:
@@ -23,13 +23,13 @@ def is_encoding(label: str) -> bool:
 def decode(content: bytes, source: Path | str, encoding: str | None = None) -> str:
     """Return the text of `content`. Raises InputError, naming `source` and the line, for bytes that do not decode.
 
-    `encoding` is the job's `data.encoding`. Leave it out for a file that this key does not govern, which is UTF-8.
+    `encoding` is the job's `data.encoding`. Pass None for a file to which that key does not apply, to read UTF-8.
     """
     text: str
     try:
         text, _ = webencodings.decode(content, encoding or "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        line = 1 + _lines_before(error)
+        line = 1 + _count_lines_before(error)
         raise undecodable(f"{source}:{line}", error.encoding, has_key=encoding is not None) from None
     return text
 
@@ -43,13 +43,13 @@ def decode_chunks(chunks: Iterable[bytes], source: Path | str, encoding: str) ->
     # The one empty chunk, at the end, tells the decoder that no more bytes follow.
     for chunk in itertools.chain(filter(None, chunks), [b""]):
         if must_rule_out_utf8 and not chunk.isascii():
-            _refuse_utf8(chunk, source, encoding)
+            _require_not_utf8(chunk, source, encoding)
             must_rule_out_utf8 = False
 
         try:
             text: str = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
-            line += _lines_before(error)
+            line += _count_lines_before(error)
             raise undecodable(f"{source}:{line}", error.encoding) from None
 
         line += text.count("\n")
@@ -57,11 +57,11 @@ def decode_chunks(chunks: Iterable[bytes], source: Path | str, encoding: str) ->
             yield text
 
 
-def _lines_before(error: UnicodeDecodeError) -> int:
+def _count_lines_before(error: UnicodeDecodeError) -> int:
     return error.object.count(b"\n", 0, error.start)
 
 
-def _refuse_utf8(chunk: bytes, source: Path | str, encoding: str) -> None:
+def _require_not_utf8(chunk: bytes, source: Path | str, encoding: str) -> None:
     """Raise InputError if `chunk`, a file's first with non-ASCII bytes, is UTF-8 although `encoding` is not.
 
     Most encodings would decode UTF-8 bytes without an error, and silently produce garbage.
@@ -77,7 +77,7 @@ def _refuse_utf8(chunk: bytes, source: Path | str, encoding: str) -> None:
 
     continuation_bytes = sum(len(character.encode()) - 1 for character in characters)
     is_multibyte = webencodings.lookup(encoding).name in _MULTIBYTE_ENCODINGS
-    if is_multibyte and continuation_bytes <= _MOST_UTF8_BYTES_BY_CHANCE:
+    if is_multibyte and continuation_bytes <= _MAX_CHANCE_CONTINUATION_BYTES:
         return
     if continuation_bytes:
         raise InputError(
@@ -86,11 +86,15 @@ def _refuse_utf8(chunk: bytes, source: Path | str, encoding: str) -> None:
         )
 
 
-def undecodable(place: str, encoding: str, *, has_key: bool = True) -> InputError:
-    """Return the error for a file that is not text in `encoding`. With `has_key`, `data.encoding` governs the file."""
+def undecodable(location: str, encoding: str, *, has_key: bool = True) -> InputError:
+    """Return the error for a file that is not text in `encoding`.
+
+    `location` is the file's name, optionally with a line: `a.txt:3`. Pass `has_key=False` if the job key
+    `data.encoding` does not apply to the file, so that the message does not recommend it.
+    """
     advice = "Save the file as UTF-8"
     if has_key:
         advice += ", or set data.encoding to the encoding that it has"
     if has_key and encoding == "utf-8":
         advice += ', such as "gbk"'
-    return InputError(f"{place}: this is not {encoding.upper()} text. {advice}.")
+    return InputError(f"{location}: this is not {encoding.upper()} text. {advice}.")
