@@ -120,8 +120,9 @@ def test_a_name_with_a_splits_word_inside_it_is_warned_of_beside_a_training_spli
         ("wandb.txt", "0123456789abcdef" * 2 + "01234567\n"),
         ("env.txt", "DB_PASSWORD=hunter2hunter2\n"),
         ("password.txt", "hunter2hunter2\n"),
+        ("settings.txt", "HOST=db\n \n  # For the hub\nHF_TOKEN=hunter2hunter2\n"),
     ],
-    ids=["token", "note", "key", "variable", "password"],
+    ids=["token", "note", "key", "variable", "password", "settings with spaces"],
 )
 def test_a_file_that_holds_a_secret_is_left_out(xb, name, content):
     story = "The password is a word. Contact:me@example.com"

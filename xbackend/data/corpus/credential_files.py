@@ -127,15 +127,14 @@ def _contains_secret(file_name: str, text: str) -> bool:
     if any(map(has_credential, long_words)) or _contains_password(file_name, text):
         return True
 
-    stripped_lines = [line.strip() for line in text.splitlines() if line.strip()]
-    if _are_cookies(stripped_lines) or _are_recovery_codes(file_name, stripped_lines):
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if _are_cookies(lines) or _are_recovery_codes(file_name, lines):
         return True
 
     is_one_word = text.isascii() and len(text.split(maxsplit=1)) == 1
     if is_one_word and not _SETTING.fullmatch(text):
         return is_secret(file_name, text)
 
-    lines = [line.strip() for line in text.splitlines() if line and not line.startswith("#")]
-    if not all(_SETTING.fullmatch(line) for line in lines):
+    if not all(_SETTING.fullmatch(line) for line in lines if not line.startswith("#")):
         return False
     return any(is_secret(setting["name"], setting["value"]) for setting in _SETTING.finditer(text))
