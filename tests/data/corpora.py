@@ -15,7 +15,7 @@ from tests.jobs import write_job
 from xbackend.data.indexed import open_tokens
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
-_TEXT_ENDINGS = (".txt", ".md")
+_TEXT_EXTENSIONS = (".txt", ".md")
 #: `xb prepare` prints such a line for each token file. It names the split unless that is training.
 _TOKEN_FILE_LINE = re.compile(r"(?:, for (?P<split>\w+))?: [\d,]+ tokens in (?P<prefix>.*)\.bin")
 
@@ -60,10 +60,10 @@ def write(name, content):
 
 
 def write_documents(folder, *names):
-    """Write each file with the `documents_of` its name, in the format that its ending stands for."""
+    """Write each file with the `documents_of` its name, in the format that its extension stands for."""
     for name in names:
         documents = documents_of(name)
-        if name.endswith(_TEXT_ENDINGS):
+        if name.endswith(_TEXT_EXTENSIONS):
             (content,) = documents
         elif name.endswith(".parquet"):
             content = parquet_bytes(documents)
@@ -80,7 +80,7 @@ def documents_of(*names):
     """Return the documents that `write_documents` puts in files of these names."""
     documents = []
     for name in names:
-        if name.endswith(_TEXT_ENDINGS):
+        if name.endswith(_TEXT_EXTENSIONS):
             documents.append(f"{name}, a text")
         else:
             documents += numbered_documents(name)

@@ -72,7 +72,7 @@ def test_a_sample_outlives_its_dataset():
 
 
 @pytest.mark.parametrize(
-    ("ending", "damage", "message"),
+    ("extension", "damage", "message"),
     [
         ("bin", lambda content: content[:-2], "has 18 bytes, but its index describes 20"),
         ("idx", lambda content: content[:50], "cut short"),
@@ -81,15 +81,15 @@ def test_a_sample_outlives_its_dataset():
         ("idx", lambda content: with_type_code(content, 7), "type code 7"),
     ],
 )
-def test_a_damaged_pair_is_named(ending, damage, message):
+def test_damaged_token_files_raise_an_error(extension, damage, message):
     prefix = write_with_megatron("corpus")
-    file = Path(f"corpus.{ending}")
+    file = Path(f"corpus.{extension}")
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(InputError, match=message):
         open_tokens(prefix)
 
 
-def test_an_index_without_its_tokens_is_named():
+def test_a_missing_bin_file_raises_an_error():
     prefix = write_with_megatron("corpus")
     Path("corpus.bin").unlink()
     with pytest.raises(InputError, match="needs both"):

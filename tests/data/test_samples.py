@@ -54,7 +54,7 @@ def test_the_parts_are_consecutive_and_held_out_ones_ignore_the_seed():
         (1, [1, 9], [1, 0]),
     ],
 )
-def test_a_wanted_part_gets_at_least_one_sample(count, shares, sizes):
+def test_a_nonzero_share_gets_at_least_one_sample(count, shares, sizes):
     assert [len(part) for part in split_range(count, shares)] == sizes
 
 
@@ -113,7 +113,7 @@ def test_corpora_without_weights_are_one_epoch_together():
     assert sorted(first_tokens(train)) == [0, 4, 100, 104, 108]
 
 
-def test_too_little_data_and_foreign_tokens_are_named():
+def test_too_little_data_and_out_of_vocabulary_tokens_raise_errors():
     with pytest.raises(InputError, match="a is too short to give a training sample of 17 tokens"):
         open_splits([counting_corpus("a", 0, 16)], Data(seq_len=16), vocabulary=99, seed=0)
     with pytest.raises(InputError, match="too short to give a validation sample"):

@@ -93,7 +93,7 @@ def short_passages(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", DOCUMENTS)
-def test_the_tokens_are_the_whole_documents(xb, tokenizer_folder, short_passages, kind):
+def test_passages_give_the_same_tokens_as_the_whole_document(xb, tokenizer_folder, short_passages, kind):
     documents = [DOCUMENTS[kind], "a short one", DOCUMENTS[kind][:1002]]
     write("a.jsonl", jsonl_bytes(documents))
     assert prepared_tokens(xb, "a.jsonl", tokenizer_folder) == stock_tokens(tokenizer_folder, documents)
@@ -142,7 +142,7 @@ def test_a_text_file_can_be_tokenized_in_separate_parts(xb, tokenizer_folder, sh
     assert prepared_tokens(xb, "a.txt", tokenizer_folder, text_part_characters=1500) == expected
 
 
-def test_the_fingerprint_follows_every_byte_and_no_place_format_or_cache():
+def test_the_fingerprint_depends_on_the_text_and_not_on_its_path_format_or_cache():
     def fingerprint(path):
         file = open_job(write_corpus_job(path))
         return prepare_tokens(file, resolve_model(file)).fingerprint(file.job)

@@ -76,7 +76,7 @@ def test_a_long_file_is_tokenized_in_parts_and_stays_one_document(prepare):
 
 
 @pytest.mark.parametrize("path", ["tokens", ["tokens/a", "tokens/b.idx"]])
-def test_token_files_are_used_where_they_lie(prepare, path):
+def test_token_files_are_used_in_place(prepare, path):
     write_with_megatron("tokens/a", [[1] * 9])
     write_with_megatron("tokens/b", [[2] * 5])
     result = prepare(path, cache="cache")
@@ -132,7 +132,7 @@ def test_the_models_own_tokenizer_is_the_default_and_part_of_the_caches_key(prep
         ("a.parquet", b"PAR1", "cannot be read as Parquet"),
     ],
 )
-def test_bad_text_is_named_and_leaves_no_tokens_behind(prepare, name, content, message):
+def test_bad_text_is_reported_and_leaves_no_tokens_behind(prepare, name, content, message):
     Path(name).write_bytes(content)
     result = prepare(name, cache="cache")
     assert result.status == 2

@@ -58,12 +58,12 @@ def test_an_edit_that_keeps_the_size_and_the_modification_time_is_seen(file):
     assert file_digests([file]) == [expected_digest(CONTENT[::-1])]
 
 
-def test_a_cache_that_cannot_be_written_is_done_without(file, monkeypatch):
+def test_digests_work_without_a_writable_cache(file, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(file.absolute()))
     assert file_digests([file]) == [expected_digest(CONTENT)]
 
 
-def test_a_file_that_is_absent_or_cut_short_is_named(file):
+def test_a_missing_or_truncated_file_raises_an_error(file):
     with pytest.raises(InputError, match="absent cannot be read"):
         file_digests([Path("absent")])
     with pytest.raises(InputError, match="file is cut short"):

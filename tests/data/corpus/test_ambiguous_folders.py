@@ -67,7 +67,7 @@ def test_ambiguous_names_stop_the_job_until_it_says_what_they_mean(xb, names, am
     assert prepared_documents(xb, "corpus", named_splits=False) == {"training": documents_of(*names)}
 
 
-def test_naming_an_ambiguous_file_settles_it(xb):
+def test_naming_an_ambiguous_file_resolves_the_ambiguity(xb):
     write_documents("corpus", "books.jsonl", "unit_test_code.jsonl")
     books = documents_of("books.jsonl")
     code = documents_of("unit_test_code.jsonl")
@@ -90,7 +90,7 @@ def test_side_files_are_not_trained_on(xb, data_file):
     assert prepared_documents(xb, "corpus/about.txt") == {"training": ["about.txt, which accompanies the data"]}
 
 
-def test_text_beside_records_is_left_out_if_slight_and_else_warned_of(xb):
+def test_text_beside_records_is_left_out_if_small_and_causes_a_warning_if_large(xb):
     write("corpus/a.jsonl", jsonl_bytes(numbered_documents("a", 100)))
     write("corpus/how I made this.txt", "with a crawler")
     assert prepared_documents(xb, "corpus") == {"training": numbered_documents("a", 100)}
@@ -135,7 +135,7 @@ def test_two_versions_of_a_data_set_are_read_together_only_by_a_glob(xb, names):
     assert sorted(splits["training"]) == sorted(documents_of(*names))
 
 
-def test_a_writers_own_folders_are_no_data(xb):
+def test_spark_and_delta_bookkeeping_folders_are_not_data(xb):
     write_documents("corpus", "part-0.jsonl", "_temporary/0/part-1.jsonl")
     write("corpus/_delta_log/0.json", '{"add": {"path": "part-0.jsonl"}}')
     assert prepared_documents(xb, "corpus") == {"training": numbered_documents("part-0.jsonl")}
@@ -168,7 +168,7 @@ def test_a_column_of_splits_is_known_by_its_other_names(xb, column):
         "Access to dataset a/b is restricted. You must have access to it.",
     ],
 )
-def test_a_servers_refusal_in_the_place_of_a_download_stops_the_job(xb, answer):
+def test_a_downloaded_error_page_stops_the_job(xb, answer):
     write("corpus/a.txt", answer)
     assert "a web server's error page" in refusal(xb, "corpus")
 

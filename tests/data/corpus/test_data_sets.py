@@ -52,9 +52,9 @@ def sorted_within_splits(splits):
     return {split: sorted(documents) for split, documents in splits.items()}
 
 
-@pytest.mark.parametrize("ending", ["parquet", "jsonl.zst"])
-def test_a_downloaded_data_set_trains_on_its_shards_and_not_its_card(xb, ending):
-    shards = [f"data/train-0000{number}.{ending}" for number in range(2)]
+@pytest.mark.parametrize("extension", ["parquet", "jsonl.zst"])
+def test_a_downloaded_data_set_trains_on_its_shards_and_not_its_card(xb, extension):
+    shards = [f"data/train-0000{number}.{extension}" for number in range(2)]
     write_documents("corpus", *shards)
     for name in ("README.md", "LICENSE", "LICENSE-MIT.txt", "README_zh.md", "data/_SUCCESS", "ABOUT.md", "HOW.md"):
         write(f"corpus/{name}", "This is no data, though it is long enough to be.")
@@ -95,7 +95,7 @@ def test_json_shards_are_read_beside_json_lines_and_descriptions_are_not(xb):
     ],
 )
 @pytest.mark.parametrize("path", ["corpus", "corpus/**/*"])
-def test_names_tell_the_splits(xb, path, training, validation, test, left_out):
+def test_splits_are_assigned_by_file_and_folder_names(xb, path, training, validation, test, left_out):
     write_documents("corpus", *training, *validation, *test, *left_out)
     assert prepared_documents(xb, path) == documents_by_split(training, validation, test)
 
@@ -155,7 +155,7 @@ def test_all_of_a_folder_without_a_training_split_is_held_out_in_every_form(xb):
     }
 
 
-def test_parts_without_an_ending_are_all_text_or_all_records(xb):
+def test_parts_without_an_extension_are_all_text_or_all_records(xb):
     write("corpus/Makefile", "all: download")
     write("corpus/part-00001", "plain text")
     assert prepared_documents(xb, "corpus") == {"training": ["plain text"]}
@@ -194,7 +194,7 @@ def test_token_files_have_splits_too(xb):
     assert prepared_documents(xb, "tokens") == {"training": ["to train on"], "validation": ["to validate on"]}
 
 
-def test_a_card_tells_the_files_of_each_split_of_its_default_subset(xb):
+def test_a_data_set_card_assigns_the_splits_of_its_default_subset(xb):
     write_documents("corpus", "en/a.parquet", "en/b.parquet", "en/c.parquet", "stray.parquet")
     write("corpus/fr/a.parquet", LFS_POINTER)
     english = subset("en", train="en/[ab].*", test=["en/c.parquet"]) | {"default": True}
@@ -265,7 +265,7 @@ def test_a_snapshot_in_the_hubs_cache_is_read_through_its_links(xb):
     assert "has not finished" in prepare(xb, str(snapshot)).err
 
 
-def test_data_beside_itself_is_read_once(xb):
+def test_the_same_data_in_several_formats_is_read_once(xb):
     write_documents("corpus", "a.jsonl", "b.jsonl", "b.parquet")
     write("corpus/a.json", json.dumps([{"text": text} for text in numbered_documents("a.jsonl")]))
     write("corpus/download.zip", zip_bytes("b.jsonl", jsonl_bytes(numbered_documents("b.jsonl"))))
@@ -290,7 +290,7 @@ def test_check_lists_what_is_read_and_left_out_and_shows_samples(xb):
     assert [sample["tokens"] for sample in report["samples"]] == [[*b"one\n\0t"]]
 
 
-def test_evaluation_settings_are_idle_only_without_validation_data(xb):
+def test_evaluation_settings_cause_a_warning_only_without_validation_data(xb):
     write_documents("corpus", "train.jsonl")
     arguments = ("check", write_corpus_job("corpus"), "--set", "eval.every_steps=2")
     assert "eval.every_steps has no effect" in xb(*arguments).out

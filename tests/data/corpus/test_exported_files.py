@@ -158,7 +158,7 @@ def test_printed_spark_rows_are_refused(xb):
     assert "holds Spark's rows as Python prints them" in refusal(xb, "rows/part-00000")
 
 
-def test_words_lock_file_is_no_document(xb):
+def test_a_microsoft_word_lock_file_is_ignored(xb):
     write("book/chapter.txt", "Once upon a time.")
     write("book/~$apter.txt", b"\x04Jane\x00\x00\x00\xff\xfe\x00")
     assert prepared_documents(xb, "book") == {"training": ["Once upon a time."]}

@@ -98,7 +98,7 @@ def test_a_list_that_the_job_names_stands_for_its_files(xb):
     assert "docs/gone.txt, which is not there" in refusal(xb, "corpus/first.txt")
 
 
-def test_a_text_that_mentions_a_file_is_no_list(xb):
+def test_a_text_that_mentions_a_file_is_not_a_split_list(xb):
     text = "b.txt is where the story goes on.\nIt begins here,\nand takes its time.\n"
     write_files({"train/a.txt": "a story", "train/b.txt": "its end", "test.txt": text})
     assert prepared_documents(xb, "corpus") == {"training": ["a story", "its end"], "test": [text]}
@@ -147,7 +147,7 @@ def test_an_object_whose_documents_are_unclear_stops_the_job(xb, content):
     ],
     ids=lambda value: value[:24],
 )
-def test_a_file_that_is_no_prose_is_left_out_beside_the_splits(xb, name, content):
+def test_a_non_prose_file_beside_the_splits_is_left_out(xb, name, content):
     write_files({"train.csv": "text\nto train on\n", "test.csv": "text\nto test on\n", "env/pyvenv.cfg": "home=/usr"})
     write_files({name: content})
     result = prepare(xb, "corpus")
@@ -188,7 +188,7 @@ def test_a_table_with_prose_in_another_column_stops_the_job(xb):
     assert "b.csv: no column 'text'" in refusal(xb, "corpus")
 
 
-def test_an_ambiguity_is_not_first_met_with_training_on_everything(xb):
+def test_the_ambiguity_error_suggests_eval_path_before_training_on_everything(xb):
     write_documents("corpus", "train.jsonl", "test.jsonl", "extra.jsonl")
     message = refusal(xb, "corpus")
     assert message.index("eval.path") < message.index("data.named_splits = false")
@@ -264,7 +264,7 @@ def test_held_out_text_of_eval_path_inside_a_training_text_is_warned_of(xb):
     assert "seems to contain the held-out text of tail.txt" in prepare(xb, "corpus/book.txt", "corpus/tail.txt").err
 
 
-def test_node_modules_is_no_data(xb):
+def test_node_modules_is_left_out(xb):
     write_documents("corpus", "a.txt", "node_modules/x/History.md")
     assert prepared_documents(xb, "corpus") == {"training": documents_of("a.txt")}
     assert prepared_documents(xb, "corpus", file_rules=1) == {
