@@ -30,7 +30,7 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.script import Command
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, DiskChanges, State
-from xbackend.dialects.shell.tools import awk, calculators, matching, option_parser, paths, text
+from xbackend.dialects.shell.tools import awk, bc, cut, expr, matching, option_parser, paths, seq, text, tr
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
 from xbackend.dialects.shell.values import Fragment, Text, Unknown, name_set, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
@@ -40,11 +40,11 @@ from xbackend.job.findings import Finding
 _MODELLED_PROGRAMS: dict[str, Callable[[Invocation], Output]] = {
     "awk": awk.awk,
     "basename": paths.basename,
-    "bc": calculators.bc,
+    "bc": bc.simulate_bc,
     "cat": text.cat,
-    "cut": text.cut,
+    "cut": cut.cut,
     "dirname": paths.dirname,
-    "expr": calculators.expr,
+    "expr": expr.simulate_expr,
     "getopt": option_parser.getopt_program,
     "grep": matching.grep,
     "head": text.head_or_tail,
@@ -54,12 +54,12 @@ _MODELLED_PROGRAMS: dict[str, Callable[[Invocation], Output]] = {
     "realpath": paths.realpath,
     "rev": text.rev,
     "sed": matching.sed,
-    "seq": calculators.seq,
+    "seq": seq.simulate_seq,
     "sort": text.sort,
     "tac": text.tac,
     "tail": text.head_or_tail,
     "tee": text.tee,
-    "tr": text.tr,
+    "tr": tr.tr,
     "uniq": text.uniq,
     "wc": text.wc,
     "xargs": text.xargs,

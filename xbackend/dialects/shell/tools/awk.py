@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xbackend.dialects.shell.tools.calculators import SIGNS, parse_expression
+from xbackend.dialects.shell.tools.expressions import OPERATOR_SYMBOLS, parse_expression
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
 from xbackend.dialects.shell.values import Unknown, require_ascii
 
@@ -169,8 +169,8 @@ class _Record:
                 return self.variables[name]
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return -_as_number(self.evaluate(operand))
-            case ast.BinOp(left=left, op=sign, right=right) if type(sign) in SIGNS:
-                operation = _OPERATIONS[SIGNS[type(sign)]]
+            case ast.BinOp(left=left, op=sign, right=right) if type(sign) in OPERATOR_SYMBOLS:
+                operation = _OPERATIONS[OPERATOR_SYMBOLS[type(sign)]]
                 return operation(_as_number(self.evaluate(left)), _as_number(self.evaluate(right)))
             case ast.Call(func=ast.Name(id=name), args=[argument], keywords=[]):
                 return self._call_function(name, self.evaluate(argument))

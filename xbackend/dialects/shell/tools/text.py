@@ -1,44 +1,23 @@
-"""Models of text filters: `cat`, `tee`, `tr`, `cut`, `wc`, `head`, `tail`, `sort`, `xargs` and a few others.
-
-Terms from the rest of the shell reader:
-
-- A model computes a program's `Output` (text and exit status) from an `Invocation` (arguments and input), without
-  executing it. It raises `Unknown` for a case that it cannot compute exactly, and the output is then unknown.
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `known_prefix` is the text before the first unknown part.
-- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
-  is unknown.
-- `state.files` has the simulated content of the pipes and of the files that the script has written. A "stale" file may
-  have changed since.
-"""
+"""Simulates small text filters, such as `cat`, `tee`, `wc`, `head`, `sort` and `xargs`, without executing them."""
 
 import itertools
 import re
 import shlex
-from collections.abc import Sequence
 from fractions import Fraction
 
-from xbackend.dialects.shell import escapes, streams
+from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.call import parse_count
-from xbackend.dialects.shell.patterns import CLASSES
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, File
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
 from xbackend.dialects.shell.values import Text, Unknown, require_ascii, require_known_count, unknown_text
 
 #: Matches one line, with its newline if it has one.
 _LINE = re.compile("[^\n]*\n|[^\n]+")
-_ASCII = "".join(chr(code) for code in range(128))
 _BEYOND_PRINTABLE_ASCII = re.compile("[^ -~\t\n]")
-#: A class, a character or a range in one of tr's sets.
-_SET_MEMBER = re.compile(r"\[:(\w+):\]|(\\[0-7]{1,3}|\\.|.)(?:-(\\[0-7]{1,3}|\\.|.))?", re.DOTALL)
-#: Equivalence classes, repeats and the rarer escapes.
-_UNMODELLED_IN_SET = re.compile(r"\[=|\[.+\*|\\[^nrt\\0-7]|\\$")
 #: Locales agree on the order of digits and small letters only.
 _SORTS_ALIKE_EVERYWHERE = re.compile("[0-9a-z]*")
 #: A number with no needless zeros, so that equal numbers are equal lines.
 _CANONICAL_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}|-?(?:0|[1-9][0-9]{0,17})\.[0-9]{0,9}[1-9]")
-#: The longest set of tr, or list of cut, that is modelled.
-_MAX_LIST_LENGTH = 200
 #: xargs may run its command several times for a much longer input.
 _MAX_XARGS_INPUT = 10_000
 
@@ -78,120 +57,6 @@ def tee(tool: Invocation) -> Output:
             state.files[path] = File(Text(), is_stale=not are_writable)
         streams.append(tool.shell, path, text, place)
     return Output(text, 0 if are_writable else UNKNOWN_STATUS)
-
-
-def tr(tool: Invocation) -> Output:
-    """Translate, delete (`-d`) or squeeze (`-s`) ASCII characters. `-c` takes the complement of the first set."""
-    options = tool.options("cds")
-    deletes = "d" in options
-    squeezes = "s" in options
-    sets = [_expand_set(operand) for operand in options.operands]
-    text = require_ascii(tool.input([]))
-    if sets and "c" in options:
-        sets[0] = "".join(character for character in _ASCII if character not in sets[0])
-
-    if deletes:
-        needed_sets = 2 if squeezes else 1
-        if len(sets) != needed_sets:
-            raise Unknown
-        text = text.translate(str.maketrans("", "", sets[0]))
-    elif len(sets) == 2 and sets[1]:
-        # A class in the second set is allowed only for changing case.
-        if "[:" in options.operands[1] and not set(options.operands) <= {"[:upper:]", "[:lower:]"}:
-            raise Unknown
-        text = _translate(text, old=sets[0], new=sets[1])
-    elif not squeezes or len(sets) != 1:
-        raise Unknown
-
-    if squeezes:
-        text = _squeeze(text, sets[-1])
-    return Output(text)
-
-
-def _translate(text: str, *, old: str, new: str) -> str:
-    """Replace each character of `old` with that of `new`, whose last character is repeated as far as needed."""
-    padded = new.ljust(len(old), new[-1])
-    return text.translate(str.maketrans(old, padded[: len(old)]))
-
-
-def _squeeze(text: str, characters: str) -> str:
-    """Shorten each run of one of `characters` to a single one."""
-    kept: list[str] = []
-    for character, run in itertools.groupby(text):
-        if character in characters:
-            kept.append(character)
-        else:
-            kept.extend(run)
-    return "".join(kept)
-
-
-def _expand_set(written: str) -> str:
-    """Return the characters of one of tr's sets, with its ranges, classes and escapes spelt out."""
-    without_literal_backslashes = require_ascii(written).replace("\\\\", "")
-    if len(written) > _MAX_LIST_LENGTH or _UNMODELLED_IN_SET.search(without_literal_backslashes):
-        raise Unknown
-
-    characters = ""
-    for class_name, first, last in _SET_MEMBER.findall(written):
-        if class_name and class_name not in CLASSES:
-            raise Unknown
-        if class_name:
-            characters += "".join(sorted(CLASSES[class_name]))
-            continue
-
-        low = ord(escapes.unescape(first, escapes.IN_FORMAT))
-        high = ord(escapes.unescape(last or first, escapes.IN_FORMAT))
-        if low > high:
-            raise Unknown
-        characters += _ASCII[low : high + 1]
-    return characters
-
-
-def cut(tool: Invocation) -> Output:
-    """Print the chosen fields (`-f`) or characters (`-b`, `-c`) of each line."""
-    options = tool.options("b:c:d:f:s")
-    lists = [options.values[letter] for letter in "bcf" if letter in options]
-    if len(lists) != 1 or len(lists[0]) > _MAX_LIST_LENGTH:
-        raise Unknown
-    ranges = [_parse_range(item) for item in lists[0].split(",")]
-
-    if "f" not in options:
-        if len(options.values) > 1:
-            raise Unknown
-        lines = [require_ascii(line) for line in tool.lines(options.operands)]
-        return as_lines(["".join(_select(line, ranges)) for line in lines])
-
-    delimiter = options.text("d", "\t")
-    if len(delimiter) != 1 or delimiter == "\n":
-        raise Unknown
-
-    printed = []
-    for line in tool.lines(options.operands):
-        if require_ascii(delimiter) in line:
-            fields = _select(line.split(delimiter), ranges)
-            printed.append(delimiter.join(fields))
-        elif "s" not in options:
-            printed.append(line)
-    return as_lines(printed)
-
-
-def _select(parts: Sequence[str], ranges: list[range]) -> list[str]:
-    """Return the parts whose positions, counted from 1, lie in any of the ranges."""
-    selected = []
-    for position, part in enumerate(parts, start=1):
-        if any(position in wanted for wanted in ranges):
-            selected.append(part)
-    return selected
-
-
-def _parse_range(written: str) -> range:
-    """Parse `N`, `N-M`, `N-` or `-M` in a list of cut."""
-    first, dash, last = written.partition("-")
-    start = parse_count(first or "1")
-    end = parse_count(last or "999999999") if dash else start
-    if not 1 <= start <= end or not (first or last):
-        raise Unknown
-    return range(start, end + 1)
 
 
 def wc(tool: Invocation) -> Output:
