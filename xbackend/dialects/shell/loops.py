@@ -18,7 +18,8 @@ from dataclasses import replace
 
 from xbackend.dialects.shell import store, syntax
 from xbackend.dialects.shell.assignment import Binding, assign
-from xbackend.dialects.shell.branches import merge, states_agree
+from xbackend.dialects.shell.branches import merge_states
+from xbackend.dialects.shell.equivalence import are_equivalent_states
 from xbackend.dialects.shell.expansion import expand_fields
 from xbackend.dialects.shell.limits import MAX_ITERATIONS, limit_error
 from xbackend.dialects.shell.shell import Action, PathEnded, Shell
@@ -126,9 +127,9 @@ def _repeat(shell: Shell, run_iteration: Callable[[bool], bool], place: Place) -
         may_leave = shell.waiting_paths > waiting
         shell.spend_steps(before.size / 50, place)
         if not is_decided or (may_leave and count >= _ITERATIONS_BEFORE_MERGING):
-            shell.state = merge(before, shell.state, place, coarsely=has_merged)
+            shell.state = merge_states(before, shell.state, place, widen=has_merged)
             has_merged = True
-        if count and states_agree(before, shell.state):
+        if count and are_equivalent_states(before, shell.state):
             if may_leave:
                 raise PathEnded  # Every way out of the loop has already been recorded as a jump.
             return  # The loop never ends, but what follows it is still read.

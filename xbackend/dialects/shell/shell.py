@@ -26,7 +26,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from xbackend.dialects.shell.branches import merge
+from xbackend.dialects.shell.branches import merge_states
 from xbackend.dialects.shell.limits import MAX_NESTING, Budget, limit_error
 from xbackend.dialects.shell.script import Script
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, State, Status
@@ -238,7 +238,7 @@ class Shell(abc.ABC):
         self.state = paths[0]
         for other in paths[1:]:
             self.spend_steps(1 + other.size / 20, place)
-            self.state = merge(self.state, other, place)
+            self.state = merge_states(self.state, other, place)
 
     def run_one_of(self, actions: Sequence[Action], place: Place) -> None:
         """Follow each action from the current state, since it is unknown which happens, and merge the results."""
