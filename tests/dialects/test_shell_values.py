@@ -143,6 +143,12 @@ def test_trap_reads_its_signals_as_bash_does(snippet):
     assert compare_value_of_n(snippet).is_known
 
 
+@pytest.mark.parametrize("command", ["head -n 1", "head -n 1 -", "grep -q a", "grep -q a -"])
+def test_input_that_a_program_may_leave_unread_is_unknown(command):
+    commands = read_commands(f"printf 'a\\nb\\n' >f; {{ {command} >/dev/null; read N; launch \"$N\"; }} <f")
+    assert commands[-1].words[1].plain is None
+
+
 @pytest.mark.parametrize("examples", [100, exhaustive(5000)])
 @pytest.mark.timeout(1800)
 def test_generated_scripts_give_no_wrong_value(examples):

@@ -51,16 +51,14 @@ class Invocation:
         return Options(values, operands)
 
     def input(self, files: list[str]) -> str:
-        """Return the text of the one file in `files`, or the standard input if there is none. Raises Unknown if
-        unknown.
-        """
+        """Return the text of the only file in `files`, or of the standard input. Raises Unknown for several files."""
         place = self.call.place
         if len(files) > 1:
             raise Unknown
-        if files and files != ["-"]:
-            text = _require_known(streams.read_file(self.shell.state, Text.known(files[0], place), place))
-        else:
+        if is_standard_input(files):
             text = _require_known(streams.read_all(self.shell.state, place))
+        else:
+            text = _require_known(streams.read_file(self.shell.state, Text.known(files[0], place), place))
         self.spend_steps(len(text) / 50 + text.count("\n") / 5)
         return text
 
@@ -78,6 +76,11 @@ class Invocation:
     def regex(self, source: str, *, extended: bool, ignores_case: bool = False) -> regexes.Regex:
         """Compile a POSIX regular expression, in the basic or the `extended` syntax."""
         return regexes.Regex(source, self.spend_steps, extended=extended, ignores_case=ignores_case)
+
+
+def is_standard_input(files: list[str]) -> bool:
+    """Whether a program with these file operands reads its standard input: there are none, or only `-`."""
+    return files in ([], ["-"])
 
 
 def _require_known(text: Text) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from xbackend.dialects.shell import regexes, streams
 from xbackend.dialects.shell.limits import MAX_TEXT_LENGTH
-from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
+from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines, is_standard_input
 from xbackend.dialects.shell.values import Unknown, unknown_text
 
 #: Matches one `s` command. The groups are the delimiter, the pattern, the replacement and the flags.
@@ -64,7 +64,7 @@ def grep(tool: Invocation) -> Output:
 
     status = 0 if selected else 1
     if "q" in options:
-        if not operands[1:]:  # grep stops reading at the first match.
+        if is_standard_input(operands[1:]):  # grep stops reading at the first match.
             streams.put_back(tool.shell.state, unknown_text("the input", tool.call.place))
         return Output("", status)
 

@@ -8,7 +8,7 @@ from fractions import Fraction
 from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.call import parse_count
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, File
-from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
+from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines, is_standard_input
 from xbackend.dialects.shell.values import Text, Unknown, require_ascii, require_known_count, unknown_text
 
 #: Matches one line, with its newline if it has one.
@@ -101,7 +101,7 @@ def head_or_tail(tool: Invocation) -> Output:
         start = max(count - 1, 0) if sign == "+" else start_of_last
         return Output("".join(units[start:]))
 
-    if not options.operands:  # How much head leaves unread depends on whether its input is a pipe.
+    if is_standard_input(options.operands):  # How much head leaves unread depends on whether its input is a pipe.
         streams.put_back(tool.shell.state, unknown_text("the input", tool.call.place))
     # `head -n -3` leaves out the last three lines.
     end = start_of_last if sign == "-" else count
