@@ -149,6 +149,11 @@ def test_input_that_a_program_may_leave_unread_is_unknown(command):
     assert commands[-1].words[1].plain is None
 
 
+def test_a_digit_beyond_ascii_names_a_file_and_not_a_descriptor():
+    commands = read_commands("echo text >&²; launch")
+    assert commands[-1].written["²"].plain == "text\n"
+
+
 @pytest.mark.parametrize("examples", [100, exhaustive(5000)])
 @pytest.mark.timeout(1800)
 def test_generated_scripts_give_no_wrong_value(examples):

@@ -14,6 +14,7 @@ Terms from the rest of the shell reader:
 """
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 
 from xbackend.dialects.shell import store, streams
@@ -22,6 +23,9 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import ANYWHERE, OUTSIDE, File, State
 from xbackend.dialects.shell.syntax import Redirection
 from xbackend.dialects.shell.values import Fragment, Text, unknown_text
+
+#: Matches a descriptor after `>&` or `<&`: `2` duplicates it, `2-` moves it, and `-` closes. Other words name files.
+_DESCRIPTOR = re.compile("-|[0-9]+-*")
 
 
 class Redirections:
@@ -64,7 +68,7 @@ class Redirections:
         operator = redirection.operator
         default = 0 if operator.startswith("<") else 1
         descriptor = int(redirection.descriptor or default)
-        may_be_descriptor = target.exact is None or target.exact == "-" or target.exact.rstrip("-").isdigit()
+        may_be_descriptor = target.exact is None or bool(_DESCRIPTOR.fullmatch(target.exact))
         if operator in ("<&", ">&") and may_be_descriptor:
             self._point(descriptor, self._duplicate(target))
         elif operator == "<>":
