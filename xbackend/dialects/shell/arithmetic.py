@@ -17,25 +17,37 @@ Terms from the rest of the shell reader:
 """
 
 import contextlib
-import operator
 import re
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell import store
+from xbackend.dialects.shell.integers import (
+    PRECEDENCE,
+    UNARY_OPERATORS,
+    InvalidArithmetic,
+    apply_binary_operator,
+    parse_constant,
+    wrap_to_64_bits,
+)
 from xbackend.dialects.shell.limits import MAX_NESTING
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.values import Fragment, Text, Unknown
 from xbackend.dialects.shell.variables import Attribute, Key
 from xbackend.job.findings import Finding, Place
 
+#: Matches a subscript with at most one nested pair of brackets, such as `[B[i] + 1]`.
 _SUBSCRIPT = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
 #: Matches `name` or `name[subscript]`, with a group for each.
 _REFERENCE = re.compile(rf"([A-Za-z_]\w*)({_SUBSCRIPT})?", re.ASCII)
-#: Matches one token: a number, a variable reference, an operator, or any other single character.
+#: Matches one token.
 _TOKEN = re.compile(
-    rf"\d[\w#@]*|[A-Za-z_]\w*(?:{_SUBSCRIPT})?|\+\+|--|\*\*|<<=?|>>=?|&&|\|\||[-+*/%<>=!&|^]=|\S", re.ASCII
+    r"\d[\w#@]*"  # A number, such as 0x1f or 2#101.
+    rf"|[A-Za-z_]\w*(?:{_SUBSCRIPT})?"  # A variable, such as N or A[i].
+    r"|\+\+|--|\*\*|<<=?|>>=?|&&|\|\||[-+*/%<>=!&|^]="  # An operator of several characters.
+    r"|\S",  # Any other single character.
+    re.ASCII,
 )
 #: Matches a decimal fraction such as `0.5`, which bash rejects.
 _FRACTION = re.compile(r"(?<![\w.])\d*\.\d")
@@ -43,8 +55,6 @@ _ASSIGNMENT_OPERATORS = ("=", "+=", "-=", "*=", "/=", "%=", "<<=", ">>=", "&=", 
 #: The most characters of an expression that a message quotes.
 _MAX_SHOWN_LENGTH = 60
 _INCREMENTS = {"++": 1, "--": -1}
-#: The digits of the bases up to 64, in order of value.
-_DIGITS = string.digits + string.ascii_lowercase + string.ascii_uppercase + "@_"
 #: The token that replaces an unknown part of an expression. That part is assumed to be a number.
 _UNKNOWN_OPERAND = "unknown__operand"
 #: A number, or why it is unknown.
@@ -55,46 +65,10 @@ _Number = int | Fragment
 class _Element:
     """The variable, or the element of one, that an expression reads or assigns."""
 
-    #: None if it is unknown which variable that is.
+    #: The variable's name, or None if the name is unknown.
     name: str | None
-    #: An unknown key is the fragment that says why.
+    #: The index or key. If it is unknown, this is the fragment that gives the reason.
     key: Key | Fragment
-
-
-class _Invalid(Exception):
-    """The expression is one that bash rejects."""
-
-
-def _quotient(left: int, right: int) -> int:
-    """Divide as C does, rounding towards zero."""
-    if right == 0:
-        raise _Invalid
-    size = abs(left) // abs(right)
-    return size if (left < 0) == (right < 0) else -size
-
-
-def _power(base: int, exponent: int) -> int:
-    if exponent < 0:
-        raise _Invalid
-    return pow(base, exponent, 2**64)
-
-
-#: The binary operators, from the loosest to the tightest.
-_LEVELS: list[dict[str, Callable[[int, int], int]]] = [
-    {"||": lambda left, right: bool(left or right)},
-    {"&&": lambda left, right: bool(left and right)},
-    {"|": operator.or_},
-    {"^": operator.xor},
-    {"&": operator.and_},
-    {"==": operator.eq, "!=": operator.ne},
-    {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
-    {"<<": lambda left, right: left << (right & 63), ">>": lambda left, right: left >> (right & 63)},
-    {"+": operator.add, "-": operator.sub},
-    {"*": operator.mul, "/": _quotient, "%": lambda left, right: left - right * _quotient(left, right)},
-    {"**": _power},
-]
-_LEVEL_OF = {symbol: level for level, signs in enumerate(_LEVELS) for symbol in signs}
-_UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos, "!": operator.not_, "~": operator.inv}
 
 
 def evaluate_arithmetic(shell: Shell, expression: Text, place: Place, *, unset_is_zero: bool = False) -> Text:
@@ -110,14 +84,14 @@ def evaluate_arithmetic(shell: Shell, expression: Text, place: Place, *, unset_i
     evaluator = _Evaluator(shell, place, unset_is_zero=unset_is_zero)
     try:
         result = evaluator.evaluate(expression)
-    except (_Invalid, Unknown) as error:
-        is_invalid = isinstance(error, _Invalid)
+    except (InvalidArithmetic, Unknown) as error:
+        is_invalid = isinstance(error, InvalidArithmetic)
         result = expression.unknown_part or Fragment(written, place, "invalid" if is_invalid else "output")
-        if is_invalid and evaluator.has_met_fraction:
+        if is_invalid and evaluator.has_seen_fraction:
             result = Fragment(written, place, "fraction")
             _report_fraction(shell, written, place)
 
-        # An expression with a variable that is not set is meant to run where that variable is set.
+        # If a part is unknown or unset, the expression may well be valid on the machine where the script runs.
         if not expression.unknown_part:
             shell.fork_expansion_error(place)
         _forget_assigned(shell, str(expression), result.for_result())
@@ -133,7 +107,7 @@ def _as_text(number: _Number, place: Place) -> Text:
 
 
 def _report_fraction(shell: Shell, written: str, place: Place) -> None:
-    """Warn of a fraction, once for each line."""
+    """Add a warning that bash has no fractions, at most once for each line."""
     message = f"`{written}` fails, since bash's arithmetic has no fractions"
     finding = Finding("warning", message, place, "compute with whole numbers, or with bc or awk")
     findings = shell.reading.script.findings
@@ -175,34 +149,6 @@ def _forget_assigned(shell: Shell, expression: str, cause: Fragment) -> None:
             store.forget(shell.state, reference[1], cause, may_be_array=bool(reference[2]))
 
 
-def _wrap_to_64_bits(number: int) -> int:
-    return (int(number) + 2**63) % 2**64 - 2**63
-
-
-def _parse_constant(token: str) -> int:
-    """Parse a number that is decimal, octal, hexadecimal or written as `BASE#DIGITS`."""
-    written_base, separator, digits = token.rpartition("#")
-    if separator:
-        if not re.fullmatch("[1-9][0-9]?", written_base):
-            raise _Invalid
-        base = int(written_base)
-    elif token[:2] in ("0x", "0X"):
-        base = 16
-        digits = token[2:]
-    else:
-        base = 8 if token.startswith("0") else 10
-
-    if base <= 36:
-        digits = digits.lower()
-    if not digits or not 2 <= base <= 64 or any(digit not in _DIGITS[:base] for digit in digits):
-        raise _Invalid
-
-    number = 0
-    for digit in digits:
-        number = _wrap_to_64_bits(number * base + _DIGITS.index(digit))
-    return number
-
-
 class _Evaluator:
     """A recursive-descent parser that evaluates as it parses, as bash does. Each method parses one grammar rule."""
 
@@ -214,14 +160,12 @@ class _Evaluator:
         self._tokens: list[str] = []
         self._unknown_part: Fragment | None = None
         self._depth = 0
-        self.has_met_fraction = False
+        self.has_seen_fraction = False
         #: False in an operand that `&&`, `||` or `?:` skips, which is only parsed. None if it may be skipped.
         self._is_evaluated: bool | None = True
 
     def evaluate(self, expression: Text) -> _Number:
-        """Evaluate a whole expression. bash evaluates a variable's value as an expression too, so `_read` recurses
-        here.
-        """
+        """Evaluate a whole expression. `_read` calls this again, since a variable's value is an expression too."""
         source = ""
         unknown_part = None
         for fragment in expression.fragments:
@@ -237,11 +181,11 @@ class _Evaluator:
         self._tokens = ["", *reversed(_TOKEN.findall(source))]
         self._unknown_part = unknown_part
         if "." in self._tokens and _FRACTION.search(source):
-            self.has_met_fraction = True
+            self.has_seen_fraction = True
         with self._nested():
             result = self._sequence() if self._tokens[-1] else 0
         if self._tokens[-1]:
-            raise _Invalid
+            raise InvalidArithmetic
 
         self._tokens = outer_tokens
         self._unknown_part = outer_unknown_part
@@ -257,13 +201,13 @@ class _Evaluator:
         self._depth -= 1
 
     @contextlib.contextmanager
-    def _evaluated_only_if(self, number: _Number, wanted: bool) -> Iterator[None]:
-        """Inside the block, operands have effects only if the truth of `number` is `wanted`."""
+    def _evaluated_only_if(self, number: _Number, *, is_nonzero: bool) -> Iterator[None]:
+        """Inside the block, operands have effects only if `bool(number)` equals `is_nonzero`."""
         outer = self._is_evaluated
         if outer is not False:
             if isinstance(number, Fragment):
                 self._is_evaluated = None
-            elif bool(number) != wanted:
+            elif bool(number) != is_nonzero:
                 self._is_evaluated = False
         yield
         self._is_evaluated = outer
@@ -274,7 +218,7 @@ class _Evaluator:
 
     def _expect(self, token: str) -> None:
         if not self._take(token):
-            raise _Invalid
+            raise InvalidArithmetic
 
     def _sequence(self) -> _Number:
         """Read `a, b`."""
@@ -306,10 +250,10 @@ class _Evaluator:
         if not self._take("?"):
             return condition
         with self._nested():
-            with self._evaluated_only_if(condition, True):
+            with self._evaluated_only_if(condition, is_nonzero=True):
                 first = self._sequence()
             self._expect(":")
-            with self._evaluated_only_if(condition, False):
+            with self._evaluated_only_if(condition, is_nonzero=False):
                 second = self._conditional()
 
         if isinstance(condition, Fragment):
@@ -317,23 +261,23 @@ class _Evaluator:
         return first if condition else second
 
     def _binary(self, lowest: int) -> _Number:
-        """Read binary operators by precedence climbing, as long as their index in `_LEVELS` is at least `lowest`."""
+        """Read binary operators by precedence climbing, as long as their PRECEDENCE is at least `lowest`."""
         left = self._operand()
         while True:
             # Split `--` into two minus signs, as in `3--1`. Before a name it is a decrement, which is invalid here.
             if self._tokens[-1] in _INCREMENTS:
                 if _REFERENCE.fullmatch(self._tokens[-2]):
-                    raise _Invalid
+                    raise InvalidArithmetic
                 self._tokens[-1:] = list(self._tokens[-1])
             symbol = self._tokens[-1]
-            if _LEVEL_OF.get(symbol, -1) < lowest:
+            if PRECEDENCE.get(symbol, -1) < lowest:
                 return left
             self._tokens.pop()
 
             # Only `**` groups from the right.
-            tighter = _LEVEL_OF[symbol] if symbol == "**" else _LEVEL_OF[symbol] + 1
+            tighter = PRECEDENCE[symbol] if symbol == "**" else PRECEDENCE[symbol] + 1
             if symbol in ("&&", "||"):
-                with self._evaluated_only_if(left, symbol == "&&"):
+                with self._evaluated_only_if(left, is_nonzero=symbol == "&&"):
                     right = self._binary(tighter)
             else:
                 with self._nested():
@@ -348,25 +292,25 @@ class _Evaluator:
             return left
         if isinstance(right, Fragment):
             return right
-        return _wrap_to_64_bits(_LEVELS[_LEVEL_OF[symbol]][symbol](left, right))
+        return apply_binary_operator(symbol, left, right)
 
     def _operand(self) -> _Number:
         """Read a number, a variable with any `++` or `--`, or an operand after a prefix."""
         token = self._tokens[-1]
         if not token:
-            raise _Invalid
+            raise InvalidArithmetic
         self._tokens.pop()
         if token[0] in string.digits:
             if _UNKNOWN_OPERAND in token and self._unknown_part:
                 return self._unknown_part
-            return _parse_constant(token)
+            return parse_constant(token)
         if token in _INCREMENTS and _REFERENCE.fullmatch(self._tokens[-1]):
             element = self._locate(self._tokens.pop())
             result = self._apply("+", self._read(element, unset_is_zero=True), _INCREMENTS[token])
             self._write(element, result)
             return result
 
-        if token == "(" or token in _INCREMENTS or token in _UNARY:
+        if token == "(" or token in _INCREMENTS or token in UNARY_OPERATORS:
             with self._nested():
                 return self._prefixed(token)
         element = self._locate(token)
@@ -385,7 +329,7 @@ class _Evaluator:
         result = self._operand()
         if isinstance(result, Fragment) or token in _INCREMENTS:
             return result
-        return _wrap_to_64_bits(_UNARY[token](result))
+        return wrap_to_64_bits(UNARY_OPERATORS[token](result))
 
     def _locate(self, token: str) -> _Element:
         """Return the element that `name` or `name[subscript]` refers to, after following namerefs.
@@ -394,7 +338,7 @@ class _Evaluator:
         """
         reference = _REFERENCE.fullmatch(token)
         if not reference:
-            raise _Invalid
+            raise InvalidArithmetic
         if self._is_evaluated is False:
             return _Element("", 0)
         if _UNKNOWN_OPERAND in reference[1] and self._unknown_part:
@@ -451,7 +395,7 @@ class _Evaluator:
 
         variable = store.find(state, element.name, self._place)
         if variable.has(Attribute.READONLY):
-            raise _Invalid
+            raise InvalidArithmetic
         if isinstance(element.key, Fragment) or self._is_evaluated is None:
             cause = Fragment(f"${element.name}", self._place, "branch")
             store.forget(state, element.name, cause, may_be_array=element.key != 0)

@@ -15,11 +15,12 @@ import os
 import re
 from dataclasses import replace
 
-from xbackend.dialects.shell import programs, store, streams, unreadable
+from xbackend.dialects.shell import programs, recording, store, streams, unreadable
 from xbackend.dialects.shell.builtins import code
 from xbackend.dialects.shell.builtins.table import BUILTINS
 from xbackend.dialects.shell.call import Call
-from xbackend.dialects.shell.shell import Context, Shell
+from xbackend.dialects.shell.context import Context
+from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import DEFAULT_OPTIONS, State
 from xbackend.dialects.shell.values import Text, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
@@ -77,7 +78,7 @@ def _find_shell(call: Call) -> int | None:
 
 def _inherit_variables(state: State, wrapper: list[Text], place: Place) -> None:
     """Reduce the variables to the exported ones, plus those that the wrapper sets, as `env NAME=value` does."""
-    exported = programs.exported_variables(state)
+    exported = recording.exported_variables(state)
     exported.pop("IFS", None)
     if "HOME" in state.visible_variables():  # Whether the login has exported it is unknown.
         exported.setdefault("HOME", unknown_text("$HOME", place))

@@ -28,7 +28,7 @@ Terms from the rest of the shell reader:
 import functools
 from dataclasses import replace
 
-from xbackend.dialects.shell import programs, store, streams, syntax, unreadable
+from xbackend.dialects.shell import programs, recording, store, streams, syntax, unreadable
 from xbackend.dialects.shell.assignment import Binding, Item, assign
 from xbackend.dialects.shell.braces import expand_braces
 from xbackend.dialects.shell.builtins.table import BUILTINS
@@ -261,7 +261,7 @@ def _run_prefixed(shell: Shell, call: Call) -> None:
 
 def _run_program(shell: Shell, call: Call) -> None:
     """Record a program that the script would run, and apply what it can do to the state."""
-    programs.record_command(shell, call)
+    recording.record_command(shell, call)
     if not read_child_shell(shell, call):
         programs.run_program(shell, call)
     if call.name in unreadable.SETUP_COMMANDS:
@@ -280,7 +280,7 @@ def _may_be_shell_code(shell: Shell, call: Call) -> bool:
     state = shell.state
     name = call.words[0]
     is_path = "/" in name.known_part and "=" not in name.known_part
-    if is_path or programs.runs_python(call):
+    if is_path or recording.runs_python(call):
         return False
 
     unknown = name.unknown_part

@@ -33,6 +33,7 @@ from xbackend.dialects.shell import conditions, loops, store, streams, syntax
 from xbackend.dialects.shell.arithmetic import evaluate_arithmetic
 from xbackend.dialects.shell.commands import run_simple
 from xbackend.dialects.shell.expansion import expand_text
+from xbackend.dialects.shell.logic import logical_or
 from xbackend.dialects.shell.parser import Parser
 from xbackend.dialects.shell.redirections import redirected
 from xbackend.dialects.shell.scanner import Unparsable
@@ -336,10 +337,10 @@ class Interpreter(Shell):
         """Whether `subject` matches any of an arm's patterns, or None if that is unknown."""
         results = []
         for pattern in patterns:
-            results.append(conditions.matches(self, subject, pattern, place))
+            results.append(conditions.matches_pattern(self, subject, pattern, place))
             if results[-1]:
                 break
-        return conditions.logical_or(results)
+        return logical_or(results)
 
 
 def _is_compound(command: Node) -> bool:

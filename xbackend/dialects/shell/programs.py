@@ -1,23 +1,7 @@
-"""Handles external programs, which the shell reader records but never executes.
+"""Simulates the effects of an external program on the shell's state, without executing the program.
 
-`record_command` adds a program to the script's list of commands. `run_program` then simulates it. Utilities such as
-`tr` have a model in `tools` that computes their output. For any other program, the output, the exit status and the
-files that it may have changed become unknown.
-
-Terms from the rest of the shell reader:
-
-- `Unknown` is raised for a result that cannot be computed without running the script.
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `plain` is the string with `~` left as it is, or None if it is unknown; `known_prefix` is the text before the first
-  unknown part.
-- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
-  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
-- `state.files` has the simulated content of the pipes and of the files that the script has written.
-- The working folder is `certain`, `presumed` (a `cd` may have failed) or `unknown`.
-- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
-  expansion is unknown.
-- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
-- `spend_steps` counts estimated work against the reader's limit.
+Utilities such as `tr` have a model in `tools` that computes their output. For any other program, the output, the exit
+status and the files that it may have changed become unknown.
 """
 
 import os
@@ -27,14 +11,11 @@ from dataclasses import replace
 
 from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.call import Call
-from xbackend.dialects.shell.script import Command
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, DiskChanges, State
 from xbackend.dialects.shell.tools import awk, bc, cut, expr, matching, option_parser, paths, seq, text, tr
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
-from xbackend.dialects.shell.values import Fragment, Text, Unknown, name_set, unknown_text
-from xbackend.dialects.shell.variables import Attribute, Variable
-from xbackend.job.findings import Finding
+from xbackend.dialects.shell.values import Fragment, Text, Unknown, name_set
 
 #: The model of each program whose output can be computed.
 _MODELLED_PROGRAMS: dict[str, Callable[[Invocation], Output]] = {
@@ -99,64 +80,6 @@ def is_utility(name: str) -> bool:
     if name == "xargs":
         return False
     return name in _MODELLED_PROGRAMS or name in _READ_ONLY_PROGRAMS or name in _WRITING_EACH or name in _WRITING_LAST
-
-
-def runs_python(call: Call) -> bool:
-    """Whether the arguments name a Python file or module."""
-    return any(str(word).endswith(".py") or word.exact == "-m" for word in call.arguments)
-
-
-def exported_variables(state: State) -> dict[str, Text]:
-    """Return the environment that a program would get."""
-    visible: dict[str, Variable] = {}
-    for scope in state.scopes:
-        # A local variable that is not set does not hide an exported one.
-        visible |= {name: variable for name, variable in scope.items() if variable.words}
-
-    exported = {}
-    for name, variable in visible.items():
-        if not variable.has(Attribute.EXPORTED) or variable.kind != "scalar":
-            continue
-        if state.lost_track_at:
-            exported[name] = unknown_text(f"${name}", state.lost_track_at)
-        else:
-            exported[name] = variable.words[0].as_one_word()
-    return exported
-
-
-def record_command(shell: Shell, call: Call) -> None:
-    """Add a program to the script's commands. Inside `$(...)`, only a Python program counts."""
-    if shell.context.in_substitution and not runs_python(call):
-        return
-    state = shell.state
-    script = shell.reading.script
-    shell.spend_steps(state.size / 50 + len(state.files) / 2, call.place)
-    keeps_status = state.option("pipefail") or shell.reading.mentions_pipe_status
-    command = Command(
-        words=[*shell.context.wrapper, *call.words],
-        place=call.place,
-        exported=exported_variables(state),
-        folder=state.folder.path,
-        hidden_by=None if keeps_status else shell.context.piped_into,
-        written=_written_files(state),
-    )
-    script.commands.append(command)
-    if runs_python(call) and state.folder.certainty == "unknown":
-        message = f"the folder of this launch is known only when it runs. Its paths are taken from `{command.folder}`"
-        script.findings.append(Finding("warning", message, call.place, "give the paths in full"))
-
-
-def _written_files(state: State) -> dict[str, Text]:
-    """Return the text of each written file under its absolute path, its relative path and its path from `~`."""
-    written: dict[str, Text] = {}
-    for path, file in state.files.items():
-        if streams.is_pipe(path):
-            continue
-        relative_path = os.path.relpath(path, state.absolute(""))
-        path_from_home = os.path.join("~", os.path.relpath(path, os.path.expanduser("~")))
-        for name in (path, relative_path, path_from_home):
-            written[name] = file.text
-    return written
 
 
 def run_program(shell: Shell, call: Call) -> None:

@@ -18,10 +18,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from xbackend.dialects.shell.commands import call_function
+from xbackend.dialects.shell.context import Context, Reading
 from xbackend.dialects.shell.interpreter import Interpreter
 from xbackend.dialects.shell.limits import MAX_NESTING, limit_error
 from xbackend.dialects.shell.script import Script
-from xbackend.dialects.shell.shell import Context, PathEnded, Reading
+from xbackend.dialects.shell.shell import PathEnded
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.state import State
 from xbackend.dialects.shell.values import Text, join_words, unknown_text

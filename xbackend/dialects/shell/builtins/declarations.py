@@ -1,29 +1,11 @@
-"""Models of `declare`, `typeset`, `local`, `export`, `readonly` and `unset`.
-
-Terms from the rest of the shell reader:
-
-- A model takes the `Shell` and the `Call`, the expanded words of the command. It updates `shell.state` and returns the
-  exit status, or UNKNOWN_STATUS if only running the script would reveal it. It raises `Unknown` for a case that it
-  cannot compute, and the caller then marks all that the builtin could have changed as unknown.
-- A `Text` is a string made of known and unknown `Fragment`s. `require_exact()` returns the string or raises Unknown;
-  `known_prefix` is the text before the first unknown part; `unknown_part` is the first unknown fragment, or None;
-  `expands_to_nothing` marks an unquoted unset variable, which bash drops; `has_unknown_count` marks a word that may
-  split into any number of words, such as `$(ls)`.
-- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
-- A `Binding` is an expanded assignment. `assign` performs it, and returns False if the variable is read-only.
-- To "forget" a variable is to make its value unknown.
-- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
-  expansion is unknown.
-- `spend_steps` counts estimated work against the reader's limit.
-"""
+"""Simulates `declare`, `typeset`, `local`, `export` and `readonly`, which assign variables and their attributes."""
 
 import re
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell import store, streams
-from xbackend.dialects.shell.arithmetic import element_key
 from xbackend.dialects.shell.assignment import Binding, assign, parse_reference
-from xbackend.dialects.shell.call import UNKNOWN_WORD, Call
+from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
 from xbackend.dialects.shell.values import Fragment, Text, Unknown, unknown_text
@@ -205,64 +187,3 @@ def _with_attributes(variable: Variable, request: _Request) -> Variable:
     if "a" in request.on and variable.kind == "scalar":
         return replace(variable, kind="indexed")
     return variable
-
-
-def unset(shell: Shell, call: Call) -> Status:
-    """Remove variables, elements or functions. A name means a function only if no variable has it."""
-    options = call.options("fvn")
-    status: Status = 0
-    if UNKNOWN_WORD in options.operands:
-        raise Unknown
-    for reference in options.operands:
-        is_variable = reference in store.scope_of(shell.state, reference) or "v" in options
-        if "f" in options or (reference in shell.state.functions and not is_variable):
-            shell.state.functions.pop(reference, None)
-        elif not _unset_one(shell, parse_reference(shell, reference, call.place), follows_nameref="n" not in options):
-            status = 1
-    return status
-
-
-def _unset_one(shell: Shell, binding: Binding, *, follows_nameref: bool) -> bool:
-    """Remove a variable or one element. Return False if the variable is read-only."""
-    name = binding.name
-    place = binding.place
-    if follows_nameref:
-        name = store.resolve(shell.state, name, place)
-
-    variable = store.find(shell.state, name, place)
-    if variable.has(Attribute.READONLY):
-        return False
-    if not follows_nameref and not variable.has(Attribute.NAMEREF):
-        raise Unknown
-    if binding.subscript is not None:
-        _unset_element(shell, name, binding.subscript, place)
-        return True
-
-    state = shell.state
-    scope = store.scope_of(state, name)
-    level = shell.context.function_scope
-    if variable.has(Attribute.UNKNOWN):
-        return True
-
-    if scope is state.scopes[0] or (level is not None and scope is state.scopes[level]):
-        store.put(state, name, Variable(), place, scope)
-    else:
-        del scope[name]  # The variable was a caller's local one, so the one that it hid shows again.
-    return True
-
-
-def _unset_element(shell: Shell, name: str, subscript: Text, place: Place) -> None:
-    """Remove one element of an array. If it is unknown which, the whole array becomes unknown."""
-    try:
-        if subscript.require_exact() in ("@", "*"):
-            raise Unknown
-        key = element_key(shell, name, subscript, place)
-        variable = store.find(shell.state, name, place)
-        elements = variable.all_elements()
-    except Unknown as unknown:
-        store.forget(shell.state, name, unknown.as_fragment(f"${name}", place))
-        return
-
-    shell.spend_steps(len(elements) / 100, place)
-    elements.pop(key, None)
-    store.put(shell.state, name, replace(variable, elements=elements, tail=()), place)
