@@ -112,7 +112,7 @@ def test_only_what_an_undecided_branch_changes_is_unknown():
         ("( " * 100, "nesting"),
         ("f() { f; }; f", "levels"),
         ("source run.sh", "levels"),
-        ("i=0; while true; do ((i++)); done", "1,000 rounds"),
+        ("i=0; while true; do ((i++)); done", "1,000 iterations"),
         ("A=xxxx; for i in {1..99}; do A=$A$A; done", "characters|expansions"),
         ("for a in {1..999}; do for b in {1..999}; do :; done; done", "expansions"),
         ("go {1..9999}{1..9999}", "expansions"),

@@ -164,9 +164,10 @@ def _assign_list(shell: Shell, old: Variable, binding: Binding, items: Sequence[
 
     array = replace(array, kind="indexed")
     if all(item.key is None for item in items):
-        words = [
-            item.value for item in items if not (item.value.expands_to_nothing and array.has(_CONVERTING_ATTRIBUTES))
-        ]
+        words = [item.value for item in items]
+        if array.has(_CONVERTING_ATTRIBUTES):
+            # bash drops these words, but converting them would turn them into elements.
+            words = [word for word in words if not word.expands_to_nothing]
         return array.extended(_apply_attributes(shell, array, word, place) for word in words)
 
     # Items with indices of their own need to know where every earlier element is.
@@ -188,7 +189,7 @@ def _assign_pairs(shell: Shell, array: Variable, items: Sequence[Item], place: P
     """Return an associative array with the items `[key]=value` assigned."""
     for item in items:
         shell.spend_steps(len(array.elements) / 100, place)
-        # A list of keys and values without brackets is read differently by different releases.
+        # A list of keys and values without brackets has a different meaning in each release of bash.
         if item.key is None or not item.key.require_exact() or item.appends:
             raise Unknown
         array = _assign_element(shell, array, item.key.require_exact(), item, place)

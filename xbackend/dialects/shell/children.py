@@ -13,7 +13,7 @@ Terms from the rest of the shell reader:
 
 import os
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell import programs, recording, store, streams, unreadable
 from xbackend.dialects.shell.builtins import code
@@ -80,7 +80,7 @@ def _inherit_variables(state: State, wrapper: list[Text], place: Place) -> None:
     """Reduce the variables to the exported ones, plus those that the wrapper sets, as `env NAME=value` does."""
     exported = recording.exported_variables(state)
     exported.pop("IFS", None)
-    if "HOME" in state.visible_variables():  # Whether the login has exported it is unknown.
+    if "HOME" in state.visible_variables():  # The script assigned HOME, which may already have been exported.
         exported.setdefault("HOME", unknown_text("$HOME", place))
     state.scopes = [{name: _exported_scalar(text) for name, text in exported.items()}]
 
@@ -119,17 +119,30 @@ def _reset_settings(shell: Shell) -> None:
     state.traps = {}
 
 
+@dataclass(frozen=True)
+class _CommandLine:
+    """The parsed arguments of `bash`."""
+
+    #: Every character of the options, such as `-`, `e` and `c` for `-e -c`.
+    option_letters: frozenset[str]
+    #: Calls of `set` that have the same effect as the options, such as `set -o pipefail` for `-o pipefail`.
+    set_calls: list[Call]
+    operands: list[Text]
+
+
 def _run_child(shell: Shell, call: Call) -> None:
     """Follow the code that `bash` is given: after `-c`, on its standard input, or in a file."""
-    operands = [word for word in call.arguments if not word.expands_to_nothing]
-    letters = _take_options(shell, operands, call.place)
+    command_line = _parse_command_line(call)
+    for set_call in command_line.set_calls:
+        BUILTINS["set"].run(shell, set_call)
 
-    if "c" in letters and operands:
+    operands = command_line.operands
+    if "c" in command_line.option_letters and operands:
         script_name = operands[1] if len(operands) > 1 else call.words[0]
         shell.state.arguments = tuple(operands[2:])
         with shell.using_context(replace(shell.context, script_name=script_name)):
             code.run_text_as_file(shell, operands[0], call.place)
-    elif "s" in letters or not operands:
+    elif "s" in command_line.option_letters or not operands:
         shell.state.arguments = tuple(operands)
         code.run_text_as_file(shell, streams.read_all(shell.state, call.place), call.place)
     else:
@@ -139,21 +152,21 @@ def _run_child(shell: Shell, call: Call) -> None:
                 unreadable.run_unknown_code(shell, call.place)
 
 
-def _take_options(shell: Shell, words: list[Text], place: Place) -> str:
-    """Remove bash's leading options from `words`, and return them as one string, such as `-e-c` for `-e -c`.
-
-    Options that `set` also accepts, such as `-e` and `-o pipefail`, are applied to the shell.
-    """
-    letters = ""
+def _parse_command_line(call: Call) -> _CommandLine:
+    """Separate the leading options of `bash` from its operands."""
+    words = [word for word in call.arguments if not word.expands_to_nothing]
+    letters: set[str] = set()
+    set_calls = []
     while words and words[0].known_prefix.startswith("-"):
         option = str(words.pop(0))
         if option in _IGNORED_OPTIONS:
             continue
-        letters += option
+        letters.update(option)
 
+        # `set` accepts the same letters, except for those that say how bash is started.
         set_option = re.sub("[cils]", "", option)
-        set_command = [Text.known("set", place), Text.known(set_option, place)]
+        set_words = [Text.known("set", call.place), Text.known(set_option, call.place)]
         if "o" in option and words:
-            set_command.append(words.pop(0))
-        BUILTINS["set"].run(shell, Call(set_command, place))
-    return letters
+            set_words.append(words.pop(0))
+        set_calls.append(Call(set_words, call.place))
+    return _CommandLine(frozenset(letters), set_calls, operands=words)

@@ -67,7 +67,7 @@ def run_simple(shell: Shell, node: syntax.Simple) -> None:
             shell.state.status = UNKNOWN_STATUS if redirections.may_fail else 0
         else:
             with redirected(shell, node.redirections) as redirections:
-                _run_redirected(shell, node, call, redirections.may_fail)
+                _run_redirected(shell, node, call, may_fail=redirections.may_fail)
 
 
 def _expand_words(shell: Shell, node: syntax.Simple) -> Call:
@@ -82,7 +82,7 @@ def _expand_words(shell: Shell, node: syntax.Simple) -> Call:
         is_launch = is_launch or any(str(field).endswith(".py") for field in fields)
         expanded += fields
 
-    # A variable that is not set leaves no word for a command's name.
+    # In `$UNSET python x.py`, the command's name is `python`.
     while expanded and isinstance(expanded[0], Text) and expanded[0].expands_to_nothing:
         del expanded[0]
     words = [word for word in expanded if isinstance(word, Text)]
@@ -124,7 +124,7 @@ def _assign_all(shell: Shell, node: syntax.Simple) -> None:
             shell.fork_jump(END_OF_LINE, UNKNOWN_STATUS, node.place)
 
 
-def _run_redirected(shell: Shell, node: syntax.Simple, call: Call, may_fail: bool) -> None:
+def _run_redirected(shell: Shell, node: syntax.Simple, call: Call, *, may_fail: bool) -> None:
     """Run a command whose redirections have been applied.
 
     `may_fail` means that a file may not open, in which case bash skips the command. The status is then unknown.
@@ -166,7 +166,8 @@ def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None
         changed = [name for name, variable in shell.state.scopes[level].items() if variable is not before.get(name)]
 
     if call.name in BUILTINS:
-        for name in changed:  # Some builtins assign past such a variable, to the one that it hides.
+        # When some builtins assign a temporary variable, they also change the outer variable of that name.
+        for name in changed:
             store.forget(shell.state, name, Fragment(f"${name}", node.place, "output"))
 
 

@@ -58,7 +58,7 @@ class ConditionParser(SimpleCommandParser):
         self.skip_blanks()
         word = self.word()
         if not word or unquoted_text(word) == "]]":
-            raise Unparsable("a test lacks its operand")
+            raise Unparsable("an operand is missing in `[[`")
         return word
 
     def _parse_regular_expression(self) -> Word:

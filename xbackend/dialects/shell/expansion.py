@@ -117,7 +117,7 @@ def _selector(parameter: Parameter) -> str | None:
     return parameter.name
 
 
-def _expand_chunks(shell: Shell, word: Word, will_split: bool, is_assignment: bool = False) -> list[Chunk]:
+def _expand_chunks(shell: Shell, word: Word, *, will_split: bool, is_assignment: bool = False) -> list[Chunk]:
     """Expand each part of a word. The chunks remember their quoting, for the splitting that follows if `will_split`."""
     chunks: list[Chunk] = []
     total_length = 0

@@ -30,7 +30,7 @@ from xbackend.job.findings import Place
 _MATCHES_NO_FILE = re.compile(r"-|\w+://|\w+(?:\[\w+\])?[*+]?=")
 #: Matches syntax that is certainly meant as a pattern. Other brackets may be a literal list, as in `[1,2]`.
 _WILDCARD = re.compile(r"[*?]|[+@!]\(|\[\w-\w\]")
-#: Character classes and `[^...]`, which Python's `glob` reads otherwise than bash.
+#: Character classes and `[^...]`, which Python's `glob` does not support.
 _BASH_ONLY_BRACKET = re.compile(r"\[[:^]")
 #: With these options, a pattern that matches nothing does not stay as it is.
 _NO_MATCH_OPTIONS = ("nullglob", "failglob")

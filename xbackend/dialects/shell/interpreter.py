@@ -45,10 +45,12 @@ from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
 #: Matches an `=` in arithmetic that is not part of `==`, `!=`, `<=` or `>=`.
-_ASSIGNS = re.compile("(?<![=!<>])=(?!=)")
+_ASSIGNMENT_SIGN = re.compile("(?<![=!<>])=(?!=)")
 
 #: Matches a name that does not follow `$` or `{`. The second group is a following `=`, `+=` or `[`, if any.
 _MENTIONED_NAME = re.compile(r"(?<![\w${])([A-Za-z_]\w*)(\+?=|\[)?", re.ASCII)
+#: Matches a character that starts an expansion, a quotation or an escape.
+_QUOTE_OR_EXPANSION = re.compile(r"[$`'\"\\]")
 
 
 class Interpreter(Shell):
@@ -67,7 +69,7 @@ class Interpreter(Shell):
 
     def expand_code(self, code: str, place: Place) -> Text:
         """Parse `code` as one word, such as an array subscript, and expand it. It is unknown if it does not parse."""
-        if not re.search("[$`'\"\\\\]", code):
+        if not _QUOTE_OR_EXPANSION.search(code):
             return Text.known(code, place)
         try:
             return expand_text(self, Parser(code, place, self.reading.budget).word(""))
@@ -113,7 +115,7 @@ class Interpreter(Shell):
                 self._run_unparsed(node)
 
     def _run_unparsed(self, node: syntax.Unparsed) -> None:
-        """Make unknown what a line that did not parse could have assigned."""
+        """Mark every variable that an unparsable line could have assigned as unknown."""
         if node.opens_block:
             self.state.lost_track_at = node.place
         visible = self.state.visible_variables()
@@ -123,9 +125,9 @@ class Interpreter(Shell):
         self.state.status = UNKNOWN_STATUS
 
     def _run_arithmetic(self, node: syntax.Arithmetic) -> None:
-        """Follow `((...))`. Where it only tests, a variable that is not set is 0."""
+        """Follow `((...))`. If it assigns nothing, as in `((DEBUG))`, an unset variable counts as 0."""
         expression = expand_text(self, node.expression)
-        is_test = not _ASSIGNS.search(expression.known_part)
+        is_test = not _ASSIGNMENT_SIGN.search(expression.known_part)
         value = evaluate_arithmetic(self, expression, node.place, unset_is_zero=is_test).exact
         self.state.status = UNKNOWN_STATUS if value is None else exit_status(value != "0")
 
@@ -149,7 +151,7 @@ class Interpreter(Shell):
             self.state.descriptors[0] = OUTSIDE
             self._run_chain(chain)
 
-        # What it writes may not be there yet for the next command.
+        # The next command may start before or after these commands have written their files.
         self.run_or_skip(functools.partial(self.subshell, run, chain.place), chain.place)
         self.state.status = 0
 
@@ -169,18 +171,18 @@ class Interpreter(Shell):
                 self.merge_paths(arriving, pipeline.place)
                 arriving.clear()
             is_last = pipeline is chain.pipelines[-1]
-            end = self.run_path(self.state, functools.partial(self._run_pipeline, pipeline, is_last))
-            if end is None:
+            final_state = self.run_path(self.state, functools.partial(self._run_pipeline, pipeline, is_last=is_last))
+            if final_state is None:
                 continue
-            if end.status is UNKNOWN_STATUS and not is_last:
+            if final_state.status is UNKNOWN_STATUS and not is_last:
                 succeeded.append(replace(self.snapshot(pipeline.place), status=0))
-            if end.status == 0:
-                succeeded.append(end)
+            if final_state.status == 0:
+                succeeded.append(final_state)
             else:
-                failed.append(end)
+                failed.append(final_state)
         self.merge_paths(succeeded + failed, chain.place)
 
-    def _run_pipeline(self, pipeline: syntax.Pipeline, is_last: bool) -> None:
+    def _run_pipeline(self, pipeline: syntax.Pipeline, *, is_last: bool) -> None:
         """Follow a pipeline, and set the exit status and PIPESTATUS.
 
         A failure triggers `set -e` and the ERR trap, unless the pipeline is negated, is part of a condition, or is
@@ -229,8 +231,11 @@ class Interpreter(Shell):
         """
         if "ERR" in self.state.traps:
             # Inside a function, the trap runs only under `set -E`.
-            runs = True if status is not UNKNOWN_STATUS and self.context.function_scope is None else None
-            self.branch(runs, functools.partial(self.run_trap, "ERR", place), lambda: None, place)
+            if status is UNKNOWN_STATUS or self.context.function_scope is not None:
+                self.run_or_skip(functools.partial(self.run_trap, "ERR", place), place)
+            else:
+                self.run_trap("ERR", place)
+
         errexit = self.state.option("errexit")
         if errexit and status is not UNKNOWN_STATUS:
             self.jump(EXIT, status, place)
@@ -256,6 +261,7 @@ class Interpreter(Shell):
                     self.state.files[source] = File(output)
             last = functools.partial(self._run_stage, pipeline.commands[-1], source)
             in_this_shell = self.state.option("lastpipe")
+            # `lastpipe` has no effect while job control is active.
             if in_this_shell and self.state.option("monitor") is not False:
                 in_this_shell = None
             self.branch(in_this_shell, last, functools.partial(self.subshell, last, place), place)
@@ -274,7 +280,7 @@ class Interpreter(Shell):
         The parser nests each `elif` in the `otherwise` of the previous branch. A loop walks that chain, so that a long
         one does not exhaust Python's stack.
         """
-        ends: list[State | None] = []
+        final_states: list[State | None] = []
         arm = node
         while True:
             with self.using_context(replace(self.context, in_condition=True)):
@@ -284,17 +290,17 @@ class Interpreter(Shell):
             status = tested.status
             if status in (0, UNKNOWN_STATUS):
                 start = tested if status == 0 else self.snapshot(arm.place)
-                ends.append(self.run_path(start, functools.partial(self.run, arm.body)))
+                final_states.append(self.run_path(start, functools.partial(self.run, arm.body)))
             if status == 0:
                 break
             self.state = tested
             if not arm.otherwise:
                 tested.status = 0
             if not arm.otherwise or not isinstance(arm.otherwise[0], syntax.If):
-                ends.append(self.run_path(tested, functools.partial(self.run, arm.otherwise)))
+                final_states.append(self.run_path(tested, functools.partial(self.run, arm.otherwise)))
                 break
             arm = arm.otherwise[0]
-        self.merge_paths(ends, node.place)
+        self.merge_paths(final_states, node.place)
 
     def _run_case(self, node: syntax.Case) -> None:
         """Follow every arm of a `case` that may match, and merge the results.
@@ -302,7 +308,7 @@ class Interpreter(Shell):
         After an arm's body, `;;` leaves the `case`, `;&` falls into the next body, and `;;&` goes on testing patterns.
         """
         subject = expand_text(self, node.subject)
-        ends: list[State | None] = []
+        final_states: list[State | None] = []
         # `testing` has the paths that still compare patterns, and `falling` those that enter the next arm by `;&`.
         testing: list[State | None] = [self.state]
         falling: list[State | None] = []
@@ -319,19 +325,19 @@ class Interpreter(Shell):
                 self.merge_paths(entering, node.place)
                 if not arm.body:
                     self.state.status = 0
-                end = self.run_path(self.state, functools.partial(self.run, arm.body))
+                final_state = self.run_path(self.state, functools.partial(self.run, arm.body))
                 if arm.terminator == ";&":
-                    falling.append(end)
+                    falling.append(final_state)
                 elif arm.terminator == ";;&":
-                    testing.append(end)
+                    testing.append(final_state)
                 else:
-                    ends.append(end)
+                    final_states.append(final_state)
 
         # A path on which no arm ran has the status 0. After `;;&`, an arm may have run.
         has_run = any(arm.terminator == ";;&" for arm in node.arms)
         for state in filter(None, testing):
             state.status = UNKNOWN_STATUS if has_run else 0
-        self.merge_paths([*ends, *falling, *testing], node.place)
+        self.merge_paths([*final_states, *falling, *testing], node.place)
 
     def _matches_any(self, subject: Text, patterns: list[syntax.Word], place: Place) -> bool | None:
         """Whether `subject` matches any of an arm's patterns, or None if that is unknown."""

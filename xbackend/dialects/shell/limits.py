@@ -29,7 +29,7 @@ MAX_GLOB_MATCHES = 1000
 
 def limit_error(place: Place, what: str) -> InputError:
     """Return the error for an exceeded limit. `what` describes the excess, as in "more than 40 levels of nesting"."""
-    return InputError(f"{place}: the script is beyond what can be read: {what}. Move the launch to a simpler one.")
+    return InputError(f"{place}: the script is too complex to read: {what}. Move the launch to a simpler script.")
 
 
 class Budget:

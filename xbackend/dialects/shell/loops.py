@@ -5,7 +5,7 @@ states before and after an iteration are merged until nothing changes, which mak
 loop is left by a jump to its `break` target: `shell.jump` ends the current path, and `shell.fork_jump` lets it continue
 as well.
 
-Terms from the rest of the shell reader:
+Terms from the unknown_rest of the shell reader:
 
 - A `Text` is a string made of known and unknown `Fragment`s. `unknown_part` is the first unknown fragment, or None;
   `has_unknown_count` marks a word that may split into any number of words, such as `$(ls)`.
@@ -28,7 +28,7 @@ from xbackend.dialects.shell.values import Text, words_at_known_positions
 from xbackend.dialects.shell.variables import Attribute
 from xbackend.job.findings import Place
 
-#: A loop with an exit of unknown condition, such as a retry loop, is followed exactly for this many iterations.
+#: A loop that may exit early, such as a retry loop, is unrolled for this many iterations before states are merged.
 _ITERATIONS_BEFORE_MERGING = 200
 
 
@@ -41,53 +41,53 @@ def run_for(shell: Shell, node: syntax.For) -> None:
     words = [field for word in node.items for field in expand_fields(shell, word)]
     known = words_at_known_positions(words)
     # The cause of the first word that may split, or None if the number of words is known.
-    rest = next((word.unknown_part for word in words if word.has_unknown_count), None)
+    unknown_rest = next((word.unknown_part for word in words if word.has_unknown_count), None)
     if len(known) > MAX_ITERATIONS:
-        raise _too_many_iterations(node.place)
+        raise _make_iteration_error(node.place)
 
     def run_iteration(item: Text) -> None:
         variable = store.find(shell.state, node.name, node.place)
         if variable.has(Attribute.NAMEREF):
             store.put(shell.state, node.name, variable.with_element(0, item), node.place)
         elif not assign(shell, Binding(node.name, node.place, item)):
-            shell.jump(_jump_target(shell, "break"), 1, node.place)
+            shell.jump(_name_jump_target(shell, "break"), 1, node.place)
         _run_body(shell, node)
 
-    def run_undecided_iteration(_: bool) -> bool:
-        assert rest
-        shell.fork_jump(_jump_target(shell, "break"), UNKNOWN_STATUS, node.place)
-        run_iteration(Text((rest.for_result(),)))
+    def run_undecided_iteration(iteration: int) -> bool:
+        assert unknown_rest
+        shell.fork_jump(_name_jump_target(shell, "break"), UNKNOWN_STATUS, node.place)
+        run_iteration(Text((unknown_rest.for_result(),)))
         return False
 
     def run_iterations() -> None:
         for item in known:
             run_iteration(item)
-        if rest:
+        if unknown_rest:
             _repeat(shell, run_undecided_iteration, node.place)
         elif not known:
             shell.state.status = 0
 
-    _in_loop(shell, run_iterations, node.place)
+    _run_in_loop(shell, run_iterations, node.place)
 
 
 def run_while(shell: Shell, node: syntax.While) -> None:
     """Follow `while`, `until`, or a `for` in the style of C."""
 
-    def run_iteration(is_first: bool) -> bool:
-        last_status = 0 if is_first else shell.state.status
+    def run_iteration(iteration: int) -> bool:
+        last_status = 0 if iteration == 0 else shell.state.status
         with shell.using_context(replace(shell.context, in_condition=True)):
-            shell.run_to_target(_jump_target(shell, "continue"), lambda: shell.run(node.condition), node.place)
+            shell.run_to_target(_name_jump_target(shell, "continue"), lambda: shell.run(node.condition), node.place)
         status = shell.state.status if node.condition else 0
         if status is UNKNOWN_STATUS:
-            shell.fork_jump(_jump_target(shell, "break"), last_status, node.place)
+            shell.fork_jump(_name_jump_target(shell, "break"), last_status, node.place)
         elif (status == 0) == node.until:
-            shell.jump(_jump_target(shell, "break"), last_status, node.place)
+            shell.jump(_name_jump_target(shell, "break"), last_status, node.place)
         _run_body(shell, node)
         _run_clause(shell, node.step)
         return status is not UNKNOWN_STATUS
 
     _run_clause(shell, node.start)
-    _in_loop(shell, functools.partial(_repeat, shell, run_iteration, node.place), node.place)
+    _run_in_loop(shell, functools.partial(_repeat, shell, run_iteration, node.place), node.place)
 
 
 def _run_clause(shell: Shell, clause: syntax.Arithmetic | None) -> None:
@@ -98,43 +98,43 @@ def _run_clause(shell: Shell, clause: syntax.Arithmetic | None) -> None:
         shell.state.status = status
 
 
-def _jump_target(shell: Shell, jump: str) -> str:
+def _name_jump_target(shell: Shell, jump: str) -> str:
     """Return the target of `break` or `continue` in the current loop."""
     return f"{jump} {shell.context.loops}"
 
 
-def _in_loop(shell: Shell, action: Action, place: Place) -> None:
+def _run_in_loop(shell: Shell, action: Action, place: Place) -> None:
     """Follow `action` one loop deeper, and merge its end with the paths that break out."""
     with shell.using_context(replace(shell.context, loops=shell.context.loops + 1)):
-        shell.run_to_target(_jump_target(shell, "break"), action, place)
+        shell.run_to_target(_name_jump_target(shell, "break"), action, place)
 
 
 def _run_body(shell: Shell, node: syntax.For | syntax.While) -> None:
-    shell.run_to_target(_jump_target(shell, "continue"), lambda: shell.run(node.body), node.place)
+    shell.run_to_target(_name_jump_target(shell, "continue"), lambda: shell.run(node.body), node.place)
 
 
-def _repeat(shell: Shell, run_iteration: Callable[[bool], bool], place: Place) -> None:
+def _repeat(shell: Shell, run_iteration: Callable[[int], bool], place: Place) -> None:
     """Follow iterations until one jumps out of the loop, or until the state stops changing.
 
-    `run_iteration(is_first)` follows one iteration, and returns whether it is certain that the iteration happens. If it
-    is not, the states before and after the iteration are merged. Raises InputError after MAX_ITERATIONS.
+    `run_iteration(n)` follows iteration `n`, counted from 0, and returns whether that iteration certainly happens. If
+    not, the states before and after it are merged. Raises InputError after MAX_ITERATIONS.
     """
     has_merged = False
-    for count in range(MAX_ITERATIONS + 1):
+    for iteration in range(MAX_ITERATIONS + 1):
         before = shell.snapshot(place)
         waiting = shell.waiting_paths
-        is_decided = run_iteration(count == 0)
+        is_certain = run_iteration(iteration)
         may_leave = shell.waiting_paths > waiting
         shell.spend_steps(before.size / 50, place)
-        if not is_decided or (may_leave and count >= _ITERATIONS_BEFORE_MERGING):
+        if not is_certain or (may_leave and iteration >= _ITERATIONS_BEFORE_MERGING):
             shell.state = merge_states(before, shell.state, place, widen=has_merged)
             has_merged = True
-        if count and are_equivalent_states(before, shell.state):
+        if iteration > 0 and are_equivalent_states(before, shell.state):
             if may_leave:
                 raise PathEnded  # Every way out of the loop has already been recorded as a jump.
             return  # The loop never ends, but what follows it is still read.
-    raise _too_many_iterations(place)
+    raise _make_iteration_error(place)
 
 
-def _too_many_iterations(place: Place) -> Exception:
-    return limit_error(place, f"a loop of more than {MAX_ITERATIONS:,} rounds")
+def _make_iteration_error(place: Place) -> Exception:
+    return limit_error(place, f"a loop of more than {MAX_ITERATIONS:,} iterations")

@@ -27,8 +27,8 @@ Terms from the rest of the shell reader:
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from xbackend.dialects.shell import edits, patterns, store
 from xbackend.dialects.shell.arithmetic import element_key, evaluate_integer
@@ -68,16 +68,23 @@ class _ParameterValue:
     array: Variable | None = None
 
 
+def _parse_list_selector(subscript: Word | None) -> str:
+    """Return `@` or `*` if the subscript selects all elements of an array, and otherwise an empty string."""
+    text = unquoted_text(subscript or []) or ""
+    return text if text in ("@", "*") else ""
+
+
+class OperandExpander(Protocol):
+    """Expands a word inside `${...}`, such as the default in `${name:-default}`."""
+
+    def __call__(self, word: Word, *, will_split: bool) -> list[Chunk]: ...
+
+
 class ParameterExpansion:
     """Expands one `$name` or `${...}`."""
 
-    def __init__(
-        self, shell: Shell, part: Parameter, expand: Callable[[Word, bool], list[Chunk]], *, will_split: bool
-    ) -> None:
-        """Prepare to expand `part`. `will_split` says whether word splitting will be applied to the result.
-
-        `expand(word, will_split)` expands an operand, such as the default in `${name:-default}`.
-        """
+    def __init__(self, shell: Shell, part: Parameter, expand: OperandExpander, *, will_split: bool) -> None:
+        """Prepare to expand `part`. `will_split` says whether word splitting will be applied to the result."""
         self._shell = shell
         self._part = part
         self._place = part.place
@@ -106,7 +113,7 @@ class ParameterExpansion:
             return self._as_chunks(self._unknown_value(unknown, value.list_selector))
 
     def _expand_operand(self, word: Word) -> Text:
-        return chunks_to_text(self._expand(word, False)).as_one_word()
+        return chunks_to_text(self._expand(word, will_split=False)).as_one_word()
 
     def _unknown_value(self, unknown: Unknown, list_selector: str) -> _ParameterValue:
         """Return the value of an expansion that could not be computed. An unknown length is still a single number."""
@@ -118,12 +125,13 @@ class ParameterExpansion:
     def _read_value(self) -> _ParameterValue:
         """Return the value before the operator is applied. A failed lookup gives a list of unknown length."""
         part = self._part
-        is_list = part.name == "@" or unquoted_text(part.index or []) == "@"
+        list_selector = _parse_list_selector(part.index)
+        is_list = part.name == "@" or list_selector == "@"
         try:
             if part.prefix != "!":
                 return self._look_up(part.name, part.index)
-            if part.index and unquoted_text(part.index) in ("@", "*"):
-                return self._list_keys(str(unquoted_text(part.index)))
+            if list_selector:
+                return self._list_keys(list_selector)
             is_list = True  # The value may name a list, such as `array[@]`.
             return self._look_up_indirectly()
         except Unknown as unknown:
@@ -135,19 +143,19 @@ class ParameterExpansion:
 
     def _look_up(self, name: str, index: Word | None) -> _ParameterValue:
         """Return the value of `name`, of one of its elements, or of all of them."""
-        state = self._shell.state
         if not name.isidentifier():
             return self._look_up_special(name)
         self._shell.reading.used_variables.add(name)
-        if index is not None and unquoted_text(index) not in ("@", "*"):
+        list_selector = _parse_list_selector(index)
+        if index is not None and not list_selector:
             self._subscript = self._expand_operand(index)
-            state = self._shell.state
 
+        state = self._shell.state  # Expanding the subscript may have replaced the state.
         name = store.resolve(state, name, self._place)
         self._shell.reading.used_variables.add(name)
-        if index is not None and unquoted_text(index) in ("@", "*"):
+        if list_selector:
             array = store.find(state, name, self._place)
-            return _ParameterValue(self._in_order(array, array.words), str(unquoted_text(index)), array)
+            return _ParameterValue(self._in_order(array, array.words), list_selector, array)
 
         key = store.find(state, name, self._place).first_key
         if index is not None and self._subscript is not None:
@@ -163,7 +171,7 @@ class ParameterExpansion:
         if array.kind != "associative" or len(words) < 2:
             return words
         unknown = unknown_text(f"${{{self._part.name}[@]}}", self._place)
-        return [unknown_words(unknown.fragments[0])] if array.tail else [unknown for _ in words]
+        return [unknown_words(unknown.fragments[0])] if array.tail else [unknown] * len(words)
 
     def _look_up_special(self, name: str) -> _ParameterValue:
         """Return a positional parameter, or one such as `$@`, `$#` and `$?`."""
@@ -219,8 +227,8 @@ class ParameterExpansion:
         return self._look_up(reference[1], index)
 
     def _may_exit_if_unset(self) -> None:
-        """Apply `set -u`."""
-        # The variable may well be set where the script runs, so the path goes on too.
+        """Record that `set -u` may end the script at this unset parameter."""
+        # The variable may be set on the machine where the script runs, so the reader also continues.
         if self._shell.state.option("nounset") is not False:
             self._shell.fork_jump(EXIT, UNKNOWN_STATUS, self._place)
 
@@ -263,7 +271,7 @@ class ParameterExpansion:
             return self._as_chunks(self._read_value())
 
         chunks = [Chunk(Fragment("", self._place), Quoting.QUOTED)] if part.quoted else []
-        for chunk in self._expand(part.operands[0], self._will_split):
+        for chunk in self._expand(part.operands[0], will_split=self._will_split):
             if chunk.quoting is Quoting.BARE:  # An unquoted default is split like a variable's value.
                 chunk = replace(chunk, quoting=Quoting.EXPANDED)
             chunks.append(chunk)
@@ -321,6 +329,10 @@ class ParameterExpansion:
         if not value.list_selector:
             substring = self._substring(value.words[0].require_exact(), start, length)
             return _ParameterValue([Text.known(substring, self._place)])
+        return self._slice_list(value, start, length)
+
+    def _slice_list(self, value: _ParameterValue, start: int, length: int | None) -> _ParameterValue:
+        """Return up to `length` elements from the index `start` on. For `$@`, the index 0 is the script's name."""
         if length is not None and length < 0:
             self._shell.fork_expansion_error(self._place)
             raise Unknown
@@ -349,7 +361,7 @@ class ParameterExpansion:
         part = self._part
         if not value.words:
             return value
-        operands = [self._expand(operand, False) for operand in part.operands]
+        operands = [self._expand(operand, will_split=False) for operand in part.operands]
         source = patterns.pattern_source(operands[0], patterns.escape)
         replacement = ""
         if len(operands) > 1:

@@ -28,7 +28,11 @@ from xbackend.job.findings import Finding, Place
 #: Matches a token that ends a list of commands, such as `fi`, `done` or `)`.
 _CLOSERS = re.compile(rf"(?:then|else|elif|fi|do|done|esac|\}}){KEYWORD_END}|\)|;;|;&")
 #: Matches in a line that seems to open a block or a here-document.
-_OPENS_BLOCK = re.compile(r"(?:^|[;&|])\s*(?:if|for|while|until|case|select|coproc|function)\s|[{(]\s*\{|\{\s*$|<<")
+_OPENS_BLOCK = re.compile(
+    r"(?:^|[;&|])\s*(?:if|for|while|until|case|select|coproc|function)\s"  # A keyword that starts a command.
+    r"|[{(]\s*\{|\{\s*$"  # An opening brace, after another bracket or at the end of the line.
+    r"|<<"
+)
 #: Matches `function name` or `name()`. The name is the first group or the second.
 _FUNCTION = re.compile(r"function[ \t]+([\w:./+-]+)(?:[ \t]*\([ \t]*\))?|([\w:./+-]+)[ \t]*\([ \t]*\)")
 
@@ -46,7 +50,7 @@ class Parser(ConditionParser):
         while self.position < len(self.text):
             self._skip_lines(";")
             if self.is_next(_CLOSERS):
-                lines.append([self._skip_unparsable_line(self.position, "this closes nothing")])
+                lines.append([self._skip_unparsable_line(self.position, "it closes a block that was never opened")])
             else:
                 lines.append(self._parse_list(one_line=True))
         return lines
@@ -131,8 +135,8 @@ class Parser(ConditionParser):
             command = self._parse_command()
             pipe = self.take(r"\|(?!\|)&?")
             if pipe and pipe[0] == "|&":
-                both = Redirection("2", ">&", [Literal("1", self.place, quoted=False)], self.place)
-                command = syntax.Redirected(command, [both], self.place)
+                stderr_to_stdout = Redirection("2", ">&", [Literal("1", self.place, quoted=False)], self.place)
+                command = syntax.Redirected(command, [stderr_to_stdout], self.place)
             pipeline.commands.append(command)
             if not pipe:
                 return pipeline
@@ -151,9 +155,7 @@ class Parser(ConditionParser):
 
         if node is None:
             return self._parse_simple()
-        redirections: list[Redirection] = []
-        while self._take_redirection(redirections):
-            pass
+        redirections = self._parse_redirections()
         return syntax.Redirected(node, redirections, place) if redirections else node
 
     def _parse_compound(self, place: Place) -> Node | None:
@@ -187,12 +189,12 @@ class Parser(ConditionParser):
             case "select":
                 return self._parse_select()
             case "coproc":
-                raise Unparsable("coproc is not understood")
+                raise Unparsable("coproc is not supported")
         return None
 
     def _parse_if(self) -> Node:
         """Parse what follows `if`. Each `elif` becomes an `If` in the `otherwise` of the one before."""
-        first = syntax.If([], [], [], self.place)
+        first = syntax.If(condition=[], body=[], otherwise=[], place=self.place)
         arm = first
         while True:
             arm.condition = self._parse_list()
@@ -200,7 +202,7 @@ class Parser(ConditionParser):
             arm.body = self._parse_list()
             if not self._take_keyword("elif"):
                 break
-            following = syntax.If([], [], [], self.place)
+            following = syntax.If(condition=[], body=[], otherwise=[], place=self.place)
             arm.otherwise = [following]
             arm = following
 

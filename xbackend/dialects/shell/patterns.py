@@ -40,7 +40,7 @@ _MEMBER = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?", re.S)
 
 
 @dataclass(frozen=True)
-class _Characters:
+class _CharacterSet:
     """Matches one character that is among `members`, or if `is_negated`, one that is not."""
 
     members: frozenset[str]
@@ -51,7 +51,7 @@ class _Characters:
 
 
 @dataclass(frozen=True)
-class _List:
+class _Alternation:
     """Matches alternatives, as in `@(a|b)`. `kind` is the character before the parenthesis."""
 
     kind: str
@@ -63,7 +63,7 @@ class _Star:
 
 
 #: One element of a parsed pattern.
-_Item = _Characters | _List | _Star
+_Item = _CharacterSet | _Alternation | _Star
 
 
 def escape(text: str) -> str:
@@ -106,8 +106,8 @@ class Pattern:
         self._extended = extended
         self._ignores_case = ignores_case
         self._position = 0
-        #: Whether a match depends on what a character is, which beyond ASCII the locale decides.
-        self._counts_characters = ignores_case
+        #: True if matching non-ASCII text would depend on the locale, as it does for `?`, sets and ignoring case.
+        self._depends_on_locale = ignores_case
         if len(source) > MAX_PATTERN_LENGTH:
             raise Unknown
         spend(len(source) / 20 + source.count("[") ** 2 / 1000)
@@ -115,7 +115,7 @@ class Pattern:
 
     def ends(self, text: str, start: int) -> set[int]:
         """Return the end index of every match that begins at `start`. For `a*` in `abc` from 0, that is {1, 2, 3}."""
-        if self._counts_characters:
+        if self._depends_on_locale:
             require_ascii(text)
         return self._advance(self._items, text, {start})
 
@@ -137,8 +137,8 @@ class Pattern:
             elif character == "*":
                 items.append(_Star())
             elif character == "?":
-                self._counts_characters = True
-                items.append(_Characters(frozenset(), is_negated=True))
+                self._depends_on_locale = True
+                items.append(_CharacterSet(frozenset(), is_negated=True))
             elif bracket:
                 self._position = bracket.end()
                 items.append(self._parse_bracket(bracket))
@@ -153,7 +153,7 @@ class Pattern:
                 items.append(self._characters(character))
         return items
 
-    def _parse_list(self, kind: str, depth: int) -> _List:
+    def _parse_list(self, kind: str, depth: int) -> _Alternation:
         """Parse the alternatives of a list, from its opening parenthesis."""
         alternatives = []
         while not self._source.startswith(")", self._position):
@@ -162,16 +162,16 @@ class Pattern:
             self._position += 1
             alternatives.append(self._parse_sequence(depth + 1))
         self._position += 1
-        return _List(kind, alternatives)
+        return _Alternation(kind, alternatives)
 
-    def _characters(self, members: str, is_negated: bool = False) -> _Characters:
+    def _characters(self, members: str, *, is_negated: bool = False) -> _CharacterSet:
         if self._ignores_case:
             members += members.swapcase()
-        return _Characters(frozenset(members), is_negated)
+        return _CharacterSet(frozenset(members), is_negated)
 
-    def _parse_bracket(self, bracket: re.Match[str]) -> _Characters:
+    def _parse_bracket(self, bracket: re.Match[str]) -> _CharacterSet:
         """Parse a set such as `[a-z_]`. Raises Unknown for the forms that depend on the locale."""
-        self._counts_characters = True
+        self._depends_on_locale = True
         if re.search(r"\[[.=]", require_ascii(bracket[2])):
             raise Unknown
         members = ""
@@ -193,7 +193,7 @@ class Pattern:
             if isinstance(item, _Star):
                 positions = set(range(min(positions), len(text) + 1))
                 self._spend(len(positions) / 300)
-            elif isinstance(item, _Characters):
+            elif isinstance(item, _CharacterSet):
                 positions = {
                     position + 1 for position in positions if position < len(text) and item.accepts(text[position])
                 }
@@ -201,7 +201,7 @@ class Pattern:
                 positions = self._advance_list(item, text, positions)
         return positions
 
-    def _advance_list(self, item: _List, text: str, positions: set[int]) -> set[int]:
+    def _advance_list(self, item: _Alternation, text: str, positions: set[int]) -> set[int]:
         """Advance over a list: `@` matches once, `?` at most once, `+` and `*` repeatedly, and `!` anything else."""
 
         def advance_once(starts: set[int]) -> set[int]:

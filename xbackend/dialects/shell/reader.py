@@ -98,7 +98,7 @@ def _record_final_state(script: Script, state: State, reading: Reading, start: P
             script.never_used.append(name)
 
     if state.lost_track_at:
-        message = "the reader does not follow what this does to bash, so every variable after it is unknown"
+        message = "this line changes how bash behaves in a way that is not supported, so every later value is unknown"
         script.findings.append(
             Finding("warning", message, state.lost_track_at, "remove it, or give the values with --set")
         )

@@ -16,8 +16,12 @@ from xbackend.dialects.shell.values import Unknown, require_ascii
 #: Matches one token: a bracket expression, an escaped character, or a single character.
 _TOKEN = re.compile(r"\[\^?+\]?+(?:\[:\w+:\]|[^\]])*+\]|\\.|.", re.S)
 _OPERATORS_IF_EXTENDED = "(){}|+?"
-#: Matches what POSIX and the library read differently: lazy and stacked repeats, `(?`, and a repeat of nothing.
-_AMBIGUOUS_SYNTAX = re.compile(r"[*+?}][*+?{]|(?:^|[(|^])[*+?{]|\{(?!\d{1,3}(?:,\d{0,3})?\})")
+#: Matches syntax that POSIX and the library read differently.
+_AMBIGUOUS_SYNTAX = re.compile(
+    r"[*+?}][*+?{]"  # A lazy or stacked repeat, such as `a*?`.
+    r"|(?:^|[(|^])[*+?{]"  # A repeat of nothing, such as `*a` or `(?`.
+    r"|\{(?!\d{1,3}(?:,\d{0,3})?\})"  # A brace that starts none of `{n}`, `{n,}` and `{n,m}`.
+)
 #: Back-references, word boundaries and other escapes of a letter, except the classes that both sides have.
 _UNMODELLED_ESCAPE = re.compile(r"\\(?![wWsS])[a-zA-Z0-9<>`']")
 #: The largest product of the `{n,m}` counts in one expression.
@@ -58,7 +62,7 @@ class Regex:
         if ignores_case:
             flags |= regex.IGNORECASE
         try:
-            self._compiled = regex.compile(_translate(require_ascii(source), extended), flags)
+            self._compiled = regex.compile(_translate(require_ascii(source), extended=extended), flags)
         except regex.error:
             raise Unknown from None
 
@@ -77,7 +81,7 @@ class Regex:
         return Match(found.start(), found.end(), [found[0], *found.groups("")])
 
 
-def _translate(source: str, extended: bool) -> str:
+def _translate(source: str, *, extended: bool) -> str:
     """Rewrite a POSIX expression for the `regex` library. Raises Unknown where the two may differ."""
     tokens = _TOKEN.findall(source)
     translated = ""

@@ -18,9 +18,12 @@ from xbackend.job.findings import Finding, Place
 
 #: The characters that end an unquoted word.
 METACHARACTERS = " \t\n;&|()<>"
-#: Matches a blank for the user to fill in, such as `<your path>`. It may not have a space before the `>`, which
-#: distinguishes it from the redirections `<in >out`.
-PLACEHOLDER = re.compile(r"<[^\W\d](?:[^<>\n|&;$]{0,200}[^\s<>|&;$\d]|[^<>\n|&;$]{0,200}[^\W\d]\d+)?>")
+#: Matches a blank for the user to fill in, such as `<your path>`, but not the redirections `<in >out` or `<in 2>log`.
+PLACEHOLDER = re.compile(
+    r"<[^\W\d]"  # It starts with a letter or an underscore.
+    r"(?:[^<>\n|&;$]{0,200}[^\s<>|&;$\d]"  # It ends with neither a space nor a digit, as in `<your path>`,
+    r"|[^<>\n|&;$]{0,200}[^\W\d]\d+)?>"  # or with digits directly after a letter, as in `<node1>`.
+)
 #: Matches spaces, tabs and line continuations, and then an optional comment.
 _BLANKS = re.compile(r"(?:[ \t]|\\\n|\\\Z)*(?:#[^\n]*)?")
 #: Matches the name after a `$` without braces.
@@ -37,7 +40,7 @@ _MAX_SHOWN_LENGTH = 60
 
 
 class Unparsable(Exception):
-    """The text is not bash. The message says what was expected."""
+    """Raised for a syntax error. The message says what was expected."""
 
 
 class Scanner(abc.ABC):
@@ -151,12 +154,12 @@ class Scanner(abc.ABC):
             escapable = stops
             if is_operand:
                 escapable += '"'
-            return self._escape(place, quoted, escapable)
+            return self._escape(place, escapable, quoted=quoted)
 
         if character == "$":
-            return self._dollar(place, quoted)
+            return self._dollar(place, quoted=quoted)
         if character == "`":
-            return [self._backquoted(place, quoted)]
+            return [self._backquoted(place, quoted=quoted)]
         if character == "'" and not quoted:
             return self._single_quoted(place)
         if character == '"' and (is_operand or not quoted):
@@ -183,7 +186,7 @@ class Scanner(abc.ABC):
             position += len(line)
         return parts or [Literal("", place, quoted=True)]
 
-    def _backquoted(self, place: Place, quoted: bool) -> Substitution:
+    def _backquoted(self, place: Place, *, quoted: bool) -> Substitution:
         """Read the rest of a command in backquotes, and parse it after removing one level of backslashes."""
         written = self._take_up_to(_BACKQUOTED, "`")
         escaped = r'\\([$`\\"])' if quoted else r"\\([$`\\])"
@@ -196,7 +199,7 @@ class Scanner(abc.ABC):
         body = self.commands_in_parentheses()
         return Substitution(body, _abbreviate(self.text[start : self.position]), place, quoted, kind)
 
-    def _escape(self, place: Place, quoted: bool, escapable: str) -> Word:
+    def _escape(self, place: Place, escapable: str, *, quoted: bool) -> Word:
         """Read what follows a backslash. Between double quotes, only `escapable` and a few others are escaped."""
         if self.is_next(r"[ \t]+\n"):
             cause = "a space follows the backslash, so it does not continue the line"
@@ -209,7 +212,7 @@ class Scanner(abc.ABC):
             return []
         return [Literal(following, place, quoted=True)]
 
-    def _dollar(self, place: Place, quoted: bool) -> Word:
+    def _dollar(self, place: Place, *, quoted: bool) -> Word:
         """Read what follows a dollar sign."""
         with self.nested():
             expression = self.arithmetic()
@@ -220,7 +223,7 @@ class Scanner(abc.ABC):
             if self.take(r"\("):
                 return [self._substitution("$", place, quoted=quoted)]
             if self.take("{"):
-                return [self._braced(place, quoted)]
+                return [self._braced(place, quoted=quoted)]
 
         if not quoted and self.take("'"):
             return [self._ansi_string(place)]
@@ -265,7 +268,7 @@ class Scanner(abc.ABC):
             parts.append(Literal(self.text[self.position], self.place, quoted))
             self.position += 1
 
-    def _braced(self, place: Place, quoted: bool) -> Parameter:
+    def _braced(self, place: Place, *, quoted: bool) -> Parameter:
         """Read the rest of `${...}`."""
         head = self.take(_BRACED)
         if not head:
@@ -277,11 +280,11 @@ class Scanner(abc.ABC):
         operator = self.take(_OPERATOR)
         if operator:
             parameter.operator = operator[0]
-            parameter.operands = self._operands(operator[0], quoted)
+            parameter.operands = self._operands(operator[0], quoted=quoted)
         self.expect("}")
         return parameter
 
-    def _operands(self, operator: str, quoted: bool) -> list[Word]:
+    def _operands(self, operator: str, *, quoted: bool) -> list[Word]:
         """Read what follows an operator in `${...}`. A replacement and a slice may have two operands."""
         if operator[-1] in "-=+?":
             return [self.word("}", quoted=quoted, is_operand=True)]

@@ -127,7 +127,7 @@ class Shell(abc.ABC):
         """Record that the script may jump to `target` here with `status`. The current path continues as well."""
         if target == EXIT and not self.context.in_subshell:
             self._exits += 1
-            return  # Nothing is launched after that.
+            return  # The script is over on that path, so its state is not needed.
         state = self.snapshot(place)
         state.status = status
         self._jumps.append(_Jump(target, state))
@@ -175,8 +175,8 @@ class Shell(abc.ABC):
         """Follow each action from the current state, since it is unknown which happens, and merge the results."""
         starts = [self.snapshot(place) for _ in actions[1:]]
         starts.append(self.state)
-        ends = [self.run_path(start, action) for start, action in zip(starts, actions, strict=True)]
-        self.merge_paths(ends, place)
+        final_states = [self.run_path(start, action) for start, action in zip(starts, actions, strict=True)]
+        self.merge_paths(final_states, place)
 
     def run_or_skip(self, action: Action, place: Place) -> None:
         """Follow an action that may or may not happen, and merge both outcomes."""

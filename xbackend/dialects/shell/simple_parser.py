@@ -22,12 +22,16 @@ from xbackend.job.findings import Finding, Place
 
 #: The builtins whose arguments are parsed as assignments.
 DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
+#: Matches a subscript with at most one nested pair of brackets, such as `[B[i] + 1]`.
 _SUBSCRIPT = r"\[(?:[^\[\]\n]|\[[^\[\]\n]*\])*\]"
 #: Matches the name in `name=`, `name+=` or `name[subscript]=`.
 _ASSIGNMENT = re.compile(rf"([A-Za-z_]\w*)(?=(?:{_SUBSCRIPT})?\+?=)", re.ASCII)
-#: Matches the start of a redirection. The groups are the descriptor, which may be empty, and the operator.
-_REDIRECTION = re.compile(r"(\d{1,4}(?!&)|\{[A-Za-z_]\w*\}|)(<<<|<<-?|&>>?|>>|>&|<&|>\||<>|[<>](?!\())")
-#: What may follow a keyword.
+#: Matches the start of a redirection. The groups are the descriptor and the operator.
+_REDIRECTION = re.compile(
+    r"(\d{1,4}(?!&)|\{[A-Za-z_]\w*\}|)"  # A number, `{name}`, or nothing.
+    r"(<<<|<<-?|&>>?|>>|>&|<&|>\||<>|[<>](?!\())"  # `<(` and `>(` are process substitutions instead.
+)
+#: Matches, without consuming it, a character that ends a keyword, or the end of the text.
 KEYWORD_END = r"(?=[\s;&|()<>]|\Z)"
 
 
@@ -109,13 +113,22 @@ class SimpleCommandParser(Scanner):
             return re.sub(r"(?m)^\t+", "", body)
         return body
 
-    def _take_redirection(self, redirections: list[Redirection]) -> bool:
-        """Add a redirection to the list if one comes next, and return whether one did."""
+    def _parse_redirections(self) -> list[Redirection]:
+        """Parse the redirections that come next, if there are any."""
+        redirections: list[Redirection] = []
+        while True:
+            redirection = self._parse_redirection()
+            if redirection is None:
+                return redirections
+            redirections.append(redirection)
+
+    def _parse_redirection(self) -> Redirection | None:
+        """Parse one redirection, or return None if none begins here. A here-document's body is read later."""
         self.skip_blanks()
         place = self.place
         found = None if self.is_next(PLACEHOLDER) else self.take(_REDIRECTION)
         if not found:
-            return False
+            return None
 
         self.skip_blanks()
         target = self.word()
@@ -126,8 +139,7 @@ class SimpleCommandParser(Scanner):
             document = _Document([], delimiter, expands=is_unquoted, strips_tabs=operator == "<<-")
             self._documents.append(document)
             target = document.body
-        redirections.append(Redirection(descriptor, operator, target, place))
-        return True
+        return Redirection(descriptor, operator, target, place)
 
     def _parse_assignment(self) -> Assignment | None:
         """Parse an assignment, or return None if none begins here."""
@@ -139,8 +151,8 @@ class SimpleCommandParser(Scanner):
         appends = bool(self.take(r"\+"))
         self.expect("=")
         if self.take(r"\("):
-            return Assignment(name[1], index, appends, [], self._parse_elements(), place)
-        return Assignment(name[1], index, appends, self.word(), None, place)
+            return Assignment(name[1], index, appends, value=[], elements=self._parse_elements(), place=place)
+        return Assignment(name[1], index, appends, value=self.word(), elements=None, place=place)
 
     def _parse_elements(self) -> list[syntax.Element]:
         """Parse an array's list, from after its opening parenthesis."""
@@ -166,8 +178,7 @@ class SimpleCommandParser(Scanner):
         start = self.position
         is_declaration = False
         while True:
-            if self._take_redirection(command.redirections):
-                continue
+            command.redirections += self._parse_redirections()
             assignment = self._parse_assignment() if is_declaration or not command.words else None
             if assignment and is_declaration:
                 command.words.append(assignment)

@@ -124,10 +124,10 @@ def append(shell: Shell, path: str, text: Text, place: Place) -> None:
         old = File(unknown_text(os.path.basename(path), place))
     if old is None:
         old = File(Text(), is_stale=shell.state.disk_changes >= DiskChanges.NEW_FILES)
-    whole = old.text + text
-    shell.spend_steps(len(whole.fragments) / 200, place)
-    check_length(sum(len(fragment.text) for fragment in whole.fragments), place)
-    shell.state.files[path] = File(whole, old.is_stale)
+    combined = old.text + text
+    shell.spend_steps(len(combined.fragments) / 200, place)
+    check_length(sum(len(fragment.text) for fragment in combined.fragments), place)
+    shell.state.files[path] = File(combined, old.is_stale)
 
 
 def invalidate_readers(state: State, path: str, place: Place) -> None:
@@ -189,9 +189,9 @@ def is_writable(shell: Shell, path: str) -> bool:
 
 
 def is_writable_folder(folder: str) -> bool:
-    """Whether a folder is here and writable, and is `/tmp` or lies below the working folder."""
-    is_near = folder == "/tmp" or not os.path.relpath(folder).startswith(os.pardir)
-    return is_near and os.path.isdir(folder) and os.access(folder, os.W_OK)
+    """Whether a folder exists, is writable, and is `/tmp` or inside the working folder."""
+    is_local = folder == "/tmp" or not os.path.relpath(folder).startswith(os.pardir)
+    return is_local and os.path.isdir(folder) and os.access(folder, os.W_OK)
 
 
 def mark_files_stale(state: State) -> None:

@@ -24,10 +24,13 @@ from xbackend.dialects.shell.state import UNKNOWN_STATUS
 from xbackend.dialects.shell.values import Fragment, Text, name_set, unknown_text, unknown_words
 from xbackend.job.findings import Place
 
-#: Matches the path of a set-up file, such as `venv/bin/activate`, `~/.bashrc` or `/usr/local/Ascend/set_env.sh`.
+#: Matches the path of a file that only sets up the machine's environment.
 _SETUP_FILE = re.compile(
-    r"(?:^|/)(?:(?:de)?activate|conda\.sh|mamba\.sh|setvars\.sh|\.(?:bashrc|bash_profile|profile))$"
-    r"|^/etc/(?:profile|bashrc|bash\.bashrc)|(?i:lmod|modules)/.*init/\w+$|^[/~$].*/set_?env\.(?:sh|bash)$"
+    r"(?:^|/)(?:(?:de)?activate|conda\.sh|mamba\.sh|setvars\.sh)$"  # venv/bin/activate
+    r"|(?:^|/)\.(?:bashrc|bash_profile|profile)$"  # ~/.bashrc
+    r"|^/etc/(?:profile|bashrc|bash\.bashrc)"  # /etc/profile.d/cuda.sh
+    r"|(?i:lmod|modules)/.*init/\w+$"  # /usr/share/Modules/init/bash
+    r"|^[/~$].*/set_?env\.(?:sh|bash)$"  # /usr/local/Ascend/set_env.sh
 )
 #: Matches a command that prints set-up code for `eval`, such as `conda shell.bash hook`.
 _SETUP_COMMAND = re.compile(r"conda.* ['\"]?shell\.|mamba['\"]? shell hook|pyenv (?:virtualenv-)?init|\$\(ssh-agent")
@@ -73,7 +76,7 @@ def print_unknown(shell: Shell, place: Place) -> None:
 
 
 def run_missing_file(shell: Shell, place: Place) -> None:
-    """Follow `source` of a file that is not here, which may set any variable or exit."""
+    """Follow `source` of a missing file, which may set any variable or exit."""
     store.forget_all(shell.state, place)
     shell.fork_jump(EXIT, UNKNOWN_STATUS, place)
     print_unknown(shell, place)

@@ -33,7 +33,7 @@ COMPUTED_BY_BASH = name_set(
     BASH_MONOSECONDS BASH_SUBSHELL BASH_TRAPSIG BASH_VERSINFO DIRSTACK EPOCHREALTIME EPOCHSECONDS EUID FUNCNAME
     GROUPS HISTCMD LINENO PPID RANDOM SECONDS SHELLOPTS SRANDOM UID"""
 )
-#: Bash or the login sets these, so they are unknown rather than unset, until the script assigns them.
+#: bash or the user's environment sets these, so they are unknown rather than unset, until the script assigns them.
 SET_BY_THE_MACHINE = name_set(
     """BASH BASH_EXECUTION_STRING BASH_LOADABLES_PATH BASH_VERSION COLUMNS COMP_WORDBREAKS HOSTNAME HOSTTYPE LANG
     LINES LOGNAME MACHTYPE OLDPWD OSTYPE PATH PIPESTATUS PS4 SHELL SHLVL TERM USER"""
@@ -108,9 +108,9 @@ class Variable:
             return self.elements[key]
         if not self.tail:
             return None
-        placed: dict[Key, Text] = dict(enumerate(words_at_known_positions(self.tail), self.next_index))
-        if key in placed:
-            return placed[key]
+        leading: dict[Key, Text] = dict(enumerate(words_at_known_positions(self.tail), self.next_index))
+        if key in leading:
+            return leading[key]
         return self.all_elements().get(key)
 
     def with_element(self, key: Key, value: Text) -> "Variable":

@@ -105,32 +105,32 @@ def _next_option(shell: Shell, call: Call, arguments: list[Text], index: int) ->
     letters = require_known_count(call.arguments[:2])[0].require_exact()
     offset = shell.state.option_offset or 1
     if index > len(arguments):
-        return _Option(None, None, len(arguments) + 1)
+        return _Option(letter=None, value=None, index=len(arguments) + 1)
 
     word = arguments[index - 1].require_exact()
     if offset > 1 and offset >= len(word):
         raise Unknown  # The arguments have changed in the middle of a word.
     if word == "--":
-        return _Option(None, None, index + 1)
+        return _Option(letter=None, value=None, index=index + 1)
     if len(word) < 2 or not word.startswith("-"):
-        return _Option(None, None, index)
+        return _Option(letter=None, value=None, index=index)
 
     letter = word[offset]
     rest = word[offset + 1 :]
     is_listed = letter != ":" and letter in letters
-    #: After a leading colon, a wrong option is named in OPTARG in place of a message.
-    wrong_letter = Text.known(letter, call.place) if letters.startswith(":") else None
+    # If the letters start with a colon, getopts reports an error by storing the offending letter in OPTARG.
+    reported_letter = Text.known(letter, call.place) if letters.startswith(":") else None
     takes_value = is_listed and letters.partition(letter)[2].startswith(":")
     if takes_value:
         if rest:
             return _Option(letter, Text.known(rest, call.place), index + 1)
         if index < len(arguments):
             return _Option(letter, arguments[index], index + 2)
-        return _Option(":" if wrong_letter else "?", wrong_letter, index + 1)
+        return _Option(":" if reported_letter else "?", reported_letter, index + 1)
 
     value = None
     if not is_listed:
-        value = wrong_letter
+        value = reported_letter
         letter = "?"
 
     if rest:

@@ -79,7 +79,7 @@ def source(shell: Shell, call: Call) -> Status:
     def restore(state: State) -> None:
         if arguments and state.arguments is arguments:
             state.arguments = outer_arguments
-        elif arguments:  # The file has changed them, and bash then keeps them or not.
+        elif arguments:  # The file has changed the parameters, and bash restores them only in some cases.
             state.arguments = (unreadable.unknown_arguments(call.place),)
 
     if arguments:
@@ -112,7 +112,9 @@ def run_file(shell: Shell, name: Text, place: Place) -> bool:
         return True
     path = find_script(shell, name)
     if path is None:
-        shell.reading.script.findings.append(Finding("note", f"{name} is not here, so what it sets is unknown", place))
+        shell.reading.script.findings.append(
+            Finding("note", f"{name} was not found, so the variables that it sets are unknown", place)
+        )
         return False
 
     is_where_named = path == Path(shell.state.folder.path, os.path.expanduser(name.known_part))

@@ -143,7 +143,7 @@ def pushd(shell: Shell, call: Call) -> Status:
     words = require_known_count(call.arguments)
     if len(words) != 1 or words[0].known_prefix[:1] in ("+", "-"):
         raise Unknown
-    left = shell.state.folder
+    previous = shell.state.folder
     stack = shell.state.folder_stack
     status: Status = UNKNOWN_STATUS
     try:
@@ -151,9 +151,9 @@ def pushd(shell: Shell, call: Call) -> Status:
     except Unknown:
         forget_folder(shell, call.place)
     if status != 0 and stack:
-        stack = None  # If it failed, popd goes one folder further back.
+        stack = None  # A failed pushd saves nothing, so it is unknown where popd will go.
 
-    shell.state.folder_stack = None if stack is None else (*stack, left)
+    shell.state.folder_stack = None if stack is None else (*stack, previous)
     streams.write(shell, unknown_text("pushd", call.place), call.place)
     return status
 

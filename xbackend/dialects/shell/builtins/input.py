@@ -156,7 +156,7 @@ def _next_line(options: Options, available: Text) -> _Line:
             mask.append(character)
 
     if len(text) < max_length:
-        available.require_exact()
+        available.require_exact()  # If unknown input follows, the line may continue into it.
     return _Line("".join(text), "".join(mask), position, is_complete=len(text) == max_length)
 
 
@@ -169,8 +169,8 @@ def _split_line(shell: Shell, options: Options, line: _Line, place: Place) -> li
     if "a" not in options and not options.operands:
         return [Text.known(line.text, place)]
     separators = "" if "N" in options else require_ascii(store.separators(shell.state, place))
-    white = "".join(character for character in separators if character in WHITE_SPACE)
-    spans = _field_spans(line.mask, separators, white)
+    white_space = "".join(character for character in separators if character in WHITE_SPACE)
+    spans = _field_spans(line.mask, separators, white_space)
     fields = [line.text[start:end] for start, end in spans]
     shell.spend_steps(len(fields) / 10, place)
     if "a" in options:
@@ -179,26 +179,26 @@ def _split_line(shell: Shell, options: Options, line: _Line, place: Place) -> li
     count = len(options.operands)
     if len(fields) > count:
         start, _ = spans[count - 1]
-        end = len(line.mask.rstrip(white))
-        if line.text[end - 1] in white:
+        end = len(line.mask.rstrip(white_space))
+        if line.text[end - 1] in white_space:
             raise Unknown  # bash strips some escaped spaces too.
         fields[count - 1 :] = [line.text[start:end]]
     fields += [""] * (count - len(fields))
     return [Text.known(field, place) for field in fields]
 
 
-def _field_spans(mask: str, separators: str, white: str) -> list[tuple[int, int]]:
-    """Return where each field starts and ends. `white` is the white space among the `separators`."""
+def _field_spans(mask: str, separators: str, white_space: str) -> list[tuple[int, int]]:
+    """Return where each field starts and ends. `white_space` is the white space among the `separators`."""
     spans = []
-    position = _skip(mask, 0, white)
+    position = _skip(mask, 0, white_space)
     while position < len(mask):
         start = position
         while position < len(mask) and mask[position] not in separators:
             position += 1
         spans.append((start, position))
-        position = _skip(mask, position, white)
+        position = _skip(mask, position, white_space)
         if position < len(mask) and mask[position] in separators:
-            position = _skip(mask, position + 1, white)
+            position = _skip(mask, position + 1, white_space)
     return spans
 
 

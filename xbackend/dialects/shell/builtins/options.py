@@ -29,7 +29,7 @@ from xbackend.dialects.shell.values import Text, Unknown, name_set, require_know
 from xbackend.job.findings import Place
 
 #: The long name of each one-letter option of `set`. For example, `set -e` is `set -o errexit`.
-_LETTERS = {
+_LONG_NAMES = {
     "a": "allexport",
     "b": "notify",
     "e": "errexit",
@@ -47,7 +47,7 @@ _LETTERS = {
     "T": "functrace",
 }
 #: The supported options of `set`. Each is either modelled or has no effect on a script's values.
-SET_OPTIONS = frozenset((*_LETTERS.values(), "pipefail", "emacs", "vi", "ignoreeof", "nolog"))
+SET_OPTIONS = frozenset((*_LONG_NAMES.values(), "pipefail", "emacs", "vi", "ignoreeof", "nolog"))
 #: The supported options of `shopt`, chosen by the same rule.
 SHOPT_OPTIONS = name_set(
     """dotglob expand_aliases extglob failglob globstar inherit_errexit lastpipe nocaseglob nocasematch nullglob
@@ -65,14 +65,14 @@ _UNMODELLED_TRAPS = ("DEBUG", "RETURN", "CHLD")
 _REAL_TIME_SIGNAL = re.compile("(?:SIG)?RTM(?:IN|AX)[-+][0-9]+|3[2-9]|[45][0-9]|6[0-4]")
 _USAGE_ERROR_STATUS = 2
 #: Unsupported options that are off by default, so that turning them off is harmless.
-_ONLY_OFF = name_set("history keyword noexec onecmd physical posix xpg_echo extdebug k n t P")
+_SAFE_TO_TURN_OFF = name_set("history keyword noexec onecmd physical posix xpg_echo extdebug k n t P")
 
 
-def _switch_option(shell: Shell, name: str, is_on: bool, known: frozenset[str], place: Place) -> None:
-    """Turn the option `name` on or off. If it is not among the `known` options, set `state.lost_track_at`."""
-    if name in known:
+def _switch_option(shell: Shell, name: str, supported: frozenset[str], place: Place, *, is_on: bool) -> None:
+    """Turn the option `name` on or off. An unsupported option makes every later expansion unknown."""
+    if name in supported:
         shell.state.options[name] = is_on
-    elif is_on or name not in _ONLY_OFF:
+    elif is_on or name not in _SAFE_TO_TURN_OFF:
         shell.state.lost_track_at = place
 
 
@@ -96,12 +96,12 @@ def set_options(shell: Shell, call: Call) -> Status:
         is_on = option.startswith("-")
         for letter in option[1:]:
             if letter != "o":
-                name = _LETTERS.get(letter, letter)
+                name = _LONG_NAMES.get(letter, letter)
             elif words:
                 name = words.pop(0).require_exact()
             else:
                 return _print_settings(shell, call)  # `set -o` without a name lists the options.
-            _switch_option(shell, name, is_on, SET_OPTIONS, call.place)
+            _switch_option(shell, name, SET_OPTIONS, call.place, is_on=is_on)
 
     if words and words[0].has_unknown_count:
         # If this word expands to nothing the old parameters may stay, so not even the last ones are known.
@@ -127,7 +127,7 @@ def shopt(shell: Shell, call: Call) -> Status:
 
     supported = SET_OPTIONS if "o" in options else SHOPT_OPTIONS
     for name in options.operands:
-        _switch_option(shell, name, turns_on, supported, call.place)
+        _switch_option(shell, name, supported, call.place, is_on=turns_on)
     return 0
 
 

@@ -18,15 +18,19 @@ from xbackend.dialects.shell.tools.expressions import OPERATOR_SYMBOLS, parse_ex
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
 from xbackend.dialects.shell.values import Unknown, require_ascii
 
-#: Matches `condition { print ... }`. The groups are the condition, the n of `NR==n`, the statement and its arguments.
-_PROGRAM = re.compile(r"\s*(BEGIN|END|NR\s*==\s*([0-9]{1,6}))?\s*\{\s*(printf|print)\b([^{};\n]*);?\s*\}\s*")
+#: Matches a rule that prints, such as `NR==2 { print $1 }`.
+_PRINT_RULE = re.compile(
+    r"\s*(BEGIN|END|NR\s*==\s*([0-9]{1,6}))?"  # Groups 1 and 2: the optional condition, and the n of `NR==n`.
+    r"\s*\{\s*(printf|print)\b"  # Group 3: the statement.
+    r"([^{};\n]*);?\s*\}\s*"  # Group 4: its arguments.
+)
 #: Matches `{ name += term }` before an END block. The groups are the name and the term.
-_SUM = re.compile(r"\s*\{\s*([a-z]+)\s*\+=([^{};\n]*);?\s*\}\s*(?=END)")
+_SUM_RULE = re.compile(r"\s*\{\s*([a-z]+)\s*\+=([^{};\n]*);?\s*\}\s*(?=END)")
 _NUMBER = re.compile(r"\s*[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?\s*")
 #: Matches a string literal that Python reads the same way, and that `_parse_expressions` does not rewrite.
 _STRING = re.compile(r'"(?:[^"\\^$]|\\[nt])*"')
 _PLAIN_ARITHMETIC = re.compile(r"[\w\s.,$()*/%^+-]*", re.ASCII)
-#: Numbers such as `0x1f` and `1_000`, which awk reads otherwise than Python.
+#: Numbers such as `0x1f` and `1_000`, which mean different things to awk and to Python.
 _PYTHON_ONLY_NUMBER = re.compile(r"(?<![\w.])0\w|\d_")
 #: The most characters in a modelled program.
 _MAX_PROGRAM_LENGTH = 400
@@ -58,11 +62,11 @@ class _CommandLine:
 def awk(tool: Invocation) -> Output:
     """Compute the output of `[BEGIN|END|NR==n] { print ... }`. An END block may follow one `{ name += ... }`."""
     command = _parse_command_line(tool.arguments())
-    summing = _SUM.match(command.program)
-    printing = _PROGRAM.fullmatch(command.program, summing.end() if summing else 0)
-    if not printing:
+    sum_rule = _SUM_RULE.match(command.program)
+    print_rule = _PRINT_RULE.fullmatch(command.program, sum_rule.end() if sum_rule else 0)
+    if not print_rule:
         raise Unknown
-    condition, line_number, statement, written_expressions = printing.groups()
+    condition, line_number, statement, written_expressions = print_rule.groups()
     expressions = _parse_expressions(written_expressions.strip() or "$0")
 
     lines = [] if condition == "BEGIN" else tool.lines(command.files)
@@ -71,8 +75,8 @@ def awk(tool: Invocation) -> Output:
     records = [_Record.from_line(line, number, command) for number, line in enumerate(lines, start=1)]
 
     try:
-        if summing:
-            name, term = summing.groups()
+        if sum_rule:
+            name, term = sum_rule.groups()
             records[-1].variables[name] = _total(records, name, term)
         if condition in ("BEGIN", "END"):
             records = records[-1:] or [_Record.from_line("", 0, command)]
@@ -169,8 +173,8 @@ class _Record:
                 return self.variables[name]
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return -_as_number(self.evaluate(operand))
-            case ast.BinOp(left=left, op=sign, right=right) if type(sign) in OPERATOR_SYMBOLS:
-                operation = _OPERATIONS[OPERATOR_SYMBOLS[type(sign)]]
+            case ast.BinOp(left=left, op=node_operator, right=right) if type(node_operator) in OPERATOR_SYMBOLS:
+                operation = _OPERATIONS[OPERATOR_SYMBOLS[type(node_operator)]]
                 return operation(_as_number(self.evaluate(left)), _as_number(self.evaluate(right)))
             case ast.Call(func=ast.Name(id=name), args=[argument], keywords=[]):
                 return self._call_function(name, self.evaluate(argument))

@@ -13,8 +13,13 @@ from xbackend.dialects.shell.limits import MAX_TEXT_LENGTH
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines, is_standard_input
 from xbackend.dialects.shell.values import Unknown, unknown_text
 
-#: Matches one `s` command. The groups are the delimiter, the pattern, the replacement and the flags.
-_SUBSTITUTION = re.compile(r"\s*s([/|#,@:])((?:\\.|(?!\1)[^\\\n])+)\1((?:\\.|(?!\1)[^\\\n])*)\1(g?p?)\s*(?:;|\Z)")
+#: Matches one `s` command, such as `s/a/b/g;`.
+_SUBSTITUTION = re.compile(
+    r"\s*s([/|#,@:])"  # Group 1: the delimiter.
+    r"((?:\\.|(?!\1)[^\\\n])+)\1"  # Group 2: the pattern, up to an unescaped delimiter.
+    r"((?:\\.|(?!\1)[^\\\n])*)\1"  # Group 3: the replacement.
+    r"(g?p?)\s*(?:;|\Z)"  # Group 4: the flags.
+)
 
 #: The most characters in a modelled script of sed.
 _MAX_SCRIPT_LENGTH = 1000
@@ -155,7 +160,7 @@ def _substitute(regex: regexes.Regex, line: str, replacement: str, *, everywhere
 def _expand_replacement(written: str, found: regexes.Match) -> str:
     """Return sed's replacement for one match, with `&` and the references to groups filled in."""
 
-    def part(token: re.Match[str]) -> str:
+    def expand_token(token: re.Match[str]) -> str:
         if token[0] == "&":
             return found.groups[0]
         escaped = token[0][1]
@@ -165,4 +170,4 @@ def _expand_replacement(written: str, found: regexes.Match) -> str:
             raise Unknown
         return {"n": "\n", "t": "\t"}.get(escaped, escaped)
 
-    return re.sub(r"&|\\.", part, written)
+    return re.sub(r"&|\\.", expand_token, written)
