@@ -2,18 +2,6 @@
 
 An intermediate value is either an `int` or, if it is unknown, the `Fragment` that says why. Any operation on an unknown
 value is unknown.
-
-Terms from the rest of the shell reader:
-
-- `Unknown` is raised for a result that cannot be computed without running the script.
-- A `Text` is a string made of known and unknown `Fragment`s. `require_exact()` returns the string or raises Unknown;
-  `unknown_part` is the first unknown fragment, or None.
-- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
-  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date. `is_home` marks `~`, whose real
-  path is unknown.
-- To "forget" a variable is to make its value unknown.
-- `fork_expansion_error` records that bash may abort the line here.
-- `spend_steps` counts estimated work against the reader's limit.
 """
 
 import contextlib
@@ -33,7 +21,7 @@ from xbackend.dialects.shell.integers import (
 )
 from xbackend.dialects.shell.limits import MAX_NESTING
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.values import Fragment, Text, Unknown
+from xbackend.dialects.shell.values import CannotEvaluate, Fragment, Text
 from xbackend.dialects.shell.variables import Attribute, Key
 from xbackend.job.findings import Finding, Place
 
@@ -71,7 +59,7 @@ class _Element:
     key: Key | Fragment
 
 
-def evaluate_arithmetic(shell: Shell, expression: Text, place: Place, *, unset_is_zero: bool = False) -> Text:
+def evaluate_arithmetic(shell: Shell, expression: Text, location: Place, *, unset_is_zero: bool = False) -> Text:
     """Return the value of an expression, and perform its assignments.
 
     bash treats an unset variable as 0. The reader does so only with `unset_is_zero`. Otherwise the result is unknown,
@@ -81,80 +69,86 @@ def evaluate_arithmetic(shell: Shell, expression: Text, place: Place, *, unset_i
     that the rest of the line may be skipped.
     """
     written = f"$(({str(expression).strip()[:_MAX_SHOWN_LENGTH]}))"
-    evaluator = _Evaluator(shell, place, unset_is_zero=unset_is_zero)
+    evaluator = _Evaluator(shell, location, unset_is_zero=unset_is_zero)
     try:
         result = evaluator.evaluate(expression)
-    except (InvalidArithmetic, Unknown) as error:
+    except (InvalidArithmetic, CannotEvaluate) as error:
         is_invalid = isinstance(error, InvalidArithmetic)
-        result = expression.unknown_part or Fragment(written, place, "invalid" if is_invalid else "output")
+        result = expression.unknown_part or Fragment(written, location, "invalid" if is_invalid else "output")
         if is_invalid and evaluator.has_seen_fraction:
-            result = Fragment(written, place, "fraction")
-            _report_fraction(shell, written, place)
+            result = Fragment(written, location, "fraction")
+            _report_fraction(shell, written, location)
 
         # If a part is unknown or unset, the expression may well be valid on the machine where the script runs.
         if not expression.unknown_part:
-            shell.fork_expansion_error(place)
-        _forget_assigned(shell, str(expression), result.for_result())
-    return _as_text(result, place)
+            shell.record_possible_error(location)
+        _mark_assigned_unknown(shell, str(expression), result.derive_unknown())
+    return _to_text(result, location)
 
 
-def _as_text(number: _Number, place: Place) -> Text:
+def _to_text(number: _Number, location: Place) -> Text:
     """Return a number as text. An unknown number cannot contain flags or shell code, whatever its source."""
     if isinstance(number, Fragment):
-        unknown = replace(number.for_result(), flags=(), is_plain_data=True)
+        unknown = replace(number.derive_unknown(), flags=(), cannot_be_code=True)
         return Text((unknown,))
-    return Text.known(number, place)
+    return Text.known(number, location)
 
 
-def _report_fraction(shell: Shell, written: str, place: Place) -> None:
+def _report_fraction(shell: Shell, written: str, location: Place) -> None:
     """Add a warning that bash has no fractions, at most once for each line."""
     message = f"`{written}` fails, since bash's arithmetic has no fractions"
-    finding = Finding("warning", message, place, "compute with whole numbers, or with bc or awk")
-    findings = shell.reading.script.findings
-    if all(other.place != place or other.fix != finding.fix for other in findings):
+    finding = Finding("warning", message, location, "compute with whole numbers, or with bc or awk")
+    findings = shell.analysis.script.findings
+    if all(other.place != location or other.fix != finding.fix for other in findings):
         findings.append(finding)
 
 
-def evaluate_integer(shell: Shell, expression: Text, place: Place) -> int:
-    """Return the value of an index or a bound, treating unset variables as 0. Raises Unknown if it is unknown."""
-    value = evaluate_arithmetic(shell, expression, place, unset_is_zero=True)
-    return int(value.require_exact())
+def evaluate_integer(shell: Shell, expression: Text, location: Place) -> int:
+    """Return the value of an index or a bound, treating unset variables as 0.
+
+    Raises CannotEvaluate if it is unknown.
+    """
+    value = evaluate_arithmetic(shell, expression, location, unset_is_zero=True)
+    return int(value.require_known())
 
 
-def element_key(shell: Shell, name: str, subscript: Text, place: Place) -> Key:
-    """Return the key that `subscript` selects in the array `name`. Raises Unknown if it is unknown or invalid."""
-    variable = store.find(shell.state, name, place)
+def evaluate_subscript(shell: Shell, name: str, subscript: Text, location: Place) -> Key:
+    """Return the key that `subscript` selects in the array `name`.
+
+    Raises CannotEvaluate if it is unknown or invalid.
+    """
+    variable = store.get_variable(shell.state, name, location)
     if variable.kind == "associative":
-        key = subscript.require_exact()
+        key = subscript.require_known()
         if not key:
-            raise Unknown(subscript.unknown_part)
+            raise CannotEvaluate(subscript.unknown_part)
         return key
 
-    index = evaluate_integer(shell, subscript, place)
+    index = evaluate_integer(shell, subscript, location)
     if index < 0 and variable.kind == "indexed":
-        shell.spend_steps(len(variable.elements) / 50, place)
-        index += replace(variable, elements=variable.all_elements()).next_index
+        shell.charge_budget(len(variable.elements) / 50, location)
+        index += replace(variable, elements=variable.require_all_elements()).next_index
 
     if index < 0 or variable.has(Attribute.UNKNOWN):
-        raise Unknown
+        raise CannotEvaluate
     return index
 
 
-def _forget_assigned(shell: Shell, expression: str, cause: Fragment) -> None:
+def _mark_assigned_unknown(shell: Shell, expression: str, cause: Fragment) -> None:
     """Make unknown each variable that an expression assigns, since it was not followed to its end."""
     tokens = ["", *_TOKEN.findall(expression), ""]
     for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
         reference = _REFERENCE.fullmatch(token)
         if reference and (after in _ASSIGNMENT_OPERATORS or after in _INCREMENTS or before in _INCREMENTS):
-            store.forget(shell.state, reference[1], cause, may_be_array=bool(reference[2]))
+            store.mark_unknown(shell.state, reference[1], cause, may_be_array=bool(reference[2]))
 
 
 class _Evaluator:
     """A recursive-descent parser that evaluates as it parses, as bash does. Each method parses one grammar rule."""
 
-    def __init__(self, shell: Shell, place: Place, *, unset_is_zero: bool) -> None:
+    def __init__(self, shell: Shell, location: Place, *, unset_is_zero: bool) -> None:
         self._shell = shell
-        self._place = place
+        self._location = location
         self._unset_is_zero = unset_is_zero
         #: A stack of the remaining tokens, with the next one last. An empty string at the bottom marks the end.
         self._tokens: list[str] = []
@@ -169,12 +163,12 @@ class _Evaluator:
         source = ""
         unknown_part = None
         for fragment in expression.fragments:
-            if not fragment.unknown and not fragment.is_home:
+            if not fragment.unknown and not fragment.is_home_folder:
                 source += fragment.text
             elif not (fragment.is_unset and self._unset_is_zero):
                 source += _UNKNOWN_OPERAND
                 unknown_part = unknown_part or fragment
-        self._shell.spend_steps(1 + len(source) / 8, self._place)
+        self._shell.charge_budget(1 + len(source) / 8, self._location)
 
         outer_tokens = self._tokens
         outer_unknown_part = self._unknown_part
@@ -183,7 +177,7 @@ class _Evaluator:
         if "." in self._tokens and _FRACTION.search(source):
             self.has_seen_fraction = True
         with self._nested():
-            result = self._sequence() if self._tokens[-1] else 0
+            result = self._parse_sequence() if self._tokens[-1] else 0
         if self._tokens[-1]:
             raise InvalidArithmetic
 
@@ -193,10 +187,10 @@ class _Evaluator:
 
     @contextlib.contextmanager
     def _nested(self) -> Iterator[None]:
-        """Count one level of recursion for the duration of the block. Raises Unknown beyond MAX_NESTING."""
+        """Count one level of recursion for the duration of the block. Raises CannotEvaluate beyond MAX_NESTING."""
         self._depth += 1
         if self._depth > MAX_NESTING:
-            raise Unknown
+            raise CannotEvaluate
         yield
         self._depth -= 1
 
@@ -220,49 +214,49 @@ class _Evaluator:
         if not self._take(token):
             raise InvalidArithmetic
 
-    def _sequence(self) -> _Number:
+    def _parse_sequence(self) -> _Number:
         """Read `a, b`."""
-        result = self._assignment()
+        result = self._parse_assignment()
         while self._take(","):
-            result = self._assignment()
+            result = self._parse_assignment()
         return result
 
-    def _assignment(self) -> _Number:
+    def _parse_assignment(self) -> _Number:
         """Read `name = a`, or a compound assignment such as `name += a`."""
         if len(self._tokens) < 3 or self._tokens[-2] not in _ASSIGNMENT_OPERATORS:
-            return self._conditional()
+            return self._parse_conditional()
         reference = self._tokens.pop()
         symbol = self._tokens.pop()
         with self._nested():
             if symbol == "=":
-                result = self._assignment()
+                result = self._parse_assignment()
                 self._write(self._locate(reference), result)
                 return result
             element = self._locate(reference)
             old = self._read(element, unset_is_zero=True)
-            result = self._apply(symbol[:-1], old, self._assignment())
+            result = self._apply(symbol[:-1], old, self._parse_assignment())
         self._write(element, result)
         return result
 
-    def _conditional(self) -> _Number:
+    def _parse_conditional(self) -> _Number:
         """Read `a ? b : c`."""
-        condition = self._binary(0)
+        condition = self._parse_binary(0)
         if not self._take("?"):
             return condition
         with self._nested():
             with self._evaluated_only_if(condition, is_nonzero=True):
-                first = self._sequence()
+                first = self._parse_sequence()
             self._expect(":")
             with self._evaluated_only_if(condition, is_nonzero=False):
-                second = self._conditional()
+                second = self._parse_conditional()
 
         if isinstance(condition, Fragment):
             return condition
         return first if condition else second
 
-    def _binary(self, lowest: int) -> _Number:
+    def _parse_binary(self, lowest: int) -> _Number:
         """Read binary operators by precedence climbing, as long as their PRECEDENCE is at least `lowest`."""
-        left = self._operand()
+        left = self._parse_operand()
         while True:
             # Split `--` into two minus signs, as in `3--1`. Before a name it is a decrement, which is invalid here.
             if self._tokens[-1] in _INCREMENTS:
@@ -278,10 +272,10 @@ class _Evaluator:
             tighter = PRECEDENCE[symbol] if symbol == "**" else PRECEDENCE[symbol] + 1
             if symbol in ("&&", "||"):
                 with self._evaluated_only_if(left, is_nonzero=symbol == "&&"):
-                    right = self._binary(tighter)
+                    right = self._parse_binary(tighter)
             else:
                 with self._nested():
-                    right = self._binary(tighter)
+                    right = self._parse_binary(tighter)
             left = self._apply(symbol, left, right)
 
     def _apply(self, symbol: str, left: _Number, right: _Number) -> _Number:
@@ -294,7 +288,7 @@ class _Evaluator:
             return right
         return apply_binary_operator(symbol, left, right)
 
-    def _operand(self) -> _Number:
+    def _parse_operand(self) -> _Number:
         """Read a number, a variable with any `++` or `--`, or an operand after a prefix."""
         token = self._tokens[-1]
         if not token:
@@ -312,7 +306,7 @@ class _Evaluator:
 
         if token == "(" or token in _INCREMENTS or token in UNARY_OPERATORS:
             with self._nested():
-                return self._prefixed(token)
+                return self._parse_prefixed(token)
         element = self._locate(token)
         step = self._take(*_INCREMENTS)
         result = self._read(element, unset_is_zero=self._unset_is_zero or bool(step))
@@ -320,13 +314,13 @@ class _Evaluator:
             self._write(element, self._apply("+", result, _INCREMENTS[step]))
         return result
 
-    def _prefixed(self, token: str) -> _Number:
+    def _parse_prefixed(self, token: str) -> _Number:
         """Read what follows `token`, which is an opening parenthesis or a unary operator."""
         if token == "(":
-            result = self._sequence()
+            result = self._parse_sequence()
             self._expect(")")
             return result
-        result = self._operand()
+        result = self._parse_operand()
         if isinstance(result, Fragment) or token in _INCREMENTS:
             return result
         return wrap_to_64_bits(UNARY_OPERATORS[token](result))
@@ -344,25 +338,25 @@ class _Evaluator:
         if _UNKNOWN_OPERAND in reference[1] and self._unknown_part:
             return _Element(None, self._unknown_part)
 
-        self._shell.reading.used_variables.add(reference[1])
+        self._shell.analysis.used_variables.add(reference[1])
         try:
-            name = store.resolve(self._shell.state, reference[1], self._place)
-        except Unknown as unknown:
-            return _Element(None, unknown.as_fragment(token, self._place))
+            name = store.resolve_nameref(self._shell.state, reference[1], self._location)
+        except CannotEvaluate as unknown:
+            return _Element(None, unknown.as_fragment(token, self._location))
 
         if _UNKNOWN_OPERAND in token and self._unknown_part:
             return _Element(name, self._unknown_part)
         if not reference[2]:
-            return _Element(name, store.find(self._shell.state, name, self._place).first_key)
+            return _Element(name, store.get_variable(self._shell.state, name, self._location).first_key)
         if self._is_evaluated is None and re.search(r"=|\+\+|--", reference[2]):
-            raise Unknown
+            raise CannotEvaluate
 
         try:
-            with self._shell.using_context(self._shell.nested_context(self._place)):
-                subscript = self._shell.expand_code(reference[2][1:-1], self._place)
-                return _Element(name, element_key(self._shell, name, subscript, self._place))
-        except Unknown as unknown:
-            return _Element(name, unknown.as_fragment(token, self._place))
+            with self._shell.using_context(self._shell.make_nested_context(self._location)):
+                subscript = self._shell.expand_code(reference[2][1:-1], self._location)
+                return _Element(name, evaluate_subscript(self._shell, name, subscript, self._location))
+        except CannotEvaluate as unknown:
+            return _Element(name, unknown.as_fragment(token, self._location))
 
     def _read(self, element: _Element, *, unset_is_zero: bool) -> _Number:
         """Return an element's value, which is itself evaluated as an expression."""
@@ -374,15 +368,15 @@ class _Evaluator:
         assert element.name
         state = self._shell.state
         try:
-            value = store.find(state, element.name, self._place).element(element.key)
-        except Unknown as unknown:
-            return unknown.as_fragment(f"${element.name}", self._place)
+            value = store.get_variable(state, element.name, self._location).get_element(element.key)
+        except CannotEvaluate as unknown:
+            return unknown.as_fragment(f"${element.name}", self._location)
 
         if value is not None:
             return self.evaluate(value)
-        if unset_is_zero or element.name in store.scope_of(state, element.name):
+        if unset_is_zero or element.name in store.find_scope(state, element.name):
             return 0
-        return Fragment(f"${element.name}", self._place, "unset")
+        return Fragment(f"${element.name}", self._location, "unset")
 
     def _write(self, element: _Element, number: _Number) -> None:
         """Assign to an element. If the key is unknown, or this operand may be skipped, the variable becomes unknown."""
@@ -390,17 +384,17 @@ class _Evaluator:
         if self._is_evaluated is False:
             return
         if element.name is None:
-            store.forget_all(state, self._place)
+            store.mark_all_unknown(state, self._location)
             return
 
-        variable = store.find(state, element.name, self._place)
+        variable = store.get_variable(state, element.name, self._location)
         if variable.has(Attribute.READONLY):
             raise InvalidArithmetic
         if isinstance(element.key, Fragment) or self._is_evaluated is None:
-            cause = Fragment(f"${element.name}", self._place, "branch")
-            store.forget(state, element.name, cause, may_be_array=element.key != 0)
+            cause = Fragment(f"${element.name}", self._location, "branch")
+            store.mark_unknown(state, element.name, cause, may_be_array=element.key != 0)
             return
 
-        value = _as_text(number, self._place)
-        self._shell.spend_steps(len(variable.elements) / 100, self._place)
-        store.put(state, element.name, variable.with_element(element.key, value), self._place)
+        value = _to_text(number, self._location)
+        self._shell.charge_budget(len(variable.elements) / 100, self._location)
+        store.set_variable(state, element.name, variable.with_element(element.key, value), self._location)

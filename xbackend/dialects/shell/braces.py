@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from xbackend.dialects.shell.limits import MAX_BRACE_EXPANSIONS, Budget, limit_error
-from xbackend.dialects.shell.syntax import Literal, Opaque, Parameter, Part, Word, unquoted_text
+from xbackend.dialects.shell.limits import MAX_BRACE_EXPANSIONS, Budget, make_limit_error
+from xbackend.dialects.shell.syntax import Literal, Opaque, Parameter, Part, Word, get_unquoted_text
 from xbackend.job.findings import Place
 
 #: Matches `1..9` or `a..z` with an optional `..step`. The groups are two numbers, two letters and the step.
@@ -34,7 +34,7 @@ class _Braces:
 
 def expand_braces(word: Word, budget: Budget) -> list[Word]:
     """Return the words that the unquoted braces in `word` make of it."""
-    if not any("{" in _unquoted(part) for part in word):
+    if not any("{" in _get_unquoted_literal(part) for part in word):
         return [word]
 
     # Each brace and comma becomes a part of its own.
@@ -48,7 +48,7 @@ def expand_braces(word: Word, budget: Budget) -> list[Word]:
     return [_extend_variable_names(expanded) for expanded in _expand(parts, budget, depth=0)]
 
 
-def _unquoted(part: Part) -> str:
+def _get_unquoted_literal(part: Part) -> str:
     """Return the part's text if it is an unquoted literal, and otherwise an empty string."""
     if isinstance(part, Literal) and not part.quoted:
         return part.text
@@ -58,27 +58,27 @@ def _unquoted(part: Part) -> str:
 def _expand(parts: Word, budget: Budget, depth: int) -> Iterator[Word]:
     """Expand the first pair of braces that contains a list or a sequence, and then those inside and after it."""
     for start, part in enumerate(parts):
-        if _unquoted(part) != "{":
+        if _get_unquoted_literal(part) != "{":
             continue
-        budget.spend(len(parts) / 20, part.place)
+        budget.spend(len(parts) / 20, part.location)
         braces = _parse_braces(parts, start)
         if braces is None:
             continue
 
         alternatives: Iterable[Word] | None = braces.items
         if len(braces.items) == 1:
-            alternatives = _expand_sequence(braces.items[0], part.place)
+            alternatives = _expand_sequence(braces.items[0], part.location)
         if alternatives is None and _has_stray_closing(braces.rest):
             # bash goes on to the later brace, and expands `{a}b,c}` into `a}b` and `c`.
-            yield [Opaque("{...}", part.place, quoted=False)]
+            yield [Opaque("{...}", part.location, quoted=False)]
             return
         if alternatives is None:
             continue
 
         if depth == MAX_BRACE_EXPANSIONS:
-            raise limit_error(part.place, f"more than {MAX_BRACE_EXPANSIONS} brace expansions in a word")
+            raise make_limit_error(part.location, f"more than {MAX_BRACE_EXPANSIONS} brace expansions in a word")
         for alternative in alternatives:
-            budget.spend(0.5, part.place)
+            budget.spend(0.5, part.location)
             for middle in _expand(alternative, budget, depth + 1):
                 for rest in _expand(braces.rest, budget, depth + 1):
                     yield [*parts[:start], *middle, *rest]
@@ -88,7 +88,7 @@ def _expand(parts: Word, budget: Budget, depth: int) -> Iterator[Word]:
 
 def _has_stray_closing(parts: Word) -> bool:
     """Whether the parts contain a comma, and close more braces than they open."""
-    texts = [_unquoted(part) for part in parts]
+    texts = [_get_unquoted_literal(part) for part in parts]
     return "," in texts and texts.count("}") > texts.count("{")
 
 
@@ -97,7 +97,7 @@ def _parse_braces(parts: Word, start: int) -> _Braces | None:
     items: list[Word] = [[]]
     level = 0
     for index in range(start + 1, len(parts)):
-        text = _unquoted(parts[index])
+        text = _get_unquoted_literal(parts[index])
         if level == 0 and text == "}":
             return _Braces(items, rest=parts[index + 1 :])
         if level == 0 and text == ",":
@@ -112,9 +112,9 @@ def _parse_braces(parts: Word, start: int) -> _Braces | None:
     return None
 
 
-def _expand_sequence(inside: Word, place: Place) -> Iterable[Word] | None:
+def _expand_sequence(inside: Word, location: Place) -> Iterable[Word] | None:
     """Return the words of `first..last..step`, or None if `inside` is no such sequence."""
-    written = unquoted_text(inside) or ""
+    written = get_unquoted_text(inside) or ""
     sequence = _SEQUENCE.fullmatch(written)
     if not sequence:
         return None
@@ -122,22 +122,22 @@ def _expand_sequence(inside: Word, place: Place) -> Iterable[Word] | None:
 
     is_mixed_case = first_letter and first_letter.islower() != last_letter.islower()
     if len(written) > _MAX_SEQUENCE_LENGTH or "+" in written or is_mixed_case:
-        unknown: Word = [Opaque(f"{{{written}}}", place, quoted=False)]
+        unknown: Word = [Opaque(f"{{{written}}}", location, quoted=False)]
         return [unknown]
 
     stride = abs(int(step or 1)) or 1
     if first_letter:
-        codes = _inclusive_range(ord(first_letter), ord(last_letter), stride)
-        return ([Literal(chr(code), place, quoted=False)] for code in codes)
+        codes = _make_inclusive_range(ord(first_letter), ord(last_letter), stride)
+        return ([Literal(chr(code), location, quoted=False)] for code in codes)
 
     width = 1
     if _ZERO_PADDED.match(first_number) or _ZERO_PADDED.match(last_number):
         width = max(len(first_number), len(last_number))
-    numbers = _inclusive_range(int(first_number), int(last_number), stride)
-    return ([Literal(f"{number:0{width}}", place, quoted=False)] for number in numbers)
+    numbers = _make_inclusive_range(int(first_number), int(last_number), stride)
+    return ([Literal(f"{number:0{width}}", location, quoted=False)] for number in numbers)
 
 
-def _inclusive_range(first: int, last: int, stride: int) -> range:
+def _make_inclusive_range(first: int, last: int, stride: int) -> range:
     if first <= last:
         return range(first, last + 1, stride)
     return range(first, last - 1, -stride)
@@ -148,15 +148,15 @@ def _extend_variable_names(parts: Word) -> Word:
     word: Word = []
     for part in parts:
         previous = word[-1] if word else None
-        letters = re.match(r"\w+", _unquoted(part), re.ASCII)
+        letters = re.match(r"\w+", _get_unquoted_literal(part), re.ASCII)
         if not (letters and isinstance(previous, Parameter) and _has_open_name(previous)):
             word.append(part)
             continue
 
         word[-1] = replace(previous, name=previous.name + letters[0])
-        remainder = _unquoted(part)[letters.end() :]
+        remainder = _get_unquoted_literal(part)[letters.end() :]
         if remainder:
-            word.append(Literal(remainder, part.place, quoted=False))
+            word.append(Literal(remainder, part.location, quoted=False))
     return word
 
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from xbackend.dialects.shell.equivalence import are_equivalent_texts
-from xbackend.dialects.shell.state import ANYWHERE, UNKNOWN_STATUS, File, State
-from xbackend.dialects.shell.store import initial_variable
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, UNKNOWN_TARGET, File, State
+from xbackend.dialects.shell.store import get_initial_variable
 from xbackend.dialects.shell.syntax import Node
 from xbackend.dialects.shell.value_merger import ValueMerger
 from xbackend.dialects.shell.values import Text
@@ -17,12 +17,12 @@ from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
 
-def merge_states(left: State, right: State, place: Place, *, widen: bool = False) -> State:
-    """Return a new state in which only what both branches agree on is known. `place` is where they join.
+def merge_states(left: State, right: State, location: Place, *, widen: bool = False) -> State:
+    """Return a new state in which only what both branches agree on is known. `location` is where they join.
 
     With `widen`, less is remembered about a value that differs, so that repeated merging in a loop converges.
     """
-    merger = ValueMerger(place, widen=widen)
+    merger = ValueMerger(location, widen=widen)
     return replace(
         left,
         scopes=_merge_scopes(merger, left, right),
@@ -33,13 +33,13 @@ def merge_states(left: State, right: State, place: Place, *, widen: bool = False
         traps=_merge_traps(left, right),
         folder=left.folder if left.folder == right.folder else replace(left.folder, certainty="unknown"),
         folder_stack=left.folder_stack if left.folder_stack == right.folder_stack else None,
-        files=_merge_files(merger, left.files, right.files),
+        virtual_files=_merge_files(merger, left.virtual_files, right.virtual_files),
         created_folders=left.created_folders & right.created_folders,
         disk_changes=max(left.disk_changes, right.disk_changes),
         source_names=_merge_source_names(merger, left.source_names, right.source_names),
         descriptors=_merge_descriptors(left.descriptors, right.descriptors),
         unreadable_code_at=left.unreadable_code_at or right.unreadable_code_at,
-        lost_track_at=left.lost_track_at or right.lost_track_at,
+        all_unknown_since=left.all_unknown_since or right.all_unknown_since,
     )
 
 
@@ -60,8 +60,8 @@ def _merge_scopes(merger: ValueMerger, left: State, right: State) -> list[dict[s
                 continue
 
             if level == 0:
-                left_variable = left_variable or initial_variable(left, name)
-                right_variable = right_variable or initial_variable(right, name)
+                left_variable = left_variable or get_initial_variable(left, name)
+                right_variable = right_variable or get_initial_variable(right, name)
             elif left_variable is None or right_variable is None:
                 # The variable is local on one branch only. On the other, assignments reach the outer variable.
                 mark_innermost_unknown(name, below_level=level)
@@ -70,7 +70,7 @@ def _merge_scopes(merger: ValueMerger, left: State, right: State) -> list[dict[s
                 right_variable = right_variable or unknown
             scope[name] = merger.merge_variable(name, left_variable, right_variable)
 
-    if left.option_offset != right.option_offset:
+    if left.getopts_offset != right.getopts_offset:
         mark_innermost_unknown("OPTIND", below_level=len(scopes))
     return scopes
 
@@ -79,7 +79,7 @@ def _merge_options(left: State, right: State) -> dict[str, bool | None]:
     """Merge the shell options. One that is on in only one branch becomes None, which means unknown."""
     options = dict(left.options)
     for name in left.options | right.options:
-        if left.option(name) != right.option(name):
+        if left.is_option_on(name) != right.is_option_on(name):
             options[name] = None
     return options
 
@@ -131,5 +131,5 @@ def _merge_descriptors(left: dict[int, str], right: dict[int, str]) -> dict[int,
     descriptors = dict(left)
     for number in left | right:
         if left.get(number) != right.get(number):
-            descriptors[number] = ANYWHERE
+            descriptors[number] = UNKNOWN_TARGET
     return descriptors

@@ -1,20 +1,10 @@
-"""`Call`, a simple command after expansion, with helpers that builtins use to parse their arguments.
-
-Terms from the rest of the shell reader:
-
-- `Unknown` is raised for a result that cannot be computed without running the script.
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `require_exact()` returns the string or raises Unknown.
-- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
-  is unknown.
-- A `Binding` is an expanded assignment.
-"""
+"""`Call`, a simple command after expansion, with helpers that builtins use to parse their arguments."""
 
 import getopt
 from dataclasses import dataclass, replace
 
-from xbackend.dialects.shell.assignment import Binding
-from xbackend.dialects.shell.values import Text, Unknown, require_known_count
+from xbackend.dialects.shell.assignment import ExpandedAssignment
+from xbackend.dialects.shell.values import CannotEvaluate, Text, require_known_word_count
 from xbackend.job.findings import Place
 
 #: Replaces an unknown word in `Options`. No real word can contain a NUL character.
@@ -32,16 +22,16 @@ class Options:
     def __contains__(self, letter: str) -> bool:
         return letter in self.values
 
-    def text(self, letter: str, default: str) -> str:
-        """Return an option's value. Raises Unknown if it is unknown."""
+    def get_text(self, letter: str, default: str) -> str:
+        """Return an option's value. Raises CannotEvaluate if it is unknown."""
         value = self.values.get(letter, default)
         if value == UNKNOWN_WORD:
-            raise Unknown
+            raise CannotEvaluate
         return value
 
-    def count(self, letter: str, default: int) -> int:
-        """Return an option's value as a number. Raises Unknown unless it is plain digits."""
-        return parse_count(self.text(letter, str(default)))
+    def get_count(self, letter: str, default: int) -> int:
+        """Return an option's value as a number. Raises CannotEvaluate unless it is plain digits."""
+        return parse_count(self.get_text(letter, str(default)))
 
 
 @dataclass(frozen=True)
@@ -50,10 +40,10 @@ class Call:
 
     #: The command's name, then its arguments.
     words: list[Text]
-    place: Place
-    #: The arguments for `declare`, `export` and the like, in which each `name=value` is already a parsed `Binding`.
-    #: Such assignments are not in `words`.
-    declared: tuple[Text | Binding, ...] = ()
+    location: Place
+    #: The arguments for `declare`, `export` and the like, in which each `name=value` is already a parsed
+    #: `ExpandedAssignment`. Such assignments are not in `words`.
+    declared: tuple[Text | ExpandedAssignment, ...] = ()
 
     @property
     def name(self) -> str:
@@ -63,21 +53,25 @@ class Call:
     def arguments(self) -> list[Text]:
         return self.words[1:]
 
-    def count_argument(self) -> int:
-        """Return the count that `shift`, `break` or `continue` is given, or 1. Raises Unknown if unknown."""
-        arguments = [word.require_exact() for word in require_known_count(self.arguments)]
+    def parse_count_argument(self) -> int:
+        """Return the count that `shift`, `break` or `continue` is given, or 1. Raises CannotEvaluate if unknown."""
+        arguments = [word.require_known() for word in require_known_word_count(self.arguments)]
         return parse_count(arguments[0]) if arguments else 1
 
-    def options(self, letters: str) -> Options:
+    def parse_options(self, letters: str) -> Options:
         """Parse the leading options. `letters` is a getopts specification: `"d:r"` accepts `-d VALUE` and `-r`.
 
-        Unknown words become UNKNOWN_WORD. Raises Unknown for any other option, or if the number of words is unknown.
+        Unknown words become UNKNOWN_WORD. Raises CannotEvaluate for any other option, or if the number of words is
+        unknown.
         """
-        texts = [UNKNOWN_WORD if word.exact is None else word.exact for word in require_known_count(self.arguments)]
+        texts = [
+            UNKNOWN_WORD if word.known_value is None else word.known_value
+            for word in require_known_word_count(self.arguments)
+        ]
         try:
             pairs, operands = getopt.getopt(texts, letters)
         except getopt.GetoptError:
-            raise Unknown from None
+            raise CannotEvaluate from None
         return Options({option[1]: value for option, value in pairs}, operands)
 
     def without_first(self, count: int) -> "Call":
@@ -86,7 +80,7 @@ class Call:
 
 
 def parse_count(text: str) -> int:
-    """Parse plain digits that fit 64 bits. Raises Unknown for anything else."""
+    """Parse plain digits that fit 64 bits. Raises CannotEvaluate for anything else."""
     if not (text.isascii() and text.isdigit() and len(text) <= 18):
-        raise Unknown
+        raise CannotEvaluate
     return int(text)

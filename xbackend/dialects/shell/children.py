@@ -2,13 +2,6 @@
 
 The words before the shell's name, such as `srun`, are called the wrapper. The child is read as a subshell that keeps
 only the exported variables and functions.
-
-Terms from the rest of the shell reader:
-
-- A `Text` is a string made of known and unknown `Fragment`s. `known_prefix` is the text before the first unknown part;
-  `expands_to_nothing` marks an unquoted unset variable, which bash drops.
-- To "forget" a variable is to make its value unknown.
-- `run_or_skip` follows an action that may not happen, and keeps only what both outcomes agree on.
 """
 
 import os
@@ -41,7 +34,7 @@ def read_child_shell(shell: Shell, call: Call) -> bool:
     shell_call = call.without_first(shell_index)
 
     def run() -> None:
-        _inherit_variables(shell.state, wrapper, call.place)
+        _inherit_variables(shell.state, wrapper, call.location)
         _reset_settings(shell)
         context = Context(
             script_name=shell_call.words[0],
@@ -55,11 +48,11 @@ def read_child_shell(shell: Shell, call: Call) -> bool:
             _run_child(shell, shell_call)
 
     if not wrapper and os.path.basename(shell_call.name) == "bash":
-        shell.subshell(run, call.place)
+        shell.run_in_subshell(run, call.location)
     else:
         # A wrapper may run the shell any number of times, and `sh` may be another shell than bash.
-        shell.run_or_skip(lambda: shell.subshell(run, call.place), call.place)
-        unreadable.print_unknown(shell, call.place)
+        shell.run_or_skip(lambda: shell.run_in_subshell(run, call.location), call.location)
+        unreadable.print_unknown(shell, call.location)
     return True
 
 
@@ -76,24 +69,24 @@ def _find_shell(call: Call) -> int | None:
     return None
 
 
-def _inherit_variables(state: State, wrapper: list[Text], place: Place) -> None:
+def _inherit_variables(state: State, wrapper: list[Text], location: Place) -> None:
     """Reduce the variables to the exported ones, plus those that the wrapper sets, as `env NAME=value` does."""
-    exported = recording.exported_variables(state)
+    exported = recording.collect_exported_variables(state)
     exported.pop("IFS", None)
-    if "HOME" in state.visible_variables():  # The script assigned HOME, which may already have been exported.
-        exported.setdefault("HOME", unknown_text("$HOME", place))
-    state.scopes = [{name: _exported_scalar(text) for name, text in exported.items()}]
+    if "HOME" in state.collect_visible_variables():  # The script assigned HOME, which may already have been exported.
+        exported.setdefault("HOME", unknown_text("$HOME", location))
+    state.scopes = [{name: _make_exported_scalar(text) for name, text in exported.items()}]
 
     if _changes_environment(wrapper):
-        store.forget_all(state, place)
+        store.mark_all_unknown(state, location)
     for word in wrapper:
         assignment = re.match(r"(\w+)=", word.known_prefix)
         if assignment:
             value = word.after(assignment.end()).as_one_word()
-            state.scopes[0][assignment[1]] = _exported_scalar(value)
+            state.scopes[0][assignment[1]] = _make_exported_scalar(value)
 
 
-def _exported_scalar(value: Text) -> Variable:
+def _make_exported_scalar(value: Text) -> Variable:
     return Variable({0: value}, attributes=Attribute.EXPORTED)
 
 
@@ -110,11 +103,11 @@ def _changes_environment(wrapper: list[Text]) -> bool:
 def _reset_settings(shell: Shell) -> None:
     """Give the state a new shell's options and traps, and only the exported functions."""
     state = shell.state
-    exported_functions = shell.reading.exported_functions
+    exported_functions = shell.analysis.exported_functions
     state.functions = {name: bodies for name, bodies in state.functions.items() if name in exported_functions}
     state.options = dict(DEFAULT_OPTIONS)
     state.folder_stack = ()
-    state.option_offset = 0
+    state.getopts_offset = 0
     state.status = 0
     state.traps = {}
 
@@ -141,15 +134,15 @@ def _run_child(shell: Shell, call: Call) -> None:
         script_name = operands[1] if len(operands) > 1 else call.words[0]
         shell.state.arguments = tuple(operands[2:])
         with shell.using_context(replace(shell.context, script_name=script_name)):
-            code.run_text_as_file(shell, operands[0], call.place)
+            code.run_text_as_file(shell, operands[0], call.location)
     elif "s" in command_line.option_letters or not operands:
         shell.state.arguments = tuple(operands)
-        code.run_text_as_file(shell, streams.read_all(shell.state, call.place), call.place)
+        code.run_text_as_file(shell, streams.read_all(shell.state, call.location), call.location)
     else:
         shell.state.arguments = tuple(operands[1:])
         with shell.using_context(replace(shell.context, script_name=operands[0])):
-            if not code.run_file(shell, operands[0], call.place):
-                unreadable.run_unknown_code(shell, call.place)
+            if not code.run_file(shell, operands[0], call.location):
+                unreadable.run_unknown_code(shell, call.location)
 
 
 def _parse_command_line(call: Call) -> _CommandLine:
@@ -165,8 +158,8 @@ def _parse_command_line(call: Call) -> _CommandLine:
 
         # `set` accepts the same letters, except for those that say how bash is started.
         set_option = re.sub("[cils]", "", option)
-        set_words = [Text.known("set", call.place), Text.known(set_option, call.place)]
+        set_words = [Text.known("set", call.location), Text.known(set_option, call.location)]
         if "o" in option and words:
             set_words.append(words.pop(0))
-        set_calls.append(Call(set_words, call.place))
+        set_calls.append(Call(set_words, call.location))
     return _CommandLine(frozenset(letters), set_calls, operands=words)

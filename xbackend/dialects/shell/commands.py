@@ -2,34 +2,13 @@
 
 The words are expanded first, then the redirections and the assignments are applied. The command's name is then looked
 up as a function, a builtin or a program, in that order. A program is recorded, and never executed.
-
-Terms from the rest of the shell reader:
-
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `plain` is the string with `~` left as it is, or None if it is unknown; `known_prefix` is the text before the first
-  unknown part; `known_part` is the text without its unknown parts; `unknown_part` is the first unknown fragment, or
-  None; `expands_to_nothing` marks an unquoted unset variable, which bash drops.
-- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
-  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
-- A `Binding` is an expanded assignment. `assign` performs it, and returns False if the variable is read-only.
-- A `Variable` has `elements` by key, and a `tail` of further words whose indices are unknown.
-- To "forget" a variable is to make its value unknown.
-- `state.files` has the simulated content of the pipes and of the files that the script has written. A "stale" file may
-  have changed since.
-- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
-  expansion is unknown.
-- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
-- `fork_jump` records that the script may jump here, for example exit, while the reader also continues. `run_or_skip`
-  follows an action that may not happen, and keeps only what both outcomes agree on. `on_leaving` runs a clean-up on
-  every path that leaves a block, including by `return` or `exit`.
-- `spend_steps` counts estimated work against the reader's limit.
 """
 
 import functools
 from dataclasses import replace
 
 from xbackend.dialects.shell import programs, recording, store, streams, syntax, unreadable
-from xbackend.dialects.shell.assignment import Binding, Item, assign
+from xbackend.dialects.shell.assignment import ArrayItem, ExpandedAssignment, try_assign
 from xbackend.dialects.shell.braces import expand_braces
 from xbackend.dialects.shell.builtins.table import BUILTINS
 from xbackend.dialects.shell.call import Call
@@ -38,7 +17,7 @@ from xbackend.dialects.shell.expansion import expand_fields, expand_text
 from xbackend.dialects.shell.redirections import Redirections, redirected
 from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, RETURN, Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, File, State
-from xbackend.dialects.shell.values import Fragment, Text, unknown_text
+from xbackend.dialects.shell.values import Text, unknown_fragment, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Place
 
@@ -48,20 +27,20 @@ _PREFIXES = ("builtin", "command", "exec")
 
 def run_simple(shell: Shell, node: syntax.Simple) -> None:
     """Follow a simple command: assignments alone, `exec` with redirections alone, or a command with its words."""
-    place = node.place
-    shell.spend_steps(1, place)
+    location = node.location
+    shell.charge_budget(1, location)
     substitutions = shell.substitution_count
     with streams.temporary_pipes(shell):
         call = _expand_words(shell, node)
-        if shell.state.option("xtrace") is not False or shell.state.option("verbose") is not False:
-            streams.write_error(shell, place)
+        if shell.state.is_option_on("xtrace") is not False or shell.state.is_option_on("verbose") is not False:
+            streams.write_error(shell, location)
         if not call.words:
             _assign_all(shell, node)
             # Assignments alone have the status of their last command substitution, if they have one.
             status = shell.state.status if shell.substitution_count > substitutions else 0
             with redirected(shell, node.redirections) as redirections:
                 shell.state.status = UNKNOWN_STATUS if redirections.may_fail else status
-        elif len(call.words) == 1 and call.words[0].exact == "exec":
+        elif len(call.words) == 1 and call.words[0].known_value == "exec":
             redirections = Redirections(shell)
             redirections.apply(node.redirections)
             shell.state.status = UNKNOWN_STATUS if redirections.may_fail else 0
@@ -72,7 +51,7 @@ def run_simple(shell: Shell, node: syntax.Simple) -> None:
 
 def _expand_words(shell: Shell, node: syntax.Simple) -> Call:
     """Expand a command's words. Glob patterns after a `.py` file are matched against this machine's files."""
-    expanded: list[Text | Binding] = []
+    expanded: list[Text | ExpandedAssignment] = []
     is_launch = False
     for word in node.words:
         if isinstance(word, syntax.Assignment):
@@ -86,42 +65,44 @@ def _expand_words(shell: Shell, node: syntax.Simple) -> Call:
     while expanded and isinstance(expanded[0], Text) and expanded[0].expands_to_nothing:
         del expanded[0]
     words = [word for word in expanded if isinstance(word, Text)]
-    return Call(words, node.place, declared=tuple(expanded[1:]))
+    return Call(words, node.location, declared=tuple(expanded[1:]))
 
 
-def _expand_declared_assignment(shell: Shell, node: syntax.Assignment) -> list[Binding]:
+def _expand_declared_assignment(shell: Shell, node: syntax.Assignment) -> list[ExpandedAssignment]:
     """Expand an assignment that is an argument of `export` or `declare`.
 
     bash applies brace expansion there, so `export A={1,2}` assigns twice. The values are then treated as unknown.
     """
-    binding = _expand_assignment(shell, node)
-    count = len(expand_braces(node.value, shell.reading.budget))
+    expanded_assignment = _expand_assignment(shell, node)
+    count = len(expand_braces(node.value, shell.analysis.budget))
     if count == 1:
-        return [binding]
-    return [replace(binding, value=unknown_text(str(binding.value), node.place))] * count
+        return [expanded_assignment]
+    return [replace(expanded_assignment, value=unknown_text(str(expanded_assignment.value), node.location))] * count
 
 
-def _expand_assignment(shell: Shell, node: syntax.Assignment) -> Binding:
+def _expand_assignment(shell: Shell, node: syntax.Assignment) -> ExpandedAssignment:
     """Expand an assignment's value or its list of elements, and its subscript."""
-    value: Text | list[Item]
+    value: Text | list[ArrayItem]
     if node.elements is None:
         value = expand_text(shell, node.value, is_assignment=True)
     else:
         value = []
         for element in node.elements:
             if element.key is None:
-                value += [Item(field) for field in expand_fields(shell, element.value)]
+                value += [ArrayItem(field) for field in expand_fields(shell, element.value)]
             else:
-                value.append(Item(expand_text(shell, element.value), expand_text(shell, element.key), element.appends))
+                value.append(
+                    ArrayItem(expand_text(shell, element.value), expand_text(shell, element.key), element.appends)
+                )
     subscript = None if node.index is None else expand_text(shell, node.index)
-    return Binding(node.name, node.place, value, subscript, node.appends)
+    return ExpandedAssignment(node.name, node.location, value, subscript, node.appends)
 
 
 def _assign_all(shell: Shell, node: syntax.Simple) -> None:
     """Perform the assignments of a command that has no words. A read-only target may abort the rest of the line."""
     for assignment in node.assignments:
-        if not assign(shell, _expand_assignment(shell, assignment)):
-            shell.fork_jump(END_OF_LINE, UNKNOWN_STATUS, node.place)
+        if not try_assign(shell, _expand_assignment(shell, assignment)):
+            shell.record_possible_jump(END_OF_LINE, UNKNOWN_STATUS, node.location)
 
 
 def _run_redirected(shell: Shell, node: syntax.Simple, call: Call, *, may_fail: bool) -> None:
@@ -141,10 +122,10 @@ def _run_redirected(shell: Shell, node: syntax.Simple, call: Call, *, may_fail: 
     if only_prints and not streams.is_pipe(output):
         # If the file exists at all, it has this text. Keep the text, since a later launch may read the file.
         run()
-        if output in shell.state.files:
-            shell.state.files[output] = File(shell.state.files[output].text, is_stale=True)
+        if output in shell.state.virtual_files:
+            shell.state.virtual_files[output] = File(shell.state.virtual_files[output].text, is_stale=True)
     else:
-        shell.run_or_skip(run, call.place)
+        shell.run_or_skip(run, call.location)
     shell.state.status = UNKNOWN_STATUS
 
 
@@ -155,11 +136,13 @@ def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None
         return
     level = len(shell.state.scopes)
     shell.state.scopes.append({})
-    with shell.on_leaving(functools.partial(_close_scope, level=level)):
+    with shell.cleanup_on_every_path(functools.partial(_close_scope, level=level)):
         for assignment in node.assignments:
-            binding = _expand_assignment(shell, assignment)
-            shell.state.scopes[level][binding.name] = _temporary_variable(shell.state, assignment, node.place)
-            assign(shell, binding, level)
+            expanded_assignment = _expand_assignment(shell, assignment)
+            shell.state.scopes[level][expanded_assignment.name] = _make_temporary_variable(
+                shell.state, assignment, node.location
+            )
+            try_assign(shell, expanded_assignment, level)
 
         before = dict(shell.state.scopes[level])
         _dispatch(shell, call)
@@ -168,21 +151,21 @@ def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None
     if call.name in BUILTINS:
         # When some builtins assign a temporary variable, they also change the outer variable of that name.
         for name in changed:
-            store.forget(shell.state, name, Fragment(f"${name}", node.place, "output"))
+            store.mark_unknown(shell.state, name, unknown_fragment(f"${name}", node.location))
 
 
-def _temporary_variable(state: State, assignment: syntax.Assignment, place: Place) -> Variable:
+def _make_temporary_variable(state: State, assignment: syntax.Assignment, location: Place) -> Variable:
     """Return the temporary variable for `NAME=value command`, before its value is assigned.
 
     Only plain strings are modelled. If an array or another attribute is involved, the variable is marked UNKNOWN.
     """
-    hidden = store.find(state, assignment.name, place)
+    hidden = store.get_variable(state, assignment.name, location)
     attributes = Attribute.EXPORTED | Attribute.TEMPORARY
     hides_plain_string = hidden.kind == "scalar" and not hidden.has(~attributes)
     assigns_array = assignment.elements is not None or assignment.index is not None
     if assigns_array or not hides_plain_string:
         attributes |= Attribute.UNKNOWN
-    return Variable(hidden.elements, hidden.tail, attributes=attributes)
+    return Variable(hidden.elements, hidden.unindexed_tail, attributes=attributes)
 
 
 def _close_scope(state: State, level: int) -> None:
@@ -194,24 +177,28 @@ def _dispatch(shell: Shell, call: Call) -> None:
 
     After a merge, a name may have several function bodies, or None for "not a function". Each possibility is followed.
     """
-    name = call.words[0].exact or ""
-    if name in shell.reading.aliases and shell.state.option("expand_aliases") is not False:
-        shell.state.lost_track_at = call.place
+    name = call.words[0].known_value or ""
+    if name in shell.analysis.aliases and shell.state.is_option_on("expand_aliases") is not False:
+        shell.state.all_unknown_since = call.location
     actions = []
     for body in shell.state.functions.get(name, (None,)):
         if body is None:
             actions.append(functools.partial(_run_builtin_or_program, shell, call))
         else:
-            actions.append(functools.partial(call_function, shell, body, call.arguments, call.place))
-    shell.run_one_of(actions, call.place)
+            actions.append(functools.partial(call_function, shell, body, call.arguments, call.location))
+    shell.run_one_of(actions, call.location)
 
 
-def call_function(shell: Shell, body: syntax.Node, arguments: list[Text], place: Place) -> None:
+def call_function(shell: Shell, body: syntax.Node, arguments: list[Text], location: Place) -> None:
     """Follow a function's body, with a scope and positional parameters of its own."""
     level = len(shell.state.scopes)
     outer_arguments = shell.state.arguments
     context = replace(
-        shell.nested_context(place), function_scope=level, can_return=True, loops=0, loops_outside_subshell=0
+        shell.make_nested_context(location),
+        function_scope=level,
+        can_return=True,
+        loop_depth=0,
+        loop_depth_at_subshell=0,
     )
 
     def leave(state: State) -> None:
@@ -220,12 +207,12 @@ def call_function(shell: Shell, body: syntax.Node, arguments: list[Text], place:
 
     shell.state.scopes.append({})
     shell.state.arguments = tuple(arguments)
-    with shell.on_leaving(leave), shell.using_context(context):
-        shell.run_to_target(RETURN, lambda: shell.run([body]), place)
+    with shell.cleanup_on_every_path(leave), shell.using_context(context):
+        shell.run_to_target(RETURN, lambda: shell.run([body]), location)
 
 
 def _run_builtin_or_program(shell: Shell, call: Call) -> None:
-    name = call.words[0].exact
+    name = call.words[0].known_value
     if name in _PREFIXES:
         _run_prefixed(shell, call)
     elif name in BUILTINS:
@@ -242,20 +229,22 @@ def _run_prefixed(shell: Shell, call: Call) -> None:
     words = [word for word in call.arguments if not word.expands_to_nothing]
     option = str(words[0]) if words and words[0].known_prefix.startswith("-") else ""
     if call.name == "exec":
-        _run_program(shell, call if option or not words else Call(words, call.place))
-        shell.jump(EXIT, shell.state.status, call.place)
+        _run_program(shell, call if option or not words else Call(words, call.location))
+        shell.jump(EXIT, shell.state.status, call.location)
         return
 
-    names_no_builtin = bool(words) and words[0].exact not in (None, *BUILTINS, *_PREFIXES)
+    names_no_builtin = bool(words) and words[0].known_value not in (None, *BUILTINS, *_PREFIXES)
     if option in ("--", "-p"):
         words = words[1:]
     elif option or (call.name == "builtin" and names_no_builtin):
-        streams.write(shell, unknown_text(f"$({call.name} {option})", call.place, is_plain_data=True), call.place)
+        streams.write(
+            shell, unknown_text(f"$({call.name} {option})", call.location, cannot_be_code=True), call.location
+        )
         shell.state.status = UNKNOWN_STATUS
         return
 
     if words:
-        _run_builtin_or_program(shell, Call(words, call.place))
+        _run_builtin_or_program(shell, Call(words, call.location))
     else:
         shell.state.status = 0
 
@@ -266,9 +255,9 @@ def _run_program(shell: Shell, call: Call) -> None:
     if not read_child_shell(shell, call):
         programs.run_program(shell, call)
     if call.name in unreadable.SETUP_COMMANDS:
-        unreadable.set_up_machine(shell, call.place)
+        unreadable.run_setup_code(shell, call.location)
     elif _may_be_shell_code(shell, call):
-        unreadable.run_unknown_code(shell, call.place)
+        unreadable.run_unknown_code(shell, call.location)
 
 
 def _may_be_shell_code(shell: Shell, call: Call) -> bool:
@@ -296,5 +285,5 @@ def _may_be_shell_code(shell: Shell, call: Call) -> bool:
         return any(command in state.functions or not programs.is_known_program(command) for command in commands)
 
     # The output of `$(which python)` and its like names a program.
-    is_plain_output = unknown.unknown in ("output", "undecodable") and unknown.is_plain_data
+    is_plain_output = unknown.unknown in ("output", "undecodable") and unknown.cannot_be_code
     return not is_plain_output and unknown.unknown != "placeholder"

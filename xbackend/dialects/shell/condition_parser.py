@@ -1,8 +1,8 @@
 """The layer of the bash parser that reads the condition between `[[` and `]]`.
 
 For example, `-f a && $B == c` becomes `Logic` nodes over two `Comparison`s. The base classes provide the cursor:
-`take(regex)` consumes a match or returns None, `expect(text)` raises Unparsable if the text is missing, and `word()`
-reads one word as a list of parts.
+`take(regex)` consumes a match or returns None, `expect(text)` raises Unparsable if the text is missing, and
+`read_word()` reads one word as a list of parts.
 """
 
 import re
@@ -13,7 +13,7 @@ from xbackend.dialects.shell.simple_parser import SimpleCommandParser
 from xbackend.dialects.shell.syntax import (
     Literal,
     Word,
-    unquoted_text,
+    get_unquoted_text,
 )
 
 #: Matches an operator that takes two operands.
@@ -56,18 +56,18 @@ class ConditionParser(SimpleCommandParser):
 
     def _parse_test_operand(self) -> Word:
         self.skip_blanks()
-        word = self.word()
-        if not word or unquoted_text(word) == "]]":
+        word = self.read_word()
+        if not word or get_unquoted_text(word) == "]]":
             raise Unparsable("an operand is missing in `[[`")
         return word
 
     def _parse_regular_expression(self) -> Word:
         """Parse the right side of `=~`, which may contain `|`, and anything between parentheses."""
         self.skip_blanks()
-        parts = self.word(" \t\n()&;")
+        parts = self.read_word(" \t\n()&;")
         while self.take(r"\("):
-            place = self.place
-            inside = self.enclosed("(", ")", quoted=False)
-            parts += [Literal("(", place, quoted=False), *inside, Literal(")", place, quoted=False)]
-            parts += self.word(" \t\n()&;")
+            location = self.location
+            inside = self.read_enclosed("(", ")", quoted=False)
+            parts += [Literal("(", location, quoted=False), *inside, Literal(")", location, quoted=False)]
+            parts += self.read_word(" \t\n()&;")
         return parts

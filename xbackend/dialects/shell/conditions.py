@@ -8,13 +8,13 @@ import re
 from collections.abc import Callable
 
 from xbackend.dialects.shell import patterns, regexes, store, streams
-from xbackend.dialects.shell.arithmetic import element_key, evaluate_integer
+from xbackend.dialects.shell.arithmetic import evaluate_integer, evaluate_subscript
 from xbackend.dialects.shell.assignment import parse_reference
 from xbackend.dialects.shell.expansion import expand_pattern, expand_text
 from xbackend.dialects.shell.logic import logical_and, logical_or, negate
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.syntax import Comparison, Logic, Word
-from xbackend.dialects.shell.values import Text, Unknown
+from xbackend.dialects.shell.values import CannotEvaluate, Text
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
@@ -24,19 +24,19 @@ NUMERIC_COMPARISONS: dict[str, Callable[[int, int], bool]] = {
 }
 
 
-def matches_pattern(shell: Shell, subject: Text, word: Word, place: Place, *, extended: bool = False) -> bool | None:
+def matches_pattern(shell: Shell, subject: Text, word: Word, location: Place, *, extended: bool = False) -> bool | None:
     """Whether `subject` matches the pattern that `word` expands to."""
     try:
         source = expand_pattern(shell, word, patterns.escape)
         if source == "*":
             return True
-        pattern = patterns.compile_pattern(shell, source, place, may_ignore_case=True, extended=extended)
-        return pattern.matches(subject.require_exact())
-    except Unknown:
+        pattern = patterns.compile_pattern(shell, source, location, may_ignore_case=True, extended=extended)
+        return pattern.matches(subject.require_known())
+    except CannotEvaluate:
         return None
 
 
-def double_bracket(shell: Shell, condition: Comparison | Logic, place: Place) -> bool | None:
+def evaluate_condition(shell: Shell, condition: Comparison | Logic, location: Place) -> bool | None:
     """Evaluate a condition in `[[`, with short-circuiting for `&&` and `||`.
 
     After an operand with an unknown result, bash may or may not evaluate the next one. Its side effects, such as
@@ -44,22 +44,22 @@ def double_bracket(shell: Shell, condition: Comparison | Logic, place: Place) ->
     """
     if isinstance(condition, Comparison):
         try:
-            return _evaluate_comparison(shell, condition, place)
-        except Unknown:
+            return _evaluate_comparison(shell, condition, location)
+        except CannotEvaluate:
             return None
 
     if condition.operator == "!":
-        return negate(double_bracket(shell, condition.operands[0], place))
+        return negate(evaluate_condition(shell, condition.operands[0], location))
     # This result of an operand ends the evaluation: True for `||`, and False for `&&`.
     decisive = condition.operator == "||"
     results: list[bool | None] = []
     for operand in condition.operands:
 
         def evaluate(operand: Comparison | Logic = operand) -> None:
-            results.append(double_bracket(shell, operand, place))
+            results.append(evaluate_condition(shell, operand, location))
 
         if None in results:
-            shell.run_or_skip(evaluate, place)
+            shell.run_or_skip(evaluate, location)
         else:
             evaluate()
         if decisive in results:
@@ -67,76 +67,82 @@ def double_bracket(shell: Shell, condition: Comparison | Logic, place: Place) ->
     return logical_or(results) if decisive else logical_and(results)
 
 
-def _evaluate_comparison(shell: Shell, comparison: Comparison, place: Place) -> bool | None:
+def _evaluate_comparison(shell: Shell, comparison: Comparison, location: Place) -> bool | None:
     """Evaluate one test in `[[`, whose right side may be a pattern and whose numbers are arithmetic."""
     symbol = comparison.operator
     left = expand_text(shell, comparison.operands[0])
     if len(comparison.operands) == 1:
-        return evaluate_unary_test(shell, symbol, left, place)
+        return evaluate_unary_test(shell, symbol, left, location)
     if symbol in ("=", "==", "!="):
-        is_true = matches_pattern(shell, left, comparison.operands[1], place, extended=True)
+        is_true = matches_pattern(shell, left, comparison.operands[1], location, extended=True)
         return negate(is_true) if symbol == "!=" else is_true
     if symbol == "=~":
-        return _match_regex(shell, left, comparison.operands[1], place)
+        return _match_regex(shell, left, comparison.operands[1], location)
 
     right = expand_text(shell, comparison.operands[1])
     if symbol in NUMERIC_COMPARISONS:
-        return NUMERIC_COMPARISONS[symbol](evaluate_integer(shell, left, place), evaluate_integer(shell, right, place))
+        return NUMERIC_COMPARISONS[symbol](
+            evaluate_integer(shell, left, location), evaluate_integer(shell, right, location)
+        )
     # `[[` orders text by the locale, and locales agree only on digits and small letters.
-    if symbol in ("<", ">") and re.fullmatch("[0-9a-z]*", left.require_exact() + right.require_exact()):
+    if symbol in ("<", ">") and re.fullmatch("[0-9a-z]*", left.require_known() + right.require_known()):
         compare = operator.lt if symbol == "<" else operator.gt
-        return bool(compare(left.require_exact(), right.require_exact()))
+        return bool(compare(left.require_known(), right.require_known()))
     return None
 
 
-def _match_regex(shell: Shell, subject: Text, word: Word, place: Place) -> bool | None:
+def _match_regex(shell: Shell, subject: Text, word: Word, location: Place) -> bool | None:
     """Evaluate `=~`, and store the groups in BASH_REMATCH."""
     try:
         source = expand_pattern(shell, word, regexes.escape)
-        ignores_case = shell.state.option("nocasematch")
+        ignores_case = shell.state.is_option_on("nocasematch")
         if ignores_case is None:
-            raise Unknown
+            raise CannotEvaluate
         regex = regexes.Regex(
-            source, lambda steps: shell.spend_steps(steps, place), extended=True, ignores_case=ignores_case
+            source, lambda steps: shell.charge_budget(steps, location), extended=True, ignores_case=ignores_case
         )
-        found = regex.search(subject.require_exact())
-    except Unknown as unknown:
-        store.forget(shell.state, "BASH_REMATCH", unknown.as_fragment("$BASH_REMATCH", place), may_be_array=True)
+        found = regex.search(subject.require_known())
+    except CannotEvaluate as unknown:
+        store.mark_unknown(
+            shell.state, "BASH_REMATCH", unknown.as_fragment("$BASH_REMATCH", location), may_be_array=True
+        )
         return None
 
     groups = found.groups if found else []
-    store.put(shell.state, "BASH_REMATCH", Variable.array(Text.known(group, place) for group in groups), place)
+    store.set_variable(
+        shell.state, "BASH_REMATCH", Variable.from_words(Text.known(group, location) for group in groups), location
+    )
     return found is not None
 
 
-def evaluate_unary_test(shell: Shell, symbol: str, operand: Text, place: Place) -> bool | None:
+def evaluate_unary_test(shell: Shell, symbol: str, operand: Text, location: Place) -> bool | None:
     """Evaluate a test such as `-z` or `-f`. A file is known to exist only if the script itself has written it."""
     if symbol == "-z":
-        return operand.is_blank
+        return operand.is_empty
     if symbol == "-n":
-        return negate(operand.is_blank)
+        return negate(operand.is_empty)
 
     if symbol == "-v":
         try:
-            return _is_set(shell, operand.require_exact(), place)
-        except Unknown:
+            return _is_set(shell, operand.require_known(), location)
+        except CannotEvaluate:
             return None
-    if symbol in ("-e", "-f", "-d", "-s", "-r", "-w", "-x") and operand.exact == "":
+    if symbol in ("-e", "-f", "-d", "-s", "-r", "-w", "-x") and operand.known_value == "":
         return False
 
-    file = shell.state.files.get(streams.resolve_path(shell.state, operand) or "")
+    file = shell.state.virtual_files.get(streams.resolve_path(shell.state, operand) or "")
     if symbol == "-e" or (symbol == "-f" and not streams.is_pipe(str(operand))):
         return True if file and not file.is_stale else None
     return None
 
 
-def _is_set(shell: Shell, reference: str, place: Place) -> bool:
+def _is_set(shell: Shell, reference: str, location: Place) -> bool:
     """Evaluate `-v name` or `-v name[subscript]`."""
     if reference.endswith(("[@]", "[*]")):
-        raise Unknown
-    binding = parse_reference(shell, reference, place)
-    name = store.resolve(shell.state, binding.name, place)
-    key = store.find(shell.state, name, place).first_key
-    if binding.subscript is not None:
-        key = element_key(shell, name, binding.subscript, place)
-    return store.find(shell.state, name, place).element(key) is not None
+        raise CannotEvaluate
+    assignment = parse_reference(shell, reference, location)
+    name = store.resolve_nameref(shell.state, assignment.name, location)
+    key = store.get_variable(shell.state, name, location).first_key
+    if assignment.subscript is not None:
+        key = evaluate_subscript(shell, name, assignment.subscript, location)
+    return store.get_variable(shell.state, name, location).get_element(key) is not None

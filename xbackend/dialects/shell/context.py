@@ -8,7 +8,7 @@ from xbackend.dialects.shell.limits import Budget
 from xbackend.dialects.shell.script import Script
 from xbackend.dialects.shell.values import Fragment, Text
 
-#: The start of the Unicode private-use range from which `Reading.embed_unknowns` takes its markers.
+#: The start of the Unicode private-use range from which `Analysis.embed_unknowns` takes its markers.
 _FIRST_PRIVATE_CHARACTER = 0x100000
 #: Matches code that ends where a flag's value would begin, such as ` --lr ` or ` --lr=`.
 _BEFORE_A_VALUE = re.compile(r"\s--[\w-]+(?:=|\s+)['\"]?\Z")
@@ -25,9 +25,9 @@ class Context:
     #: True inside a function or a sourced file, where `return` is allowed.
     can_return: bool = False
     #: How many loops enclose this point.
-    loops: int = 0
+    loop_depth: int = 0
     #: How many of those loops are outside the current subshell.
-    loops_outside_subshell: int = 0
+    loop_depth_at_subshell: int = 0
     #: How deeply functions, sourced files and `eval` are nested.
     depth: int = 0
     in_subshell: bool = False
@@ -43,14 +43,14 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Analysis:
     """The data that all paths share while one script is read: its settings, and the results so far."""
 
     script: Script
     path: Path
     encoding: str | None
     #: Whether to ignore `exit`, in order to reach the launch in a script that exits for lack of arguments.
-    past_exits: bool
+    ignores_exits: bool
     #: Whether the script's text contains `PIPESTATUS`. That variable is maintained only if so.
     mentions_pipe_status: bool
     budget: Budget = field(default_factory=Budget)
@@ -68,7 +68,7 @@ class Reading:
         """
         code = ""
         for fragment in text.fragments:
-            if not fragment.unknown and not fragment.is_home:
+            if not fragment.unknown and not fragment.is_home_folder:
                 code += fragment.text
             elif not fragment.is_unset or _BEFORE_A_VALUE.search(code[-100:]):
                 self.budget.spend(2, fragment.place)

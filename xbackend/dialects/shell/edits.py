@@ -1,13 +1,4 @@
-"""The operators of `${...}` that edit a string: `#` and `%` remove, `/` replaces, and `^`, `,` and `~` change case.
-
-Terms from the rest of the shell reader:
-
-- `Unknown` is raised for a result that cannot be computed without running the script.
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `require_exact()` returns the string or raises Unknown; `unknown_part` is the first unknown fragment, or None;
-  `below_home` is the path after a leading `~`, or None.
-- `spend_steps` counts estimated work against the reader's limit.
-"""
+"""The operators of `${...}` that edit a string: `#` and `%` remove, `/` replaces, and `^`, `,` and `~` change case."""
 
 import re
 import string
@@ -15,7 +6,7 @@ import string
 from xbackend.dialects.shell import patterns
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.values import Text, Unknown, from_home, require_ascii
+from xbackend.dialects.shell.values import CannotEvaluate, Text, make_home_path, require_ascii
 from xbackend.job.findings import Place
 
 _CASES = {"^": str.upper, ",": str.lower, "~": str.swapcase}
@@ -26,38 +17,38 @@ _TRANSFORMATIONS = {"U": "^^", "u": "^", "L": ",,"}
 class Edit:
     """One operator with its pattern, which can be applied to each element of an array."""
 
-    def __init__(self, shell: Shell, operator: str, source: str, replacement: str, place: Place) -> None:
+    def __init__(self, shell: Shell, operator: str, source: str, replacement: str, location: Place) -> None:
         """Compile the glob pattern `source`. For `${name//a*/b}`, the arguments are `//`, `a*` and `b`.
 
-        Raises Unknown for an operator that is not modelled.
+        Raises CannotEvaluate for an operator that is not modelled.
         """
         if operator == "@" and source in _TRANSFORMATIONS:
             operator = _TRANSFORMATIONS[source]
             source = ""
         if operator[0] not in "#%/^,~":
-            raise Unknown
+            raise CannotEvaluate
         self._shell = shell
         self._operator = operator
         self._source = source
         self._replacement = replacement
-        self._place = place
-        self._pattern = patterns.compile_pattern(shell, source, place, may_ignore_case=operator.startswith("/"))
+        self._location = location
+        self._pattern = patterns.compile_pattern(shell, source, location, may_ignore_case=operator.startswith("/"))
 
     def apply(self, word: Text) -> Text:
-        """Return the edited word. Raises Unknown if the word is unknown.
+        """Return the edited word. Raises CannotEvaluate if the word is unknown.
 
         The home folder's path is unknown, but `##*/`, `%/` and `%/*` do not depend on it, so they also work on `~/a/b`.
         """
-        if word.unknown_part and word.exact == "" and not self._replacement:
+        if word.unknown_part and word.known_value == "" and not self._replacement:
             return word  # The variable is still one that is not set.
-        path = word.below_home
+        path = word.path_below_home
         if path and self._operator + self._source == "##*/":
-            return Text.known(self._edit_start(path), self._place)
+            return Text.known(self._edit_start(path), self._location)
         if path and self._operator + self._source in ("%/", "%/*"):
-            return from_home(self._edit_end(path), self._place)
+            return make_home_path(self._edit_end(path), self._location)
 
-        text = word.require_exact()
-        self._shell.spend_steps(len(text) / 50, self._place)
+        text = word.require_known()
+        self._shell.charge_budget(len(text) / 50, self._location)
         if self._operator[0] in _CASES:
             text = self._change_case(require_ascii(text))
         elif self._operator in ("#", "##", "/#"):
@@ -66,7 +57,7 @@ class Edit:
             text = self._edit_end(text)
         else:
             text = self._replace_matches(text)
-        return Text.known(text, self._place)
+        return Text.known(text, self._location)
 
     def _change_case(self, text: str) -> str:
         """Change the case of the first letter, or for a doubled operator of all, where they match the pattern."""
@@ -81,17 +72,17 @@ class Edit:
 
     def _edit_start(self, text: str) -> str:
         """Remove or replace a match at the start: the shortest for `#`, and otherwise the longest."""
-        ends = self._pattern.ends(text, 0)
-        if not ends:
+        match_ends = self._pattern.find_match_ends(text, 0)
+        if not match_ends:
             return text
-        end = min(ends) if self._operator == "#" else max(ends)
+        end = min(match_ends) if self._operator == "#" else max(match_ends)
         return self._replacement + text[end:]
 
     def _edit_end(self, text: str) -> str:
         """Remove or replace a match at the end: the shortest for `%`, and otherwise the longest."""
         starts = range(len(text) + 1)
         for start in reversed(starts) if self._operator == "%" else starts:
-            if len(text) in self._pattern.ends(text, start):
+            if len(text) in self._pattern.find_match_ends(text, start):
                 return text[:start] + self._replacement
         return text
 
@@ -103,17 +94,17 @@ class Edit:
         is_anchored = self._operator == "/" and self._source[0] in "#%"
         takes_whole_text = text and re.fullmatch(r"\*+", self._source)
         if is_anchored or (self._pattern.matches("") and not takes_whole_text):
-            raise Unknown
+            raise CannotEvaluate
 
         parts = []
         size = 0
         start = 0
         while start < len(text):
-            ends = self._pattern.ends(text, start)
-            parts.append(self._replacement if ends else text[start])
+            match_ends = self._pattern.find_match_ends(text, start)
+            parts.append(self._replacement if match_ends else text[start])
             size += len(parts[-1])
-            check_length(size, self._place)
-            start = max(ends, default=start + 1)
-            if ends and self._operator == "/":
+            check_length(size, self._location)
+            start = max(match_ends, default=start + 1)
+            if match_ends and self._operator == "/":
                 break
         return "".join(parts) + text[start:]

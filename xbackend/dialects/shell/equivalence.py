@@ -23,8 +23,8 @@ def to_canonical_form(text: Text) -> str:
     """
     canonical_form = ""
     for fragment in text.fragments:
-        if fragment.unknown or fragment.is_home:
-            kind = (fragment.is_unset, fragment.splits, fragment.is_plain_data, fragment.is_home)
+        if fragment.unknown or fragment.is_home_folder:
+            kind = (fragment.is_unset, fragment.splits, fragment.cannot_be_code, fragment.is_home_folder)
             properties = (*kind, fragment.flags, fragment.choices)
             canonical_form += f"{UNKNOWN_MARKER}{properties}{UNKNOWN_MARKER}"
         else:
@@ -42,7 +42,7 @@ def are_equivalent_words(left: Sequence[Text], right: Sequence[Text]) -> bool:
 
 def are_equivalent_states(left: State, right: State) -> bool:
     """Whether the variables, files and positional parameters are equivalent, and all other fields are equal."""
-    if len(left.scopes) != len(right.scopes) or left.files.keys() != right.files.keys():
+    if len(left.scopes) != len(right.scopes) or left.virtual_files.keys() != right.virtual_files.keys():
         return False
 
     for left_scope, right_scope in zip(left.scopes, right.scopes, strict=True):
@@ -51,14 +51,14 @@ def are_equivalent_states(left: State, right: State) -> bool:
         if not all(_are_equivalent_variables(left_scope[name], right_scope[name]) for name in left_scope):
             return False
 
-    for path, left_file in left.files.items():
-        right_file = right.files[path]
+    for path, left_file in left.virtual_files.items():
+        right_file = right.virtual_files[path]
         if left_file.is_stale != right_file.is_stale or not are_equivalent_texts(left_file.text, right_file.text):
             return False
 
     if not are_equivalent_words(left.arguments, right.arguments):
         return False
-    return left == replace(right, scopes=left.scopes, files=left.files, arguments=left.arguments)
+    return left == replace(right, scopes=left.scopes, virtual_files=left.virtual_files, arguments=left.arguments)
 
 
 def _are_equivalent_variables(left: Variable, right: Variable) -> bool:

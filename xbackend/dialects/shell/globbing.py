@@ -1,15 +1,6 @@
 """Pathname expansion: turns a glob pattern such as `data/*.jsonl` into file names.
 
 The input is a field, one word after splitting, as a list of `Chunk`s. Only its unquoted chunks can be wildcards.
-
-Terms from the rest of the shell reader:
-
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `known_prefix` is the text before the first unknown part.
-- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
-- `state.files` has the simulated content of the pipes and of the files that the script has written.
-- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
-- `spend_steps` counts estimated work against the reader's limit.
 """
 
 import fnmatch
@@ -23,7 +14,7 @@ from xbackend.dialects.shell.limits import MAX_GLOB_MATCHES, MAX_PATTERN_LENGTH
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import Fragment, Text, unknown_words
+from xbackend.dialects.shell.values import Text, unknown_fragment, unknown_words
 from xbackend.job.findings import Place
 
 #: A flag, an assignment or a URL is taken to match no file.
@@ -45,20 +36,20 @@ def expand_file_names(shell: Shell, field: list[Chunk], *, lists_files: bool) ->
     `lists_files`, it gives the matching files on this machine. As in bash, a pattern without a match stays as written.
     """
     text = chunks_to_text(field)
-    unquoted = _unquoted_characters(field)
+    unquoted = _join_unquoted_text(field)
     has_wildcard = bool(_WILDCARD.search(unquoted))
     has_brackets = "[" in unquoted and "]" in unquoted
-    if not (has_wildcard or has_brackets) or shell.state.option("noglob"):
+    if not (has_wildcard or has_brackets) or shell.state.is_option_on("noglob"):
         return [text]
 
-    unknown_names = [unknown_words(Fragment(str(text), text.place, "output"))]
+    unknown_names = [unknown_words(unknown_fragment(str(text), text.place))]
     if _may_be_on(shell.state, _NO_MATCH_OPTIONS):
         return unknown_names
     if _MATCHES_NO_FILE.match(text.known_prefix):
         return [text]
-    if has_wildcard and (text.exact is None or not lists_files):
+    if has_wildcard and (text.known_value is None or not lists_files):
         return unknown_names
-    if text.exact is None:
+    if text.known_value is None:
         return [text]
 
     names = _list_matches(shell, field, text.place)
@@ -69,7 +60,7 @@ def expand_file_names(shell: Shell, field: list[Chunk], *, lists_files: bool) ->
     return [Text.known(name, text.place) for name in names]
 
 
-def _unquoted_characters(field: list[Chunk]) -> str:
+def _join_unquoted_text(field: list[Chunk]) -> str:
     characters = ""
     for chunk in field:
         if chunk.quoting is not Quoting.QUOTED and not chunk.fragment.unknown:
@@ -78,23 +69,23 @@ def _unquoted_characters(field: list[Chunk]) -> str:
 
 
 def _may_be_on(state: State, options: tuple[str, ...]) -> bool:
-    return any(state.option(name) is not False for name in options)
+    return any(state.is_option_on(name) is not False for name in options)
 
 
-def _list_matches(shell: Shell, field: list[Chunk], place: Place) -> list[str] | None:
+def _list_matches(shell: Shell, field: list[Chunk], location: Place) -> list[str] | None:
     """Return the sorted names on disk that match, or None if bash's result could differ from this list."""
     state = shell.state
-    pattern = patterns.pattern_source(field, glob.escape)
+    pattern = patterns.build_pattern(field, glob.escape)
     has_pattern_in_folder = glob.has_magic(os.path.dirname(pattern))
     if len(pattern) > MAX_PATTERN_LENGTH or has_pattern_in_folder or _BASH_ONLY_BRACKET.search(pattern):
         return None
 
-    shell.spend_steps(20 + len(state.files) / 10, place)
-    made_by_script = [*state.files, *state.created_folders]
-    if fnmatch.filter(made_by_script, state.absolute(pattern)):
+    shell.charge_budget(20 + len(state.virtual_files) / 10, location)
+    made_by_script = [*state.virtual_files, *state.created_folders]
+    if fnmatch.filter(made_by_script, state.absolute_path(pattern)):
         return None
 
-    matches = glob.iglob(pattern, root_dir=state.absolute(""))
+    matches = glob.iglob(pattern, root_dir=state.absolute_path(""))
     names = sorted(itertools.islice(matches, MAX_GLOB_MATCHES + 1))
     if len(names) > MAX_GLOB_MATCHES:
         return None

@@ -7,21 +7,6 @@ unknown, each branch is followed from its own copy of the state, with these meth
 - `run_path(state, action)` follows one path. It returns the final state, or None if the path left by a jump such as
   `exit` or `break`.
 - `merge_paths(states)` continues with what the states agree on, and makes the rest unknown.
-
-Terms from the rest of the shell reader:
-
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `known_part` is the text without its unknown parts.
-- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
-  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
-- To "forget" a variable is to make its value unknown.
-- `state.files` has the simulated content of the pipes and of the files that the script has written.
-- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
-  expansion is unknown.
-- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
-- `fork_jump` records that the script may jump here, for example exit, while the reader also continues. `run_or_skip`
-  follows an action that may not happen, and keeps only what both outcomes agree on. `on_leaving` runs a clean-up on
-  every path that leaves a block, including by `return` or `exit`.
 """
 
 import functools
@@ -38,9 +23,9 @@ from xbackend.dialects.shell.parser import Parser
 from xbackend.dialects.shell.redirections import redirected
 from xbackend.dialects.shell.scanner import Unparsable
 from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, Shell
-from xbackend.dialects.shell.state import OUTSIDE, UNKNOWN_STATUS, File, State, Status, exit_status
+from xbackend.dialects.shell.state import EXTERNAL_TARGET, UNKNOWN_STATUS, File, State, Status, to_exit_status
 from xbackend.dialects.shell.syntax import Node
-from xbackend.dialects.shell.values import Fragment, Text, unknown_text
+from xbackend.dialects.shell.values import Text, unknown_fragment, unknown_text
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
@@ -58,23 +43,23 @@ class Interpreter(Shell):
 
     def run_code(self, code: str, start: Place) -> None:
         """Parse `code` and follow it line by line. After an expansion error, bash resumes at the next line."""
-        with self.using_context(self.nested_context(start)):
-            parser = Parser(code, start, self.reading.budget)
-            lines = [line for line in parser.lines() if line]
-            self.reading.script.findings += parser.findings
+        with self.using_context(self.make_nested_context(start)):
+            parser = Parser(code, start, self.analysis.budget)
+            lines = [line for line in parser.parse_lines() if line]
+            self.analysis.script.findings += parser.findings
             if not lines:
                 self.state.status = 0
             for line in lines:
                 self.run_to_target(END_OF_LINE, functools.partial(self.run, line), start)
 
-    def expand_code(self, code: str, place: Place) -> Text:
+    def expand_code(self, code: str, location: Place) -> Text:
         """Parse `code` as one word, such as an array subscript, and expand it. It is unknown if it does not parse."""
         if not _QUOTE_OR_EXPANSION.search(code):
-            return Text.known(code, place)
+            return Text.known(code, location)
         try:
-            return expand_text(self, Parser(code, place, self.reading.budget).word(""))
+            return expand_text(self, Parser(code, location, self.analysis.budget).read_word(""))
         except Unparsable:
-            return unknown_text(code, place)
+            return unknown_text(code, location)
 
     def run(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -95,13 +80,13 @@ class Interpreter(Shell):
                 self.state.functions[node.name] = (node.body,)
                 self.state.status = 0
             case syntax.Group(is_subshell=True):
-                self.subshell(functools.partial(self.run, node.body), node.place)
+                self.run_in_subshell(functools.partial(self.run, node.body), node.location)
             case syntax.Group():
                 self.run(node.body)
             case syntax.Arithmetic():
                 self._run_arithmetic(node)
             case syntax.Test():
-                status = exit_status(conditions.double_bracket(self, node.condition, node.place))
+                status = to_exit_status(conditions.evaluate_condition(self, node.condition, node.location))
                 self.state.status = status
             case syntax.If():
                 self._run_if(node)
@@ -117,28 +102,28 @@ class Interpreter(Shell):
     def _run_unparsed(self, node: syntax.Unparsed) -> None:
         """Mark every variable that an unparsable line could have assigned as unknown."""
         if node.opens_block:
-            self.state.lost_track_at = node.place
-        visible = self.state.visible_variables()
+            self.state.all_unknown_since = node.location
+        visible = self.state.collect_visible_variables()
         for name, sign in set(_MENTIONED_NAME.findall(node.text)):
             if sign or name in visible:
-                store.forget(self.state, name, Fragment(f"${name}", node.place, "output"), may_be_array=True)
+                store.mark_unknown(self.state, name, unknown_fragment(f"${name}", node.location), may_be_array=True)
         self.state.status = UNKNOWN_STATUS
 
     def _run_arithmetic(self, node: syntax.Arithmetic) -> None:
         """Follow `((...))`. If it assigns nothing, as in `((DEBUG))`, an unset variable counts as 0."""
         expression = expand_text(self, node.expression)
         is_test = not _ASSIGNMENT_SIGN.search(expression.known_part)
-        value = evaluate_arithmetic(self, expression, node.place, unset_is_zero=is_test).exact
-        self.state.status = UNKNOWN_STATUS if value is None else exit_status(value != "0")
+        value = evaluate_arithmetic(self, expression, node.location, unset_is_zero=is_test).known_value
+        self.state.status = UNKNOWN_STATUS if value is None else to_exit_status(value != "0")
 
     def _run_redirected(self, node: syntax.Redirected) -> None:
         """Follow a compound command with redirections. If a file may not open, the command may not run."""
         with streams.temporary_pipes(self), redirected(self, node.redirections) as redirections:
             if redirections.may_fail:
-                self.run_or_skip(functools.partial(self._run, node.command), node.place)
+                self.run_or_skip(functools.partial(self._run, node.command), node.location)
                 self.state.status = UNKNOWN_STATUS
                 if not self.context.in_condition:
-                    self._handle_failure(UNKNOWN_STATUS, node.place)
+                    self._handle_failure(UNKNOWN_STATUS, node.location)
             else:
                 self._run(node.command)
 
@@ -147,12 +132,12 @@ class Interpreter(Shell):
 
         def run() -> None:
             if streams.is_pipe(self.state.descriptors[0]):
-                streams.forget_input(self.state, chain.place)
-            self.state.descriptors[0] = OUTSIDE
+                streams.mark_input_unknown(self.state, chain.location)
+            self.state.descriptors[0] = EXTERNAL_TARGET
             self._run_chain(chain)
 
         # The next command may start before or after these commands have written their files.
-        self.run_or_skip(functools.partial(self.subshell, run, chain.place), chain.place)
+        self.run_or_skip(functools.partial(self.run_in_subshell, run, chain.location), chain.location)
         self.state.status = 0
 
     def _run_chain(self, chain: syntax.Chain) -> None:
@@ -168,19 +153,19 @@ class Interpreter(Shell):
                 arriving = succeeded if pipeline.operator == "&&" else failed
                 if not arriving:
                     continue
-                self.merge_paths(arriving, pipeline.place)
+                self.merge_paths(arriving, pipeline.location)
                 arriving.clear()
             is_last = pipeline is chain.pipelines[-1]
             final_state = self.run_path(self.state, functools.partial(self._run_pipeline, pipeline, is_last=is_last))
             if final_state is None:
                 continue
             if final_state.status is UNKNOWN_STATUS and not is_last:
-                succeeded.append(replace(self.snapshot(pipeline.place), status=0))
+                succeeded.append(replace(self.snapshot(pipeline.location), status=0))
             if final_state.status == 0:
                 succeeded.append(final_state)
             else:
                 failed.append(final_state)
-        self.merge_paths(succeeded + failed, chain.place)
+        self.merge_paths(succeeded + failed, chain.location)
 
     def _run_pipeline(self, pipeline: syntax.Pipeline, *, is_last: bool) -> None:
         """Follow a pipeline, and set the exit status and PIPESTATUS.
@@ -197,34 +182,34 @@ class Interpreter(Shell):
                 statuses = self._run_stages(pipeline)
 
         if pipeline.is_timed:
-            streams.write_error(self, pipeline.place)
+            streams.write_error(self, pipeline.location)
         is_compound = len(pipeline.commands) == 1 and _is_compound(pipeline.commands[0])
-        if self.reading.mentions_pipe_status and not is_compound:
-            self._store_pipe_statuses(statuses, pipeline.place)
+        if self.analysis.mentions_pipe_status and not is_compound:
+            self._store_pipe_statuses(statuses, pipeline.location)
 
-        status = UNKNOWN_STATUS if self.state.lost_track_at else self._pipeline_status(statuses)
+        status = UNKNOWN_STATUS if self.state.all_unknown_since else self._compute_pipeline_status(statuses)
         if pipeline.is_negated and status is not UNKNOWN_STATUS:
-            status = exit_status(status != 0)
+            status = to_exit_status(status != 0)
         self.state.status = status
         if status != 0 and not is_tested and not is_compound:
-            self._handle_failure(status, pipeline.place)
+            self._handle_failure(status, pipeline.location)
 
-    def _pipeline_status(self, statuses: list[Status]) -> Status:
+    def _compute_pipeline_status(self, statuses: list[Status]) -> Status:
         """Return the last command's status, or under `pipefail` that of the last which failed."""
         failures = [status for status in statuses if status != 0]
         last_failure = failures[-1] if failures else 0
 
-        pipefail = self.state.option("pipefail")
+        pipefail = self.state.is_option_on("pipefail")
         if pipefail is None and last_failure != statuses[-1]:
             return UNKNOWN_STATUS
         return last_failure if pipefail else statuses[-1]
 
-    def _store_pipe_statuses(self, statuses: list[Status], place: Place) -> None:
-        unknown = unknown_text("$PIPESTATUS", place, is_plain_data=True)
-        words = [unknown if status is UNKNOWN_STATUS else Text.known(status, place) for status in statuses]
-        self.state.scopes[0]["PIPESTATUS"] = Variable.array(words)
+    def _store_pipe_statuses(self, statuses: list[Status], location: Place) -> None:
+        unknown = unknown_text("$PIPESTATUS", location, cannot_be_code=True)
+        words = [unknown if status is UNKNOWN_STATUS else Text.known(status, location) for status in statuses]
+        self.state.scopes[0]["PIPESTATUS"] = Variable.from_words(words)
 
-    def _handle_failure(self, status: Status, place: Place) -> None:
+    def _handle_failure(self, status: Status, location: Place) -> None:
         """Apply the ERR trap and `set -e` after a command whose `status` is non-zero or unknown.
 
         If the status is unknown under `set -e`, one path exits, and the current path continues with the status 0.
@@ -232,15 +217,15 @@ class Interpreter(Shell):
         if "ERR" in self.state.traps:
             # Inside a function, the trap runs only under `set -E`.
             if status is UNKNOWN_STATUS or self.context.function_scope is not None:
-                self.run_or_skip(functools.partial(self.run_trap, "ERR", place), place)
+                self.run_or_skip(functools.partial(self.run_trap, "ERR", location), location)
             else:
-                self.run_trap("ERR", place)
+                self.run_trap("ERR", location)
 
-        errexit = self.state.option("errexit")
+        errexit = self.state.is_option_on("errexit")
         if errexit and status is not UNKNOWN_STATUS:
-            self.jump(EXIT, status, place)
+            self.jump(EXIT, status, location)
         elif errexit is not False:
-            self.fork_jump(EXIT, status, place)
+            self.record_possible_jump(EXIT, status, location)
             if errexit:
                 self.state.status = 0
 
@@ -249,29 +234,29 @@ class Interpreter(Shell):
 
         Every command runs in a subshell, except the last one under `shopt -s lastpipe`.
         """
-        place = pipeline.place
+        location = pipeline.location
         statuses = []
         source = self.state.descriptors[0]
         with streams.temporary_pipes(self):
-            with self.using_context(replace(self.context, piped_into=_command_name(pipeline.commands[-1]))):
+            with self.using_context(replace(self.context, piped_into=_get_command_name(pipeline.commands[-1]))):
                 for command in pipeline.commands[:-1]:
-                    output = streams.capture_output(self, functools.partial(self._run_stage, command, source), place)
+                    output = streams.capture_output(self, functools.partial(self._run_stage, command, source), location)
                     statuses.append(self.state.status)
-                    source = self.new_pipe()
-                    self.state.files[source] = File(output)
+                    source = self.allocate_pipe()
+                    self.state.virtual_files[source] = File(output)
             last = functools.partial(self._run_stage, pipeline.commands[-1], source)
-            in_this_shell = self.state.option("lastpipe")
+            in_this_shell = self.state.is_option_on("lastpipe")
             # `lastpipe` has no effect while job control is active.
-            if in_this_shell and self.state.option("monitor") is not False:
+            if in_this_shell and self.state.is_option_on("monitor") is not False:
                 in_this_shell = None
-            self.branch(in_this_shell, last, functools.partial(self.subshell, last, place), place)
+            self.branch(in_this_shell, last, functools.partial(self.run_in_subshell, last, location), location)
         return [*statuses, self.state.status]
 
     def _run_stage(self, command: Node, source: str) -> None:
         """Follow a command whose standard input is the pipe `source`."""
         outer = self.state.descriptors[0]
         self.state.descriptors[0] = source
-        with self.on_leaving(lambda state: state.descriptors.update({0: outer})):
+        with self.cleanup_on_every_path(lambda state: state.descriptors.update({0: outer})):
             self._run(command)
 
     def _run_if(self, node: syntax.If) -> None:
@@ -289,7 +274,7 @@ class Interpreter(Shell):
                 break
             status = tested.status
             if status in (0, UNKNOWN_STATUS):
-                start = tested if status == 0 else self.snapshot(arm.place)
+                start = tested if status == 0 else self.snapshot(arm.location)
                 final_states.append(self.run_path(start, functools.partial(self.run, arm.body)))
             if status == 0:
                 break
@@ -300,7 +285,7 @@ class Interpreter(Shell):
                 final_states.append(self.run_path(tested, functools.partial(self.run, arm.otherwise)))
                 break
             arm = arm.otherwise[0]
-        self.merge_paths(final_states, node.place)
+        self.merge_paths(final_states, node.location)
 
     def _run_case(self, node: syntax.Case) -> None:
         """Follow every arm of a `case` that may match, and merge the results.
@@ -316,13 +301,13 @@ class Interpreter(Shell):
             entering = falling
             falling = []
             if any(testing):
-                self.merge_paths(testing, node.place)
-                is_match = self._matches_any(subject, arm.patterns, node.place)
+                self.merge_paths(testing, node.location)
+                is_match = self._matches_any(subject, arm.patterns, node.location)
                 testing = [] if is_match else [self.state]
                 if is_match is not False:
-                    entering.append(self.state if is_match else self.snapshot(node.place))
+                    entering.append(self.state if is_match else self.snapshot(node.location))
             if any(entering):
-                self.merge_paths(entering, node.place)
+                self.merge_paths(entering, node.location)
                 if not arm.body:
                     self.state.status = 0
                 final_state = self.run_path(self.state, functools.partial(self.run, arm.body))
@@ -337,13 +322,13 @@ class Interpreter(Shell):
         has_run = any(arm.terminator == ";;&" for arm in node.arms)
         for state in filter(None, testing):
             state.status = UNKNOWN_STATUS if has_run else 0
-        self.merge_paths([*final_states, *falling, *testing], node.place)
+        self.merge_paths([*final_states, *falling, *testing], node.location)
 
-    def _matches_any(self, subject: Text, patterns: list[syntax.Word], place: Place) -> bool | None:
+    def _matches_any(self, subject: Text, patterns: list[syntax.Word], location: Place) -> bool | None:
         """Whether `subject` matches any of an arm's patterns, or None if that is unknown."""
         results = []
         for pattern in patterns:
-            results.append(conditions.matches_pattern(self, subject, pattern, place))
+            results.append(conditions.matches_pattern(self, subject, pattern, location))
             if results[-1]:
                 break
         return logical_or(results)
@@ -358,8 +343,8 @@ def _is_compound(command: Node) -> bool:
     return not isinstance(command, syntax.Simple | syntax.Test | syntax.Arithmetic)
 
 
-def _command_name(command: Node) -> str | None:
+def _get_command_name(command: Node) -> str | None:
     """Return the name of a simple command, if it is written without quotes or expansions."""
     if isinstance(command, syntax.Simple) and command.words and isinstance(command.words[0], list):
-        return syntax.unquoted_text(command.words[0])
+        return syntax.get_unquoted_text(command.words[0])
     return None

@@ -27,9 +27,9 @@ MAX_PATTERN_LENGTH = 2000
 MAX_GLOB_MATCHES = 1000
 
 
-def limit_error(place: Place, what: str) -> InputError:
+def make_limit_error(location: Place, what: str) -> InputError:
     """Return the error for an exceeded limit. `what` describes the excess, as in "more than 40 levels of nesting"."""
-    return InputError(f"{place}: the script is too complex to read: {what}. Move the launch to a simpler script.")
+    return InputError(f"{location}: the script is too complex to read: {what}. Move the launch to a simpler script.")
 
 
 class Budget:
@@ -38,14 +38,14 @@ class Budget:
     def __init__(self) -> None:
         self._spent = 0.0
 
-    def spend(self, steps: float, place: Place) -> None:
-        """Add `steps` to the total. Raises InputError, pointing at `place`, once the total exceeds MAX_STEPS."""
+    def spend(self, steps: float, location: Place) -> None:
+        """Add `steps` to the total. Raises InputError, pointing at `location`, once the total exceeds MAX_STEPS."""
         self._spent += steps
         if self._spent > MAX_STEPS:
-            raise limit_error(place, f"more than {MAX_STEPS:,} commands and expansions")
+            raise make_limit_error(location, f"more than {MAX_STEPS:,} commands and expansions")
 
 
-def check_length(characters: int, place: Place) -> None:
+def check_length(characters: int, location: Place) -> None:
     """Raise InputError if a word or an output with this many characters exceeds MAX_TEXT_LENGTH."""
     if characters > MAX_TEXT_LENGTH:
-        raise limit_error(place, f"a word or an output has more than {MAX_TEXT_LENGTH:,} characters")
+        raise make_limit_error(location, f"a word or an output has more than {MAX_TEXT_LENGTH:,} characters")

@@ -2,14 +2,8 @@
 
 A loop is followed one iteration at a time while its condition is known. If the number of iterations is unknown, the
 states before and after an iteration are merged until nothing changes, which makes all that the body changes unknown. A
-loop is left by a jump to its `break` target: `shell.jump` ends the current path, and `shell.fork_jump` lets it continue
-as well.
-
-Terms from the unknown_rest of the shell reader:
-
-- A `Text` is a string made of known and unknown `Fragment`s. `unknown_part` is the first unknown fragment, or None;
-  `has_unknown_count` marks a word that may split into any number of words, such as `$(ls)`.
-- A `Binding` is an expanded assignment. `assign` performs it, and returns False if the variable is read-only.
+loop is left by a jump to its `break` target: `shell.jump` ends the current path, and `shell.record_possible_jump` lets
+it continue as well.
 """
 
 import functools
@@ -17,14 +11,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from xbackend.dialects.shell import store, syntax
-from xbackend.dialects.shell.assignment import Binding, assign
+from xbackend.dialects.shell.assignment import ExpandedAssignment, try_assign
 from xbackend.dialects.shell.branches import merge_states
 from xbackend.dialects.shell.equivalence import are_equivalent_states
 from xbackend.dialects.shell.expansion import expand_fields
-from xbackend.dialects.shell.limits import MAX_ITERATIONS, limit_error
+from xbackend.dialects.shell.limits import MAX_ITERATIONS, make_limit_error
 from xbackend.dialects.shell.shell import Action, PathEnded, Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS
-from xbackend.dialects.shell.values import Text, words_at_known_positions
+from xbackend.dialects.shell.values import Text, take_words_at_known_positions
 from xbackend.dialects.shell.variables import Attribute
 from xbackend.job.findings import Place
 
@@ -39,35 +33,35 @@ def run_for(shell: Shell, node: syntax.For) -> None:
     loop runs an unknown number of times with an unknown value.
     """
     words = [field for word in node.items for field in expand_fields(shell, word)]
-    known = words_at_known_positions(words)
+    known = take_words_at_known_positions(words)
     # The cause of the first word that may split, or None if the number of words is known.
-    unknown_rest = next((word.unknown_part for word in words if word.has_unknown_count), None)
+    unknown_rest = next((word.unknown_part for word in words if word.has_unknown_word_count), None)
     if len(known) > MAX_ITERATIONS:
-        raise _make_iteration_error(node.place)
+        raise _make_iteration_error(node.location)
 
     def run_iteration(item: Text) -> None:
-        variable = store.find(shell.state, node.name, node.place)
+        variable = store.get_variable(shell.state, node.name, node.location)
         if variable.has(Attribute.NAMEREF):
-            store.put(shell.state, node.name, variable.with_element(0, item), node.place)
-        elif not assign(shell, Binding(node.name, node.place, item)):
-            shell.jump(_name_jump_target(shell, "break"), 1, node.place)
+            store.set_variable(shell.state, node.name, variable.with_element(0, item), node.location)
+        elif not try_assign(shell, ExpandedAssignment(node.name, node.location, item)):
+            shell.jump(_name_jump_target(shell, "break"), 1, node.location)
         _run_body(shell, node)
 
     def run_undecided_iteration(iteration: int) -> bool:
         assert unknown_rest
-        shell.fork_jump(_name_jump_target(shell, "break"), UNKNOWN_STATUS, node.place)
-        run_iteration(Text((unknown_rest.for_result(),)))
+        shell.record_possible_jump(_name_jump_target(shell, "break"), UNKNOWN_STATUS, node.location)
+        run_iteration(Text((unknown_rest.derive_unknown(),)))
         return False
 
     def run_iterations() -> None:
         for item in known:
             run_iteration(item)
         if unknown_rest:
-            _repeat(shell, run_undecided_iteration, node.place)
+            _repeat(shell, run_undecided_iteration, node.location)
         elif not known:
             shell.state.status = 0
 
-    _run_in_loop(shell, run_iterations, node.place)
+    _run_in_loop(shell, run_iterations, node.location)
 
 
 def run_while(shell: Shell, node: syntax.While) -> None:
@@ -76,18 +70,18 @@ def run_while(shell: Shell, node: syntax.While) -> None:
     def run_iteration(iteration: int) -> bool:
         last_status = 0 if iteration == 0 else shell.state.status
         with shell.using_context(replace(shell.context, in_condition=True)):
-            shell.run_to_target(_name_jump_target(shell, "continue"), lambda: shell.run(node.condition), node.place)
+            shell.run_to_target(_name_jump_target(shell, "continue"), lambda: shell.run(node.condition), node.location)
         status = shell.state.status if node.condition else 0
         if status is UNKNOWN_STATUS:
-            shell.fork_jump(_name_jump_target(shell, "break"), last_status, node.place)
+            shell.record_possible_jump(_name_jump_target(shell, "break"), last_status, node.location)
         elif (status == 0) == node.until:
-            shell.jump(_name_jump_target(shell, "break"), last_status, node.place)
+            shell.jump(_name_jump_target(shell, "break"), last_status, node.location)
         _run_body(shell, node)
         _run_clause(shell, node.step)
         return status is not UNKNOWN_STATUS
 
     _run_clause(shell, node.start)
-    _run_in_loop(shell, functools.partial(_repeat, shell, run_iteration, node.place), node.place)
+    _run_in_loop(shell, functools.partial(_repeat, shell, run_iteration, node.location), node.location)
 
 
 def _run_clause(shell: Shell, clause: syntax.Arithmetic | None) -> None:
@@ -100,20 +94,20 @@ def _run_clause(shell: Shell, clause: syntax.Arithmetic | None) -> None:
 
 def _name_jump_target(shell: Shell, jump: str) -> str:
     """Return the target of `break` or `continue` in the current loop."""
-    return f"{jump} {shell.context.loops}"
+    return f"{jump} {shell.context.loop_depth}"
 
 
-def _run_in_loop(shell: Shell, action: Action, place: Place) -> None:
+def _run_in_loop(shell: Shell, action: Action, location: Place) -> None:
     """Follow `action` one loop deeper, and merge its end with the paths that break out."""
-    with shell.using_context(replace(shell.context, loops=shell.context.loops + 1)):
-        shell.run_to_target(_name_jump_target(shell, "break"), action, place)
+    with shell.using_context(replace(shell.context, loop_depth=shell.context.loop_depth + 1)):
+        shell.run_to_target(_name_jump_target(shell, "break"), action, location)
 
 
 def _run_body(shell: Shell, node: syntax.For | syntax.While) -> None:
-    shell.run_to_target(_name_jump_target(shell, "continue"), lambda: shell.run(node.body), node.place)
+    shell.run_to_target(_name_jump_target(shell, "continue"), lambda: shell.run(node.body), node.location)
 
 
-def _repeat(shell: Shell, run_iteration: Callable[[int], bool], place: Place) -> None:
+def _repeat(shell: Shell, run_iteration: Callable[[int], bool], location: Place) -> None:
     """Follow iterations until one jumps out of the loop, or until the state stops changing.
 
     `run_iteration(n)` follows iteration `n`, counted from 0, and returns whether that iteration certainly happens. If
@@ -121,20 +115,20 @@ def _repeat(shell: Shell, run_iteration: Callable[[int], bool], place: Place) ->
     """
     has_merged = False
     for iteration in range(MAX_ITERATIONS + 1):
-        before = shell.snapshot(place)
-        waiting = shell.waiting_paths
+        before = shell.snapshot(location)
+        waiting = shell.pending_jump_count
         is_certain = run_iteration(iteration)
-        may_leave = shell.waiting_paths > waiting
-        shell.spend_steps(before.size / 50, place)
+        may_leave = shell.pending_jump_count > waiting
+        shell.charge_budget(before.size / 50, location)
         if not is_certain or (may_leave and iteration >= _ITERATIONS_BEFORE_MERGING):
-            shell.state = merge_states(before, shell.state, place, widen=has_merged)
+            shell.state = merge_states(before, shell.state, location, widen=has_merged)
             has_merged = True
         if iteration > 0 and are_equivalent_states(before, shell.state):
             if may_leave:
                 raise PathEnded  # Every way out of the loop has already been recorded as a jump.
             return  # The loop never ends, but what follows it is still read.
-    raise _make_iteration_error(place)
+    raise _make_iteration_error(location)
 
 
-def _make_iteration_error(place: Place) -> Exception:
-    return limit_error(place, f"a loop of more than {MAX_ITERATIONS:,} iterations")
+def _make_iteration_error(location: Place) -> Exception:
+    return make_limit_error(location, f"a loop of more than {MAX_ITERATIONS:,} iterations")

@@ -2,28 +2,7 @@
 
 The parser describes each as a `Parameter`, with the fields of `${prefix name[index] operator operands}`. The result is
 a list of `Chunk`s, pieces of text that remember their quoting for the word splitting that follows. Where bash may
-report an error, `shell.fork_expansion_error` records that the rest of the line may be skipped.
-
-Terms from the rest of the shell reader:
-
-- `Unknown` is raised for a result that cannot be computed without running the script.
-- A `Text` is a string made of known and unknown `Fragment`s. `require_exact()` returns the string or raises Unknown;
-  `unknown_part` is the first unknown fragment, or None; `is_blank` says whether it is empty, or is None if that is
-  unknown; `expands_to_nothing` marks an unquoted unset variable, which bash drops; `has_unknown_count` marks a word
-  that may split into any number of words, such as `$(ls)`.
-- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
-  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
-- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
-  is unknown.
-- A `Binding` is an expanded assignment. `assign` performs it, and returns False if the variable is read-only.
-- A `Variable` has `elements` by key, and a `tail` of further words whose indices are unknown.
-- To "forget" a variable is to make its value unknown.
-- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
-  expansion is unknown.
-- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
-- `fork_jump` records that the script may jump here, for example exit, while the reader also continues. `run_or_skip`
-  follows an action that may not happen, and keeps only what both outcomes agree on.
-- `spend_steps` counts estimated work against the reader's limit.
+report an error, `shell.record_possible_error` records that the rest of the line may be skipped.
 """
 
 import re
@@ -31,19 +10,20 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from xbackend.dialects.shell import edits, patterns, store
-from xbackend.dialects.shell.arithmetic import element_key, evaluate_integer
-from xbackend.dialects.shell.assignment import Binding, assign
+from xbackend.dialects.shell.arithmetic import evaluate_integer, evaluate_subscript
+from xbackend.dialects.shell.assignment import ExpandedAssignment, try_assign
 from xbackend.dialects.shell.shell import EXIT, Shell
-from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text, expansion_chunks
+from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text, text_to_chunks
 from xbackend.dialects.shell.state import UNKNOWN_STATUS
-from xbackend.dialects.shell.syntax import Literal, Parameter, Word, unquoted_text
+from xbackend.dialects.shell.syntax import Literal, Parameter, Word, get_unquoted_text
 from xbackend.dialects.shell.values import (
+    CannotEvaluate,
     Fragment,
     Text,
-    Unknown,
     join_words,
     require_ascii,
-    require_known_count,
+    require_known_word_count,
+    unknown_fragment,
     unknown_text,
     unknown_words,
     unset_text,
@@ -70,7 +50,7 @@ class _ParameterValue:
 
 def _parse_list_selector(subscript: Word | None) -> str:
     """Return `@` or `*` if the subscript selects all elements of an array, and otherwise an empty string."""
-    text = unquoted_text(subscript or []) or ""
+    text = get_unquoted_text(subscript or []) or ""
     return text if text in ("@", "*") else ""
 
 
@@ -87,39 +67,39 @@ class ParameterExpansion:
         """Prepare to expand `part`. `will_split` says whether word splitting will be applied to the result."""
         self._shell = shell
         self._part = part
-        self._place = part.place
+        self._location = part.location
         self._expand = expand
         self._will_split = will_split
         self._subscript: Text | None = None
 
-    def chunks(self) -> list[Chunk]:
+    def expand(self) -> list[Chunk]:
         """Look the parameter up, apply its operator, and return the result with its quoting."""
         part = self._part
         value = self._read_value()
-        self._shell.spend_steps(len(value.words) / 10, self._place)
+        self._shell.charge_budget(len(value.words) / 10, self._location)
         try:
             if part.operator in _DEFAULT_OPERATORS:
                 return self._expand_with_default(value)
             if not value.words and not value.list_selector:
-                self._may_exit_if_unset()
+                self._apply_nounset()
             if part.prefix == "#":
-                value = _ParameterValue([Text.known(self._length(value), self._place)])
+                value = _ParameterValue([Text.known(self._compute_length(value), self._location)])
             elif part.operator == ":":
                 value = self._slice(value)
             elif part.operator:
                 value = self._edit(value)
-            return self._as_chunks(value)
-        except Unknown as unknown:
-            return self._as_chunks(self._unknown_value(unknown, value.list_selector))
+            return self._to_chunks(value)
+        except CannotEvaluate as unknown:
+            return self._to_chunks(self._make_unknown_value(unknown, value.list_selector))
 
     def _expand_operand(self, word: Word) -> Text:
         return chunks_to_text(self._expand(word, will_split=False)).as_one_word()
 
-    def _unknown_value(self, unknown: Unknown, list_selector: str) -> _ParameterValue:
+    def _make_unknown_value(self, unknown: CannotEvaluate, list_selector: str) -> _ParameterValue:
         """Return the value of an expansion that could not be computed. An unknown length is still a single number."""
-        fragment = unknown.as_fragment(f"${{{self._part.name}...}}", self._place)
+        fragment = unknown.as_fragment(f"${{{self._part.name}...}}", self._location)
         if self._part.prefix == "#":
-            return _ParameterValue([Text((replace(fragment, flags=(), is_plain_data=True),))])
+            return _ParameterValue([Text((replace(fragment, flags=(), cannot_be_code=True),))])
         return _ParameterValue([unknown_words(fragment)], "@" if list_selector == "@" else "")
 
     def _read_value(self) -> _ParameterValue:
@@ -134,103 +114,103 @@ class ParameterExpansion:
                 return self._list_keys(list_selector)
             is_list = True  # The value may name a list, such as `array[@]`.
             return self._look_up_indirectly()
-        except Unknown as unknown:
-            fragment = unknown.fragment or unknown.as_fragment(f"${part.name}", self._place)
+        except CannotEvaluate as unknown:
+            fragment = unknown.fragment or unknown.as_fragment(f"${part.name}", self._location)
             is_own_value = part.prefix != "!" and not part.index and part.name.isidentifier()
             if not is_own_value:
-                fragment = fragment.for_result()
+                fragment = fragment.derive_unknown()
             return _ParameterValue([unknown_words(fragment)], "@" if is_list else "")
 
     def _look_up(self, name: str, index: Word | None) -> _ParameterValue:
         """Return the value of `name`, of one of its elements, or of all of them."""
         if not name.isidentifier():
             return self._look_up_special(name)
-        self._shell.reading.used_variables.add(name)
+        self._shell.analysis.used_variables.add(name)
         list_selector = _parse_list_selector(index)
         if index is not None and not list_selector:
             self._subscript = self._expand_operand(index)
 
         state = self._shell.state  # Expanding the subscript may have replaced the state.
-        name = store.resolve(state, name, self._place)
-        self._shell.reading.used_variables.add(name)
+        name = store.resolve_nameref(state, name, self._location)
+        self._shell.analysis.used_variables.add(name)
         if list_selector:
-            array = store.find(state, name, self._place)
-            return _ParameterValue(self._in_order(array, array.words), list_selector, array)
+            array = store.get_variable(state, name, self._location)
+            return _ParameterValue(self._hide_associative_order(array, array.words), list_selector, array)
 
-        key = store.find(state, name, self._place).first_key
+        key = store.get_variable(state, name, self._location).first_key
         if index is not None and self._subscript is not None:
-            key = element_key(self._shell, name, self._subscript, self._place)
-        variable = store.find(self._shell.state, name, self._place)
-        if variable.tail:
-            self._shell.spend_steps((len(variable.elements) + len(variable.tail)) / 20, self._place)
-        element = variable.element(key)
+            key = evaluate_subscript(self._shell, name, self._subscript, self._location)
+        variable = store.get_variable(self._shell.state, name, self._location)
+        if variable.unindexed_tail:
+            self._shell.charge_budget((len(variable.elements) + len(variable.unindexed_tail)) / 20, self._location)
+        element = variable.get_element(key)
         return _ParameterValue([] if element is None else [element])
 
-    def _in_order(self, array: Variable, words: list[Text]) -> list[Text]:
+    def _hide_associative_order(self, array: Variable, words: list[Text]) -> list[Text]:
         """Return `words`, the array's keys or values. Those of an associative array have an unknown order."""
         if array.kind != "associative" or len(words) < 2:
             return words
-        unknown = unknown_text(f"${{{self._part.name}[@]}}", self._place)
-        return [unknown_words(unknown.fragments[0])] if array.tail else [unknown] * len(words)
+        unknown = unknown_text(f"${{{self._part.name}[@]}}", self._location)
+        return [unknown_words(unknown.fragments[0])] if array.unindexed_tail else [unknown] * len(words)
 
     def _look_up_special(self, name: str) -> _ParameterValue:
         """Return a positional parameter, or one such as `$@`, `$#` and `$?`."""
         state = self._shell.state
-        if state.lost_track_at:
-            raise Unknown
+        if state.all_unknown_since:
+            raise CannotEvaluate
         if name in ("@", "*"):
             return _ParameterValue(list(state.arguments), name)
         if name == "#":
-            return _ParameterValue([Text.known(len(require_known_count(state.arguments)), self._place)])
+            return _ParameterValue([Text.known(len(require_known_word_count(state.arguments)), self._location)])
         if name == "?" and state.status is not UNKNOWN_STATUS:
-            return _ParameterValue([Text.known(state.status, self._place)])
+            return _ParameterValue([Text.known(state.status, self._location)])
         if not name.isdigit():
-            raise Unknown(Fragment(f"${name}", self._place, "output", is_plain_data=True))
+            raise CannotEvaluate(unknown_fragment(f"${name}", self._location, cannot_be_code=True))
 
         number = int(name[:18])
         if number == 0:
             return _ParameterValue([self._shell.context.script_name])
-        self._shell.spend_steps(len(state.arguments) / 20, self._place)
-        argument = Variable.array(state.arguments).element(number - 1)
+        self._shell.charge_budget(len(state.arguments) / 20, self._location)
+        argument = Variable.from_words(state.arguments).get_element(number - 1)
         return _ParameterValue([] if argument is None else [argument])
 
     def _list_keys(self, list_selector: str) -> _ParameterValue:
         """Return `${!array[@]}`."""
         if self._part.operator:
-            raise Unknown
-        name = store.resolve(self._shell.state, self._part.name, self._place)
-        array = store.find(self._shell.state, name, self._place)
-        keys = [Text.known(key, self._place) for key in sorted(array.all_elements())]
-        return _ParameterValue(self._in_order(array, keys), list_selector)
+            raise CannotEvaluate
+        name = store.resolve_nameref(self._shell.state, self._part.name, self._location)
+        array = store.get_variable(self._shell.state, name, self._location)
+        keys = [Text.known(key, self._location) for key in sorted(array.require_all_elements())]
+        return _ParameterValue(self._hide_associative_order(array, keys), list_selector)
 
     def _look_up_indirectly(self) -> _ParameterValue:
         """Return `${!name}`, the value of the variable that `name` names."""
         part = self._part
         if part.operator in ("*", "@", "=", ":="):
             if "=" in part.operator:
-                store.forget_all(self._shell.state, self._place)
-            raise Unknown
+                store.mark_all_unknown(self._shell.state, self._location)
+            raise CannotEvaluate
 
-        variable = store.find(self._shell.state, part.name, self._place)
+        variable = store.get_variable(self._shell.state, part.name, self._location)
         if variable.has(Attribute.NAMEREF):
             return _ParameterValue(variable.words)
         named = self._look_up(part.name, part.index).words
-        reference = _REFERENCE.fullmatch(named[0].require_exact()) if len(named) == 1 else None
+        reference = _REFERENCE.fullmatch(named[0].require_known()) if len(named) == 1 else None
         if not reference:
-            self._shell.fork_expansion_error(self._place)
-            raise Unknown
+            self._shell.record_possible_error(self._location)
+            raise CannotEvaluate
 
         index: Word | None = None
         if reference[2]:
-            subscript = self._shell.expand_code(reference[2], self._place).require_exact()
-            index = [Literal(subscript, self._place, quoted=subscript not in ("@", "*"))]
+            subscript = self._shell.expand_code(reference[2], self._location).require_known()
+            index = [Literal(subscript, self._location, quoted=subscript not in ("@", "*"))]
         return self._look_up(reference[1], index)
 
-    def _may_exit_if_unset(self) -> None:
+    def _apply_nounset(self) -> None:
         """Record that `set -u` may end the script at this unset parameter."""
         # The variable may be set on the machine where the script runs, so the reader also continues.
-        if self._shell.state.option("nounset") is not False:
-            self._shell.fork_jump(EXIT, UNKNOWN_STATUS, self._place)
+        if self._shell.state.is_option_on("nounset") is not False:
+            self._shell.record_possible_jump(EXIT, UNKNOWN_STATUS, self._location)
 
     def _is_missing(self, value: _ParameterValue) -> bool | None:
         """Whether the parameter is unset or, for an operator with a colon, empty. None is unknown."""
@@ -238,10 +218,10 @@ class ParameterExpansion:
         if not words:
             return True
         if not self._part.operator.startswith(":"):
-            return None if all(word.has_unknown_count for word in words) else False
-        if any(word.is_blank is False for word in words):
+            return None if all(word.has_unknown_word_count for word in words) else False
+        if any(word.is_empty is False for word in words):
             return False
-        return words[0].is_blank if len(words) == 1 else None
+        return words[0].is_empty if len(words) == 1 else None
 
     def _expand_with_default(self, value: _ParameterValue) -> list[Chunk]:
         """Apply one of _DEFAULT_OPERATORS. "Missing" means unset or, if the operator has a colon, empty.
@@ -256,21 +236,21 @@ class ParameterExpansion:
         is_missing = self._is_missing(value)
         if kind == "?":
             if is_missing is not False:
-                self._shell.fork_jump(EXIT, UNKNOWN_STATUS, self._place)
-            return self._as_chunks(value)
+                self._shell.record_possible_jump(EXIT, UNKNOWN_STATUS, self._location)
+            return self._to_chunks(value)
         if is_missing is None:
             return self._expand_undecided_default(value)
         if kind == "+" and is_missing:
             is_empty_list = value.list_selector and not value.words
             words = [] if is_empty_list else [Text()]
-            return self._as_chunks(_ParameterValue(words, value.list_selector))
+            return self._to_chunks(_ParameterValue(words, value.list_selector))
         if kind != "+" and not is_missing:
-            return self._as_chunks(value)
+            return self._to_chunks(value)
         if kind == "=":
             self._assign_default()
-            return self._as_chunks(self._read_value())
+            return self._to_chunks(self._read_value())
 
-        chunks = [Chunk(Fragment("", self._place), Quoting.QUOTED)] if part.quoted else []
+        chunks = [Chunk(Fragment("", self._location), Quoting.QUOTED)] if part.quoted else []
         for chunk in self._expand(part.operands[0], will_split=self._will_split):
             if chunk.quoting is Quoting.BARE:  # An unquoted default is split like a variable's value.
                 chunk = replace(chunk, quoting=Quoting.EXPANDED)
@@ -278,82 +258,83 @@ class ParameterExpansion:
         return chunks
 
     def _expand_undecided_default(self, value: _ParameterValue) -> list[Chunk]:
-        """Handle a default when it is unknown whether the parameter is missing. Always raises Unknown.
+        """Handle a default when it is unknown whether the parameter is missing. Always raises CannotEvaluate.
 
         The operand's side effects may or may not happen. For `${name:+--flag}`, the exception lists the operand's
         flags.
         """
         operand = self._part.operands[0]
         if self._part.operator.endswith("="):
-            self._shell.run_or_skip(self._assign_default, self._place)
+            self._shell.run_or_skip(self._assign_default, self._location)
         else:
-            self._shell.run_or_skip(lambda: self._expand_operand(operand), self._place)
-        unknown_part = join_words(value.words, " ", self._place).unknown_part
+            self._shell.run_or_skip(lambda: self._expand_operand(operand), self._location)
+        unknown_part = join_words(value.words, " ", self._location).unknown_part
         if unknown_part and not self._part.operator.endswith("+"):
-            raise Unknown(unknown_part)
+            raise CannotEvaluate(unknown_part)
         written = " ".join(inner.text for inner in operand if isinstance(inner, Literal))
         flags = tuple(re.findall(r"(?<!\S)--[a-zA-Z][\w-]*", written))
-        raise Unknown(replace(unknown_part, flags=flags) if unknown_part else None)
+        raise CannotEvaluate(replace(unknown_part, flags=flags) if unknown_part else None)
 
     def _assign_default(self) -> None:
         """Carry out the assignment of `${name:=default}`."""
         if not self._part.name.isidentifier():
-            self._shell.fork_expansion_error(self._place)
+            self._shell.record_possible_error(self._location)
             return
         default = self._expand_operand(self._part.operands[0])
-        if not assign(self._shell, Binding(self._part.name, self._place, default, self._subscript)):
-            self._shell.fork_expansion_error(self._place)
+        if not try_assign(self._shell, ExpandedAssignment(self._part.name, self._location, default, self._subscript)):
+            self._shell.record_possible_error(self._location)
 
-    def _length(self, value: _ParameterValue) -> int:
+    def _compute_length(self, value: _ParameterValue) -> int:
         """Return `${#name}` or `${#array[@]}`."""
         if self._part.operator:
-            self._shell.fork_expansion_error(self._place)
-            raise Unknown
+            self._shell.record_possible_error(self._location)
+            raise CannotEvaluate
         if value.list_selector:
-            return len(require_known_count(value.words))
-        return len(require_ascii(value.words[0].require_exact())) if value.words else 0
+            return len(require_known_word_count(value.words))
+        return len(require_ascii(value.words[0].require_known())) if value.words else 0
 
     def _slice(self, value: _ParameterValue) -> _ParameterValue:
         """Return `${name:start:length}`, of a string's characters or of a list's elements."""
         if not value.words and not value.list_selector:
             return value
         if self._part.operands == [[]]:  # `${name:}` is an error.
-            self._shell.fork_expansion_error(self._place)
-            raise Unknown
+            self._shell.record_possible_error(self._location)
+            raise CannotEvaluate
 
         bounds = [
-            evaluate_integer(self._shell, self._expand_operand(operand), self._place) for operand in self._part.operands
+            evaluate_integer(self._shell, self._expand_operand(operand), self._location)
+            for operand in self._part.operands
         ]
         start = bounds[0]
         length = bounds[1] if len(bounds) > 1 else None
         if not value.list_selector:
-            substring = self._substring(value.words[0].require_exact(), start, length)
-            return _ParameterValue([Text.known(substring, self._place)])
+            substring = self._slice_string(value.words[0].require_known(), start, length)
+            return _ParameterValue([Text.known(substring, self._location)])
         return self._slice_list(value, start, length)
 
     def _slice_list(self, value: _ParameterValue, start: int, length: int | None) -> _ParameterValue:
         """Return up to `length` elements from the index `start` on. For `$@`, the index 0 is the script's name."""
         if length is not None and length < 0:
-            self._shell.fork_expansion_error(self._place)
-            raise Unknown
+            self._shell.record_possible_error(self._location)
+            raise CannotEvaluate
         if value.array and value.array.kind != "indexed" and value.words:
-            raise Unknown
+            raise CannotEvaluate
 
-        array = value.array or Variable.array([self._shell.context.script_name, *value.words])
-        elements = {int(key): word for key, word in array.all_elements().items()}
+        array = value.array or Variable.from_words([self._shell.context.script_name, *value.words])
+        elements = {int(key): word for key, word in array.require_all_elements().items()}
         if start < 0:
             start += max(elements, default=-1) + 1
         words = [elements[index] for index in sorted(elements) if 0 <= start <= index]
         return _ParameterValue(words[:length], value.list_selector)
 
-    def _substring(self, text: str, start: int, length: int | None) -> str:
+    def _slice_string(self, text: str, start: int, length: int | None) -> str:
         """Return `${text:start:length}`. A negative `start` or `length` counts from the end."""
         if abs(start) > len(require_ascii(text)):
             return ""
         rest = text[start:]
         if length is not None and -length > len(rest):
-            self._shell.fork_expansion_error(self._place)
-            raise Unknown
+            self._shell.record_possible_error(self._location)
+            raise CannotEvaluate
         return rest[:length]
 
     def _edit(self, value: _ParameterValue) -> _ParameterValue:
@@ -362,18 +343,20 @@ class ParameterExpansion:
         if not value.words:
             return value
         operands = [self._expand(operand, will_split=False) for operand in part.operands]
-        source = patterns.pattern_source(operands[0], patterns.escape)
+        source = patterns.build_pattern(operands[0], patterns.escape)
         replacement = ""
         if len(operands) > 1:
-            replacement = chunks_to_text(operands[1]).require_exact()
+            replacement = chunks_to_text(operands[1]).require_known()
             # Since bash 5.2, an unquoted & stands for the match.
             unquoted = [chunk for chunk in operands[1] if chunk.quoting is not Quoting.QUOTED]
             if re.search(r"[&\\]", str(chunks_to_text(unquoted))):
-                raise Unknown
-        edit = edits.Edit(self._shell, part.operator, source, replacement, self._place)
-        return _ParameterValue([edit.apply(word) for word in require_known_count(value.words)], value.list_selector)
+                raise CannotEvaluate
+        edit = edits.Edit(self._shell, part.operator, source, replacement, self._location)
+        return _ParameterValue(
+            [edit.apply(word) for word in require_known_word_count(value.words)], value.list_selector
+        )
 
-    def _as_chunks(self, value: _ParameterValue) -> list[Chunk]:
+    def _to_chunks(self, value: _ParameterValue) -> list[Chunk]:
         """Convert a value to chunks.
 
         `"$@"` keeps each element as a separate word. Other lists are joined with the first character of IFS, or with a
@@ -383,29 +366,29 @@ class ParameterExpansion:
         quoted = self._part.quoted
         words = value.words
         if not words and not value.list_selector:
-            words = [unset_text(self._part.name, self._place)]
+            words = [unset_text(self._part.name, self._location)]
 
         if value.list_selector == "@" and quoted and self._will_split:
-            return self._as_separate_words(words, Quoting.QUOTED)
+            return self._to_separate_words(words, Quoting.QUOTED)
         separator = " "
         if len(words) > 1 and (value.list_selector == "*" or self._will_split):
-            separator = store.separators(self._shell.state, self._place)[:1]
+            separator = store.get_ifs(self._shell.state, self._location)[:1]
 
         if not separator and self._will_split and not quoted:
-            return self._as_separate_words(words, Quoting.EXPANDED)
+            return self._to_separate_words(words, Quoting.EXPANDED)
         if separator.strip() and (quoted or not self._will_split):
-            words = require_known_count(words)  # How many separators there are depends on how many words.
-        text = join_words(words, separator, self._place)
-        return expansion_chunks(text, self._place, quoted=quoted)
+            words = require_known_word_count(words)  # How many separators there are depends on how many words.
+        text = join_words(words, separator, self._location)
+        return text_to_chunks(text, self._location, quoted=quoted)
 
-    def _as_separate_words(self, words: list[Text], quoting: Quoting) -> list[Chunk]:
+    def _to_separate_words(self, words: list[Text], quoting: Quoting) -> list[Chunk]:
         """Return the words with boundaries between them, so that each stays a word of its own."""
-        nothing = Fragment("", self._place)
+        nothing = Fragment("", self._location)
         chunks: list[Chunk] = []
         for index, word in enumerate(words):
             if index:
                 chunks.append(Chunk(nothing, Quoting.BOUNDARY))
             chunks += [Chunk(fragment, quoting) for fragment in word.fragments]
-            if word.is_blank and not word.expands_to_nothing:
+            if word.is_empty and not word.expands_to_nothing:
                 chunks.append(Chunk(nothing, quoting))
         return chunks

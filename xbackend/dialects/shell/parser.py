@@ -11,7 +11,7 @@ import re
 
 from xbackend.dialects.shell import syntax
 from xbackend.dialects.shell.condition_parser import ConditionParser
-from xbackend.dialects.shell.limits import MAX_UNPARSED_LINES, Budget, limit_error
+from xbackend.dialects.shell.limits import MAX_UNPARSED_LINES, Budget, make_limit_error
 from xbackend.dialects.shell.scanner import Unparsable
 from xbackend.dialects.shell.simple_parser import KEYWORD_END
 from xbackend.dialects.shell.syntax import (
@@ -21,7 +21,7 @@ from xbackend.dialects.shell.syntax import (
     Parameter,
     Redirection,
     Word,
-    unquoted_text,
+    get_unquoted_text,
 )
 from xbackend.job.findings import Finding, Place
 
@@ -44,7 +44,7 @@ class Parser(ConditionParser):
         super().__init__(text, start, budget, depth)
         self._unparsed_lines = 0
 
-    def lines(self) -> list[list[Node]]:
+    def parse_lines(self) -> list[list[Node]]:
         """Return the script's commands by line, since after some errors bash drops the rest of a line."""
         lines = []
         while self.position < len(self.text):
@@ -55,7 +55,7 @@ class Parser(ConditionParser):
                 lines.append(self._parse_list(one_line=True))
         return lines
 
-    def commands_in_parentheses(self) -> list[Node]:
+    def parse_parenthesized_commands(self) -> list[Node]:
         """Parse the inside of `$(...)`. Here-documents that were opened outside it stay pending until it ends."""
         outer_documents = self._documents
         self._documents = []
@@ -68,22 +68,22 @@ class Parser(ConditionParser):
             self._documents = outer_documents + self._documents
         return body
 
-    def commands_in(self, code: str, place: Place) -> list[Node]:
+    def parse_backquoted_commands(self, code: str, location: Place) -> list[Node]:
         """Parse the code of a backquoted command, as if it were the inside of `$(...)`."""
-        inner = Parser(code + "\n)", place, self.budget, self.depth)
-        return inner.commands_in_parentheses()
+        inner = Parser(code + "\n)", location, self.budget, self.depth)
+        return inner.parse_parenthesized_commands()
 
     def _skip_unparsable_line(self, start: int, cause: str) -> Node:
         """Report the line that begins at `start` as unparsable, and move past it."""
         self.position = start
-        place = self.place
+        location = self.location
         self._unparsed_lines += 1
         if self._unparsed_lines > MAX_UNPARSED_LINES:
-            raise limit_error(place, f"more than {MAX_UNPARSED_LINES} lines are not bash")
-        self.findings.append(Finding("warning", f"this line cannot be parsed, and is left out: {cause}", place))
+            raise make_limit_error(location, f"more than {MAX_UNPARSED_LINES} lines are not bash")
+        self.findings.append(Finding("warning", f"this line cannot be parsed, and is left out: {cause}", location))
         self.take("[^\n]*\n?")
         line = self.text[start : self.position]
-        return syntax.Unparsed(line, place, opens_block=bool(_OPENS_BLOCK.search(line[:1000])))
+        return syntax.Unparsed(line, location, opens_block=bool(_OPENS_BLOCK.search(line[:1000])))
 
     def _parse_list(self, *, one_line: bool = False) -> list[Node]:
         """Parse commands up to a word that closes a block, or with `one_line` up to the line's end."""
@@ -107,7 +107,7 @@ class Parser(ConditionParser):
 
     def _parse_chain(self) -> Node:
         """Parse pipelines between `&&` and `||`, and a final `&`."""
-        chain = syntax.Chain([], self.place)
+        chain = syntax.Chain([], self.location)
         operator = ""
         while True:
             chain.pipelines.append(self._parse_pipeline(operator))
@@ -120,8 +120,8 @@ class Parser(ConditionParser):
 
     def _parse_pipeline(self, operator: str) -> syntax.Pipeline:
         """Parse commands between `|`, after any `!` or `time`. `operator` is the operator before them."""
-        pipeline = syntax.Pipeline([], is_negated=False, operator=operator, place=self.place)
-        self.budget.spend(1, pipeline.place)
+        pipeline = syntax.Pipeline([], is_negated=False, operator=operator, location=self.location)
+        self.budget.spend(1, pipeline.location)
         while True:
             if self._take_keyword("!"):
                 pipeline.is_negated = not pipeline.is_negated
@@ -135,8 +135,8 @@ class Parser(ConditionParser):
             command = self._parse_command()
             pipe = self.take(r"\|(?!\|)&?")
             if pipe and pipe[0] == "|&":
-                stderr_to_stdout = Redirection("2", ">&", [Literal("1", self.place, quoted=False)], self.place)
-                command = syntax.Redirected(command, [stderr_to_stdout], self.place)
+                stderr_to_stdout = Redirection("2", ">&", [Literal("1", self.location, quoted=False)], self.location)
+                command = syntax.Redirected(command, [stderr_to_stdout], self.location)
             pipeline.commands.append(command)
             if not pipe:
                 return pipeline
@@ -145,37 +145,37 @@ class Parser(ConditionParser):
     def _parse_command(self) -> Node:
         """Parse a function's definition, a compound command with its redirections, or a simple command."""
         self.skip_blanks()
-        place = self.place
+        location = self.location
         with self.nested():
             named = self.take(_FUNCTION)
             if named:
                 self._skip_lines()
-                return syntax.Function(named[1] or named[2], self._parse_command(), place)
-            node = self._parse_compound(place)
+                return syntax.Function(named[1] or named[2], self._parse_command(), location)
+            node = self._parse_compound(location)
 
         if node is None:
             return self._parse_simple()
         redirections = self._parse_redirections()
-        return syntax.Redirected(node, redirections, place) if redirections else node
+        return syntax.Redirected(node, redirections, location) if redirections else node
 
-    def _parse_compound(self, place: Place) -> Node | None:
+    def _parse_compound(self, location: Place) -> Node | None:
         """Parse a compound command, or return None if none begins here."""
-        expression = self.arithmetic()
+        expression = self.read_arithmetic()
         if expression is not None:
-            return Arithmetic(expression, place, quoted=True)
+            return Arithmetic(expression, location, quoted=True)
         if self.take(r"\("):
-            subshell = syntax.Group(self._parse_list(), place, is_subshell=True)
+            subshell = syntax.Group(self._parse_list(), location, is_subshell=True)
             self.expect(")")
             return subshell
 
         keyword = self._take_keyword("if", "case", "for", "while", "until", "{", "[[", "select", "coproc")
         match keyword:
             case "{":
-                group = syntax.Group(self._parse_list(), place)
+                group = syntax.Group(self._parse_list(), location)
                 self._expect_keyword("}")
                 return group
             case "[[":
-                test = syntax.Test(self._parse_logic("||"), place)
+                test = syntax.Test(self._parse_logic("||"), location)
                 self._expect_keyword("]]")
                 return test
             case "if":
@@ -185,7 +185,7 @@ class Parser(ConditionParser):
             case "for":
                 return self._parse_for()
             case "while" | "until":
-                return syntax.While(self._parse_list(), self._parse_loop_body(), place, until=keyword == "until")
+                return syntax.While(self._parse_list(), self._parse_loop_body(), location, until=keyword == "until")
             case "select":
                 return self._parse_select()
             case "coproc":
@@ -194,7 +194,7 @@ class Parser(ConditionParser):
 
     def _parse_if(self) -> Node:
         """Parse what follows `if`. Each `elif` becomes an `If` in the `otherwise` of the one before."""
-        first = syntax.If(condition=[], body=[], otherwise=[], place=self.place)
+        first = syntax.If(condition=[], body=[], otherwise=[], location=self.location)
         arm = first
         while True:
             arm.condition = self._parse_list()
@@ -202,7 +202,7 @@ class Parser(ConditionParser):
             arm.body = self._parse_list()
             if not self._take_keyword("elif"):
                 break
-            following = syntax.If(condition=[], body=[], otherwise=[], place=self.place)
+            following = syntax.If(condition=[], body=[], otherwise=[], location=self.location)
             arm.otherwise = [following]
             arm = following
 
@@ -227,7 +227,7 @@ class Parser(ConditionParser):
         words: list[Word] = []
         while True:
             self.skip_blanks()
-            word = self.word()
+            word = self.read_word()
             if not word:
                 return words
             words.append(word)
@@ -235,42 +235,44 @@ class Parser(ConditionParser):
     def _parse_for(self) -> Node:
         """Parse what follows `for`. The form in the style of C becomes a `While`."""
         self.skip_blanks()
-        place = self.place
-        header = self.arithmetic()
+        location = self.location
+        header = self.read_arithmetic()
         if header is None:
             return self._parse_for_each()
 
-        clauses = _split_at_semicolons(header, place)
+        clauses = _split_at_semicolons(header, location)
         if len(clauses) != 3:
             raise Unparsable("the loop must have three clauses")
-        start, condition, step = (Arithmetic(clause, place, quoted=True) for clause in clauses)
+        start, condition, step = (Arithmetic(clause, location, quoted=True) for clause in clauses)
         is_endless = all(isinstance(part, Literal) and not part.text.strip() for part in condition.expression)
-        return syntax.While([] if is_endless else [condition], self._parse_loop_body(), place, start=start, step=step)
+        return syntax.While(
+            [] if is_endless else [condition], self._parse_loop_body(), location, start=start, step=step
+        )
 
     def _parse_for_each(self) -> syntax.For:
         """Parse `name in words` and the body. Without `in`, the words are the positional parameters."""
         self.skip_blanks()
-        place = self.place
-        name = unquoted_text(self.word()) or ""
+        location = self.location
+        name = get_unquoted_text(self.read_word()) or ""
         if not name.isidentifier():
             raise Unparsable("the loop's variable has no name")
         self._skip_lines()
-        items: list[Word] = [[Parameter("@", place, quoted=True)]]
+        items: list[Word] = [[Parameter("@", location, quoted=True)]]
         if self._take_keyword("in"):
             items = self._parse_words()
-        return syntax.For(name, items, self._parse_loop_body(), place)
+        return syntax.For(name, items, self._parse_loop_body(), location)
 
     def _parse_select(self) -> Node:
         """Parse `select` as a loop over the user's answers, which are unknown."""
         loop = self._parse_for_each()
-        answers: Word = [syntax.Opaque("select", loop.place, quoted=False)]
+        answers: Word = [syntax.Opaque("select", loop.location, quoted=False)]
         loop.items = [answers]
-        return syntax.Group([syntax.For("REPLY", [answers], [loop], loop.place)], loop.place)
+        return syntax.Group([syntax.For("REPLY", [answers], [loop], loop.location)], loop.location)
 
     def _parse_case(self) -> Node:
         """Parse what follows `case`, up to `esac`."""
         self.skip_blanks()
-        case = syntax.Case(self.word(), [], self.place)
+        case = syntax.Case(self.read_word(), [], self.location)
         self._expect_keyword("in")
         while True:
             self._skip_lines()
@@ -286,7 +288,7 @@ class Parser(ConditionParser):
             case.arms.append(syntax.CaseArm(patterns, body, terminator[0] if terminator else ";;"))
 
 
-def _split_at_semicolons(header: Word, place: Place) -> list[Word]:
+def _split_at_semicolons(header: Word, location: Place) -> list[Word]:
     """Split the header of a C-style `for`, such as `i=0; i<$N; i++`, into its clauses."""
     clauses: list[Word] = [[]]
     for part in header:
@@ -296,5 +298,5 @@ def _split_at_semicolons(header: Word, place: Place) -> list[Word]:
         for index, text in enumerate(part.text.split(";")):
             if index:
                 clauses.append([])
-            clauses[-1].append(Literal(text, place, quoted=True))
+            clauses[-1].append(Literal(text, location, quoted=True))
     return clauses

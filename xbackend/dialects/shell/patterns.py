@@ -1,13 +1,6 @@
 """Matches bash's glob patterns against strings, for `case`, `[[ a == b ]]` and `${name#pattern}`.
 
 The syntax is `*`, `?`, sets such as `[a-z]`, backslash escapes, and with `extglob` lists such as `@(a|b)`.
-
-Terms from the rest of the shell reader:
-
-- `Unknown` is raised for a result that cannot be computed without running the script.
-- A `Text` is a string made of known and unknown `Fragment`s. `require_exact()` returns the string or raises Unknown.
-- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
-- `spend_steps` counts estimated work against the reader's limit.
 """
 
 import re
@@ -18,11 +11,11 @@ from dataclasses import dataclass
 from xbackend.dialects.shell.limits import MAX_NESTING, MAX_PATTERN_LENGTH
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.splitting import Chunk, Quoting
-from xbackend.dialects.shell.values import Text, Unknown, require_ascii
+from xbackend.dialects.shell.values import CannotEvaluate, Text, require_ascii
 from xbackend.job.findings import Place
 
 #: The ASCII members of each POSIX character class, such as `[:digit:]`.
-CLASSES = {
+POSIX_CLASSES = {
     "alnum": string.ascii_letters + string.digits,
     "alpha": string.ascii_letters,
     "blank": " \t",
@@ -71,28 +64,28 @@ def escape(text: str) -> str:
     return re.sub(r"([^\w\s/])", r"\\\1", text)
 
 
-def pattern_source(chunks: list[Chunk], escape: Callable[[str], str]) -> str:
-    """Join chunks into a pattern, with `escape` applied to the quoted ones. Raises Unknown if any is unknown."""
+def build_pattern(chunks: list[Chunk], escape: Callable[[str], str]) -> str:
+    """Join chunks into a pattern, with `escape` applied to the quoted ones. Raises CannotEvaluate if any is unknown."""
     source = ""
     for chunk in chunks:
-        text = Text((chunk.fragment,)).require_exact()
+        text = Text((chunk.fragment,)).require_known()
         source += escape(text) if chunk.quoting is Quoting.QUOTED else text
     return source
 
 
 def compile_pattern(
-    shell: Shell, source: str, place: Place, *, may_ignore_case: bool, extended: bool = False
+    shell: Shell, source: str, location: Place, *, may_ignore_case: bool, extended: bool = False
 ) -> "Pattern":
-    """Compile a pattern under the shell's options. Raises Unknown if a relevant option's value is unknown.
+    """Compile a pattern under the shell's options. Raises CannotEvaluate if a relevant option's value is unknown.
 
     `may_ignore_case` says whether `nocasematch` applies here. `extended` allows lists even without `extglob`.
     """
-    is_extended = extended or shell.state.option("extglob")
-    ignores_case = may_ignore_case and shell.state.option("nocasematch")
+    is_extended = extended or shell.state.is_option_on("extglob")
+    ignores_case = may_ignore_case and shell.state.is_option_on("nocasematch")
     if is_extended is None or ignores_case is None:
-        raise Unknown
+        raise CannotEvaluate
     return Pattern(
-        source, lambda steps: shell.spend_steps(steps, place), extended=is_extended, ignores_case=ignores_case
+        source, lambda steps: shell.charge_budget(steps, location), extended=is_extended, ignores_case=ignores_case
     )
 
 
@@ -109,23 +102,23 @@ class Pattern:
         #: True if matching non-ASCII text would depend on the locale, as it does for `?`, sets and ignoring case.
         self._depends_on_locale = ignores_case
         if len(source) > MAX_PATTERN_LENGTH:
-            raise Unknown
+            raise CannotEvaluate
         spend(len(source) / 20 + source.count("[") ** 2 / 1000)
         self._items = self._parse_sequence(depth=0)
 
-    def ends(self, text: str, start: int) -> set[int]:
+    def find_match_ends(self, text: str, start: int) -> set[int]:
         """Return the end index of every match that begins at `start`. For `a*` in `abc` from 0, that is {1, 2, 3}."""
         if self._depends_on_locale:
             require_ascii(text)
         return self._advance(self._items, text, {start})
 
     def matches(self, text: str) -> bool:
-        return len(text) in self.ends(text, 0)
+        return len(text) in self.find_match_ends(text, 0)
 
     def _parse_sequence(self, depth: int) -> list[_Item]:
         """Parse items up to the pattern's end or, inside a list, up to the next `|` or `)`."""
         if depth > MAX_NESTING:
-            raise Unknown
+            raise CannotEvaluate
         source = self._source
         items: list[_Item] = []
         while self._position < len(source) and not (depth and source[self._position] in "|)"):
@@ -144,13 +137,13 @@ class Pattern:
                 items.append(self._parse_bracket(bracket))
             elif character == "\\":
                 if self._position == len(source):
-                    raise Unknown
-                items.append(self._characters(source[self._position]))
+                    raise CannotEvaluate
+                items.append(self._make_character_set(source[self._position]))
                 self._position += 1
             elif depth and character == "(":
-                raise Unknown
+                raise CannotEvaluate
             else:
-                items.append(self._characters(character))
+                items.append(self._make_character_set(character))
         return items
 
     def _parse_list(self, kind: str, depth: int) -> _Alternation:
@@ -158,31 +151,31 @@ class Pattern:
         alternatives = []
         while not self._source.startswith(")", self._position):
             if self._position == len(self._source):
-                raise Unknown
+                raise CannotEvaluate
             self._position += 1
             alternatives.append(self._parse_sequence(depth + 1))
         self._position += 1
         return _Alternation(kind, alternatives)
 
-    def _characters(self, members: str, *, is_negated: bool = False) -> _CharacterSet:
+    def _make_character_set(self, members: str, *, is_negated: bool = False) -> _CharacterSet:
         if self._ignores_case:
             members += members.swapcase()
         return _CharacterSet(frozenset(members), is_negated)
 
     def _parse_bracket(self, bracket: re.Match[str]) -> _CharacterSet:
-        """Parse a set such as `[a-z_]`. Raises Unknown for the forms that depend on the locale."""
+        """Parse a set such as `[a-z_]`. Raises CannotEvaluate for the forms that depend on the locale."""
         self._depends_on_locale = True
         if re.search(r"\[[.=]", require_ascii(bracket[2])):
-            raise Unknown
+            raise CannotEvaluate
         members = ""
         for name, first, last in _MEMBER.findall(bracket[2]):
-            if name and (name not in CLASSES or self._ignores_case):
-                raise Unknown
+            if name and (name not in POSIX_CLASSES or self._ignores_case):
+                raise CannotEvaluate
             if name:
-                members += CLASSES[name]
+                members += POSIX_CLASSES[name]
             else:
                 members += "".join(map(chr, range(ord(first), ord(last or first) + 1)))
-        return self._characters(members, is_negated=bool(bracket[1]))
+        return self._make_character_set(members, is_negated=bool(bracket[1]))
 
     def _advance(self, items: list[_Item], text: str, positions: set[int]) -> set[int]:
         """Return the positions in `text` that matching `items` leads to from any of `positions`."""
@@ -205,10 +198,10 @@ class Pattern:
         """Advance over a list: `@` matches once, `?` at most once, `+` and `*` repeatedly, and `!` anything else."""
 
         def advance_once(starts: set[int]) -> set[int]:
-            ends: set[int] = set()
+            match_ends: set[int] = set()
             for alternative in item.alternatives:
-                ends |= self._advance(alternative, text, starts)
-            return ends
+                match_ends |= self._advance(alternative, text, starts)
+            return match_ends
 
         reached: set[int] = set()
         if item.kind == "!":

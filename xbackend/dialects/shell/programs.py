@@ -15,49 +15,49 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, DiskChanges, State
 from xbackend.dialects.shell.tools import awk, bc, cut, expr, matching, option_parser, paths, seq, text, tr
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
-from xbackend.dialects.shell.values import Fragment, Text, Unknown, name_set
+from xbackend.dialects.shell.values import CannotEvaluate, Text, name_set, unknown_fragment
 
 #: The model of each program whose output can be computed.
 _MODELLED_PROGRAMS: dict[str, Callable[[Invocation], Output]] = {
-    "awk": awk.awk,
-    "basename": paths.basename,
+    "awk": awk.simulate_awk,
+    "basename": paths.simulate_basename,
     "bc": bc.simulate_bc,
-    "cat": text.cat,
-    "cut": cut.cut,
-    "dirname": paths.dirname,
+    "cat": text.simulate_cat,
+    "cut": cut.simulate_cut,
+    "dirname": paths.simulate_dirname,
     "expr": expr.simulate_expr,
-    "getopt": option_parser.getopt_program,
-    "grep": matching.grep,
-    "head": text.head_or_tail,
-    "mkdir": paths.mkdir,
-    "paste": text.paste,
-    "readlink": paths.realpath,
-    "realpath": paths.realpath,
-    "rev": text.rev,
-    "sed": matching.sed,
+    "getopt": option_parser.simulate_getopt,
+    "grep": matching.simulate_grep,
+    "head": text.simulate_head_or_tail,
+    "mkdir": paths.simulate_mkdir,
+    "paste": text.simulate_paste,
+    "readlink": paths.simulate_realpath,
+    "realpath": paths.simulate_realpath,
+    "rev": text.simulate_rev,
+    "sed": matching.simulate_sed,
     "seq": seq.simulate_seq,
-    "sort": text.sort,
-    "tac": text.tac,
-    "tail": text.head_or_tail,
-    "tee": text.tee,
-    "tr": tr.tr,
-    "uniq": text.uniq,
-    "wc": text.wc,
-    "xargs": text.xargs,
+    "sort": text.simulate_sort,
+    "tac": text.simulate_tac,
+    "tail": text.simulate_head_or_tail,
+    "tee": text.simulate_tee,
+    "tr": tr.simulate_tr,
+    "uniq": text.simulate_uniq,
+    "wc": text.simulate_wc,
+    "xargs": text.simulate_xargs,
 }
 #: These programs print a date, a number or a name, and no shell code.
-_PRINTING_PLAIN_DATA = name_set("date hostname id mktemp nproc seq uname uuidgen wc which whoami")
+_PROGRAMS_PRINTING_NO_CODE = name_set("date hostname id mktemp nproc seq uname uuidgen wc which whoami")
 #: These programs change no file's text and read no input.
-_READ_ONLY_PROGRAMS = _PRINTING_PLAIN_DATA - {"wc"} | name_set(
+_READ_ONLY_PROGRAMS = _PROGRAMS_PRINTING_NO_CODE - {"wc"} | name_set(
     """basename chmod df dirname expr free ifconfig ls lscpu mkdir npu-smi nvidia-smi printenv ps readlink realpath
     scontrol sleep"""
 )
 #: These programs change the files that their arguments name, or only the file that the last argument names.
-_WRITING_EACH = name_set("dd mv rm rmdir shred tee touch truncate unlink")
-_WRITING_LAST = name_set("cp install ln rsync scp")
-_COPYING = _WRITING_LAST | {"mv"}
+_WRITES_EVERY_OPERAND = name_set("dd mv rm rmdir shred tee touch truncate unlink")
+_WRITES_LAST_OPERAND = name_set("cp install ln rsync scp")
+_COPY_PROGRAMS = _WRITES_LAST_OPERAND | {"mv"}
 #: These utilities can write to files that no operand names, as `dd of=out` does.
-_WRITING_UNNAMED = name_set("awk dd ln sed sort uniq")
+_WRITES_OTHER_FILES = name_set("awk dd ln sed sort uniq")
 #: Other well-known programs. These names are assumed never to be shell functions.
 _COMMON_PROGRAMS = name_set(
     """accelerate bash curl deepspeed docker env find git jq mpirun msrun nohup numactl perl pip pip3 pkill sbatch
@@ -79,64 +79,72 @@ def is_utility(name: str) -> bool:
     """Whether `name` is a program that is known not to start another."""
     if name == "xargs":
         return False
-    return name in _MODELLED_PROGRAMS or name in _READ_ONLY_PROGRAMS or name in _WRITING_EACH or name in _WRITING_LAST
+    return (
+        name in _MODELLED_PROGRAMS
+        or name in _READ_ONLY_PROGRAMS
+        or name in _WRITES_EVERY_OPERAND
+        or name in _WRITES_LAST_OPERAND
+    )
 
 
 def run_program(shell: Shell, call: Call) -> None:
     """Simulate a program: write its output and set the exit status.
 
-    If the program has no model, or its model raises Unknown, both are unknown, and so are the files that it may change.
+    If the program has no model, or its model raises CannotEvaluate, both are unknown, and so are the files that it may
+    change.
     """
-    name = re.sub("^(/usr)?/bin/", "", call.words[0].exact or "")
+    name = re.sub("^(/usr)?/bin/", "", call.words[0].known_value or "")
     shown = " ".join(str(word) for word in call.words[:_MAX_SHOWN_WORDS])
-    cause = Fragment(f"$({shown[:_MAX_SHOWN_LENGTH]})", call.place, "output")
+    cause = unknown_fragment(f"$({shown[:_MAX_SHOWN_LENGTH]})", call.location)
 
     input_path = shell.state.descriptors[0]
-    input_before = shell.state.files.get(input_path)
+    input_before = shell.state.virtual_files.get(input_path)
     try:
-        if name not in _MODELLED_PROGRAMS or shell.state.lost_track_at:
-            raise Unknown
+        if name not in _MODELLED_PROGRAMS or shell.state.all_unknown_since:
+            raise CannotEvaluate
         output = _MODELLED_PROGRAMS[name](Invocation(shell, call))
-    except Unknown as unknown:
+    except CannotEvaluate as unknown:
         if unknown.fragment and unknown.fragment.unknown != "output":
-            cause = unknown.fragment.for_result()
+            cause = unknown.fragment.derive_unknown()
         if input_before:  # The model may have taken all the input, where the program takes only some.
-            shell.state.files[input_path] = input_before
-        _forget_changed_files(shell, name, call)
-        output = Output(Text((replace(cause, is_plain_data=name in _PRINTING_PLAIN_DATA),)), status=UNKNOWN_STATUS)
+            shell.state.virtual_files[input_path] = input_before
+        _mark_changed_files_unknown(shell, name, call)
+        output = Output(
+            Text((replace(cause, cannot_be_code=name in _PROGRAMS_PRINTING_NO_CODE),)), status=UNKNOWN_STATUS
+        )
 
-    printed = output.text if isinstance(output.text, Text) else Text.known(output.text, call.place)
-    streams.write(shell, printed, call.place)
+    printed = output.text if isinstance(output.text, Text) else Text.known(output.text, call.location)
+    streams.write(shell, printed, call.location)
     if output.status is UNKNOWN_STATUS:
-        streams.write_error(shell, call.place)
+        streams.write_error(shell, call.location)
     shell.state.status = output.status
 
 
-def _forget_changed_files(shell: Shell, name: str, call: Call) -> None:
+def _mark_changed_files_unknown(shell: Shell, name: str, call: Call) -> None:
     """Make unknown the input that the program `name` may have read, and the files that it may have written."""
     state = shell.state
     if name in _READ_ONLY_PROGRAMS:
         return
 
-    streams.forget_input(state, call.place)
+    streams.mark_input_unknown(state, call.location)
     for word in call.arguments:
         if streams.is_pipe(str(word)):
-            streams.forget_file(state, word, Fragment("the input", call.place, "output"))
+            streams.mark_file_unknown(state, word, unknown_fragment("the input", call.location))
 
-    targets = _named_targets(state, name, call)
-    shell.spend_steps(len(targets) * len(state.files) / 20, call.place)
+    targets = _list_changed_files(state, name, call)
+    shell.charge_budget(len(targets) * len(state.virtual_files) / 20, call.location)
     for target in targets:
-        streams.forget_file(state, target, Fragment(f"`{name}`", call.place, "output"))
+        streams.mark_file_unknown(state, target, unknown_fragment(f"`{name}`", call.location))
 
     if name in ("rm", "rmdir", "mv"):
         state.created_folders = frozenset()
-    if not is_utility(name) or name in _WRITING_UNNAMED or _copies_unnamed_files(name, call):
+    if not is_utility(name) or name in _WRITES_OTHER_FILES or _copies_unnamed_files(name, call):
         streams.mark_files_stale(state)
     if name == "ln":
         state.disk_changes = DiskChanges.NEW_LINKS
 
 
-def _operands(call: Call) -> list[Text]:
+def _list_operands(call: Call) -> list[Text]:
     """Return the arguments that do not start with a dash."""
     return [word for word in call.arguments if not word.known_prefix.startswith("-")]
 
@@ -146,37 +154,37 @@ def _has_option(call: Call, pattern: str) -> bool:
     return any(re.match(pattern, word.known_prefix) for word in call.arguments)
 
 
-def _named_targets(state: State, name: str, call: Call) -> list[Text]:
+def _list_changed_files(state: State, name: str, call: Call) -> list[Text]:
     """Return the files that the program `name` changes and that its arguments name, such as `b` in `cp a b`."""
-    operands = _operands(call)
+    operands = _list_operands(call)
     if name == "touch":
         return [operand for operand in operands if not _exists(state, operand)]
 
     targets = []
     edits_in_place = name in ("sed", "perl", "yq") and _has_option(call, "-[a-zA-Z]*i|--in-place")
-    if edits_in_place or name in _WRITING_EACH:
+    if edits_in_place or name in _WRITES_EVERY_OPERAND:
         targets += operands
-    if name in _COPYING and operands:
-        targets += _copy_targets(operands[:-1], operands[-1], call)
+    if name in _COPY_PROGRAMS and operands:
+        targets += _list_copy_targets(operands[:-1], operands[-1], call)
     return targets
 
 
 def _copies_unnamed_files(name: str, call: Call) -> bool:
-    """Whether the command is like `cp -t out a` or `cp src/* out`, whose copies `_named_targets` cannot name."""
-    if name not in _COPYING:
+    """Whether the command is like `cp -t out a` or `cp src/* out`, whose copies `_list_changed_files` cannot name."""
+    if name not in _COPY_PROGRAMS:
         return False
-    sources = _operands(call)[:-1]
+    sources = _list_operands(call)[:-1]
     return _has_option(call, "-[a-zA-Z]*t|--t") or any(source.plain is None for source in sources)
 
 
 def _exists(state: State, name: Text) -> bool:
     """Whether the file `name` is on disk or has been written by the script."""
     path = streams.resolve_path(state, name) or ""
-    return path in state.files or os.path.exists(path)
+    return path in state.virtual_files or os.path.exists(path)
 
 
-def _copy_targets(sources: list[Text], destination: Text, call: Call) -> list[Text]:
+def _list_copy_targets(sources: list[Text], destination: Text, call: Call) -> list[Text]:
     """Return the files that a copy may create. For `cp src/a out`, that is `out/a`, and `out` unless it is a folder."""
-    inside = [destination + Text.known(f"/{os.path.basename(str(source))}", call.place) for source in sources]
+    inside = [destination + Text.known(f"/{os.path.basename(str(source))}", call.location) for source in sources]
     is_folder = str(destination).endswith("/") or os.path.isdir(str(destination))
     return inside if is_folder else [destination, *inside]

@@ -18,9 +18,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from xbackend.dialects.shell.commands import call_function
-from xbackend.dialects.shell.context import Context, Reading
+from xbackend.dialects.shell.context import Analysis, Context
 from xbackend.dialects.shell.interpreter import Interpreter
-from xbackend.dialects.shell.limits import MAX_NESTING, limit_error
+from xbackend.dialects.shell.limits import MAX_NESTING, make_limit_error
 from xbackend.dialects.shell.script import Script
 from xbackend.dialects.shell.shell import PathEnded
 from xbackend.dialects.shell.source import read_source
@@ -60,45 +60,45 @@ def read_script(
     global_scope = {name: Variable({0: text}) for name, text in (variables or {}).items()}
     positional_parameters = tuple(Text.known(argument, command_line) for argument in arguments)
     state = State([global_scope], positional_parameters)
-    reading = Reading(
+    analysis = Analysis(
         script,
         path,
         encoding,
-        past_exits=effort != Effort.AS_CALLED,
+        ignores_exits=effort != Effort.AS_CALLED,
         mentions_pipe_status="PIPESTATUS" in script.text,
     )
-    shell = Interpreter(reading, state, Context(script_name=Text.known(path, command_line)))
+    shell = Interpreter(analysis, state, Context(script_name=Text.known(path, command_line)))
     try:
         with contextlib.suppress(PathEnded):
             shell.run_code(script.text, start)
         if effort == Effort.EVERY_FUNCTION:
             _call_every_function(shell, start)
     except RecursionError:
-        raise limit_error(Place(str(path)), f"more than {MAX_NESTING} levels of nesting") from None
-    _record_final_state(script, shell.state, reading, start)
+        raise make_limit_error(Place(str(path)), f"more than {MAX_NESTING} levels of nesting") from None
+    _record_final_state(script, shell.state, analysis, start)
     return script
 
 
-def _call_every_function(shell: Interpreter, place: Place) -> None:
+def _call_every_function(shell: Interpreter, location: Place) -> None:
     """Follow each of the script's functions without arguments, in a subshell of its own."""
     for bodies in list(shell.state.functions.values()):
         for body in filter(None, bodies):
-            shell.subshell(functools.partial(call_function, shell, body, [], place), place)
+            shell.run_in_subshell(functools.partial(call_function, shell, body, [], location), location)
 
 
-def _record_final_state(script: Script, state: State, reading: Reading, start: Place) -> None:
+def _record_final_state(script: Script, state: State, analysis: Analysis, start: Place) -> None:
     """Record the script's final variables, and warn if the reader lost track of them."""
     for name, variable in state.scopes[0].items():
         if not variable.words:
             continue
         script.variables[name] = join_words(variable.words, " ", start)
-        if state.lost_track_at:
-            script.variables[name] = unknown_text(f"${name}", state.lost_track_at)
-        if name not in reading.used_variables and not variable.has(Attribute.EXPORTED):
+        if state.all_unknown_since:
+            script.variables[name] = unknown_text(f"${name}", state.all_unknown_since)
+        if name not in analysis.used_variables and not variable.has(Attribute.EXPORTED):
             script.never_used.append(name)
 
-    if state.lost_track_at:
+    if state.all_unknown_since:
         message = "this line changes how bash behaves in a way that is not supported, so every later value is unknown"
         script.findings.append(
-            Finding("warning", message, state.lost_track_at, "remove it, or give the values with --set")
+            Finding("warning", message, state.all_unknown_since, "remove it, or give the values with --set")
         )

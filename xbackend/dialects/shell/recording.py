@@ -14,10 +14,10 @@ from xbackend.job.findings import Finding
 
 def runs_python(call: Call) -> bool:
     """Whether the arguments name a Python file or module."""
-    return any(str(word).endswith(".py") or word.exact == "-m" for word in call.arguments)
+    return any(str(word).endswith(".py") or word.known_value == "-m" for word in call.arguments)
 
 
-def exported_variables(state: State) -> dict[str, Text]:
+def collect_exported_variables(state: State) -> dict[str, Text]:
     """Return the environment that a program would get."""
     visible: dict[str, Variable] = {}
     for scope in state.scopes:
@@ -28,8 +28,8 @@ def exported_variables(state: State) -> dict[str, Text]:
     for name, variable in visible.items():
         if not variable.has(Attribute.EXPORTED) or variable.kind != "scalar":
             continue
-        if state.lost_track_at:
-            exported[name] = unknown_text(f"${name}", state.lost_track_at)
+        if state.all_unknown_since:
+            exported[name] = unknown_text(f"${name}", state.all_unknown_since)
         else:
             exported[name] = variable.words[0].as_one_word()
     return exported
@@ -40,30 +40,30 @@ def record_command(shell: Shell, call: Call) -> None:
     if shell.context.in_substitution and not runs_python(call):
         return
     state = shell.state
-    script = shell.reading.script
-    shell.spend_steps(state.size / 50 + len(state.files) / 2, call.place)
-    keeps_status = state.option("pipefail") or shell.reading.mentions_pipe_status
+    script = shell.analysis.script
+    shell.charge_budget(state.size / 50 + len(state.virtual_files) / 2, call.location)
+    keeps_status = state.is_option_on("pipefail") or shell.analysis.mentions_pipe_status
     command = Command(
         words=[*shell.context.wrapper, *call.words],
-        place=call.place,
-        exported=exported_variables(state),
+        place=call.location,
+        exported=collect_exported_variables(state),
         folder=state.folder.path,
         hidden_by=None if keeps_status else shell.context.piped_into,
-        written=_written_files(state),
+        written=_collect_written_files(state),
     )
     script.commands.append(command)
     if runs_python(call) and state.folder.certainty == "unknown":
         message = f"the folder of this launch is known only when it runs. Its paths are taken from `{command.folder}`"
-        script.findings.append(Finding("warning", message, call.place, "give the paths in full"))
+        script.findings.append(Finding("warning", message, call.location, "give the paths in full"))
 
 
-def _written_files(state: State) -> dict[str, Text]:
+def _collect_written_files(state: State) -> dict[str, Text]:
     """Return the text of each written file under its absolute path, its relative path and its path from `~`."""
     written: dict[str, Text] = {}
-    for path, file in state.files.items():
+    for path, file in state.virtual_files.items():
         if streams.is_pipe(path):
             continue
-        relative_path = os.path.relpath(path, state.absolute(""))
+        relative_path = os.path.relpath(path, state.absolute_path(""))
         path_from_home = os.path.join("~", os.path.relpath(path, os.path.expanduser("~")))
         for name in (path, relative_path, path_from_home):
             written[name] = file.text

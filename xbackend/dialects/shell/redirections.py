@@ -1,16 +1,7 @@
 """Applies a command's redirections, such as `> log`, `2>&1` and `<<END`, to the simulated file descriptors.
 
-`state.descriptors` maps each descriptor to a simulated file or pipe in `state.files`, to OUTSIDE (for example the
-terminal) or to ANYWHERE (an unknown target). No file on disk is changed.
-
-Terms from the rest of the shell reader:
-
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `unknown_part` is the first unknown fragment, or None.
-- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
-- To "forget" a variable is to make its value unknown.
-- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
-- `on_leaving` runs a clean-up on every path that leaves a block, including by `return` or `exit`.
+`state.descriptors` maps each descriptor to a simulated file or pipe in `state.virtual_files`, to EXTERNAL_TARGET (for
+example the terminal) or to UNKNOWN_TARGET (an unknown target). No file on disk is changed.
 """
 
 import contextlib
@@ -20,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.expansion import expand_fields, expand_text
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.state import ANYWHERE, OUTSIDE, File, State
+from xbackend.dialects.shell.state import EXTERNAL_TARGET, UNKNOWN_TARGET, File, State
 from xbackend.dialects.shell.syntax import Redirection
-from xbackend.dialects.shell.values import Fragment, Text, unknown_text
+from xbackend.dialects.shell.values import Text, unknown_fragment, unknown_text
 
 #: Matches a descriptor after `>&` or `<&`: `2` duplicates it, `2-` moves it, and `-` closes. Other words name files.
 _DESCRIPTOR = re.compile("-|[0-9]+-*")
@@ -33,7 +24,7 @@ class Redirections:
 
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
-        self._replaced: dict[int, str] = {}
+        self._previous_targets: dict[int, str] = {}
         #: Becomes True if a redirection may fail, in which case bash would not run the command.
         self.may_fail = False
 
@@ -43,16 +34,16 @@ class Redirections:
             target = self._expand_target(redirection)
             if redirection.descriptor.startswith("{"):
                 name = redirection.descriptor[1:-1]
-                cause = Fragment(f"${name}", redirection.place, "output")
-                store.forget(self._shell.state, name, cause)
+                cause = unknown_fragment(f"${name}", redirection.location)
+                store.mark_unknown(self._shell.state, name, cause)
                 if redirection.operator.endswith(">"):
-                    streams.forget_file(self._shell.state, target, cause)
+                    streams.mark_file_unknown(self._shell.state, target, cause)
             else:
                 self._redirect(redirection, target)
 
     def undo(self, state: State) -> None:
         """Give the descriptors in `state` their earlier targets back."""
-        state.descriptors |= self._replaced
+        state.descriptors |= self._previous_targets
 
     def _expand_target(self, redirection: Redirection) -> Text:
         """Expand what follows the operator. A file's name is unknown unless it becomes exactly one word."""
@@ -60,7 +51,7 @@ class Redirections:
             return expand_text(self._shell, redirection.target)
         fields = expand_fields(self._shell, redirection.target)
         if len(fields) != 1:
-            return unknown_text(" ".join(map(str, fields)), redirection.place)
+            return unknown_text(" ".join(map(str, fields)), redirection.location)
         return fields[0].as_one_word()
 
     def _redirect(self, redirection: Redirection, target: Text) -> None:
@@ -68,54 +59,57 @@ class Redirections:
         operator = redirection.operator
         default = 0 if operator.startswith("<") else 1
         descriptor = int(redirection.descriptor or default)
-        may_be_descriptor = target.exact is None or bool(_DESCRIPTOR.fullmatch(target.exact))
+        may_be_descriptor = target.known_value is None or bool(_DESCRIPTOR.fullmatch(target.known_value))
         if operator in ("<&", ">&") and may_be_descriptor:
-            self._point(descriptor, self._duplicate(target))
+            self._set_target(descriptor, self._duplicate(target))
         elif operator == "<>":
-            streams.forget_file(self._shell.state, target, Fragment(str(target), redirection.place, "output"))
-            self._point(descriptor, OUTSIDE)
+            streams.mark_file_unknown(self._shell.state, target, unknown_fragment(str(target), redirection.location))
+            self._set_target(descriptor, EXTERNAL_TARGET)
         elif operator.startswith("<"):
-            self._point(descriptor, self._open_for_reading(redirection, target))
+            self._set_target(descriptor, self._open_for_reading(redirection, target))
         else:
             path = self._open_for_writing(redirection, target)
-            self._point(descriptor, path)
+            self._set_target(descriptor, path)
             if "&" in operator:
-                self._point(2, path)
+                self._set_target(2, path)
 
-    def _point(self, descriptor: int, path: str) -> None:
+    def _set_target(self, descriptor: int, path: str) -> None:
         """Point a descriptor at a file or a pipe."""
         descriptors = self._shell.state.descriptors
-        self._replaced.setdefault(descriptor, descriptors.get(descriptor, OUTSIDE))
+        self._previous_targets.setdefault(descriptor, descriptors.get(descriptor, EXTERNAL_TARGET))
         descriptors[descriptor] = path
 
     def _duplicate(self, target: Text) -> str:
-        """Return the target of descriptor N, for `>&N` or `<&N`. Closing a descriptor with `>&-` gives OUTSIDE."""
-        number = target.exact
+        """Return the target of descriptor N, for `>&N` or `<&N`.
+
+        Closing a descriptor with `>&-` gives EXTERNAL_TARGET.
+        """
+        number = target.known_value
         if number is None or len(number) > 4:
-            return ANYWHERE
+            return UNKNOWN_TARGET
         if number == "-":
-            return OUTSIDE
+            return EXTERNAL_TARGET
         source = int(number.rstrip("-"))
         if source not in self._shell.state.descriptors:
             self.may_fail = True
-        return self._shell.state.descriptors.get(source, OUTSIDE)
+        return self._shell.state.descriptors.get(source, EXTERNAL_TARGET)
 
     def _open_for_reading(self, redirection: Redirection, target: Text) -> str:
         """Create a pipe with the text of the file, here-document or here-string, and return the pipe's name."""
         state = self._shell.state
         text = target
-        pipe = self._shell.new_pipe()
+        pipe = self._shell.allocate_pipe()
         if redirection.operator == "<<<":
-            text += Text.known("\n", redirection.place)
+            text += Text.known("\n", redirection.location)
         elif redirection.operator == "<":
             path = streams.resolve_path(state, target)
             if path and streams.is_pipe(path):
                 return path
-            text = streams.read_file(state, target, redirection.place)
+            text = streams.read_file(state, target, redirection.location)
             if text.unknown_part:
                 self.may_fail = True
             pipe += path or ""  # `streams.invalidate_readers` finds the pipe by this suffix.
-        state.files[pipe] = File(text)
+        state.virtual_files[pipe] = File(text)
         return pipe
 
     def _open_for_writing(self, redirection: Redirection, target: Text) -> str:
@@ -123,22 +117,22 @@ class Redirections:
         state = self._shell.state
         path = streams.resolve_path(state, target)
         if path is None:
-            streams.forget_file(state, target, Fragment(str(target), redirection.place, "output"))
+            streams.mark_file_unknown(state, target, unknown_fragment(str(target), redirection.location))
             self.may_fail = True
-            return OUTSIDE
-        if path in (streams.NULL, OUTSIDE, ANYWHERE) or streams.is_pipe(path):
+            return EXTERNAL_TARGET
+        if path in (streams.NULL, EXTERNAL_TARGET, UNKNOWN_TARGET) or streams.is_pipe(path):
             return path
 
         if not streams.is_writable(self._shell, path):
             self.may_fail = True
         if redirection.operator.endswith(">>"):
-            streams.append(self._shell, path, Text(), redirection.place)
-        elif state.option("noclobber") is False or redirection.operator == ">|":
-            streams.invalidate_readers(state, path, redirection.place)
+            streams.append(self._shell, path, Text(), redirection.location)
+        elif state.is_option_on("noclobber") is False or redirection.operator == ">|":
+            streams.invalidate_readers(state, path, redirection.location)
             # Two descriptors of one file each keep their own position, and overwrite each other's text.
-            state.files[path] = File(Text(), is_stale=path in state.descriptors.values())
+            state.virtual_files[path] = File(Text(), is_stale=path in state.descriptors.values())
         else:
-            streams.forget_file(state, target, Fragment(str(target), redirection.place, "output"))
+            streams.mark_file_unknown(state, target, unknown_fragment(str(target), redirection.location))
             self.may_fail = True
         return path
 
@@ -147,6 +141,6 @@ class Redirections:
 def redirected(shell: Shell, redirections: Sequence[Redirection]) -> Iterator[Redirections]:
     """Apply redirections for the length of a block."""
     applied = Redirections(shell)
-    with shell.on_leaving(applied.undo):
+    with shell.cleanup_on_every_path(applied.undo):
         applied.apply(redirections)
         yield applied

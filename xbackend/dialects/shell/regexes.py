@@ -1,6 +1,6 @@
 """POSIX regular expressions for `=~`, grep, sed and expr, translated to the syntax of the `regex` library.
 
-That library has POSIX's leftmost-longest matching. Any syntax whose meaning could differ raises Unknown.
+That library has POSIX's leftmost-longest matching. Any syntax whose meaning could differ raises CannotEvaluate.
 """
 
 import math
@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xbackend.dialects.shell.limits import MAX_PATTERN_LENGTH
-from xbackend.dialects.shell.patterns import CLASSES
-from xbackend.dialects.shell.values import Unknown, require_ascii
+from xbackend.dialects.shell.patterns import POSIX_CLASSES
+from xbackend.dialects.shell.values import CannotEvaluate, require_ascii
 
 #: Matches one token: a bracket expression, an escaped character, or a single character.
 _TOKEN = re.compile(r"\[\^?+\]?+(?:\[:\w+:\]|[^\]])*+\]|\\.|.", re.S)
@@ -48,14 +48,14 @@ def escape(text: str) -> str:
 
 
 class Regex:
-    """A compiled basic or extended POSIX expression. Raises Unknown for the forms that are not modelled."""
+    """A compiled basic or extended POSIX expression. Raises CannotEvaluate for the forms that are not modelled."""
 
     def __init__(self, source: str, spend: Callable[[float], None], *, extended: bool, ignores_case: bool) -> None:
         """Compile `source`. `spend` is called with the cost of compiling and searching, in the reader's steps."""
         import regex  # type: ignore[import-untyped]
 
         if len(source) > MAX_PATTERN_LENGTH:
-            raise Unknown
+            raise CannotEvaluate
         spend(5 + len(source))
         self._spend = spend
         flags = regex.POSIX | regex.DOTALL | regex.ASCII
@@ -64,15 +64,15 @@ class Regex:
         try:
             self._compiled = regex.compile(_translate(require_ascii(source), extended=extended), flags)
         except regex.error:
-            raise Unknown from None
+            raise CannotEvaluate from None
 
     def search(self, text: str, start: int = 0) -> Match | None:
-        """Return the leftmost longest match from `start` on. Raises Unknown if finding it takes too long."""
+        """Return the leftmost longest match from `start` on. Raises CannotEvaluate if finding it takes too long."""
         started = time.process_time()
         try:
             found = self._compiled.search(require_ascii(text), start, timeout=_MAX_SECONDS)
         except TimeoutError:
-            raise Unknown from None
+            raise CannotEvaluate from None
         finally:
             # Only an expression that backtracks takes a time worth counting.
             self._spend(0.2 + (time.process_time() - started) * _STEPS_PER_SECOND)
@@ -82,7 +82,7 @@ class Regex:
 
 
 def _translate(source: str, *, extended: bool) -> str:
-    """Rewrite a POSIX expression for the `regex` library. Raises Unknown where the two may differ."""
+    """Rewrite a POSIX expression for the `regex` library. Raises CannotEvaluate where the two may differ."""
     tokens = _TOKEN.findall(source)
     translated = ""
     # The expression with each bracket and escape replaced by `x`, so that its operators can be checked.
@@ -93,18 +93,18 @@ def _translate(source: str, *, extended: bool) -> str:
             token = token[1:] if len(token) == 2 else f"\\{token}"
         is_inner_anchor = (token == "^" and index > 0) or (token == "$" and index < len(tokens) - 1)
         if token in ("[", "\\") or (is_inner_anchor and not extended):
-            raise Unknown
+            raise CannotEvaluate
         outline += token if len(token) == 1 else "x"
         if token.startswith("["):
             translated += _translate_bracket(token)
         elif _UNMODELLED_ESCAPE.fullmatch(token):
-            raise Unknown
+            raise CannotEvaluate
         else:
             translated += r"\Z" if token == "$" else token
 
     counts = [max(int(count), 1) for count in re.findall(r"[{,](\d{1,3})(?=[,}])", outline)]
     if _AMBIGUOUS_SYNTAX.search(outline) or math.prod(counts) > _MAX_REPEATS:
-        raise Unknown
+        raise CannotEvaluate
     return translated
 
 
@@ -113,14 +113,14 @@ def _translate_bracket(token: str) -> str:
     negation = "^" if token.startswith("[^") else ""
     body = token[1 + len(negation) : -1]
     if "\\" in body or re.search(r"\[[.=]|^:.*:$", body):
-        raise Unknown
+        raise CannotEvaluate
 
     members = ""
     for name, first, last in re.findall(r"\[:(\w+):\]|(.)(?:-(.))?", body, re.S):
-        if name and name not in CLASSES:
-            raise Unknown
+        if name and name not in POSIX_CLASSES:
+            raise CannotEvaluate
         if name:
-            members += re.escape(CLASSES[name])
+            members += re.escape(POSIX_CLASSES[name])
         elif last:
             members += f"{re.escape(first)}-{re.escape(last)}"
         else:

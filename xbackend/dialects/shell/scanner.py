@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterator
 
 from xbackend.dialects.shell import escapes
-from xbackend.dialects.shell.limits import MAX_NESTING, Budget, limit_error
+from xbackend.dialects.shell.limits import MAX_NESTING, Budget, make_limit_error
 from xbackend.dialects.shell.syntax import Arithmetic, Literal, Node, Opaque, Parameter, Part, Substitution, Word
-from xbackend.dialects.shell.values import Unknown
+from xbackend.dialects.shell.values import CannotEvaluate
 from xbackend.job.findings import Finding, Place
 
 #: The characters that end an unquoted word.
@@ -62,19 +62,19 @@ class Scanner(abc.ABC):
         self._line_ends = [match.start() for match in re.finditer("\n", text)]
 
     @abc.abstractmethod
-    def commands_in_parentheses(self) -> list[Node]:
+    def parse_parenthesized_commands(self) -> list[Node]:
         """Parse commands from after an opening parenthesis, up to and past the closing one."""
 
     @abc.abstractmethod
-    def commands_in(self, code: str, place: Place) -> list[Node]:
+    def parse_backquoted_commands(self, code: str, location: Place) -> list[Node]:
         """Parse code that was written between backquotes."""
 
     @property
-    def place(self) -> Place:
+    def location(self) -> Place:
         """The file and line of the current position."""
-        return self._place_at(self.position)
+        return self._find_location(self.position)
 
-    def _place_at(self, position: int) -> Place:
+    def _find_location(self, position: int) -> Place:
         index = bisect.bisect_left(self._line_ends, position)
         return Place(self._start.file, (self._start.line or 1) + index, self._lines[index][:200])
 
@@ -84,7 +84,7 @@ class Scanner(abc.ABC):
         self.depth += 1
         try:
             if self.depth > MAX_NESTING:
-                raise limit_error(self.place, f"more than {MAX_NESTING} levels of nesting")
+                raise make_limit_error(self.location, f"more than {MAX_NESTING} levels of nesting")
             yield
         finally:
             self.depth -= 1
@@ -109,7 +109,7 @@ class Scanner(abc.ABC):
         """Move past spaces, line continuations and a comment."""
         self.take(_BLANKS)
 
-    def word(self, stops: str = METACHARACTERS, *, quoted: bool = False, is_operand: bool = False) -> Word:
+    def read_word(self, stops: str = METACHARACTERS, *, quoted: bool = False, is_operand: bool = False) -> Word:
         """Read a word up to the first unescaped character in `stops`. Return an empty list if no word starts here.
 
         `quoted` means that the text is inside double quotes or a here-document. `is_operand` means that it is inside
@@ -123,51 +123,51 @@ class Scanner(abc.ABC):
         parts: Word = []
         while self.position < len(self.text):
             character = self.text[self.position]
-            place = self.place
-            self.budget.spend(0.5, place)
+            location = self.location
+            self.budget.spend(0.5, location)
             placeholder = self.take(PLACEHOLDER) if character == "<" else None
             if placeholder:
-                parts.append(Opaque(placeholder[0], place, quoted=True, is_placeholder=True))
+                parts.append(Opaque(placeholder[0], location, quoted=True, is_placeholder=True))
             elif stops == METACHARACTERS and self.is_next(r"[<>]\("):
                 self.position += 2
-                parts.append(self._substitution(character, place, quoted=True))
+                parts.append(self._read_substitution(character, location, quoted=True))
             elif stops == METACHARACTERS and character == "(" and _opens_pattern_list(parts):
                 self.position += 1
-                inside = self.enclosed("(", ")", quoted=False)
-                parts += [Literal("(", place, quoted=False), *inside, Literal(")", place, quoted=False)]
+                inside = self.read_enclosed("(", ")", quoted=False)
+                parts += [Literal("(", location, quoted=False), *inside, Literal(")", location, quoted=False)]
             elif character in stops:
                 break
             else:
                 run = self.take(ordinary)
                 if run:
-                    parts.append(Literal(run[0], place, quoted))
+                    parts.append(Literal(run[0], location, quoted))
                 else:
-                    parts += self._special(stops, quoted=quoted, is_operand=is_operand)
+                    parts += self._read_special(stops, quoted=quoted, is_operand=is_operand)
         return parts
 
-    def _special(self, stops: str, *, quoted: bool, is_operand: bool) -> Word:
+    def _read_special(self, stops: str, *, quoted: bool, is_operand: bool) -> Word:
         """Read what begins with a quote, a backslash or a dollar sign."""
         character = self.text[self.position]
-        place = self.place
+        location = self.location
         self.position += 1
         if character == "\\":
             escapable = stops
             if is_operand:
                 escapable += '"'
-            return self._escape(place, escapable, quoted=quoted)
+            return self._read_escape(location, escapable, quoted=quoted)
 
         if character == "$":
-            return self._dollar(place, quoted=quoted)
+            return self._read_dollar(location, quoted=quoted)
         if character == "`":
-            return [self._backquoted(place, quoted=quoted)]
+            return [self._read_backquoted(location, quoted=quoted)]
         if character == "'" and not quoted:
-            return self._single_quoted(place)
+            return self._read_single_quoted(location)
         if character == '"' and (is_operand or not quoted):
             with self.nested():
-                inside = self.word('"', quoted=True)
+                inside = self.read_word('"', quoted=True)
             self.expect('"')
-            return inside or [Literal("", place, quoted=True)]
-        return [Literal(character, place, quoted)]
+            return inside or [Literal("", location, quoted=True)]
+        return [Literal(character, location, quoted)]
 
     def _take_up_to(self, pattern: re.Pattern[str] | str, end: str) -> str:
         """Move past the rest of a quotation, which `pattern` matches with its `end`, and return its text."""
@@ -176,129 +176,129 @@ class Scanner(abc.ABC):
             raise Unparsable(f"the closing {end} is missing")
         return found[1]
 
-    def _single_quoted(self, place: Place) -> Word:
+    def _read_single_quoted(self, location: Place) -> Word:
         """Read the rest of `'...'`, with a part for each line."""
         position = self.position
         parts: Word = []
         for line in self._take_up_to("([^']*)'", "'").splitlines(keepends=True):
-            self.budget.spend(0.5, place)
-            parts.append(Literal(line, self._place_at(position), quoted=True))
+            self.budget.spend(0.5, location)
+            parts.append(Literal(line, self._find_location(position), quoted=True))
             position += len(line)
-        return parts or [Literal("", place, quoted=True)]
+        return parts or [Literal("", location, quoted=True)]
 
-    def _backquoted(self, place: Place, *, quoted: bool) -> Substitution:
+    def _read_backquoted(self, location: Place, *, quoted: bool) -> Substitution:
         """Read the rest of a command in backquotes, and parse it after removing one level of backslashes."""
         written = self._take_up_to(_BACKQUOTED, "`")
         escaped = r'\\([$`\\"])' if quoted else r"\\([$`\\])"
-        body = self.commands_in(re.sub(escaped, r"\1", written), place)
-        return Substitution(body, _abbreviate(f"`{written}`"), place, quoted)
+        body = self.parse_backquoted_commands(re.sub(escaped, r"\1", written), location)
+        return Substitution(body, _abbreviate(f"`{written}`"), location, quoted)
 
-    def _substitution(self, kind: str, place: Place, *, quoted: bool) -> Substitution:
+    def _read_substitution(self, kind: str, location: Place, *, quoted: bool) -> Substitution:
         """Read the rest of `$(...)`, `<(...)` or `>(...)`, whose first character is `kind`."""
         start = self.position - 2
-        body = self.commands_in_parentheses()
-        return Substitution(body, _abbreviate(self.text[start : self.position]), place, quoted, kind)
+        body = self.parse_parenthesized_commands()
+        return Substitution(body, _abbreviate(self.text[start : self.position]), location, quoted, kind)
 
-    def _escape(self, place: Place, escapable: str, *, quoted: bool) -> Word:
+    def _read_escape(self, location: Place, escapable: str, *, quoted: bool) -> Word:
         """Read what follows a backslash. Between double quotes, only `escapable` and a few others are escaped."""
         if self.is_next(r"[ \t]+\n"):
             cause = "a space follows the backslash, so it does not continue the line"
-            self.findings.append(Finding("warning" if quoted else "error", cause, place, "remove the space"))
+            self.findings.append(Finding("warning" if quoted else "error", cause, location, "remove the space"))
         following = self.text[self.position : self.position + 1]
         if quoted and following not in f"$`\\\n{escapable}":
-            return [Literal("\\", place, quoted=True)]
+            return [Literal("\\", location, quoted=True)]
         self.position += len(following)
         if following in ("", "\n"):
             return []
-        return [Literal(following, place, quoted=True)]
+        return [Literal(following, location, quoted=True)]
 
-    def _dollar(self, place: Place, *, quoted: bool) -> Word:
+    def _read_dollar(self, location: Place, *, quoted: bool) -> Word:
         """Read what follows a dollar sign."""
         with self.nested():
-            expression = self.arithmetic()
+            expression = self.read_arithmetic()
             if expression is not None:
-                return [Arithmetic(expression, place, quoted)]
+                return [Arithmetic(expression, location, quoted)]
             if self.take(r"\["):
-                return [Arithmetic(self.enclosed("[", "]", quoted=True), place, quoted)]
+                return [Arithmetic(self.read_enclosed("[", "]", quoted=True), location, quoted)]
             if self.take(r"\("):
-                return [self._substitution("$", place, quoted=quoted)]
+                return [self._read_substitution("$", location, quoted=quoted)]
             if self.take("{"):
-                return [self._braced(place, quoted=quoted)]
+                return [self._read_braced_parameter(location, quoted=quoted)]
 
         if not quoted and self.take("'"):
-            return [self._ansi_string(place)]
+            return [self._read_ansi_string(location)]
         if not quoted and self.is_next('"'):
             return []  # `$"..."` asks for a translation, and is read as a plain `"..."`.
 
         name = self.take(_NAME)
         if name:
-            return [Parameter(name[0], place, quoted)]
-        return [Literal("$", place, quoted)]
+            return [Parameter(name[0], location, quoted)]
+        return [Literal("$", location, quoted)]
 
-    def _ansi_string(self, place: Place) -> Part:
+    def _read_ansi_string(self, location: Place) -> Part:
         """Read the rest of `$'...'`."""
         written = self._take_up_to(_ANSI_STRING, "'")
         try:
             text = escapes.unescape(written, escapes.IN_FORMAT)
-        except Unknown:
-            return Opaque(_abbreviate(f"$'{written}'"), place, quoted=True)
-        return Literal(text.partition("\0")[0], place, quoted=True)
+        except CannotEvaluate:
+            return Opaque(_abbreviate(f"$'{written}'"), location, quoted=True)
+        return Literal(text.partition("\0")[0], location, quoted=True)
 
-    def arithmetic(self) -> Word | None:
+    def read_arithmetic(self) -> Word | None:
         """Read `((...))` and return its inside. Return None without moving for anything else, such as `((a); b)`."""
         start = self.position
         if not self.take(r"\(\("):
             return None
-        expression = self.enclosed("(", ")", quoted=True)
+        expression = self.read_enclosed("(", ")", quoted=True)
         if self.take(r"\)"):
             return expression
         self.position = start
         return None
 
-    def enclosed(self, opening: str, closing: str, *, quoted: bool) -> Word:
+    def read_enclosed(self, opening: str, closing: str, *, quoted: bool) -> Word:
         """Read from after an opening bracket, up to and past the one that closes it."""
         parts: Word = []
         depth = 0
         while True:
-            parts += self.word(opening + closing, quoted=quoted, is_operand=True)
+            parts += self.read_word(opening + closing, quoted=quoted, is_operand=True)
             if self.position == len(self.text) or (depth == 0 and self.text[self.position] == closing):
                 self.expect(closing)
                 return parts
             depth += 1 if self.text[self.position] == opening else -1
-            parts.append(Literal(self.text[self.position], self.place, quoted))
+            parts.append(Literal(self.text[self.position], self.location, quoted))
             self.position += 1
 
-    def _braced(self, place: Place, *, quoted: bool) -> Parameter:
+    def _read_braced_parameter(self, location: Place, *, quoted: bool) -> Parameter:
         """Read the rest of `${...}`."""
         head = self.take(_BRACED)
         if not head:
             raise Unparsable("a variable's name is missing after ${")
-        parameter = Parameter(head[2], place, quoted, prefix=head[1] or "", is_braced=True)
+        parameter = Parameter(head[2], location, quoted, prefix=head[1] or "", is_braced=True)
         if self.take(r"\["):
-            parameter.index = self.enclosed("[", "]", quoted=False)
+            parameter.index = self.read_enclosed("[", "]", quoted=False)
 
         operator = self.take(_OPERATOR)
         if operator:
             parameter.operator = operator[0]
-            parameter.operands = self._operands(operator[0], quoted=quoted)
+            parameter.operands = self._read_operands(operator[0], quoted=quoted)
         self.expect("}")
         return parameter
 
-    def _operands(self, operator: str, *, quoted: bool) -> list[Word]:
+    def _read_operands(self, operator: str, *, quoted: bool) -> list[Word]:
         """Read what follows an operator in `${...}`. A replacement and a slice may have two operands."""
         if operator[-1] in "-=+?":
-            return [self.word("}", quoted=quoted, is_operand=True)]
+            return [self.read_word("}", quoted=quoted, is_operand=True)]
         if operator[0] not in "/:":
-            return [self.word("}", is_operand=True)]
+            return [self.read_word("}", is_operand=True)]
 
         separator = operator[0]
         first: Word = []
         if operator == "//" and self.take("/"):  # As in ${path////_}, whose pattern is a slash.
-            first.append(Literal("/", self.place, quoted=True))
+            first.append(Literal("/", self.location, quoted=True))
 
-        first += self.word("}" + separator, is_operand=True)
+        first += self.read_word("}" + separator, is_operand=True)
         if self.take(separator):
-            return [first, self.word("}", is_operand=True)]
+            return [first, self.read_word("}", is_operand=True)]
         return [first]
 
 

@@ -1,7 +1,4 @@
-"""The result of `read_script`: the programs that a script would run, its final variables, and any warnings.
-
-A `Text` is a string made of known and unknown `Fragment`s.
-"""
+"""The result of `read_script`: the programs that a script would run, its final variables, and any warnings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -6,15 +6,6 @@ which the copies differ become unknown.
 
 `exit`, `return`, `break` and `continue` are jumps. A jump saves the path's state under a target name and raises
 `PathEnded`. The enclosing `run_to_target` call for that target merges the saved state back in.
-
-Terms from the rest of the shell reader:
-
-- A `Text` is a string made of known and unknown `Fragment`s.
-- `is_home` marks `~`, whose real path is unknown.
-- `state.files` has the simulated content of the pipes and of the files that the script has written.
-- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
-  expansion is unknown.
-- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
 """
 
 import abc
@@ -25,8 +16,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell.branches import merge_states
-from xbackend.dialects.shell.context import Context, Reading
-from xbackend.dialects.shell.limits import MAX_NESTING, limit_error
+from xbackend.dialects.shell.context import Analysis, Context
+from xbackend.dialects.shell.limits import MAX_NESTING, make_limit_error
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, State, Status
 from xbackend.dialects.shell.syntax import Node
 from xbackend.dialects.shell.values import Text
@@ -56,8 +47,8 @@ class _Jump:
 class Shell(abc.ABC):
     """The current path through a script, and the operations that fork paths and merge them again."""
 
-    def __init__(self, reading: Reading, state: State, context: Context) -> None:
-        self.reading = reading
+    def __init__(self, analysis: Analysis, state: State, context: Context) -> None:
+        self.analysis = analysis
         self.state = state
         self.context = context
         #: How many command substitutions have run so far.
@@ -75,24 +66,24 @@ class Shell(abc.ABC):
         """Parse `code`, which begins at `start`, and follow it."""
 
     @abc.abstractmethod
-    def expand_code(self, code: str, place: Place) -> Text:
+    def expand_code(self, code: str, location: Place) -> Text:
         """Parse `code` as one word, and expand that without splitting."""
 
     @property
-    def waiting_paths(self) -> int:
+    def pending_jump_count(self) -> int:
         """How many paths have jumped, and have not been joined again."""
         return len(self._jumps) + self._exits
 
-    def spend_steps(self, steps: float, place: Place) -> None:
+    def charge_budget(self, steps: float, location: Place) -> None:
         """Count work against the script's budget, in steps of about a command or a word."""
-        self.reading.budget.spend(steps, place)
+        self.analysis.budget.spend(steps, location)
 
-    def snapshot(self, place: Place) -> State:
+    def snapshot(self, location: Place) -> State:
         """Return a copy of the current state, at which another path can start."""
-        self.spend_steps(self.state.size / 200, place)
+        self.charge_budget(self.state.size / 200, location)
         return self.state.copy()
 
-    def new_pipe(self) -> str:
+    def allocate_pipe(self) -> str:
         """Return a name that no pipe has had yet."""
         return f"/dev/fd/{next(self._pipe_numbers)}"
 
@@ -106,14 +97,14 @@ class Shell(abc.ABC):
         finally:
             self.context = outer
 
-    def nested_context(self, place: Place) -> Context:
+    def make_nested_context(self, location: Place) -> Context:
         """Return the context for a function or a sourced file. Raises InputError if that nests too deeply."""
         if self.context.depth >= MAX_NESTING:
-            raise limit_error(place, f"more than {MAX_NESTING} levels of functions and sourced files")
+            raise make_limit_error(location, f"more than {MAX_NESTING} levels of functions and sourced files")
         return replace(self.context, depth=self.context.depth + 1)
 
     @contextlib.contextmanager
-    def on_leaving(self, undo: Callable[[State], object]) -> Iterator[None]:
+    def cleanup_on_every_path(self, undo: Callable[[State], object]) -> Iterator[None]:
         """Apply `undo` to every path that leaves the block, whether at its end or by a jump."""
         first_jump = len(self._jumps)
         try:
@@ -123,31 +114,31 @@ class Shell(abc.ABC):
                 undo(jump.state)
             undo(self.state)
 
-    def fork_jump(self, target: str, status: Status, place: Place) -> None:
+    def record_possible_jump(self, target: str, status: Status, location: Place) -> None:
         """Record that the script may jump to `target` here with `status`. The current path continues as well."""
         if target == EXIT and not self.context.in_subshell:
             self._exits += 1
             return  # The script is over on that path, so its state is not needed.
-        state = self.snapshot(place)
+        state = self.snapshot(location)
         state.status = status
         self._jumps.append(_Jump(target, state))
 
-    def jump(self, target: str, status: Status, place: Place) -> None:
+    def jump(self, target: str, status: Status, location: Place) -> None:
         """Jump to `target` with `status`, and end the current path by raising PathEnded.
 
-        With `reading.past_exits`, a jump to EXIT is ignored, unless it only ends a substitution or a subshell whose
+        With `analysis.ignores_exits`, a jump to EXIT is ignored, unless it only ends a substitution or a subshell whose
         status is being tested.
         """
         is_tested = self.context.in_substitution or (self.context.in_subshell and self.context.in_condition)
-        if target == EXIT and self.reading.past_exits and not is_tested:
+        if target == EXIT and self.analysis.ignores_exits and not is_tested:
             return
-        self.fork_jump(target, status, place)
+        self.record_possible_jump(target, status, location)
         raise PathEnded
 
-    def fork_expansion_error(self, place: Place) -> None:
+    def record_possible_error(self, location: Place) -> None:
         """Record that an expansion may fail here, which makes bash skip the rest of the line or exit."""
-        self.fork_jump(END_OF_LINE, UNKNOWN_STATUS, place)
-        self.fork_jump(EXIT, UNKNOWN_STATUS, place)
+        self.record_possible_jump(END_OF_LINE, UNKNOWN_STATUS, location)
+        self.record_possible_jump(EXIT, UNKNOWN_STATUS, location)
 
     def run_path(self, state: State, action: Action) -> State | None:
         """Follow `action` from `state`. Return the state in which it ends, or None if every path jumps away."""
@@ -158,7 +149,7 @@ class Shell(abc.ABC):
             return None
         return self.state
 
-    def merge_paths(self, states: Iterable[State | None], place: Place) -> None:
+    def merge_paths(self, states: Iterable[State | None], location: Place) -> None:
         """Make the merge of `states` the current state. None entries are paths that jumped away.
 
         Raises PathEnded if no path is left.
@@ -168,30 +159,30 @@ class Shell(abc.ABC):
             raise PathEnded
         self.state = paths[0]
         for other in paths[1:]:
-            self.spend_steps(1 + other.size / 20, place)
-            self.state = merge_states(self.state, other, place)
+            self.charge_budget(1 + other.size / 20, location)
+            self.state = merge_states(self.state, other, location)
 
-    def run_one_of(self, actions: Sequence[Action], place: Place) -> None:
+    def run_one_of(self, actions: Sequence[Action], location: Place) -> None:
         """Follow each action from the current state, since it is unknown which happens, and merge the results."""
-        starts = [self.snapshot(place) for _ in actions[1:]]
+        starts = [self.snapshot(location) for _ in actions[1:]]
         starts.append(self.state)
         final_states = [self.run_path(start, action) for start, action in zip(starts, actions, strict=True)]
-        self.merge_paths(final_states, place)
+        self.merge_paths(final_states, location)
 
-    def run_or_skip(self, action: Action, place: Place) -> None:
+    def run_or_skip(self, action: Action, location: Place) -> None:
         """Follow an action that may or may not happen, and merge both outcomes."""
-        self.run_one_of([action, lambda: None], place)
+        self.run_one_of([action, lambda: None], location)
 
-    def branch(self, is_true: bool | None, then: Action, otherwise: Action, place: Place) -> None:
+    def branch(self, is_true: bool | None, then: Action, otherwise: Action, location: Place) -> None:
         """Follow `then` if `is_true` is True, `otherwise` if it is False, and both if it is None (unknown)."""
         if is_true is None:
-            self.run_one_of([then, otherwise], place)
+            self.run_one_of([then, otherwise], location)
         elif is_true:
             then()
         else:
             otherwise()
 
-    def run_to_target(self, target: str | None, action: Action, place: Place) -> None:
+    def run_to_target(self, target: str | None, action: Action, location: Place) -> None:
         """Follow `action`, and merge its final state with the paths inside it that jumped to `target`.
 
         For example, a function's body runs with the target RETURN. A `target` of None collects every jump, as the end
@@ -207,38 +198,40 @@ class Shell(abc.ABC):
             else:
                 still_waiting.append(jump)
         self._jumps[first_jump:] = still_waiting
-        self.merge_paths(arrived, place)
+        self.merge_paths(arrived, location)
 
-    def subshell(self, action: Action, place: Place) -> None:
+    def run_in_subshell(self, action: Action, location: Place) -> None:
         """Follow `action` in a subshell. Only its exit status and its effects on files and pipes are kept."""
         outer = self.state
-        self.state = self.snapshot(place)
+        self.state = self.snapshot(location)
         self.state.traps = {}
-        if "ERR" in outer.traps and outer.option("errtrace") is not False:
+        if "ERR" in outer.traps and outer.is_option_on("errtrace") is not False:
             self.state.traps["ERR"] = (*outer.traps["ERR"], Text())
 
-        with self.using_context(replace(self.context, in_subshell=True, loops_outside_subshell=self.context.loops)):
-            self.run_to_target(None, action, place)
-            self._run_exit_trap(place)
-        outer.files = self.state.files
+        with self.using_context(
+            replace(self.context, in_subshell=True, loop_depth_at_subshell=self.context.loop_depth)
+        ):
+            self.run_to_target(None, action, location)
+            self._run_exit_trap(location)
+        outer.virtual_files = self.state.virtual_files
         outer.created_folders = self.state.created_folders
         outer.disk_changes = self.state.disk_changes
-        outer.status = UNKNOWN_STATUS if self.state.lost_track_at else self.state.status
+        outer.status = UNKNOWN_STATUS if self.state.all_unknown_since else self.state.status
         self.state = outer
 
-    def _run_exit_trap(self, place: Place) -> None:
+    def _run_exit_trap(self, location: Place) -> None:
         if "EXIT" in self.state.traps:
-            self.run_to_target(None, lambda: self.run_trap("EXIT", place), place)
+            self.run_to_target(None, lambda: self.run_trap("EXIT", location), location)
 
-    def run_trap(self, signal: str, place: Place) -> None:
+    def run_trap(self, signal: str, location: Place) -> None:
         """Follow the code that `trap` has set for a signal, and keep the status."""
         if self.context.in_trap or signal not in self.state.traps:
             return
 
         def run(action: Text) -> None:
             status = self.state.status
-            self.run_code(self.reading.embed_unknowns(action), place)
+            self.run_code(self.analysis.embed_unknowns(action), location)
             self.state.status = status
 
         with self.using_context(replace(self.context, in_trap=True, in_condition=True)):
-            self.run_one_of([functools.partial(run, action) for action in self.state.traps[signal]], place)
+            self.run_one_of([functools.partial(run, action) for action in self.state.traps[signal]], location)

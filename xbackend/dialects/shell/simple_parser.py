@@ -1,8 +1,8 @@
 """The layer of the bash parser that reads simple commands: words, assignments, redirections and here-documents.
 
 The base class `Scanner` provides the cursor, `position`. `take(regex)` consumes a match or returns None,
-`is_next(regex)` only looks ahead, and `expect(text)` raises Unparsable if the text is missing. `word()` reads one word
-as a list of parts, and `enclosed()` reads up to a matching bracket.
+`is_next(regex)` only looks ahead, and `expect(text)` raises Unparsable if the text is missing. `read_word()` reads one
+word as a list of parts, and `read_enclosed()` reads up to a matching bracket.
 """
 
 import re
@@ -16,7 +16,7 @@ from xbackend.dialects.shell.syntax import (
     Literal,
     Redirection,
     Word,
-    unquoted_text,
+    get_unquoted_text,
 )
 from xbackend.job.findings import Finding, Place
 
@@ -82,17 +82,17 @@ class SimpleCommandParser(Scanner):
         documents = self._documents
         self._documents = []
         for document in documents:
-            place = self.place
+            location = self.location
             body = self._take_document_text(document)
             if not document.expands:
-                document.body.append(Literal(body, place, quoted=True))
+                document.body.append(Literal(body, location, quoted=True))
                 continue
 
-            body_parser = type(self)(body, place, self.budget, self.depth)
+            body_parser = type(self)(body, location, self.budget, self.depth)
             try:
-                document.body += body_parser.word("", quoted=True)
+                document.body += body_parser.read_word("", quoted=True)
             except Unparsable:
-                document.body.append(syntax.Opaque("a here-document", place, quoted=True))
+                document.body.append(syntax.Opaque("a here-document", location, quoted=True))
 
     def _take_document_text(self, document: _Document) -> str:
         """Move past a here-document and its delimiter, and return the text before that."""
@@ -105,7 +105,7 @@ class SimpleCommandParser(Scanner):
 
         if not end[0] and self.position < len(self.text):
             message = f"no line is exactly `{document.delimiter}`, so this here-document takes the rest of the file"
-            self.findings.append(Finding("warning", message, self.place, "remove the spaces around that word"))
+            self.findings.append(Finding("warning", message, self.location, "remove the spaces around that word"))
 
         body = self.text[self.position : end.start()]
         self.position = end.end()
@@ -125,34 +125,34 @@ class SimpleCommandParser(Scanner):
     def _parse_redirection(self) -> Redirection | None:
         """Parse one redirection, or return None if none begins here. A here-document's body is read later."""
         self.skip_blanks()
-        place = self.place
+        location = self.location
         found = None if self.is_next(PLACEHOLDER) else self.take(_REDIRECTION)
         if not found:
             return None
 
         self.skip_blanks()
-        target = self.word()
+        target = self.read_word()
         descriptor, operator = found.groups()
         if operator in ("<<", "<<-"):
             delimiter = "".join(part.text for part in target if isinstance(part, Literal))
-            is_unquoted = unquoted_text(target) is not None
+            is_unquoted = get_unquoted_text(target) is not None
             document = _Document([], delimiter, expands=is_unquoted, strips_tabs=operator == "<<-")
             self._documents.append(document)
             target = document.body
-        return Redirection(descriptor, operator, target, place)
+        return Redirection(descriptor, operator, target, location)
 
     def _parse_assignment(self) -> Assignment | None:
         """Parse an assignment, or return None if none begins here."""
-        place = self.place
+        location = self.location
         name = self.take(_ASSIGNMENT)
         if not name:
             return None
-        index = self.enclosed("[", "]", quoted=False) if self.take(r"\[") else None
+        index = self.read_enclosed("[", "]", quoted=False) if self.take(r"\[") else None
         appends = bool(self.take(r"\+"))
         self.expect("=")
         if self.take(r"\("):
-            return Assignment(name[1], index, appends, value=[], elements=self._parse_elements(), place=place)
-        return Assignment(name[1], index, appends, value=self.word(), elements=None, place=place)
+            return Assignment(name[1], index, appends, value=[], elements=self._parse_elements(), location=location)
+        return Assignment(name[1], index, appends, value=self.read_word(), elements=None, location=location)
 
     def _parse_elements(self) -> list[syntax.Element]:
         """Parse an array's list, from after its opening parenthesis."""
@@ -161,12 +161,12 @@ class SimpleCommandParser(Scanner):
             self._skip_lines()
             if self.is_next(rf"{_SUBSCRIPT}\+?="):
                 self.expect("[")
-                key = self.enclosed("[", "]", quoted=False)
+                key = self.read_enclosed("[", "]", quoted=False)
                 appends = bool(self.take(r"\+"))
                 self.expect("=")
-                elements.append(syntax.Element(self.word(), key, appends))
+                elements.append(syntax.Element(self.read_word(), key, appends))
                 continue
-            word = self.word()
+            word = self.read_word()
             if not word:
                 self.expect(")")
                 return elements
@@ -174,7 +174,7 @@ class SimpleCommandParser(Scanner):
 
     def _parse_simple(self) -> syntax.Simple:
         """Parse a simple command. After one of the DECLARATIONS, the arguments may be assignments too."""
-        command = syntax.Simple(self.place)
+        command = syntax.Simple(self.location)
         start = self.position
         is_declaration = False
         while True:
@@ -186,10 +186,10 @@ class SimpleCommandParser(Scanner):
             if assignment:
                 command.assignments.append(assignment)
                 continue
-            word = self.word()
+            word = self.read_word()
             if word:
                 if not command.words:
-                    is_declaration = unquoted_text(word) in DECLARATIONS
+                    is_declaration = get_unquoted_text(word) in DECLARATIONS
                 command.words.append(word)
             elif self.position == start or self.is_next(r"\("):
                 raise Unparsable(f"`{self.text[self.position : self.position + 1]}` is unexpected")

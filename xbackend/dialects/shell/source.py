@@ -5,10 +5,10 @@ from pathlib import Path
 
 import webencodings
 
-from xbackend.dialects.shell.limits import MAX_SCRIPT_BYTES, limit_error
+from xbackend.dialects.shell.limits import MAX_SCRIPT_BYTES, make_limit_error
 from xbackend.errors import InputError
-from xbackend.files.text import decode, undecodable
 from xbackend.job.findings import Place
+from xbackend.virtual_files.text import decode, undecodable
 
 #: The character that replaces undecodable bytes in a script's text.
 UNDECODABLE = "\ufffd"
@@ -29,7 +29,7 @@ def read_source(path: Path, encoding: str | None = None, *, is_script: bool = Fa
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     if len(content) > MAX_SCRIPT_BYTES:
-        raise limit_error(Place(str(path)), f"more than {MAX_SCRIPT_BYTES:,} bytes")
+        raise make_limit_error(Place(str(path)), f"more than {MAX_SCRIPT_BYTES:,} bytes")
     decoder = _decode_script if is_script else decode
     text = decoder(content, path, encoding or "utf-8")
     return re.sub("\r+\n?", "\n", text).replace("\0", "")

@@ -2,13 +2,6 @@
 
 With `X="b c"`, the word `a$X"d e"` has the chunks `a` (BARE), `b c` (EXPANDED) and `d e` (QUOTED). Only the EXPANDED
 chunk is split, so the fields are `ab` and `cd e`.
-
-Terms from the rest of the shell reader:
-
-- A `Text` is a string made of known and unknown `Fragment`s. `expands_to_nothing` marks an unquoted unset variable,
-  which bash drops.
-- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`. `is_home`
-  marks `~`, whose real path is unknown. `splits` marks an unknown fragment that may become any number of words.
 """
 
 import enum
@@ -44,10 +37,10 @@ def chunks_to_text(chunks: list[Chunk]) -> Text:
     return Text(tuple(chunk.fragment for chunk in chunks))
 
 
-def expansion_chunks(text: Text, place: Place, *, quoted: bool) -> list[Chunk]:
+def text_to_chunks(text: Text, location: Place, *, quoted: bool) -> list[Chunk]:
     """Return the result of an expansion as chunks. Between quotes it makes a word even if it is empty."""
     if quoted:
-        return [Chunk(fragment, Quoting.QUOTED) for fragment in (Fragment("", place), *text.fragments)]
+        return [Chunk(fragment, Quoting.QUOTED) for fragment in (Fragment("", location), *text.fragments)]
     return [Chunk(fragment, Quoting.EXPANDED) for fragment in text.fragments]
 
 
@@ -61,7 +54,7 @@ def split_fields(chunks: list[Chunk], separators: str | None) -> list[list[Chunk
         fragment = chunk.fragment
         if chunk.quoting is Quoting.BOUNDARY:
             splitter.end_field()
-        elif chunk.quoting is not Quoting.EXPANDED or fragment.is_home or fragment.unknown == "undecodable":
+        elif chunk.quoting is not Quoting.EXPANDED or fragment.is_home_folder or fragment.unknown == "undecodable":
             splitter.add(chunk)
         elif fragment.unknown:
             splitter.add(replace(chunk, fragment=replace(fragment, splits=True)))
@@ -106,7 +99,7 @@ class _Splitter:
             elif part:
                 self.add(Chunk(Fragment(part, fragment.place), Quoting.EXPANDED))
 
-    def _separate(self, separator: str, place: Place) -> None:
+    def _separate(self, separator: str, location: Place) -> None:
         """End a field. Runs of white space count as one separator, but two commas enclose an empty field."""
         has_ended_field = self.end_field()
         if separator in WHITE_SPACE:
@@ -115,5 +108,5 @@ class _Splitter:
             return
 
         if not has_ended_field and not self._follows_white_space:
-            self.fields.append([Chunk(Fragment("", place), Quoting.QUOTED)])
+            self.fields.append([Chunk(Fragment("", location), Quoting.QUOTED)])
         self._follows_white_space = False

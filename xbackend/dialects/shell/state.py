@@ -1,8 +1,6 @@
 """`State`, everything that the shell reader knows at one point of one execution path through a script.
 
 When the result of a condition is unknown, the reader copies the state, follows both branches, and merges the copies.
-
-A `Text` is a string made of known and unknown `Fragment`s.
 """
 
 import enum
@@ -20,9 +18,9 @@ from xbackend.job.findings import Place
 Status = int | None
 UNKNOWN_STATUS: Final = None
 #: The target of a descriptor that leads out of the script, such as to the terminal.
-OUTSIDE = "<outside>"
+EXTERNAL_TARGET = "<outside>"
 #: The target of a descriptor that may lead to any file or pipe, as after `>&$UNKNOWN`.
-ANYWHERE = "<anywhere>"
+UNKNOWN_TARGET = "<anywhere>"
 #: The options that are on when bash starts.
 DEFAULT_OPTIONS: dict[str, bool | None] = {"braceexpand": True}
 
@@ -48,7 +46,10 @@ class Folder:
 
 
 class DiskChanges(enum.IntEnum):
-    """What programs may have done to files, beyond what `State.files` records. Each level includes the lower ones."""
+    """What programs may have done to files, beyond what `State.virtual_files` records.
+
+    Each level includes the lower ones.
+    """
 
     NONE = 0
     NEW_FILES = 1
@@ -75,20 +76,21 @@ class State:
     #: The folders that `pushd` has saved, with the newest last. None if the stack is unknown.
     folder_stack: tuple[Folder, ...] | None = ()
     #: The files that the script has written, by absolute path, and the pipes, by `/dev/fd/N`.
-    files: dict[str, File] = field(default_factory=dict)
+    virtual_files: dict[str, File] = field(default_factory=dict)
     #: The absolute paths of the folders that the script has created with `mkdir`.
     created_folders: frozenset[str] = frozenset()
     disk_changes: DiskChanges = DiskChanges.NONE
     #: The value of `BASH_SOURCE` in each file, by `Place.file`, where the two may differ.
     source_names: Mapping[str, Text] = field(default_factory=dict)
-    #: The target of each open file descriptor: a key of `files`, `/dev/null`, OUTSIDE or ANYWHERE.
-    descriptors: dict[int, str] = field(default_factory=lambda: dict.fromkeys((0, 1, 2), OUTSIDE))
+    #: The target of each open file descriptor: a key of `virtual_files`, `/dev/null`, EXTERNAL_TARGET or
+    #: UNKNOWN_TARGET.
+    descriptors: dict[int, str] = field(default_factory=lambda: dict.fromkeys((0, 1, 2), EXTERNAL_TARGET))
     #: How far `getopts` is into a word such as `-abc`.
-    option_offset: int = 0
+    getopts_offset: int = 0
     #: Where code ran that the reader could not see, or None. That code may have defined any variable or function.
     unreadable_code_at: Place | None = None
     #: Where the script changed bash's own rules, as `set -o posix` does, or None. Every later expansion is unknown.
-    lost_track_at: Place | None = None
+    all_unknown_since: Place | None = None
 
     def copy(self) -> "State":
         """Return a state that can be changed without changing this one."""
@@ -98,32 +100,32 @@ class State:
             options=dict(self.options),
             functions=dict(self.functions),
             traps=dict(self.traps),
-            files=dict(self.files),
+            virtual_files=dict(self.virtual_files),
             descriptors=dict(self.descriptors),
         )
 
     @property
     def size(self) -> int:
         """The number of entries, by which the cost of copying or merging the state is counted."""
-        return sum(map(len, self.scopes)) + len(self.functions) + len(self.files)
+        return sum(map(len, self.scopes)) + len(self.functions) + len(self.virtual_files)
 
-    def option(self, name: str) -> bool | None:
+    def is_option_on(self, name: str) -> bool | None:
         """Return whether an option of `set` or `shopt` is on, or None if that is unknown."""
         return self.options.get(name, False)
 
-    def visible_variables(self) -> dict[str, Variable]:
+    def collect_visible_variables(self) -> dict[str, Variable]:
         """Return the innermost variable of each name."""
         visible: dict[str, Variable] = {}
         for scope in self.scopes:
             visible.update(scope)
         return visible
 
-    def absolute(self, path: str) -> str:
+    def absolute_path(self, path: str) -> str:
         """Return the absolute path of a name in the script's working folder."""
         return os.path.abspath(os.path.join(self.folder.path, path))
 
 
-def exit_status(is_true: bool | None) -> Status:
+def to_exit_status(is_true: bool | None) -> Status:
     """Convert a test's result to its exit status: 0 for True, 1 for False, and UNKNOWN_STATUS for None."""
     if is_true is None:
         return UNKNOWN_STATUS

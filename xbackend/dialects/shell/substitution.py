@@ -2,13 +2,6 @@
 
 The inner commands are followed in a simulated subshell, and never executed. Their output is known only as far as the
 reader has models for them.
-
-Terms from the rest of the shell reader:
-
-- A `Text` is a string made of known and unknown `Fragment`s. `unknown_part` is the first unknown fragment, or None.
-- `state.files` has the simulated content of the pipes and of the files that the script has written.
-- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
-- `run_or_skip` follows an action that may not happen, and keeps only what both outcomes agree on.
 """
 
 from collections.abc import Callable
@@ -26,10 +19,10 @@ def substitute_command(shell: Shell, part: Substitution, expand_word: Callable[[
 
     def run_commands() -> None:
         _inherit_errexit(shell.state)
-        file_name = _lone_input_file(part.body)
+        file_name = _find_input_file(part.body)
         if file_name:
-            content = streams.read_file(shell.state, expand_word(file_name), part.place)
-            streams.write(shell, content, part.place)
+            content = streams.read_file(shell.state, expand_word(file_name), part.location)
+            streams.write(shell, content, part.location)
             shell.state.status = UNKNOWN_STATUS if content.unknown_part else 0
         elif part.body:
             shell.run(part.body)
@@ -37,25 +30,25 @@ def substitute_command(shell: Shell, part: Substitution, expand_word: Callable[[
             shell.state.status = 0
 
     with shell.using_context(replace(shell.context, in_substitution=True)):
-        output = streams.capture_output(shell, run_commands, part.place)
+        output = streams.capture_output(shell, run_commands, part.location)
     shell.substitution_count += 1
 
     fragments = output.strip_end("\n").fragments
     if len(fragments) == 1 and fragments[0].unknown in ("output", "branch"):
         # Messages then name the substitution as it was written, and not a program inside it.
-        fragments = (replace(fragments[0], text=part.text, place=part.place),)
+        fragments = (replace(fragments[0], text=part.text, place=part.location),)
     without_nuls = [replace(fragment, text=fragment.text.replace("\0", "")) for fragment in fragments]
     return Text(tuple(without_nuls))
 
 
 def _inherit_errexit(state: State) -> None:
     """Turn `set -e` off inside a command substitution, unless `inherit_errexit` is on."""
-    inherits = state.option("inherit_errexit")
-    if state.option("errexit") is not False and not inherits:
+    inherits = state.is_option_on("inherit_errexit")
+    if state.is_option_on("errexit") is not False and not inherits:
         state.options["errexit"] = inherits
 
 
-def _lone_input_file(body: list[Node]) -> Word | None:
+def _find_input_file(body: list[Node]) -> Word | None:
     """Return the file's name if the substitution is `$(<file)`, which stands for the file's text."""
     match body:
         case [Chain(pipelines=[pipeline])]:
@@ -72,7 +65,7 @@ def _lone_input_file(body: list[Node]) -> Word | None:
 def substitute_process(shell: Shell, part: Substitution) -> Text:
     """Follow `<(...)` or `>(...)`, and return the name of the simulated pipe, such as `/dev/fd/1000`."""
     status = shell.state.status
-    pipe = shell.new_pipe()
+    pipe = shell.allocate_pipe()
 
     def produce() -> None:
         shell.run(part.body)
@@ -83,11 +76,11 @@ def substitute_process(shell: Shell, part: Substitution) -> Text:
 
     with shell.using_context(replace(shell.context, in_substitution=True)):
         if part.kind == "<":
-            output = streams.capture_output(shell, produce, part.place)
-            shell.state.files[pipe] = File(output)
+            output = streams.capture_output(shell, produce, part.location)
+            shell.state.virtual_files[pipe] = File(output)
         else:
             # The commands run alongside the script, so it is unknown what they have read and done so far.
-            shell.run_or_skip(lambda: shell.subshell(consume, part.place), part.place)
+            shell.run_or_skip(lambda: shell.run_in_subshell(consume, part.location), part.location)
 
     shell.state.status = status
-    return Text.known(pipe, part.place)
+    return Text.known(pipe, part.location)

@@ -1,7 +1,7 @@
 """The syntax tree of a bash script, which the parser builds and the interpreter walks.
 
 A `Node` is a command, and a `Word` is a list of parts: `"run-$N"` is a `Literal` and a `Parameter`. A part's `quoted`
-field says whether it was written inside quotes, and `place` is always the file and line of the source text.
+field says whether it was written inside quotes, and `location` is always the file and line of the source text.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class Literal:
     """Characters that stand for themselves."""
 
     text: str
-    place: Place
+    location: Place
     quoted: bool
 
 
@@ -23,7 +23,7 @@ class Opaque:
     """A part whose value is unknown: a placeholder such as `<your path>`, or syntax that is not modelled."""
 
     text: str
-    place: Place
+    location: Place
     quoted: bool
     is_placeholder: bool = False
 
@@ -35,7 +35,7 @@ class Substitution:
     body: "list[Node]"
     #: As it was written, for messages.
     text: str
-    place: Place
+    location: Place
     quoted: bool
     #: `$`, `<` or `>`.
     kind: str = "$"
@@ -46,7 +46,7 @@ class Arithmetic:
     """`$((...))` in a word, or `((...))` as a command."""
 
     expression: "Word"
-    place: Place
+    location: Place
     quoted: bool
 
 
@@ -55,7 +55,7 @@ class Parameter:
     """`$name`, or `${name[index] operator operands}`."""
 
     name: str
-    place: Place
+    location: Place
     quoted: bool
     #: `#` in `${#name}`, `!` in `${!name}` and `${!array[@]}`, and otherwise empty.
     prefix: str = ""
@@ -70,7 +70,7 @@ Part = Literal | Opaque | Substitution | Arithmetic | Parameter
 Word = list[Part]
 
 
-def unquoted_text(word: Word) -> str | None:
+def get_unquoted_text(word: Word) -> str | None:
     """Return a word's text if it is written without quotes or expansions, as a keyword must be."""
     texts = [part.text for part in word if isinstance(part, Literal) and not part.quoted]
     return "".join(texts) if len(texts) == len(word) else None
@@ -95,7 +95,7 @@ class Assignment:
     value: Word
     #: The list in `name=(...)`, in which case `value` is empty. None for any other assignment.
     elements: list[Element] | None
-    place: Place
+    location: Place
 
 
 @dataclass
@@ -107,14 +107,14 @@ class Redirection:
     operator: str
     #: The word after the operator. For a here-document, its body, which the parser fills in after the line ends.
     target: Word
-    place: Place
+    location: Place
 
 
 @dataclass
 class Simple:
     """A simple command: assignments, then words, with redirections anywhere among them."""
 
-    place: Place
+    location: Place
     assignments: list[Assignment] = field(default_factory=list)
     #: The command's name and arguments. After `export`, `declare` and the like, an argument may be an assignment.
     words: list[Word | Assignment] = field(default_factory=list)
@@ -127,7 +127,7 @@ class Redirected:
 
     command: "Node"
     redirections: list[Redirection]
-    place: Place
+    location: Place
 
 
 @dataclass
@@ -138,7 +138,7 @@ class Pipeline:
     is_negated: bool
     #: The `&&` or `||` before this pipeline. Empty for the first pipeline of a chain.
     operator: str
-    place: Place
+    location: Place
     is_timed: bool = False
 
 
@@ -147,7 +147,7 @@ class Chain:
     """Pipelines that are joined by `&&` and `||`."""
 
     pipelines: list[Pipeline]
-    place: Place
+    location: Place
     in_background: bool = False
 
 
@@ -159,7 +159,7 @@ class If:
     body: "list[Node]"
     #: The commands after `else`. An `elif` is stored here as a single nested `If`.
     otherwise: "list[Node]"
-    place: Place
+    location: Place
 
 
 @dataclass
@@ -178,7 +178,7 @@ class Case:
 
     subject: Word
     arms: list[CaseArm]
-    place: Place
+    location: Place
 
 
 @dataclass
@@ -188,7 +188,7 @@ class For:
     name: str
     items: list[Word]
     body: "list[Node]"
-    place: Place
+    location: Place
 
 
 @dataclass
@@ -197,7 +197,7 @@ class While:
 
     condition: "list[Node]"
     body: "list[Node]"
-    place: Place
+    location: Place
     until: bool = False
     #: The first and the last clause of `for ((start; condition; step))`.
     start: Arithmetic | None = None
@@ -209,7 +209,7 @@ class Group:
     """Commands in braces, or in parentheses as a subshell."""
 
     body: "list[Node]"
-    place: Place
+    location: Place
     is_subshell: bool = False
 
 
@@ -219,7 +219,7 @@ class Function:
 
     name: str
     body: "Node"
-    place: Place
+    location: Place
 
 
 @dataclass
@@ -243,7 +243,7 @@ class Test:
     """`[[ ... ]]`"""
 
     condition: Comparison | Logic
-    place: Place
+    location: Place
 
 
 @dataclass
@@ -251,7 +251,7 @@ class Unparsed:
     """A line that could not be parsed."""
 
     text: str
-    place: Place
+    location: Place
     #: Whether the line seems to open a block, so that the following lines may be conditional or repeated.
     opens_block: bool
 

@@ -2,16 +2,6 @@
 
 In general such code may change anything, so every variable becomes unknown. The exception is well-known set-up code,
 such as `conda activate`, which is assumed to change only variables like PATH.
-
-Terms from the rest of the shell reader:
-
-- A `Text` is a string made of known and unknown `Fragment`s. `known_part` is the text without its unknown parts;
-  `unknown_part` is the first unknown fragment, or None.
-- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
-  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
-- To "forget" a variable is to make its value unknown.
-- The working folder is `certain`, `presumed` (a `cd` may have failed) or `unknown`.
-- `fork_jump` records that the script may jump here, for example exit, while the reader also continues.
 """
 
 import os
@@ -21,7 +11,7 @@ from dataclasses import replace
 from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.shell import EXIT, Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS
-from xbackend.dialects.shell.values import Fragment, Text, name_set, unknown_text, unknown_words
+from xbackend.dialects.shell.values import Text, name_set, unknown_fragment, unknown_text, unknown_words
 from xbackend.job.findings import Place
 
 #: Matches the path of a file that only sets up the machine's environment.
@@ -37,7 +27,7 @@ _SETUP_COMMAND = re.compile(r"conda.* ['\"]?shell\.|mamba['\"]? shell hook|pyenv
 #: Commands that are shell functions of an environment manager.
 SETUP_COMMANDS = ("conda", "mamba", "micromamba", "module", "ml", "deactivate", "spack", "workon")
 #: The variables that set-up code is assumed to change.
-_SET_BY_SETUP = name_set(
+_SETUP_VARIABLES = name_set(
     """ASCEND_HOME_PATH ASCEND_TOOLKIT_HOME CONDA_DEFAULT_ENV CONDA_PREFIX CUDA_HOME LD_LIBRARY_PATH PATH
     PYTHONPATH VIRTUAL_ENV"""
 )
@@ -51,7 +41,7 @@ def is_setup_file(name: Text) -> bool:
     return bool(_SETUP_FILE.search(str(name)[-300:]))
 
 
-def is_own_file(path: str) -> bool:
+def is_project_setup_file(path: str) -> bool:
     """Whether `path` is a file such as `set_env.sh` below the working folder, which may set the job's variables."""
     return os.path.basename(path).startswith("set") and not os.path.relpath(path).startswith(os.pardir)
 
@@ -61,39 +51,39 @@ def is_setup_code(code: Text) -> bool:
     return not code.known_part.strip() and bool(_SETUP_COMMAND.search(str(code)[:300]))
 
 
-def set_up_machine(shell: Shell, place: Place) -> None:
-    """Apply the effect of set-up code: the variables in _SET_BY_SETUP, the output and the status become unknown."""
-    for name in _SET_BY_SETUP:
-        store.forget(shell.state, name, Fragment(f"${name}", place, "output", is_plain_data=True))
-    print_unknown(shell, place)
+def run_setup_code(shell: Shell, location: Place) -> None:
+    """Apply the effect of set-up code: the variables in _SETUP_VARIABLES, the output and the status become unknown."""
+    for name in _SETUP_VARIABLES:
+        store.mark_unknown(shell.state, name, unknown_fragment(f"${name}", location, cannot_be_code=True))
+    print_unknown(shell, location)
 
 
-def print_unknown(shell: Shell, place: Place) -> None:
+def print_unknown(shell: Shell, location: Place) -> None:
     """Give the current command an unknown output and an unknown status."""
-    streams.write(shell, unknown_text("the output", place), place)
-    streams.write_error(shell, place)
+    streams.write(shell, unknown_text("the output", location), location)
+    streams.write_error(shell, location)
     shell.state.status = UNKNOWN_STATUS
 
 
-def run_missing_file(shell: Shell, place: Place) -> None:
+def run_missing_file(shell: Shell, location: Place) -> None:
     """Follow `source` of a missing file, which may set any variable or exit."""
-    store.forget_all(shell.state, place)
-    shell.fork_jump(EXIT, UNKNOWN_STATUS, place)
-    print_unknown(shell, place)
+    store.mark_all_unknown(shell.state, location)
+    shell.record_possible_jump(EXIT, UNKNOWN_STATUS, location)
+    print_unknown(shell, location)
 
 
-def run_unknown_code(shell: Shell, place: Place) -> None:
+def run_unknown_code(shell: Shell, location: Place) -> None:
     """Apply the effect of arbitrary code, which may also change the arguments, the folder, files and the input."""
     state = shell.state
-    state.arguments = (unknown_arguments(place),)
+    state.arguments = (unknown_arguments(location),)
     if state.folder.certainty == "certain":
         state.folder = replace(state.folder, certainty="presumed")
     state.folder_stack = None
     streams.mark_files_stale(state)
-    streams.forget_input(state, place)
-    run_missing_file(shell, place)
+    streams.mark_input_unknown(state, location)
+    run_missing_file(shell, location)
 
 
-def unknown_arguments(place: Place) -> Text:
+def unknown_arguments(location: Place) -> Text:
     """Return a word that represents any number of unknown positional parameters."""
-    return unknown_words(Fragment("$@", place, "output"))
+    return unknown_words(unknown_fragment("$@", location))

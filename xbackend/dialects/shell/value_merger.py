@@ -32,7 +32,7 @@ class ValueMerger:
     """Keeps what two values share, and makes the rest unknown. In every method, `name` is the variable's name."""
 
     #: Where the two branches join.
-    place: Place
+    location: Place
     #: If True, a value that differs keeps neither its choices nor its shared flags. Loops need this widening, so that
     #: repeated merging reaches a fixed point.
     widen: bool
@@ -61,12 +61,16 @@ class ValueMerger:
         if left.elements.keys() == right.elements.keys():
             merge_element = self._merge_scalar if merged.kind == "scalar" else self.merge_text
             elements = {key: merge_element(name, text, right.elements[key]) for key, text in left.elements.items()}
-            return replace(merged, elements=elements, tail=self.merge_words(name, left.tail, right.tail))
+            return replace(
+                merged,
+                elements=elements,
+                unindexed_tail=self.merge_words(name, left.unindexed_tail, right.unindexed_tail),
+            )
 
         has_gaps = any(variable.next_index != len(variable.elements) for variable in (left, right))
         if merged.kind != "indexed" or has_gaps:
             return merged.with_unknown_value(unknown)
-        array = Variable.array(self.merge_words(name, left.words, right.words))
+        array = Variable.from_words(self.merge_words(name, left.words, right.words))
         return replace(array, attributes=attributes)
 
     def merge_words(self, name: str, left: Sequence[Text], right: Sequence[Text]) -> tuple[Text, ...]:
@@ -78,7 +82,7 @@ class ValueMerger:
         for left_word, right_word in zip(left, right, strict=False):
             if not are_equivalent_texts(left_word, right_word):
                 break
-            if self.widen and left_word.has_unknown_count:
+            if self.widen and left_word.has_unknown_word_count:
                 break
             shared.append(left_word)
 
@@ -110,8 +114,10 @@ class ValueMerger:
             for fragment in text.fragments:
                 flags.update(fragment.flags)
 
-        is_plain_data = bool(candidates) and all(_cannot_run_code(text) for text in candidates)
-        merged = Fragment(f"${name}", self.place, "branch", flags=tuple(sorted(flags)), is_plain_data=is_plain_data)
+        cannot_be_code = bool(candidates) and all(_cannot_run_code(text) for text in candidates)
+        merged = Fragment(
+            f"${name}", self.location, "branch", flags=tuple(sorted(flags)), cannot_be_code=cannot_be_code
+        )
 
         causes = [text.unknown_part for text in candidates if text.unknown_part]
         for cause in causes:
@@ -136,7 +142,7 @@ class ValueMerger:
         if additions is None:
             return self.merge_text(name, left, right)
 
-        space = Text.known(" ", self.place)
+        space = Text.known(" ", self.location)
         unknown = self.make_unknown(name, [longer])
         merged = shorter + space
         if additions.before:
@@ -189,6 +195,6 @@ def _list_choices(text: Text) -> tuple[str, ...]:
 def _cannot_run_code(text: Text) -> bool:
     """Whether `eval` of the text certainly runs no further code."""
     for fragment in text.fragments:
-        if fragment.unknown and not (fragment.is_plain_data or fragment.is_unset):
+        if fragment.unknown and not (fragment.cannot_be_code or fragment.is_unset):
             return False
     return not _SHELL_SYNTAX.search(text.known_part)

@@ -37,16 +37,16 @@ class Fragment:
     #: True for an unknown fragment outside quotes, which word splitting may turn into any number of words.
     splits: bool = False
     #: True for an unknown fragment that cannot contain shell code, such as a date, a number or a host name.
-    is_plain_data: bool = False
+    cannot_be_code: bool = False
     #: True for the home folder. It is displayed as `~`, but its real path on the target machine is unknown.
-    is_home: bool = False
+    is_home_folder: bool = False
 
     @property
-    def is_exact(self) -> bool:
+    def has_known_value(self) -> bool:
         """Whether bash's text for the fragment is known, character for character."""
-        return self.is_unset or not (self.unknown or self.is_home)
+        return self.is_unset or not (self.unknown or self.is_home_folder)
 
-    def for_result(self) -> "Fragment":
+    def derive_unknown(self) -> "Fragment":
         """Return an unknown fragment for a result that is computed from this one, such as `$((N + 1))` from `$N`.
 
         The result keeps the display text, the place, the reason and the flags. The other fields are reset.
@@ -54,7 +54,7 @@ class Fragment:
         return Fragment(self.text, self.place, self.unknown or "output", flags=self.flags)
 
 
-class Unknown(Exception):
+class CannotEvaluate(Exception):
     """Raised when the reader cannot compute a result. A caller catches it and records the result as unknown.
 
     `fragment` is the unknown input that is to blame. It is None if the cause is a feature that is not modelled.
@@ -63,11 +63,11 @@ class Unknown(Exception):
     def __init__(self, fragment: Fragment | None = None) -> None:
         self.fragment = fragment
 
-    def as_fragment(self, written: str, place: Place) -> Fragment:
+    def as_fragment(self, written: str, location: Place) -> Fragment:
         """Return an unknown fragment for the result. If no input is to blame, it is displayed as `written`."""
         if self.fragment:
-            return self.fragment.for_result()
-        return Fragment(written, place, "output")
+            return self.fragment.derive_unknown()
+        return unknown_fragment(written, location)
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,9 @@ class Text:
 
     The string views differ in how they treat what is not known:
 
-    - `a$(date)b` has the `known_prefix` "a" and the `known_part` "ab". Its `plain` and `exact` are None.
-    - `a${UNSET}b` has the `known_prefix` "a". Its `known_part`, `plain` and `exact` are all "ab".
-    - `~/data` has the `plain` "~/data", but its `exact` is None.
+    - `a$(date)b` has the `known_prefix` "a" and the `known_part` "ab". Its `plain` and `known_value` are None.
+    - `a${UNSET}b` has the `known_prefix` "a". Its `known_part`, `plain` and `known_value` are all "ab".
+    - `~/data` has the `plain` "~/data", but its `known_value` is None.
 
     `str(text)` is for messages, and shows each unknown fragment as it was written.
     """
@@ -86,9 +86,9 @@ class Text:
     fragments: tuple[Fragment, ...] = ()
 
     @classmethod
-    def known(cls, text: object, place: Place) -> "Text":
+    def known(cls, text: object, location: Place) -> "Text":
         """Return `str(text)` as known text."""
-        return cls((Fragment(str(text), place),))
+        return cls((Fragment(str(text), location),))
 
     def __str__(self) -> str:
         return "".join(fragment.text for fragment in self.fragments)
@@ -118,9 +118,9 @@ class Text:
         return self.known_part
 
     @property
-    def exact(self) -> str | None:
+    def known_value(self) -> str | None:
         """The string that bash computes, or None if the text contains an unknown value or the home folder."""
-        if all(fragment.is_exact for fragment in self.fragments):
+        if all(fragment.has_known_value for fragment in self.fragments):
             return self.known_part
         return None
 
@@ -134,25 +134,25 @@ class Text:
         """The characters before the first fragment that is unknown, unset or the home folder."""
         start = ""
         for fragment in self.fragments:
-            if fragment.unknown or fragment.is_home:
+            if fragment.unknown or fragment.is_home_folder:
                 break
             start += fragment.text
         return start
 
     @property
-    def below_home(self) -> str | None:
+    def path_below_home(self) -> str | None:
         """For a known path in the home folder, the part after `~`, such as `/data` for `~/data`. Otherwise None."""
         fragments = [fragment for fragment in self.fragments if fragment.text]
-        if not fragments or not fragments[0].is_home:
+        if not fragments or not fragments[0].is_home_folder:
             return None
-        rest = Text(tuple(fragments[1:])).exact
+        rest = Text(tuple(fragments[1:])).known_value
         return rest if rest and rest.startswith("/") else None
 
     @property
-    def is_blank(self) -> bool | None:
+    def is_empty(self) -> bool | None:
         """Whether the text has no characters, or None if that is unknown."""
-        if self.exact is not None:
-            return not self.exact
+        if self.known_value is not None:
+            return not self.known_value
         # White space beside an unknown fragment is not there if that fragment is empty: `$(echo; true)` strips it.
         if self.known_part.strip(WHITE_SPACE):
             return False
@@ -164,15 +164,15 @@ class Text:
         return bool(self.fragments) and all(fragment.is_unset and fragment.splits for fragment in self.fragments)
 
     @property
-    def has_unknown_count(self) -> bool:
+    def has_unknown_word_count(self) -> bool:
         """Whether this word may split into an unknown number of words, as an unquoted `$(ls)` does."""
         return any(fragment.splits and not fragment.is_unset for fragment in self.fragments)
 
-    def require_exact(self) -> str:
-        """Return the exact text. Raises Unknown if a part of it is unknown."""
-        inexact = Text(tuple(fragment for fragment in self.fragments if not fragment.is_exact))
+    def require_known(self) -> str:
+        """Return the exact text. Raises CannotEvaluate if a part of it is unknown."""
+        inexact = Text(tuple(fragment for fragment in self.fragments if not fragment.has_known_value))
         if inexact.fragments:
-            raise Unknown(inexact.unknown_part)
+            raise CannotEvaluate(inexact.unknown_part)
         return self.known_part
 
     def after(self, count: int) -> "Text":
@@ -188,11 +188,11 @@ class Text:
 
     def strip_start(self, characters: str) -> "Text":
         """Remove `characters` from the start, passing over variables that are not set."""
-        return Text(_stripped(self.fragments, lambda text: text.lstrip(characters)))
+        return Text(_strip_leading_fragments(self.fragments, lambda text: text.lstrip(characters)))
 
     def strip_end(self, characters: str) -> "Text":
         """Remove `characters` from the end, as `strip_start` does from the start."""
-        backwards = _stripped(self.fragments[::-1], lambda text: text.rstrip(characters))
+        backwards = _strip_leading_fragments(self.fragments[::-1], lambda text: text.rstrip(characters))
         return Text(backwards[::-1])
 
     def as_one_word(self) -> "Text":
@@ -205,7 +205,7 @@ class Text:
         return Text(tuple(fragments))
 
 
-def _stripped(fragments: tuple[Fragment, ...], strip: Callable[[str], str]) -> tuple[Fragment, ...]:
+def _strip_leading_fragments(fragments: tuple[Fragment, ...], strip: Callable[[str], str]) -> tuple[Fragment, ...]:
     """Apply `strip` to the first fragments, until one of them keeps some text or is unknown."""
     unset: list[Fragment] = []
     for index, fragment in enumerate(fragments):
@@ -219,19 +219,24 @@ def _stripped(fragments: tuple[Fragment, ...], strip: Callable[[str], str]) -> t
     return tuple(unset)
 
 
-def unknown_text(written: str, place: Place, *, is_plain_data: bool = False) -> Text:
+def unknown_fragment(written: str, location: Place, *, cannot_be_code: bool = False) -> Fragment:
+    """Return a fragment that only running the script would reveal. Messages display it as `written`."""
+    return Fragment(written, location, "output", cannot_be_code=cannot_be_code)
+
+
+def unknown_text(written: str, location: Place, *, cannot_be_code: bool = False) -> Text:
     """Return a value that only running the script would reveal. Messages display it as `written`."""
-    return Text((Fragment(written, place, "output", is_plain_data=is_plain_data),))
+    return Text((unknown_fragment(written, location, cannot_be_code=cannot_be_code),))
 
 
-def from_home(rest: str, place: Place) -> Text:
+def make_home_path(rest: str, location: Place) -> Text:
     """Return the home folder, followed by `rest`."""
-    return Text((Fragment("~", place, is_home=True), Fragment(rest, place)))
+    return Text((Fragment("~", location, is_home_folder=True), Fragment(rest, location)))
 
 
-def unset_text(name: str, place: Place) -> Text:
+def unset_text(name: str, location: Place) -> Text:
     """Return the value of a variable that is not set."""
-    return Text((Fragment(f"${name}", place, "unset", is_unset=True),))
+    return Text((Fragment(f"${name}", location, "unset", is_unset=True),))
 
 
 def unknown_words(fragment: Fragment) -> Text:
@@ -239,33 +244,36 @@ def unknown_words(fragment: Fragment) -> Text:
     return Text((replace(fragment, splits=True, is_unset=False),))
 
 
-def join_words(words: Iterable[Text], separator: str, place: Place) -> Text:
+def join_words(words: Iterable[Text], separator: str, location: Place) -> Text:
     """Join words with `separator`. An unquoted unset variable gets no separator, since bash drops that word."""
     fragments: list[Fragment] = []
     is_first = True
     for word in words:
         if not word.expands_to_nothing:
             if not is_first:
-                fragments.append(Fragment(separator, place))
+                fragments.append(Fragment(separator, location))
             is_first = False
         fragments += word.as_one_word().fragments
     return Text(tuple(fragments))
 
 
-def require_known_count(words: Iterable[Text]) -> list[Text]:
-    """Return the words without unquoted unset variables. Raises Unknown if a word may split into several or none."""
+def require_known_word_count(words: Iterable[Text]) -> list[Text]:
+    """Return the words without unquoted unset variables.
+
+    Raises CannotEvaluate if a word may split into several or none.
+    """
     kept = [word for word in words if not word.expands_to_nothing]
     for word in kept:
-        if word.has_unknown_count:
-            raise Unknown(word.unknown_part)
+        if word.has_unknown_word_count:
+            raise CannotEvaluate(word.unknown_part)
     return kept
 
 
-def words_at_known_positions(words: Iterable[Text]) -> list[Text]:
+def take_words_at_known_positions(words: Iterable[Text]) -> list[Text]:
     """Return the leading words whose positions are certain. For `a $UNSET b $(ls) c`, those are `a` and `b`."""
     kept = []
     for word in words:
-        if word.has_unknown_count:
+        if word.has_unknown_word_count:
             break
         if not word.expands_to_nothing:
             kept.append(word)
@@ -273,9 +281,9 @@ def words_at_known_positions(words: Iterable[Text]) -> list[Text]:
 
 
 def require_ascii(text: str) -> str:
-    """Return `text` if it is ASCII. Otherwise raise Unknown, since bash's result would depend on the locale."""
+    """Return `text` if it is ASCII. Otherwise raise CannotEvaluate, since bash's result would depend on the locale."""
     if not text.isascii():
-        raise Unknown
+        raise CannotEvaluate
     return text
 
 

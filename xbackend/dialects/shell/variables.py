@@ -1,13 +1,4 @@
-"""`Variable`, the value and attributes of a shell variable, and the names of the variables that bash sets itself.
-
-Terms from the rest of the shell reader:
-
-- `Unknown` is raised for a result that cannot be computed without running the script.
-- A `Text` is a string made of known and unknown `Fragment`s. `expands_to_nothing` marks an unquoted unset variable,
-  which bash drops; `has_unknown_count` marks a word that may split into any number of words, such as `$(ls)`.
-- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
-  is unknown.
-"""
+"""`Variable`, the value and attributes of a shell variable, and the names of the variables that bash sets itself."""
 
 import enum
 from collections.abc import Iterable, Mapping
@@ -15,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from xbackend.dialects.shell.values import (
+    CannotEvaluate,
     Fragment,
     Text,
-    Unknown,
     name_set,
-    require_known_count,
+    require_known_word_count,
+    take_words_at_known_positions,
     unknown_words,
-    words_at_known_positions,
 )
 
 #: An index, or an associative array's key. A scalar has only the index 0.
@@ -34,12 +25,12 @@ COMPUTED_BY_BASH = name_set(
     GROUPS HISTCMD LINENO PPID RANDOM SECONDS SHELLOPTS SRANDOM UID"""
 )
 #: bash or the user's environment sets these, so they are unknown rather than unset, until the script assigns them.
-SET_BY_THE_MACHINE = name_set(
+SET_BY_ENVIRONMENT = name_set(
     """BASH BASH_EXECUTION_STRING BASH_LOADABLES_PATH BASH_VERSION COLUMNS COMP_WORDBREAKS HOSTNAME HOSTTYPE LANG
     LINES LOGNAME MACHTYPE OLDPWD OSTYPE PATH PIPESTATUS PS4 SHELL SHLVL TERM USER"""
 )
 #: Assigning one of these changes how bash reads the rest of the script.
-CHANGING_THE_LANGUAGE = name_set("BASH_ALIASES BASH_ARGV0 BASH_CMDS BASH_COMPAT BASH_ENV FUNCNEST POSIXLY_CORRECT")
+LANGUAGE_SWITCHES = name_set("BASH_ALIASES BASH_ARGV0 BASH_CMDS BASH_COMPAT BASH_ENV FUNCNEST POSIXLY_CORRECT")
 
 
 class Attribute(enum.Flag):
@@ -60,22 +51,22 @@ class Attribute(enum.Flag):
 
 @dataclass(frozen=True)
 class Variable:
-    """An immutable scalar or array. A variable with no `elements` and no `tail` is unset.
+    """An immutable scalar or array. A variable with no `elements` and no `unindexed_tail` is unset.
 
-    For `A=(x y $(ls) z)`, `elements` is `{0: x, 1: y}` and `tail` is `($(ls), z)`, because the index of `z` is unknown.
-    A variable about which nothing is known has only a tail, of one unknown word.
+    For `A=(x y $(ls) z)`, `elements` is `{0: x, 1: y}` and `unindexed_tail` is `($(ls), z)`, because the index of `z`
+    is unknown. A variable about which nothing is known has only a tail, of one unknown word.
     """
 
     elements: Mapping[Key, Text] = field(default_factory=dict)
     #: The words after `elements` whose indices are uncertain, because the first may expand to none or several.
-    tail: tuple[Text, ...] = ()
+    unindexed_tail: tuple[Text, ...] = ()
     kind: Literal["scalar", "indexed", "associative"] = "scalar"
     attributes: Attribute = Attribute.NONE
 
     @classmethod
-    def array(cls, words: Iterable[Text]) -> "Variable":
+    def from_words(cls, words: Iterable[Text]) -> "Variable":
         """Return an indexed array of these words."""
-        return cls(kind="indexed").extended(words)
+        return cls(kind="indexed").with_appended(words)
 
     def has(self, attribute: Attribute) -> bool:
         return bool(self.attributes & attribute)
@@ -83,7 +74,7 @@ class Variable:
     @property
     def words(self) -> list[Text]:
         """All values, in the order of their keys."""
-        return [self.elements[key] for key in sorted(self.elements)] + list(self.tail)
+        return [self.elements[key] for key in sorted(self.elements)] + list(self.unindexed_tail)
 
     @property
     def first_key(self) -> Key:
@@ -96,52 +87,55 @@ class Variable:
         indices = [key for key in self.elements if isinstance(key, int)]
         return max(indices, default=-1) + 1
 
-    def all_elements(self) -> dict[Key, Text]:
-        """Return the elements and the tail by key. Raises Unknown if the tail's length is unknown."""
+    def require_all_elements(self) -> dict[Key, Text]:
+        """Return the elements and the tail by key. Raises CannotEvaluate if the tail's length is unknown."""
         elements = dict(self.elements)
-        elements.update(enumerate(require_known_count(self.tail), start=self.next_index))
+        elements.update(enumerate(require_known_word_count(self.unindexed_tail), start=self.next_index))
         return elements
 
-    def element(self, key: Key) -> Text | None:
-        """Return an element, or None if it is not set. Raises Unknown if even that is unknown."""
+    def get_element(self, key: Key) -> Text | None:
+        """Return an element, or None if it is not set. Raises CannotEvaluate if even that is unknown."""
         if key in self.elements:
             return self.elements[key]
-        if not self.tail:
+        if not self.unindexed_tail:
             return None
-        leading: dict[Key, Text] = dict(enumerate(words_at_known_positions(self.tail), self.next_index))
+        leading: dict[Key, Text] = dict(enumerate(take_words_at_known_positions(self.unindexed_tail), self.next_index))
         if key in leading:
             return leading[key]
-        return self.all_elements().get(key)
+        return self.require_all_elements().get(key)
 
     def with_element(self, key: Key, value: Text) -> "Variable":
         """Return the variable with one element assigned. A scalar becomes an array for any key but 0."""
         if self.kind == "scalar" and key == 0:
-            return replace(self, elements={0: value}, tail=())
+            return replace(self, elements={0: value}, unindexed_tail=())
         array = replace(self, kind="indexed") if self.kind == "scalar" else self
-        if key in self.elements or not self.tail or self.kind == "associative":
+        if key in self.elements or not self.unindexed_tail or self.kind == "associative":
             return replace(array, elements={**self.elements, key: value})
 
         try:
-            return replace(array, elements={**self.all_elements(), key: value}, tail=())
-        except Unknown as unknown:
+            return replace(array, elements={**self.require_all_elements(), key: value}, unindexed_tail=())
+        except CannotEvaluate as unknown:
             # The key may be that of any word in the tail, or of none.
             assert unknown.fragment
-            forgotten = array.with_unknown_value(unknown.fragment.for_result())
+            forgotten = array.with_unknown_value(unknown.fragment.derive_unknown())
             return replace(forgotten, elements={0: value}) if key == 0 else forgotten
 
-    def extended(self, words: Iterable[Text]) -> "Variable":
-        """Return an indexed array with `words` appended. Words whose indices are uncertain go to the `tail`."""
+    def with_appended(self, words: Iterable[Text]) -> "Variable":
+        """Return an indexed array with `words` appended.
+
+        Words whose indices are uncertain go to the `unindexed_tail`.
+        """
         elements = dict(self.elements)
-        tail = list(self.tail)
+        unindexed_tail = list(self.unindexed_tail)
         index = self.next_index
         for word in words:
-            if tail or word.expands_to_nothing or word.has_unknown_count:
-                tail.append(word)
+            if unindexed_tail or word.expands_to_nothing or word.has_unknown_word_count:
+                unindexed_tail.append(word)
             else:
                 elements[index] = word
                 index += 1
-        return replace(self, elements=elements, tail=tuple(tail), kind="indexed")
+        return replace(self, elements=elements, unindexed_tail=tuple(unindexed_tail), kind="indexed")
 
     def with_unknown_value(self, cause: Fragment) -> "Variable":
         """Return a copy whose value is unknown, as is whether it is set. `cause` is what messages will show."""
-        return replace(self, elements={}, tail=(unknown_words(cause),))
+        return replace(self, elements={}, unindexed_tail=(unknown_words(cause),))

@@ -10,8 +10,14 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.conditions import NUMERIC_COMPARISONS, evaluate_unary_test
 from xbackend.dialects.shell.logic import logical_and, logical_or, negate
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status, exit_status
-from xbackend.dialects.shell.values import Fragment, Text, Unknown, require_ascii, require_known_count
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status, to_exit_status
+from xbackend.dialects.shell.values import (
+    CannotEvaluate,
+    Text,
+    require_ascii,
+    require_known_word_count,
+    unknown_fragment,
+)
 from xbackend.job.findings import Place
 
 #: The operators of `test` that take two operands.
@@ -30,20 +36,20 @@ def simulate_test(shell: Shell, call: Call) -> Status:
     """Model `test` and `[`. The status is 2 if `[` lacks its closing `]`."""
     words = [word for word in call.arguments if not word.expands_to_nothing]
     if call.name == "[":
-        if not words or words[-1].require_exact() != "]":
+        if not words or words[-1].require_known() != "]":
             return 2
         words = words[:-1]
-    return _compute_status(shell, words, call.place)
+    return _compute_status(shell, words, call.location)
 
 
-def _compute_status(shell: Shell, words: Sequence[Text], place: Place) -> Status:
+def _compute_status(shell: Shell, words: Sequence[Text], location: Place) -> Status:
     """Return the status of `test` with these arguments."""
     try:
-        operands = require_known_count(words)
+        operands = require_known_word_count(words)
         if len(operands) > _MAX_OPERANDS:
-            raise Unknown(Fragment("test", place, "output"))
-        return exit_status(_Evaluator(shell, place).evaluate(operands))
-    except Unknown:
+            raise CannotEvaluate(unknown_fragment("test", location))
+        return to_exit_status(_Evaluator(shell, location).evaluate(operands))
+    except CannotEvaluate:
         return UNKNOWN_STATUS
     except _UsageError:
         return 2
@@ -52,9 +58,9 @@ def _compute_status(shell: Shell, words: Sequence[Text], place: Place) -> Status
 class _Evaluator:
     """Evaluates the arguments of `test` by recursive descent."""
 
-    def __init__(self, shell: Shell, place: Place) -> None:
+    def __init__(self, shell: Shell, location: Place) -> None:
         self._shell = shell
-        self._place = place
+        self._location = location
         self._remaining: list[Text] = []
 
     def evaluate(self, words: list[Text]) -> bool | None:
@@ -64,17 +70,17 @@ class _Evaluator:
         `test ! = x` compares `!` with `x`. Longer lists are parsed, with `-a` binding more tightly than `-o`.
         """
         if len(words) < 2:
-            return negate(words[0].is_blank) if words else False
-        if len(words) == 3 and words[1].require_exact() in _BINARY:
-            return _evaluate_binary_test(words[0], words[1].require_exact(), words[2])
-        if len(words) == 3 and words[1].require_exact() in ("-a", "-o"):
+            return negate(words[0].is_empty) if words else False
+        if len(words) == 3 and words[1].require_known() in _BINARY:
+            return _evaluate_binary_test(words[0], words[1].require_known(), words[2])
+        if len(words) == 3 and words[1].require_known() in ("-a", "-o"):
             sides = [self.evaluate(words[:1]), self.evaluate(words[2:])]
-            return logical_and(sides) if words[1].require_exact() == "-a" else logical_or(sides)
-        if len(words) <= 4 and words[0].require_exact() == "!":
+            return logical_and(sides) if words[1].require_known() == "-a" else logical_or(sides)
+        if len(words) <= 4 and words[0].require_known() == "!":
             return negate(self.evaluate(words[1:]))
-        if len(words) == 2 and _UNARY.fullmatch(words[0].require_exact()):
-            return evaluate_unary_test(self._shell, words[0].require_exact(), words[1], self._place)
-        if len(words) in (3, 4) and words[0].require_exact() == "(" and words[-1].require_exact() == ")":
+        if len(words) == 2 and _UNARY.fullmatch(words[0].require_known()):
+            return evaluate_unary_test(self._shell, words[0].require_known(), words[1], self._location)
+        if len(words) in (3, 4) and words[0].require_known() == "(" and words[-1].require_known() == ")":
             return self.evaluate(words[1:-1])
         if len(words) < 4:
             raise _UsageError
@@ -87,7 +93,7 @@ class _Evaluator:
 
     def _take(self, symbol: str) -> bool:
         """Take the next argument if it is `symbol`."""
-        if self._remaining and self._remaining[0].require_exact() == symbol:
+        if self._remaining and self._remaining[0].require_known() == symbol:
             del self._remaining[0]
             return True
         return False
@@ -115,13 +121,13 @@ class _Evaluator:
         if self._take("("):
             is_true = self._evaluate_or()
             if not self._take(")"):
-                raise Unknown
+                raise CannotEvaluate
             return is_true
 
         count = 1
-        if len(self._remaining) >= 3 and self._remaining[1].require_exact() in _BINARY:
+        if len(self._remaining) >= 3 and self._remaining[1].require_known() in _BINARY:
             count = 3
-        elif len(self._remaining) >= 2 and _UNARY.fullmatch(self._remaining[0].require_exact()):
+        elif len(self._remaining) >= 2 and _UNARY.fullmatch(self._remaining[0].require_known()):
             count = 2
 
         term = self._remaining[:count]
@@ -137,26 +143,26 @@ def _evaluate_binary_test(left: Text, symbol: str, right: Text) -> bool | None:
         is_equal = _are_equal(left, right)
         return negate(is_equal) if symbol == "!=" else is_equal
     if symbol == "<":
-        return require_ascii(left.require_exact()) < require_ascii(right.require_exact())
+        return require_ascii(left.require_known()) < require_ascii(right.require_known())
     if symbol == ">":
-        return require_ascii(left.require_exact()) > require_ascii(right.require_exact())
+        return require_ascii(left.require_known()) > require_ascii(right.require_known())
     return None
 
 
 def _are_equal(left: Text, right: Text) -> bool | None:
     """Compare two strings. If either is partly unknown, the only known result is that empty differs from non-empty."""
-    if left.exact is not None and right.exact is not None:
-        return left.exact == right.exact
-    if {left.is_blank, right.is_blank} == {True, False}:
+    if left.known_value is not None and right.known_value is not None:
+        return left.known_value == right.known_value
+    if {left.is_empty, right.is_empty} == {True, False}:
         return False
     return None
 
 
 def _parse_integer(operand: Text) -> int:
     """Parse an operand of a numeric comparison such as `-eq`, which `test` always reads as decimal."""
-    text = operand.require_exact()
+    text = operand.require_known()
     if len(text) > 18 or "\n" in text:
-        raise Unknown
+        raise CannotEvaluate
     if not re.fullmatch(r"[ \t]*[-+]?[0-9]+[ \t]*", text):
         raise _UsageError
     return int(text)

@@ -1,17 +1,4 @@
-"""Models of `eval` and `source`, and the functions that child shells share with them to follow code and files.
-
-Terms from the rest of the shell reader:
-
-- A model takes the `Shell` and the `Call`, the expanded words of the command. It updates `shell.state` and returns the
-  exit status. It raises `Unknown` for a case that it cannot compute, and the caller then marks all that the builtin
-  could have changed as unknown.
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `known_prefix` is the text before the first unknown part; `known_part` is the text without its unknown parts;
-  `expands_to_nothing` marks an unquoted unset variable, which bash drops.
-- `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
-- `state.files` has the simulated content of the pipes and of the files that the script has written.
-- `on_leaving` runs a clean-up on every path that leaves a block, including by `return` or `exit`.
-"""
+"""Models of `eval` and `source`, and the functions that child shells share with them to follow code and files."""
 
 import os
 from dataclasses import replace
@@ -22,57 +9,57 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import RETURN, Shell
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.state import State, Status
-from xbackend.dialects.shell.values import Text, Unknown, join_words, unknown_text
+from xbackend.dialects.shell.values import CannotEvaluate, Text, join_words, unknown_text
 from xbackend.job.findings import Finding, Place
 
 
-def evaluate(shell: Shell, call: Call) -> Status:
+def simulate_eval(shell: Shell, call: Call) -> Status:
     """Follow `eval`, which joins its arguments and runs them as code."""
     words = call.arguments
-    if words and words[0].exact == "--":
+    if words and words[0].known_value == "--":
         words = words[1:]
     spaced = []
     for before, word in zip([Text(), *words], words, strict=False):
         # In place of a flag's value, a variable that is not set stays a word, so that it can be reported.
         spaced.append(word.as_one_word() if before.known_prefix.startswith("--") else word)
 
-    code = join_words(spaced, " ", call.place)
+    code = join_words(spaced, " ", call.location)
     if unreadable.is_setup_code(code):
-        unreadable.set_up_machine(shell, call.place)
+        unreadable.run_setup_code(shell, call.location)
     else:
-        run_text(shell, code, call.place)
+        run_text(shell, code, call.location)
     return shell.state.status
 
 
-def run_text(shell: Shell, code: Text, place: Place) -> None:
+def run_text(shell: Shell, code: Text, location: Place) -> None:
     """Follow code that may contain unknown parts, such as `python train.py $(cat flags)` after expansion.
 
     Each unknown part is parsed as a piece of a word. Unless it is plain data, it could also contain whole commands, so
     everything that such commands could change becomes unknown afterwards.
     """
-    shell.run_code(shell.reading.embed_unknowns(code), code.fragments[0].place if code.fragments else place)
-    if any(fragment.unknown and not (fragment.is_unset or fragment.is_plain_data) for fragment in code.fragments):
-        unreadable.run_unknown_code(shell, place)
+    shell.run_code(shell.analysis.embed_unknowns(code), code.fragments[0].place if code.fragments else location)
+    if any(fragment.unknown and not (fragment.is_unset or fragment.cannot_be_code) for fragment in code.fragments):
+        unreadable.run_unknown_code(shell, location)
 
 
-def run_text_as_file(shell: Shell, code: Text, place: Place) -> None:
+def run_text_as_file(shell: Shell, code: Text, location: Place) -> None:
     """Follow code that bash treats as a separate file, such as a generated script or the argument of `bash -c`.
 
     The code's lines are located in the script that generated it, so `$BASH_SOURCE` is made unknown if the code uses it.
     """
     if "BASH_SOURCE" in code.known_part:
         writer = code.fragments[0].place.file
-        shell.state.source_names = {**shell.state.source_names, writer: unknown_text("$BASH_SOURCE", place)}
-    run_text(shell, code, place)
+        shell.state.source_names = {**shell.state.source_names, writer: unknown_text("$BASH_SOURCE", location)}
+    run_text(shell, code, location)
 
 
-def source(shell: Shell, call: Call) -> Status:
+def simulate_source(shell: Shell, call: Call) -> Status:
     """Follow a file in this shell. Further arguments are its positional parameters while it runs."""
     words = call.arguments
-    if words and words[0].exact == "--":
+    if words and words[0].known_value == "--":
         words = words[1:]
     if not words:
-        raise Unknown
+        raise CannotEvaluate
     arguments = tuple(word for word in words[1:] if not word.expands_to_nothing)
     outer_arguments = shell.state.arguments
 
@@ -80,47 +67,47 @@ def source(shell: Shell, call: Call) -> Status:
         if arguments and state.arguments is arguments:
             state.arguments = outer_arguments
         elif arguments:  # The file has changed the parameters, and bash restores them only in some cases.
-            state.arguments = (unreadable.unknown_arguments(call.place),)
+            state.arguments = (unreadable.unknown_arguments(call.location),)
 
     if arguments:
         shell.state.arguments = arguments
-    with shell.on_leaving(restore), shell.using_context(replace(shell.context, can_return=True)):
-        shell.run_to_target(RETURN, lambda: _source_file(shell, words[0], call.place), call.place)
+    with shell.cleanup_on_every_path(restore), shell.using_context(replace(shell.context, can_return=True)):
+        shell.run_to_target(RETURN, lambda: _source_file(shell, words[0], call.location), call.location)
     return shell.state.status
 
 
-def _source_file(shell: Shell, name: Text, place: Place) -> None:
+def _source_file(shell: Shell, name: Text, location: Place) -> None:
     """Follow a sourced file, or apply the effects that it may have if it cannot be read.
 
     An environment set-up file such as `venv/bin/activate` is not read, unless the script wrote it or it belongs to the
     job. A missing file makes all variables unknown.
     """
-    is_written = streams.resolve_path(shell.state, name) in shell.state.files
+    is_written = streams.resolve_path(shell.state, name) in shell.state.virtual_files
     path = find_script(shell, name)
-    belongs_to_job = is_written or (path is not None and unreadable.is_own_file(str(path)))
+    belongs_to_job = is_written or (path is not None and unreadable.is_project_setup_file(str(path)))
     if unreadable.is_setup_file(name) and not belongs_to_job:
-        unreadable.set_up_machine(shell, place)
-    elif not run_file(shell, name, place):
-        shell.reading.script.has_missing_source = True
-        unreadable.run_missing_file(shell, place)
+        unreadable.run_setup_code(shell, location)
+    elif not run_file(shell, name, location):
+        shell.analysis.script.has_missing_source = True
+        unreadable.run_missing_file(shell, location)
 
 
-def run_file(shell: Shell, name: Text, place: Place) -> bool:
+def run_file(shell: Shell, name: Text, location: Place) -> bool:
     """Follow a file that the script wrote or that is on disk. If it is missing, add a note and return False."""
-    if streams.resolve_path(shell.state, name) in shell.state.files:
-        run_text_as_file(shell, streams.read_file(shell.state, name, place), place)
+    if streams.resolve_path(shell.state, name) in shell.state.virtual_files:
+        run_text_as_file(shell, streams.read_file(shell.state, name, location), location)
         return True
     path = find_script(shell, name)
     if path is None:
-        shell.reading.script.findings.append(
-            Finding("note", f"{name} was not found, so the variables that it sets are unknown", place)
+        shell.analysis.script.findings.append(
+            Finding("note", f"{name} was not found, so the variables that it sets are unknown", location)
         )
         return False
 
     is_where_named = path == Path(shell.state.folder.path, os.path.expanduser(name.known_part))
-    source_name = name if is_where_named else Text.known(os.path.relpath(path, shell.state.folder.path), place)
+    source_name = name if is_where_named else Text.known(os.path.relpath(path, shell.state.folder.path), location)
     shell.state.source_names = {**shell.state.source_names, str(path): source_name}
-    shell.run_code(read_source(path, shell.reading.encoding, is_script=True), Place(str(path), 1))
+    shell.run_code(read_source(path, shell.analysis.encoding, is_script=True), Place(str(path), 1))
     return True
 
 
@@ -133,7 +120,7 @@ def find_script(shell: Shell, name: Text) -> Path | None:
         return None
 
     relative_path = os.path.expanduser(name.known_part)
-    for folder in (Path(shell.state.folder.path), shell.reading.path.parent):
+    for folder in (Path(shell.state.folder.path), shell.analysis.path.parent):
         if os.path.isfile(folder / relative_path):
             return folder / relative_path
     return None

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell import store, streams
-from xbackend.dialects.shell.assignment import Binding, assign, parse_reference
+from xbackend.dialects.shell.assignment import ExpandedAssignment, parse_reference, try_assign
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
-from xbackend.dialects.shell.values import Fragment, Text, Unknown, unknown_text
+from xbackend.dialects.shell.values import CannotEvaluate, Text, unknown_fragment, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Key, Variable
 from xbackend.job.findings import Place
 
@@ -47,10 +47,10 @@ class _CommandLine:
 
     letters_on: str
     letters_off: str
-    operands: list[Text | Binding]
+    operands: list[Text | ExpandedAssignment]
 
 
-def declare(shell: Shell, call: Call) -> Status:
+def simulate_declare(shell: Shell, call: Call) -> Status:
     """Model `declare`, `typeset`, `local`, `export` or `readonly`. The status is 1 if any variable is rejected."""
     command_line = _parse_command_line(shell, call)
     operands = command_line.operands
@@ -58,20 +58,23 @@ def declare(shell: Shell, call: Call) -> Status:
     if call.name == "local" and shell.context.function_scope is None:
         return 1
     if call.name == "export" and "f" in command_line.letters_on:
-        shell.reading.exported_functions.update(map(str, operands))
+        shell.analysis.exported_functions.update(map(str, operands))
         return UNKNOWN_STATUS
 
     prints_variables = "p" in command_line.letters_on and call.name not in ("export", "readonly")
     names_functions = "f" in command_line.letters_on.lower()
     if not operands or prints_variables or names_functions:
-        streams.write(shell, unknown_text(call.name, call.place), call.place)
+        streams.write(shell, unknown_text(call.name, call.location), call.location)
         return UNKNOWN_STATUS
 
     request = _make_request(shell, call.name, command_line.letters_on, command_line.letters_off)
-    bindings = [word if isinstance(word, Binding) else _parse_argument(shell, word, call.place) for word in operands]
+    assignments = [
+        word if isinstance(word, ExpandedAssignment) else _parse_argument(shell, word, call.location)
+        for word in operands
+    ]
     status = 0
-    for binding in bindings:
-        if binding is None or not _try_declare(shell, request, binding):
+    for assignment in assignments:
+        if assignment is None or not _try_declare(shell, request, assignment):
             status = 1
     return status
 
@@ -79,17 +82,17 @@ def declare(shell: Shell, call: Call) -> Status:
 def _parse_command_line(shell: Shell, call: Call) -> _CommandLine:
     """Separate the leading options from the operands. An invalid option makes every later expansion unknown."""
     arguments = call.declared or call.arguments
-    words = [word for word in arguments if isinstance(word, Binding) or not word.expands_to_nothing]
+    words = [word for word in arguments if isinstance(word, ExpandedAssignment) or not word.expands_to_nothing]
     valid_letters = set(_VALID_LETTERS.get(call.name, _DECLARE_LETTERS))
 
     letters = {"-": "", "+": ""}
     while words and isinstance(words[0], Text) and words[0].known_prefix.startswith(("-", "+")):
-        option = words[0].require_exact()
+        option = words[0].require_known()
         del words[0]
         if option == "--":
             break
         if len(option) == 1 or not set(option[1:]) <= valid_letters:
-            shell.state.lost_track_at = call.place
+            shell.state.all_unknown_since = call.location
         letters[option[0]] += option[1:]
     return _CommandLine(letters_on=letters["-"], letters_off=letters["+"], operands=words)
 
@@ -105,61 +108,61 @@ def _make_request(shell: Shell, command: str, on: str, off: str) -> _Request:
     return _Request(on, off, is_local=shell.context.function_scope is not None and "g" not in on)
 
 
-def _parse_argument(shell: Shell, word: Text, place: Place) -> Binding | None:
+def _parse_argument(shell: Shell, word: Text, location: Place) -> ExpandedAssignment | None:
     """Parse an argument that the parser did not see as an assignment, such as `"$pair"` or a bare name.
 
-    Returns None if the argument is not a valid variable name. Raises Unknown if the name is unknown.
+    Returns None if the argument is not a valid variable name. Raises CannotEvaluate if the name is unknown.
     """
-    if word.has_unknown_count:
-        raise Unknown(word.unknown_part)
+    if word.has_unknown_word_count:
+        raise CannotEvaluate(word.unknown_part)
     found = _ASSIGNMENT.match(word.known_prefix)
     if found:
-        binding = parse_reference(shell, found[1], place, word.after(found.end()))
-        return replace(binding, appends=bool(found[2]))
-    name = word.require_exact()
+        assignment = parse_reference(shell, found[1], location, word.after(found.end()))
+        return replace(assignment, appends=bool(found[2]))
+    name = word.require_known()
     if "[" in name or word.unknown_part:
-        raise Unknown
-    return Binding(name, place) if name.isascii() and name.isidentifier() else None
+        raise CannotEvaluate
+    return ExpandedAssignment(name, location) if name.isascii() and name.isidentifier() else None
 
 
-def _try_declare(shell: Shell, request: _Request, binding: Binding) -> bool:
+def _try_declare(shell: Shell, request: _Request, assignment: ExpandedAssignment) -> bool:
     """Apply a declaration to one variable. Return False if it is read-only and the declaration would change it.
 
     The attributes are set before the value is assigned, so `declare -i N=1+1` stores 2. The read-only attribute is the
     exception, and is set last. A new local variable inherits only the export attribute of the variable that it hides.
     """
     state = shell.state
-    place = binding.place
-    name = binding.name
+    location = assignment.location
+    name = assignment.name
     if not request.is_local and "n" not in request.letters_on + request.letters_off:
-        name = store.resolve(state, name, place)
-    visible = store.find(state, name, place)
-    if visible.has(Attribute.TEMPORARY) and not (request.is_local and binding.value is not None):
-        state.lost_track_at = place  # bash may then keep the variable beyond its command.
+        name = store.resolve_nameref(state, name, location)
+    visible = store.get_variable(state, name, location)
+    if visible.has(Attribute.TEMPORARY) and not (request.is_local and assignment.value is not None):
+        state.all_unknown_since = location  # bash may then keep the variable beyond its command.
 
     level = _find_scope_level(shell, request, name)
     variable = state.scopes[level].get(name)
     if variable is None and request.is_local:
         if visible.has(Attribute.READONLY):
-            raise Unknown
+            raise CannotEvaluate
         variable = Variable(attributes=visible.attributes & Attribute.EXPORTED)
-    variable = variable or store.initial_variable(state, name, place)
+    variable = variable or store.get_initial_variable(state, name, location)
 
     changes_type = not set(request.letters_on + request.letters_off) <= set("rxg")
-    if variable.has(Attribute.READONLY) and (binding.value is not None or changes_type):
+    if variable.has(Attribute.READONLY) and (assignment.value is not None or changes_type):
         return False
     if variable.has(Attribute.NAMEREF) and "n" not in request.letters_on:
-        state.lost_track_at = place
+        state.all_unknown_since = location
 
     variable = _with_attributes(variable, request)
-    store.put(state, name, variable, place, state.scopes[level])
-    may_be_list = isinstance(binding.value, Text) and str(binding.value).startswith(("(", "$", "`"))
+    store.set_variable(state, name, variable, location, state.scopes[level])
+    may_be_list = isinstance(assignment.value, Text) and str(assignment.value).startswith(("(", "$", "`"))
     if may_be_list and variable.kind != "scalar":
         # bash parses the string again as a list of elements, as in `declare -a A="(x y)"`.
-        unknown = variable.with_unknown_value(Fragment(f"${name}", place, "output"))
-        store.put(state, name, unknown, place, state.scopes[level])
+        unknown = variable.with_unknown_value(unknown_fragment(f"${name}", location))
+        store.set_variable(state, name, unknown, location, state.scopes[level])
     else:
-        assign(shell, replace(binding, name=name), level)
+        try_assign(shell, replace(assignment, name=name), level)
     if "r" in request.letters_on:
         scope = shell.state.scopes[level]
         scope[name] = replace(scope[name], attributes=scope[name].attributes | Attribute.READONLY)

@@ -5,20 +5,6 @@ The script may be meant for another machine, so a `Folder` has one of three leve
 - `certain`: the folder exists on this machine, or the script has created it (`state.created_folders`).
 - `presumed`: the path is known but the folder was not found, so `cd` may have failed.
 - `unknown`: the script may be in any folder. A `folder_stack` of None is unknown in the same way.
-
-Terms from the rest of the shell reader:
-
-- A model takes the `Shell` and the `Call`, the expanded words of the command. It updates `shell.state` and returns the
-  exit status, or UNKNOWN_STATUS if only running the script would reveal it. It raises `Unknown` for a case that it
-  cannot compute, and the caller then marks all that the builtin could have changed as unknown.
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `require_exact()` returns the string or raises Unknown; `known_prefix` is the text before the first unknown part;
-  `unknown_part` is the first unknown fragment, or None.
-- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
-  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
-- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
-  is unknown.
-- `state.files` has the simulated content of the pipes and of the files that the script has written.
 """
 
 import os
@@ -29,7 +15,13 @@ from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Folder, Status
-from xbackend.dialects.shell.values import Fragment, Text, Unknown, require_known_count, unknown_text
+from xbackend.dialects.shell.values import (
+    CannotEvaluate,
+    Text,
+    require_known_word_count,
+    unknown_fragment,
+    unknown_text,
+)
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
@@ -46,51 +38,52 @@ class _Arguments:
 def _parse_arguments(words: list[Text]) -> _Arguments:
     """Separate the options `-L` and `-P` from the operands. The last option wins, and `--` ends the options.
 
-    For example, `-P -L data` is not physical, and in `-- -P` the operand is `-P`. Raises Unknown for any other option.
+    For example, `-P -L data` is not physical, and in `-- -P` the operand is `-P`. Raises CannotEvaluate for any other
+    option.
     """
     is_physical = False
     for index, word in enumerate(words):
-        if word.exact == "--":
+        if word.known_value == "--":
             return _Arguments(is_physical, words[index + 1 :])
-        if word.exact == "-" or not word.known_prefix.startswith("-"):
+        if word.known_value == "-" or not word.known_prefix.startswith("-"):
             return _Arguments(is_physical, words[index:])
 
-        option = word.require_exact()
+        option = word.require_known()
         if not re.fullmatch("-[LP]+", option):
-            raise Unknown
+            raise CannotEvaluate
         is_physical = option.endswith("P")
     return _Arguments(is_physical, [])
 
 
-def cd(shell: Shell, call: Call) -> Status:
+def simulate_cd(shell: Shell, call: Call) -> Status:
     """Change the working folder. The status is 0 if the new folder certainly exists, and otherwise unknown."""
     arguments = _parse_arguments(call.arguments)
-    target = _find_target(shell, arguments.operands, call.place)
+    target = _find_target(shell, arguments.operands, call.location)
     folder = _resolve_folder(shell, target, is_physical=arguments.is_physical)
 
-    _change_folder(shell, folder, call.place)
+    _change_folder(shell, folder, call.location)
     if folder.certainty == "certain":
         return 0
-    streams.write_error(shell, call.place)
+    streams.write_error(shell, call.location)
     return UNKNOWN_STATUS
 
 
-def _find_target(shell: Shell, operands: list[Text], place: Place) -> Text:
+def _find_target(shell: Shell, operands: list[Text], location: Place) -> Text:
     """Return the path that `cd` goes to: its operand, `$HOME` if it has none, or `$OLDPWD` for `cd -`.
 
-    Raises Unknown if there are several operands, if the path is unknown, or if the script uses CDPATH.
+    Raises CannotEvaluate if there are several operands, if the path is unknown, or if the script uses CDPATH.
     """
     if len(operands) > 1:
-        raise Unknown
+        raise CannotEvaluate
 
-    target = operands[0] if operands else store.find(shell.state, "HOME", place).element(0)
-    if target is not None and target.exact == "-":
-        target = store.find(shell.state, "OLDPWD", place).element(0)
-        streams.write(shell, unknown_text("cd -", place), place)
+    target = operands[0] if operands else store.get_variable(shell.state, "HOME", location).get_element(0)
+    if target is not None and target.known_value == "-":
+        target = store.get_variable(shell.state, "OLDPWD", location).get_element(0)
+        streams.write(shell, unknown_text("cd -", location), location)
 
     global_variables = shell.state.scopes[0]
     if target is None or target.unknown_part or "CDPATH" in global_variables:
-        raise Unknown
+        raise CannotEvaluate
     return target
 
 
@@ -101,7 +94,7 @@ def _resolve_folder(shell: Shell, target: Text, *, is_physical: bool) -> Folder:
     """
     state = shell.state
     name = str(target)
-    contains_home_folder = target.exact is None
+    contains_home_folder = target.known_value is None
     if contains_home_folder:
         return Folder(os.path.normpath(os.path.expanduser(name)), "presumed")
 
@@ -116,73 +109,73 @@ def _resolve_folder(shell: Shell, target: Text, *, is_physical: bool) -> Folder:
     path = os.path.realpath(joined_path) if resolves_links else logical_path
 
     absolute_path = os.path.abspath(path)
-    may_be_replaced = absolute_path in state.files or os.path.abspath(logical_path) in state.files
+    may_be_replaced = absolute_path in state.virtual_files or os.path.abspath(logical_path) in state.virtual_files
     if (is_on_disk and not may_be_replaced) or absolute_path in state.created_folders:
         return Folder(path, "certain")
     return Folder(logical_path, "presumed")
 
 
-def _change_folder(shell: Shell, folder: Folder, place: Place) -> None:
+def _change_folder(shell: Shell, folder: Folder, location: Place) -> None:
     """Make `folder` the working folder, and update PWD and OLDPWD."""
     state = shell.state
     state.scopes[0].pop("PWD", None)
-    state.scopes[0]["OLDPWD"] = store.initial_variable(state, "PWD", place)
+    state.scopes[0]["OLDPWD"] = store.get_initial_variable(state, "PWD", location)
     if folder.certainty != "certain":
-        state.scopes[0]["OLDPWD"] = Variable().with_unknown_value(Fragment("$OLDPWD", place, "output"))
+        state.scopes[0]["OLDPWD"] = Variable().with_unknown_value(unknown_fragment("$OLDPWD", location))
     state.folder = folder
 
 
-def forget_folder(shell: Shell, place: Place) -> None:
+def mark_folder_unknown(shell: Shell, location: Place) -> None:
     """Make the working folder and the stack of `pushd` unknown."""
-    _change_folder(shell, replace(shell.state.folder, certainty="unknown"), place)
+    _change_folder(shell, replace(shell.state.folder, certainty="unknown"), location)
     shell.state.folder_stack = None
 
 
-def pushd(shell: Shell, call: Call) -> Status:
-    """Model `pushd FOLDER`: change the working folder, and save the previous one. Other forms raise Unknown."""
-    words = require_known_count(call.arguments)
+def simulate_pushd(shell: Shell, call: Call) -> Status:
+    """Model `pushd FOLDER`: change the working folder, and save the previous one. Other forms raise CannotEvaluate."""
+    words = require_known_word_count(call.arguments)
     if len(words) != 1 or words[0].known_prefix[:1] in ("+", "-"):
-        raise Unknown
+        raise CannotEvaluate
     previous = shell.state.folder
     stack = shell.state.folder_stack
     status: Status = UNKNOWN_STATUS
     try:
-        status = cd(shell, call)
-    except Unknown:
-        forget_folder(shell, call.place)
+        status = simulate_cd(shell, call)
+    except CannotEvaluate:
+        mark_folder_unknown(shell, call.location)
     if status != 0 and stack:
         stack = None  # A failed pushd saves nothing, so it is unknown where popd will go.
 
     shell.state.folder_stack = None if stack is None else (*stack, previous)
-    streams.write(shell, unknown_text("pushd", call.place), call.place)
+    streams.write(shell, unknown_text("pushd", call.location), call.location)
     return status
 
 
-def popd(shell: Shell, call: Call) -> Status:
+def simulate_popd(shell: Shell, call: Call) -> Status:
     """Model `popd` without arguments: return to the last saved folder. The status is 1 if none is saved."""
     stack = shell.state.folder_stack
     if stack is None or call.arguments:
-        raise Unknown
+        raise CannotEvaluate
     if not stack:
         return 1
     status = 0 if shell.state.folder.certainty == "certain" else UNKNOWN_STATUS
-    _change_folder(shell, stack[-1], call.place)
+    _change_folder(shell, stack[-1], call.location)
     shell.state.folder_stack = stack[:-1]
-    streams.write(shell, unknown_text("popd", call.place), call.place)
+    streams.write(shell, unknown_text("popd", call.location), call.location)
     return status
 
 
-def pwd(shell: Shell, call: Call) -> Status:
+def simulate_pwd(shell: Shell, call: Call) -> Status:
     """Print the working folder, with symbolic links resolved for `-P`. The output is unknown unless it is certain."""
-    arguments = _parse_arguments(require_known_count(call.arguments))
-    folder = Text((Fragment("$(pwd)", call.place, "output", is_plain_data=True),))
+    arguments = _parse_arguments(require_known_word_count(call.arguments))
+    folder = unknown_text("$(pwd)", call.location, cannot_be_code=True)
     if shell.state.folder.certainty == "certain":
-        path = shell.state.absolute("")
-        folder = Text.known(os.path.realpath(path) if arguments.is_physical else path, call.place)
-    streams.write(shell, folder + Text.known("\n", call.place), call.place)
+        path = shell.state.absolute_path("")
+        folder = Text.known(os.path.realpath(path) if arguments.is_physical else path, call.location)
+    streams.write(shell, folder + Text.known("\n", call.location), call.location)
     return 0
 
 
-def forget_stack(shell: Shell, place: Place) -> None:
+def mark_stack_unknown(shell: Shell, location: Place) -> None:
     """Make the saved folders unknown. This is the fallback for `dirs`, which can clear them."""
     shell.state.folder_stack = None

@@ -1,29 +1,17 @@
 """Models of `read` and `mapfile`, which move text from a file descriptor into variables.
 
 Both take all pending input with `streams.read_all`, and return the unused rest with `streams.put_back`.
-
-Terms from the rest of the shell reader:
-
-- A model takes the `Shell` and the `Call`, the expanded words of the command. It updates `shell.state` and returns the
-  exit status, or UNKNOWN_STATUS if only running the script would reveal it. It raises `Unknown` for a case that it
-  cannot compute, and the caller then marks all that the builtin could have changed as unknown.
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `require_exact()` returns the string or raises Unknown; `known_prefix` is the text before the first unknown part;
-  `known_part` is the text without its unknown parts.
-- A `Binding` is an expanded assignment. `assign` performs it, and returns False if the variable is read-only.
-- To "forget" a variable is to make its value unknown.
-- `spend_steps` counts estimated work against the reader's limit.
 """
 
 import re
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell import store, streams
-from xbackend.dialects.shell.assignment import Binding, Item, assign, parse_reference
+from xbackend.dialects.shell.assignment import ArrayItem, ExpandedAssignment, parse_reference, try_assign
 from xbackend.dialects.shell.call import Call, Options
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
-from xbackend.dialects.shell.values import WHITE_SPACE, Text, Unknown, require_ascii
+from xbackend.dialects.shell.values import WHITE_SPACE, CannotEvaluate, Text, require_ascii
 from xbackend.job.findings import Place
 
 
@@ -40,50 +28,50 @@ class _Line:
     is_complete: bool
 
 
-def read(shell: Shell, call: Call) -> Status:
+def simulate_read(shell: Shell, call: Call) -> Status:
     """Read a line into variables, or with `-a` into an array. The status is 1 if the input ends before the line."""
-    place = call.place
-    options = call.options("a:d:i:n:N:p:t:u:ers")
-    names = [options.text("a", "")] if "a" in options else options.operands
-    targets = [parse_reference(shell, name, place) for name in names or ["REPLY"]]
-    descriptor = options.count("u", 0)
-    available = streams.read_all(shell.state, place, descriptor)
+    location = call.location
+    options = call.parse_options("a:d:i:n:N:p:t:u:ers")
+    names = [options.get_text("a", "")] if "a" in options else options.operands
+    targets = [parse_reference(shell, name, location) for name in names or ["REPLY"]]
+    descriptor = options.get_count("u", 0)
+    available = streams.read_all(shell.state, location, descriptor)
 
     try:
         if "t" in options:  # Whether the input comes before the timeout is unknown.
-            raise Unknown
-        if _takes_everything(options, available) and len(names) == 1:
-            document = _trim(available, store.separators(shell.state, place))
-            assign(shell, replace(targets[0], value=document))
+            raise CannotEvaluate
+        if _reads_whole_document(options, available) and len(names) == 1:
+            document = _trim(available, store.get_ifs(shell.state, location))
+            try_assign(shell, replace(targets[0], value=document))
             return 1
-        line = _next_line(options, available)
-        values = _split_line(shell, options, line, place)
-    except Unknown as unknown:
-        return _forget_targets(shell, targets, unknown, descriptor, may_be_array="a" in options)
+        line = _read_line(options, available)
+        values = _split_line(shell, options, line, location)
+    except CannotEvaluate as unknown:
+        return _mark_targets_unknown(shell, targets, unknown, descriptor, may_be_array="a" in options)
 
-    shell.spend_steps(len(available.fragments) / 50 + line.length / 50, place)
-    streams.put_back(shell.state, _remaining_input(available, line.length, place), descriptor)
+    shell.charge_budget(len(available.fragments) / 50 + line.length / 50, location)
+    streams.put_back(shell.state, _drop_consumed_input(available, line.length, location), descriptor)
 
     for target, value in zip(targets, values, strict=True):
-        if not assign(shell, replace(target, value=value)):
-            raise Unknown
+        if not try_assign(shell, replace(target, value=value)):
+            raise CannotEvaluate
     return 0 if line.is_complete else 1
 
 
-def _forget_targets(
-    shell: Shell, targets: list[Binding], unknown: Unknown, descriptor: int, *, may_be_array: bool
+def _mark_targets_unknown(
+    shell: Shell, targets: list[ExpandedAssignment], unknown: CannotEvaluate, descriptor: int, *, may_be_array: bool
 ) -> Status:
     """Make the target variables and the remaining input unknown, and return the status of that unknown read."""
     for target in targets:
-        cause = unknown.as_fragment(f"${target.name}", target.place)
+        cause = unknown.as_fragment(f"${target.name}", target.location)
         if cause.unknown == "output":
-            cause = replace(cause, text=f"${target.name}", place=target.place)
-        store.forget(shell.state, target.name, cause, may_be_array=may_be_array or target.subscript is not None)
+            cause = replace(cause, text=f"${target.name}", place=target.location)
+        store.mark_unknown(shell.state, target.name, cause, may_be_array=may_be_array or target.subscript is not None)
         streams.put_back(shell.state, Text((cause,)), descriptor)
     return UNKNOWN_STATUS
 
 
-def _takes_everything(options: Options, available: Text) -> bool:
+def _reads_whole_document(options: Options, available: Text) -> bool:
     """Whether this is the idiom `read -r -d '' NAME <<END`, which reads a whole here-document.
 
     No delimiter has to be found in that case, so the document may contain unknown parts.
@@ -98,41 +86,41 @@ def _takes_everything(options: Options, available: Text) -> bool:
 
 
 def _trim(text: Text, separators: str) -> Text:
-    """Remove IFS's white space from both ends. Raises Unknown if IFS has other characters."""
+    """Remove IFS's white space from both ends. Raises CannotEvaluate if IFS has other characters."""
     if separators.strip(WHITE_SPACE):
-        raise Unknown
+        raise CannotEvaluate
     return text.strip_start(separators).strip_end(separators)
 
 
-def _known_input(available: Text) -> str:
+def _get_known_input(available: Text) -> str:
     """Return the input up to its first unknown part."""
-    return available.known_prefix if available.exact is None else available.exact
+    return available.known_prefix if available.known_value is None else available.known_value
 
 
-def _remaining_input(available: Text, length: int, place: Place) -> Text:
+def _drop_consumed_input(available: Text, length: int, location: Place) -> Text:
     """Return the input that is left after `length` characters."""
-    if available.exact is None:
+    if available.known_value is None:
         return available.after(length)
-    return Text.known(available.exact[length:], place)
+    return Text.known(available.known_value[length:], location)
 
 
-def _delimiter(options: Options) -> str:
+def _get_delimiter(options: Options) -> str:
     """Return the character that ends a line. `-d ''` stands for NUL."""
-    written = require_ascii(options.text("d", "\n"))
+    written = require_ascii(options.get_text("d", "\n"))
     return written[:1] or "\0"
 
 
-def _next_line(options: Options, available: Text) -> _Line:
+def _read_line(options: Options, available: Text) -> _Line:
     """Read one line as `read` does: up to the delimiter, or up to the character count of `-n` or `-N`.
 
     Without `-r`, a backslash escapes the next character, and a backslash before a newline joins two lines. Raises
-    Unknown if the line reaches into unknown input.
+    CannotEvaluate if the line reaches into unknown input.
     """
-    source = _known_input(available)
+    source = _get_known_input(available)
 
     # `-n` takes at most so many characters. `-N` takes exactly so many, whatever they are.
-    delimiter = "" if "N" in options else _delimiter(options)
-    max_length = options.count("N", options.count("n", len(source) + 1))
+    delimiter = "" if "N" in options else _get_delimiter(options)
+    max_length = options.get_count("N", options.get_count("n", len(source) + 1))
     if "n" in options or "N" in options:
         require_ascii(source)
 
@@ -144,7 +132,7 @@ def _next_line(options: Options, available: Text) -> _Line:
         position += 1
         if character == "\\" and "r" not in options:
             if position == len(source) or delimiter == "\\":
-                raise Unknown
+                raise CannotEvaluate
             if source[position] != "\n":
                 text.append(source[position])
                 mask.append("\0")
@@ -156,38 +144,38 @@ def _next_line(options: Options, available: Text) -> _Line:
             mask.append(character)
 
     if len(text) < max_length:
-        available.require_exact()  # If unknown input follows, the line may continue into it.
+        available.require_known()  # If unknown input follows, the line may continue into it.
     return _Line("".join(text), "".join(mask), position, is_complete=len(text) == max_length)
 
 
-def _split_line(shell: Shell, options: Options, line: _Line, place: Place) -> list[Text | list[Item]]:
+def _split_line(shell: Shell, options: Options, line: _Line, location: Place) -> list[Text | list[ArrayItem]]:
     """Split a line at the characters of IFS, and return one value for each target of `read`.
 
     The last variable gets the rest of the line: `read a b` on `1 2 3` gives `1` and `2 3`. With `-a`, the single value
     is the list of all fields. Without a target, the line stays whole, for REPLY.
     """
     if "a" not in options and not options.operands:
-        return [Text.known(line.text, place)]
-    separators = "" if "N" in options else require_ascii(store.separators(shell.state, place))
+        return [Text.known(line.text, location)]
+    separators = "" if "N" in options else require_ascii(store.get_ifs(shell.state, location))
     white_space = "".join(character for character in separators if character in WHITE_SPACE)
-    spans = _field_spans(line.mask, separators, white_space)
+    spans = _find_field_spans(line.mask, separators, white_space)
     fields = [line.text[start:end] for start, end in spans]
-    shell.spend_steps(len(fields) / 10, place)
+    shell.charge_budget(len(fields) / 10, location)
     if "a" in options:
-        return [[Item(Text.known(field, place)) for field in fields]]
+        return [[ArrayItem(Text.known(field, location)) for field in fields]]
 
     count = len(options.operands)
     if len(fields) > count:
         start, _ = spans[count - 1]
         end = len(line.mask.rstrip(white_space))
         if line.text[end - 1] in white_space:
-            raise Unknown  # bash strips some escaped spaces too.
+            raise CannotEvaluate  # bash strips some escaped spaces too.
         fields[count - 1 :] = [line.text[start:end]]
     fields += [""] * (count - len(fields))
-    return [Text.known(field, place) for field in fields]
+    return [Text.known(field, location) for field in fields]
 
 
-def _field_spans(mask: str, separators: str, white_space: str) -> list[tuple[int, int]]:
+def _find_field_spans(mask: str, separators: str, white_space: str) -> list[tuple[int, int]]:
     """Return where each field starts and ends. `white_space` is the white space among the `separators`."""
     spans = []
     position = _skip(mask, 0, white_space)
@@ -209,31 +197,31 @@ def _skip(text: str, position: int, characters: str) -> int:
     return position
 
 
-def mapfile(shell: Shell, call: Call) -> Status:
+def simulate_mapfile(shell: Shell, call: Call) -> Status:
     """Read lines into an array. `-s` skips some, `-n` limits them, `-O` is the first index and `-t` trims them."""
-    options = call.options("d:n:O:s:u:t")
+    options = call.parse_options("d:n:O:s:u:t")
     name = options.operands[0] if options.operands else "MAPFILE"
-    target = parse_reference(shell, name, call.place)
-    descriptor = options.count("u", 0)
-    available = streams.read_all(shell.state, call.place, descriptor)
+    target = parse_reference(shell, name, call.location)
+    descriptor = options.get_count("u", 0)
+    available = streams.read_all(shell.state, call.location, descriptor)
     try:
-        delimiter = _delimiter(options)
+        delimiter = _get_delimiter(options)
         escaped = re.escape(delimiter)
-        lines = re.findall(f"[^{escaped}]*{escaped}|[^{escaped}]+", available.require_exact())
-        skipped = options.count("s", 0)
-        end = skipped + (options.count("n", 0) or len(lines))
-        origin = options.count("O", 0)
-    except Unknown as unknown:
-        return _forget_targets(shell, [target], unknown, descriptor, may_be_array=True)
+        lines = re.findall(f"[^{escaped}]*{escaped}|[^{escaped}]+", available.require_known())
+        skipped = options.get_count("s", 0)
+        end = skipped + (options.get_count("n", 0) or len(lines))
+        origin = options.get_count("O", 0)
+    except CannotEvaluate as unknown:
+        return _mark_targets_unknown(shell, [target], unknown, descriptor, may_be_array=True)
 
-    shell.spend_steps(len(lines) / 10, call.place)
-    streams.put_back(shell.state, Text.known("".join(lines[end:]), call.place), descriptor)
+    shell.charge_budget(len(lines) / 10, call.location)
+    streams.put_back(shell.state, Text.known("".join(lines[end:]), call.location), descriptor)
     items = []
     for index, line in enumerate(lines[skipped:end], origin):
         text = line.removesuffix(delimiter) if "t" in options else line
-        key = Text.known(index, call.place) if "O" in options else None
+        key = Text.known(index, call.location) if "O" in options else None
         up_to_nul = text.partition("\0")[0]
-        items.append(Item(Text.known(up_to_nul, call.place), key))
+        items.append(ArrayItem(Text.known(up_to_nul, call.location), key))
 
-    is_assigned = assign(shell, replace(target, value=items, appends="O" in options))
+    is_assigned = try_assign(shell, replace(target, value=items, appends="O" in options))
     return 0 if is_assigned else 1

@@ -10,21 +10,21 @@ from xbackend.dialects.shell import unreadable
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import EXIT, RETURN, Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
-from xbackend.dialects.shell.values import Unknown
+from xbackend.dialects.shell.values import CannotEvaluate
 
 #: Matches a target of `kill` that includes the script itself: `$$`, `$BASHPID`, or `0` for its process group.
 _OWN_PROCESS = re.compile(r"\$\$|BASHPID|^0$")
 
 
 def simulate_exit(shell: Shell, call: Call) -> Status:
-    shell.jump(EXIT, _parse_status(shell, call), call.place)
+    shell.jump(EXIT, _parse_status(shell, call), call.location)
     return 0
 
 
 def simulate_return(shell: Shell, call: Call) -> Status:
     """Model `return`. Outside a function or a sourced file it is an error, and the script continues."""
     if shell.context.can_return:
-        shell.jump(RETURN, _parse_status(shell, call), call.place)
+        shell.jump(RETURN, _parse_status(shell, call), call.location)
     return UNKNOWN_STATUS
 
 
@@ -33,7 +33,7 @@ def _parse_status(shell: Shell, call: Call) -> Status:
     words = [word for word in call.arguments if not word.expands_to_nothing]
     if not words:
         return UNKNOWN_STATUS if shell.context.in_trap else shell.state.status
-    written = words[0].exact or ""
+    written = words[0].known_value or ""
     if len(words) == 1 and re.fullmatch("-?[0-9]{1,9}", written):
         return int(written) % 256
     return UNKNOWN_STATUS
@@ -41,19 +41,19 @@ def _parse_status(shell: Shell, call: Call) -> Status:
 
 def simulate_break_or_continue(shell: Shell, call: Call) -> Status:
     """Jump to the end, or to the next iteration, of the Nth enclosing loop. N is the argument, and defaults to 1."""
-    loops = shell.context.loops
-    if not loops:
+    loop_depth = shell.context.loop_depth
+    if not loop_depth:
         return 0
-    count = call.count_argument()
+    count = call.parse_count_argument()
     if not count:
-        raise Unknown
+        raise CannotEvaluate
 
-    level = max(loops - count + 1, 1)
-    if level <= shell.context.loops_outside_subshell:
+    level = max(loop_depth - count + 1, 1)
+    if level <= shell.context.loop_depth_at_subshell:
         # The loop is outside this subshell. bash then exits some kinds of subshell, and does nothing in others.
-        shell.fork_jump(EXIT, UNKNOWN_STATUS, call.place)
+        shell.record_possible_jump(EXIT, UNKNOWN_STATUS, call.location)
         return UNKNOWN_STATUS
-    shell.jump(f"{call.name} {level}", 0, call.place)
+    shell.jump(f"{call.name} {level}", 0, call.location)
     return 0
 
 
@@ -61,7 +61,7 @@ def simulate_kill(shell: Shell, call: Call) -> Status:
     """Follow `kill`. A signal to the script itself may run any of its traps, or end it."""
     if call.arguments and _OWN_PROCESS.search(str(call.arguments[-1])):
         for signal in set(shell.state.traps) - {"EXIT", "ERR"}:
-            shell.run_or_skip(functools.partial(shell.run_trap, signal, call.place), call.place)
-        shell.fork_jump(EXIT, UNKNOWN_STATUS, call.place)
-    unreadable.print_unknown(shell, call.place)
+            shell.run_or_skip(functools.partial(shell.run_trap, signal, call.location), call.location)
+        shell.record_possible_jump(EXIT, UNKNOWN_STATUS, call.location)
+    unreadable.print_unknown(shell, call.location)
     return UNKNOWN_STATUS

@@ -1,21 +1,7 @@
 """Models of `set`, `shopt` and `trap`, which change `state.options`, `state.arguments` and `state.traps`.
 
 An option that is not listed here may change how bash evaluates everything after it, as `set -o posix` does. Switching
-such an option sets `state.lost_track_at`.
-
-Terms from the rest of the shell reader:
-
-- A model takes the `Shell` and the `Call`, the expanded words of the command. It updates `shell.state` and returns the
-  exit status, or UNKNOWN_STATUS if only running the script would reveal it. It raises `Unknown` for a case that it
-  cannot compute, and the caller then marks all that the builtin could have changed as unknown.
-- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
-  `require_exact()` returns the string or raises Unknown; `known_prefix` is the text before the first unknown part;
-  `expands_to_nothing` marks an unquoted unset variable, which bash drops; `has_unknown_count` marks a word that may
-  split into any number of words, such as `$(ls)`.
-- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
-  is unknown.
-- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
-  expansion is unknown.
+such an option sets `state.all_unknown_since`.
 """
 
 import re
@@ -25,7 +11,7 @@ from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
-from xbackend.dialects.shell.values import Text, Unknown, name_set, require_known_count, unknown_text
+from xbackend.dialects.shell.values import CannotEvaluate, Text, name_set, require_known_word_count, unknown_text
 from xbackend.job.findings import Place
 
 #: The long name of each one-letter option of `set`. For example, `set -e` is `set -o errexit`.
@@ -68,15 +54,15 @@ _USAGE_ERROR_STATUS = 2
 _SAFE_TO_TURN_OFF = name_set("history keyword noexec onecmd physical posix xpg_echo extdebug k n t P")
 
 
-def _switch_option(shell: Shell, name: str, supported: frozenset[str], place: Place, *, is_on: bool) -> None:
+def _switch_option(shell: Shell, name: str, supported: frozenset[str], location: Place, *, is_on: bool) -> None:
     """Turn the option `name` on or off. An unsupported option makes every later expansion unknown."""
     if name in supported:
         shell.state.options[name] = is_on
     elif is_on or name not in _SAFE_TO_TURN_OFF:
-        shell.state.lost_track_at = place
+        shell.state.all_unknown_since = location
 
 
-def set_options(shell: Shell, call: Call) -> Status:
+def simulate_set(shell: Shell, call: Call) -> Status:
     """Model `set`: apply the leading options, and make any remaining words the positional parameters.
 
     For example, `set -eo pipefail a b` turns on `errexit` and `pipefail`, and sets `$1` and `$2`. A `+` in place of
@@ -87,10 +73,10 @@ def set_options(shell: Shell, call: Call) -> Status:
         return _print_settings(shell, call)
 
     while words and words[0].known_prefix.startswith(("-", "+")):
-        option = words.pop(0).require_exact()
+        option = words.pop(0).require_known()
         ends_options = option == "--" or (option == "-" and bool(words))
         if ends_options:
-            shell.state.arguments = _arguments_after(call, option)
+            shell.state.arguments = _get_arguments_after(call, option)
             return 0
 
         is_on = option.startswith("-")
@@ -98,12 +84,12 @@ def set_options(shell: Shell, call: Call) -> Status:
             if letter != "o":
                 name = _LONG_NAMES.get(letter, letter)
             elif words:
-                name = words.pop(0).require_exact()
+                name = words.pop(0).require_known()
             else:
                 return _print_settings(shell, call)  # `set -o` without a name lists the options.
-            _switch_option(shell, name, SET_OPTIONS, call.place, is_on=is_on)
+            _switch_option(shell, name, SET_OPTIONS, call.location, is_on=is_on)
 
-    if words and words[0].has_unknown_count:
+    if words and words[0].has_unknown_word_count:
         # If this word expands to nothing the old parameters may stay, so not even the last ones are known.
         shell.state.arguments = (words[0],)
     elif words:
@@ -111,15 +97,15 @@ def set_options(shell: Shell, call: Call) -> Status:
     return 0
 
 
-def _arguments_after(call: Call, marker: str) -> tuple[Text, ...]:
+def _get_arguments_after(call: Call, marker: str) -> tuple[Text, ...]:
     """Return the arguments after the first `marker`. Unset variables are included, so that they can be reported."""
-    texts = [word.exact for word in call.arguments]
+    texts = [word.known_value for word in call.arguments]
     return tuple(call.arguments[texts.index(marker) + 1 :])
 
 
-def shopt(shell: Shell, call: Call) -> Status:
+def simulate_shopt(shell: Shell, call: Call) -> Status:
     """Model `shopt -s NAME...` and `shopt -u NAME...`. With `-o`, the names are those of `set -o`."""
-    options = call.options("suqpo")
+    options = call.parse_options("suqpo")
     turns_on = "s" in options
     turns_off = "u" in options
     if not options.operands or turns_on == turns_off:
@@ -127,41 +113,42 @@ def shopt(shell: Shell, call: Call) -> Status:
 
     supported = SET_OPTIONS if "o" in options else SHOPT_OPTIONS
     for name in options.operands:
-        _switch_option(shell, name, supported, call.place, is_on=turns_on)
+        _switch_option(shell, name, supported, call.location, is_on=turns_on)
     return 0
 
 
-def trap(shell: Shell, call: Call) -> Status:
+def simulate_trap(shell: Shell, call: Call) -> Status:
     """Set or reset the code that runs on each of the given signals, in `state.traps`.
 
     `trap CODE INT TERM` sets both traps. `trap - INT`, `trap INT` and `trap 0 2`, whose first word is a signal's
-    number, reset them. The status is 1 if a signal is invalid. Raises Unknown for setting one of _UNMODELLED_TRAPS.
+    number, reset them. The status is 1 if a signal is invalid. Raises CannotEvaluate for setting one of
+    _UNMODELLED_TRAPS.
     """
-    words = require_known_count(call.arguments)
-    if words and words[0].exact == "--":
+    words = require_known_word_count(call.arguments)
+    if words and words[0].known_value == "--":
         words = words[1:]
-    elif words and words[0].known_prefix.startswith("-") and words[0].exact != "-":
+    elif words and words[0].known_prefix.startswith("-") and words[0].known_value != "-":
         return _print_settings(shell, call)  # `-p` and `-l` print, and any other option is an error.
     if not words:
         return _print_settings(shell, call)
 
-    first_word = words[0].exact or ""
-    if len(words) == 1 and _parse_signal(words[0].require_exact()) is None:
+    first_word = words[0].known_value or ""
+    if len(words) == 1 and _parse_signal(words[0].require_known()) is None:
         return _USAGE_ERROR_STATUS
     if len(words) == 1 or (first_word.isdigit() and _parse_signal(first_word)):
         return _set_traps(shell, words, code=None)
-    if words[0].exact in ("-", ""):
+    if words[0].known_value in ("-", ""):
         return _set_traps(shell, words[1:], code=None)
     return _set_traps(shell, words[1:], code=words[0])
 
 
 def _set_traps(shell: Shell, signals: list[Text], code: Text | None) -> Status:
     """Make `code` the trap of each valid signal, or reset the traps if it is None. Return the status of `trap`."""
-    names = [_parse_signal(word.require_exact()) for word in signals]
+    names = [_parse_signal(word.require_known()) for word in signals]
     valid_names = [name for name in names if name is not None]
     for name in valid_names:
         if code is not None and name in _UNMODELLED_TRAPS:
-            raise Unknown
+            raise CannotEvaluate
         shell.state.traps[name] = (Text() if code is None else code,)
 
     if len(valid_names) < len(names):
@@ -187,5 +174,5 @@ def _parse_signal(written: str) -> str | None:
 
 def _print_settings(shell: Shell, call: Call) -> Status:
     """Model a form that only prints, such as `set` alone or `trap -p`. Its output and its status are unknown."""
-    streams.write(shell, unknown_text(call.name, call.place), call.place)
+    streams.write(shell, unknown_text(call.name, call.location), call.location)
     return UNKNOWN_STATUS

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from xbackend.dialects.shell.tools.expressions import OPERATOR_SYMBOLS, parse_expression
-from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
-from xbackend.dialects.shell.values import Unknown
+from xbackend.dialects.shell.tools.invocation import Invocation, Output, make_line_output
+from xbackend.dialects.shell.values import CannotEvaluate
 
 _MAX_EXPONENT = 200
 #: The most digits in a result. bc breaks much longer numbers across lines.
@@ -48,19 +48,19 @@ class _FixedPoint:
     scale: int
 
 
-def simulate_bc(tool: Invocation) -> Output:
+def simulate_bc(invocation: Invocation) -> Output:
     """Return the value of each statement on the standard input. `scale=N` is the only supported assignment."""
-    options = tool.options("lq")
-    text = tool.input([])
+    options = invocation.parse_options("lq")
+    text = invocation.read_input([])
     if options.operands or not text.endswith("\n"):
-        raise Unknown
+        raise CannotEvaluate
 
     scale = _MATH_LIBRARY_SCALE if "l" in options else 0
     results = []
     for statement in re.split("[;\n]", text):
         if not statement.strip():
             continue
-        tool.spend_steps(1 + len(statement) / 10)
+        invocation.charge_budget(1 + len(statement) / 10)
         assignment = _SCALE_ASSIGNMENT.fullmatch(statement)
         if assignment:
             scale = int(assignment[1])
@@ -69,14 +69,14 @@ def simulate_bc(tool: Invocation) -> Output:
             results.append(_format_number(number))
 
     if any(len(result) > _MAX_DIGITS for result in results):
-        raise Unknown
-    return as_lines(results)
+        raise CannotEvaluate
+    return make_line_output(results)
 
 
 def _parse_statement(statement: str) -> ast.expr:
     """Parse an expression. Its numbers become string constants, so that `1.50` keeps its trailing zero."""
     if not _SUPPORTED_STATEMENT.fullmatch(statement) or _ADJACENT_NUMBERS.search(statement):
-        raise Unknown
+        raise CannotEvaluate
     return parse_expression(re.sub(r"[0-9.]+", r'"\g<0>"', statement))
 
 
@@ -87,7 +87,7 @@ def _evaluate(node: ast.expr, scale: int) -> _FixedPoint:
             decimals = literal.partition(".")[2]
             return _FixedPoint(Fraction(literal), scale=len(decimals))
         case ast.UnaryOp(op=ast.USub(), operand=ast.BinOp(op=ast.Pow())):
-            raise Unknown  # bc reads `-2^2` as `(-2)^2`, but Python has parsed it as `-(2^2)`.
+            raise CannotEvaluate  # bc reads `-2^2` as `(-2)^2`, but Python has parsed it as `-(2^2)`.
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             number = _evaluate(operand, scale)
             return _FixedPoint(-number.value, number.scale)
@@ -100,13 +100,13 @@ def _evaluate(node: ast.expr, scale: int) -> _FixedPoint:
             return _FixedPoint(Fraction(is_true), scale=0)
         case ast.Call(func=ast.Name(id="sqrt"), args=[argument], keywords=[]):
             return _take_square_root(_evaluate(argument, scale), scale)
-    raise Unknown
+    raise CannotEvaluate
 
 
 def _apply_operator(symbol: str, left: _FixedPoint, right: _FixedPoint, scale: int) -> _FixedPoint:
     """Apply `+`, `-`, `*`, `/`, `%` or `^`, and truncate as bc does. With a `scale` of 2, `1/3` is `.33`."""
     if symbol in ("/", "%") and right.value == 0:
-        raise Unknown
+        raise CannotEvaluate
 
     operand_scale = max(left.scale, right.scale)
     match symbol:
@@ -129,21 +129,21 @@ def _apply_operator(symbol: str, left: _FixedPoint, right: _FixedPoint, scale: i
 def _raise_to_power(base: _FixedPoint, exponent: _FixedPoint, scale: int) -> _FixedPoint:
     """Evaluate `base ^ exponent`. bc supports only integer exponents."""
     if exponent.scale > 0 or abs(exponent.value) > _MAX_EXPONENT:
-        raise Unknown
+        raise CannotEvaluate
 
     power = int(exponent.value)
     if power >= 0:
         result_scale = min(base.scale * power, max(scale, base.scale))
         return _truncate(base.value**power, result_scale)
     if base.value == 0:
-        raise Unknown
+        raise CannotEvaluate
     return _truncate(base.value**power, scale)
 
 
 def _take_square_root(number: _FixedPoint, scale: int) -> _FixedPoint:
     """Evaluate `sqrt(number)`. A negative number is an error, and bc has special cases for 0 and 1."""
     if number.value <= 0 or number.value == 1:
-        raise Unknown
+        raise CannotEvaluate
     result_scale = max(scale, number.scale)
     scaled_root = math.isqrt(int(number.value * 100**result_scale))
     return _FixedPoint(Fraction(scaled_root, 10**result_scale), result_scale)
@@ -152,7 +152,7 @@ def _take_square_root(number: _FixedPoint, scale: int) -> _FixedPoint:
 def _truncate(value: Fraction, scale: int) -> _FixedPoint:
     """Cut `value` to `scale` digits after the point, rounding towards zero."""
     if scale > _MAX_DIGITS or abs(value) > 10**_MAX_DIGITS:
-        raise Unknown
+        raise CannotEvaluate
     return _FixedPoint(Fraction(math.trunc(value * 10**scale), 10**scale), scale)
 
 

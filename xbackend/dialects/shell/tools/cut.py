@@ -3,39 +3,39 @@
 from collections.abc import Sequence
 
 from xbackend.dialects.shell.call import parse_count
-from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
-from xbackend.dialects.shell.values import Unknown, require_ascii
+from xbackend.dialects.shell.tools.invocation import Invocation, Output, make_line_output
+from xbackend.dialects.shell.values import CannotEvaluate, require_ascii
 
 #: The most characters in a list of positions, such as `1,3-5`.
 _MAX_LIST_LENGTH = 200
 
 
-def cut(tool: Invocation) -> Output:
+def simulate_cut(invocation: Invocation) -> Output:
     """Print the chosen fields (`-f`) or characters (`-b`, `-c`) of each line."""
-    options = tool.options("b:c:d:f:s")
+    options = invocation.parse_options("b:c:d:f:s")
     lists = [options.values[letter] for letter in "bcf" if letter in options]
     if len(lists) != 1 or len(lists[0]) > _MAX_LIST_LENGTH:
-        raise Unknown
+        raise CannotEvaluate
     ranges = [_parse_range(item) for item in lists[0].split(",")]
 
     if "f" not in options:
         if len(options.values) > 1:
-            raise Unknown
-        lines = [require_ascii(line) for line in tool.lines(options.operands)]
-        return as_lines(["".join(_select(line, ranges)) for line in lines])
+            raise CannotEvaluate
+        lines = [require_ascii(line) for line in invocation.read_lines(options.operands)]
+        return make_line_output(["".join(_select(line, ranges)) for line in lines])
 
-    delimiter = options.text("d", "\t")
+    delimiter = options.get_text("d", "\t")
     if len(delimiter) != 1 or delimiter == "\n":
-        raise Unknown
+        raise CannotEvaluate
 
     printed = []
-    for line in tool.lines(options.operands):
+    for line in invocation.read_lines(options.operands):
         if require_ascii(delimiter) in line:
             fields = _select(line.split(delimiter), ranges)
             printed.append(delimiter.join(fields))
         elif "s" not in options:
             printed.append(line)
-    return as_lines(printed)
+    return make_line_output(printed)
 
 
 def _select(parts: Sequence[str], ranges: list[range]) -> list[str]:
@@ -53,5 +53,5 @@ def _parse_range(written: str) -> range:
     start = parse_count(first or "1")
     end = parse_count(last or "999999999") if dash else start
     if not 1 <= start <= end or not (first or last):
-        raise Unknown
+        raise CannotEvaluate
     return range(start, end + 1)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
-from xbackend.dialects.shell.values import Unknown, require_ascii
+from xbackend.dialects.shell.values import CannotEvaluate, require_ascii
 
 #: Matches an integer that fits in 64 bits.
 _INTEGER = re.compile("-?[0-9]{1,18}")
@@ -22,7 +22,7 @@ _UNSUPPORTED_OPERANDS = ("+", ")", "match", "index")
 def _divide(left: int, right: int) -> int:
     """Divide as C does, rounding towards zero."""
     if right == 0:
-        raise Unknown
+        raise CannotEvaluate
     return math.trunc(Fraction(left, right))
 
 
@@ -44,31 +44,31 @@ _INTEGER_OPERATIONS: dict[str, Callable[[int, int], int]] = {
 _PRECEDENCE_LEVELS = (("<", "<=", "==", "=", "!=", ">=", ">"), ("+", "-"), ("*", "/", "%"), (":",))
 
 
-def simulate_expr(tool: Invocation) -> Output:
+def simulate_expr(invocation: Invocation) -> Output:
     """Return the value of the arguments, such as `8` for `expr 2 '*' 4`. The status is 1 if it is empty or 0."""
-    result = _Evaluator(tool).evaluate()
+    result = _Evaluator(invocation).evaluate()
     return Output(f"{result}\n", status=1 if _FALSE_RESULT.fullmatch(result) else 0)
 
 
 class _Evaluator:
     """A recursive-descent parser that evaluates as it parses. Each argument of expr is one token."""
 
-    def __init__(self, tool: Invocation) -> None:
-        self._tool = tool
-        self._tokens = deque(tool.arguments())
+    def __init__(self, invocation: Invocation) -> None:
+        self._tool = invocation
+        self._tokens = deque(invocation.require_arguments())
 
     def evaluate(self) -> str:
-        """Evaluate all the tokens. Raises Unknown unless they form exactly one supported expression."""
+        """Evaluate all the tokens. Raises CannotEvaluate unless they form exactly one supported expression."""
         if len(self._tokens) > _MAX_TOKENS:
-            raise Unknown
+            raise CannotEvaluate
         result = self._evaluate_binary(level=0)
         if self._tokens:
-            raise Unknown
+            raise CannotEvaluate
         return result
 
     def _next_token(self) -> str:
         if not self._tokens:
-            raise Unknown
+            raise CannotEvaluate
         return self._tokens.popleft()
 
     def _evaluate_binary(self, level: int) -> str:
@@ -91,7 +91,7 @@ class _Evaluator:
         """Evaluate a plain word, `length TEXT`, `substr TEXT START LENGTH`, or an expression in parentheses."""
         token = self._next_token()
         if token in _UNSUPPORTED_OPERANDS or token.startswith("--"):
-            raise Unknown
+            raise CannotEvaluate
 
         if token == "length":
             return str(len(require_ascii(self._evaluate_operand())))
@@ -105,13 +105,13 @@ class _Evaluator:
         if token == "(":
             inner = self._evaluate_binary(level=0)
             if self._next_token() != ")":
-                raise Unknown
+                raise CannotEvaluate
             return inner
         return token
 
     def _match_at_start(self, text: str, *, pattern: str) -> str:
         """Evaluate `text : pattern`. The result is the pattern's first group, or the match's length if it has none."""
-        found = self._tool.regex(pattern, extended=False).search(text)
+        found = self._tool.compile_regex(pattern, extended=False).search(text)
         if found is None or found.start > 0:
             return "" if "\\(" in pattern else "0"
         if len(found.groups) > 1:
@@ -121,5 +121,5 @@ class _Evaluator:
 
 def _parse_integer(text: str) -> int:
     if not _INTEGER.fullmatch(text):
-        raise Unknown
+        raise CannotEvaluate
     return int(text)

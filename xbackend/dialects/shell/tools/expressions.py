@@ -4,7 +4,7 @@ import ast
 import re
 import warnings
 
-from xbackend.dialects.shell.values import Unknown
+from xbackend.dialects.shell.values import CannotEvaluate
 
 #: The operator of bc and awk for each of Python's operator nodes.
 OPERATOR_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%", ast.Pow: "^"}
@@ -14,13 +14,16 @@ _MAX_EXPRESSION_LENGTH = 300
 
 
 def parse_expression(source: str) -> ast.expr:
-    """Parse `source`, in which `^` is the power operator. Raises Unknown if Python cannot parse it the same way."""
+    """Parse `source`, in which `^` is the power operator.
+
+    Raises CannotEvaluate if Python cannot parse it the same way.
+    """
     if len(source) > _MAX_EXPRESSION_LENGTH or _INCOMPATIBLE_SYNTAX.search(source):
-        raise Unknown
+        raise CannotEvaluate
     try:
         with warnings.catch_warnings():
             # A warning, such as one about an invalid escape, becomes a SyntaxError instead of being printed.
             warnings.simplefilter("error")
             return ast.parse(source.strip().replace("^", "**"), mode="eval").body
     except (SyntaxError, ValueError, MemoryError):
-        raise Unknown from None
+        raise CannotEvaluate from None

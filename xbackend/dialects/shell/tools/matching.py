@@ -1,8 +1,4 @@
-"""Models of `grep`, and of the `s` and `p` commands of `sed`.
-
-A model computes a program's `Output` (text and exit status) from an `Invocation` (arguments and input), without
-executing it. It raises `Unknown` for a case that it cannot compute exactly, and the output is then unknown.
-"""
+"""Models of `grep`, and of the `s` and `p` commands of `sed`."""
 
 import re
 from collections.abc import Iterator
@@ -10,8 +6,8 @@ from dataclasses import dataclass
 
 from xbackend.dialects.shell import regexes, streams
 from xbackend.dialects.shell.limits import MAX_TEXT_LENGTH
-from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines, is_standard_input
-from xbackend.dialects.shell.values import Unknown, unknown_text
+from xbackend.dialects.shell.tools.invocation import Invocation, Output, is_standard_input, make_line_output
+from xbackend.dialects.shell.values import CannotEvaluate, unknown_text
 
 #: Matches one `s` command, such as `s/a/b/g;`.
 _SUBSTITUTION = re.compile(
@@ -49,19 +45,19 @@ def _find_all(regex: regexes.Regex, line: str) -> Iterator[regexes.Match]:
         start = max(found.end, found.start + 1)
 
 
-def grep(tool: Invocation) -> Output:
+def simulate_grep(invocation: Invocation) -> Output:
     """Print the lines that match one pattern. The status is 1 if there are none."""
-    options = tool.options("ce:ioqsvxEF")
+    options = invocation.parse_options("ce:ioqsvxEF")
     operands = [options.values["e"], *options.operands] if "e" in options else options.operands
     if not operands or "\n" in operands[0]:
-        raise Unknown
+        raise CannotEvaluate
     if ("E" in options and "F" in options) or ("o" in options and "v" in options):
-        raise Unknown
+        raise CannotEvaluate
 
     source = regexes.escape(operands[0]) if "F" in options else operands[0]
-    regex = tool.regex(source, extended="E" in options or "F" in options, ignores_case="i" in options)
+    regex = invocation.compile_regex(source, extended="E" in options or "F" in options, ignores_case="i" in options)
     selected = []
-    for line in tool.lines(operands[1:]):
+    for line in invocation.read_lines(operands[1:]):
         found = regex.search(line)
         is_match = found is not None and ("x" not in options or found.groups[0] == line)
         if is_match != ("v" in options):
@@ -70,17 +66,17 @@ def grep(tool: Invocation) -> Output:
     status = 0 if selected else 1
     if "q" in options:
         if is_standard_input(operands[1:]):  # grep stops reading at the first match.
-            streams.put_back(tool.shell.state, unknown_text("the input", tool.call.place))
+            streams.put_back(invocation.shell.state, unknown_text("the input", invocation.call.location))
         return Output("", status)
 
     if "c" in options:
         selected = [str(len(selected))]
     elif "o" in options:
-        selected = _matching_parts(regex, selected)
-    return Output(as_lines(selected).text, status)
+        selected = _list_matching_parts(regex, selected)
+    return Output(make_line_output(selected).text, status)
 
 
-def _matching_parts(regex: regexes.Regex, lines: list[str]) -> list[str]:
+def _list_matching_parts(regex: regexes.Regex, lines: list[str]) -> list[str]:
     """Return what `grep -o` prints: every match that is not empty."""
     parts = []
     for line in lines:
@@ -88,56 +84,56 @@ def _matching_parts(regex: regexes.Regex, lines: list[str]) -> list[str]:
     return parts
 
 
-def sed(tool: Invocation) -> Output:
+def simulate_sed(invocation: Invocation) -> Output:
     """Apply a list of `s` commands, as in `sed 's/a/b/; s/c/d/g'`, or print one line, as in `sed -n 3p`."""
-    options = tool.options("e:nrE")
+    options = invocation.parse_options("e:nrE")
     operands = [options.values["e"], *options.operands] if "e" in options else options.operands
     if not operands or not 0 < len(operands[0]) <= _MAX_SCRIPT_LENGTH:
-        raise Unknown
+        raise CannotEvaluate
     script = operands[0]
     is_quiet = "n" in options
 
-    text = tool.input(operands[1:])
+    text = invocation.read_input(operands[1:])
     has_final_newline = text.endswith("\n")
     lines = text.removesuffix("\n").split("\n") if text else []
 
     line_to_print = re.fullmatch(r"([1-9][0-9]{0,8})p", script)
     if line_to_print and is_quiet and has_final_newline:
         number = int(line_to_print[1])
-        return as_lines(lines[number - 1 : number])
+        return make_line_output(lines[number - 1 : number])
 
     commands = _parse_substitutions(script)
     for command in commands:
         # `s///p` is modelled only as the last command, where it selects the lines that -n leaves out.
         must_print = is_quiet and command is commands[-1]
         if command.prints != must_print or (command.prints and not has_final_newline):
-            raise Unknown
+            raise CannotEvaluate
 
-        regex = tool.regex(command.pattern, extended="r" in options or "E" in options)
+        regex = invocation.compile_regex(command.pattern, extended="r" in options or "E" in options)
         if command.prints:
             lines = [line for line in lines if regex.search(line)]
         lines = [_substitute(regex, line, command.replacement, everywhere=command.is_global) for line in lines]
         if sum(len(line) for line in lines) > MAX_TEXT_LENGTH:
-            raise Unknown
+            raise CannotEvaluate
 
     if has_final_newline:
-        return as_lines(lines)
+        return make_line_output(lines)
     return Output("\n".join(lines))
 
 
 def _parse_substitutions(script: str) -> list[_Substitution]:
-    """Parse `s` commands between semicolons. Raises Unknown for any other command."""
+    """Parse `s` commands between semicolons. Raises CannotEvaluate for any other command."""
     commands = []
     position = 0
     while position < len(script):
         command = _SUBSTITUTION.match(script, position)
         if not command:
-            raise Unknown
+            raise CannotEvaluate
         delimiter, pattern, replacement, flags = command.groups()
 
         # An escaped delimiter other than a slash may become an operator, as `\\|` does.
         if f"\\{delimiter}" in command[0].replace("\\/", ""):
-            raise Unknown
+            raise CannotEvaluate
         commands.append(_Substitution(pattern, replacement, is_global="g" in flags, prints="p" in flags))
         position = command.end()
     return commands
@@ -151,7 +147,7 @@ def _substitute(regex: regexes.Regex, line: str, replacement: str, *, everywhere
         result += line[end : found.start] + _expand_replacement(replacement, found)
         end = found.end
         if len(result) > MAX_TEXT_LENGTH:
-            raise Unknown
+            raise CannotEvaluate
         if not everywhere:
             break
     return result + line[end:]
@@ -167,7 +163,7 @@ def _expand_replacement(written: str, found: regexes.Match) -> str:
         if escaped in "0123456789" and int(escaped) < len(found.groups):
             return found.groups[int(escaped)]
         if escaped.isalnum() and escaped not in "nt":
-            raise Unknown
+            raise CannotEvaluate
         return {"n": "\n", "t": "\t"}.get(escaped, escaped)
 
     return re.sub(r"&|\\.", expand_token, written)

@@ -1,29 +1,27 @@
-"""A model of util-linux's `getopt` program, which scripts use before `eval set -- "$OPTIONS"`.
-
-A model computes a program's `Output` (text and exit status) from an `Invocation` (arguments and input), without
-executing it. It raises `Unknown` for a case that it cannot compute exactly, and the output is then unknown.
-"""
+"""A model of util-linux's `getopt` program, which scripts use before `eval set -- "$OPTIONS"`."""
 
 import getopt
 import re
 
-from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
-from xbackend.dialects.shell.values import Unknown
+from xbackend.dialects.shell.tools.invocation import Invocation, Output, make_line_output
+from xbackend.dialects.shell.values import CannotEvaluate
 
 #: Options with no value or a required one. An optional value, written `::`, is not modelled.
 _SHORT_OPTIONS = re.compile(r"\+?:?(?:[a-zA-Z0-9]:?)*")
 _LONG_OPTION = re.compile(r"[a-zA-Z0-9][\w-]*:?", re.ASCII)
 
 
-def getopt_program(tool: Invocation) -> Output:
+def simulate_getopt(invocation: Invocation) -> Output:
     """Print the options with their quoted values, then `--`, then the other arguments.
 
     For example, `getopt -o vn: -- x -vn4` prints ` -v -n '4' -- 'x'`.
     """
     try:
-        settings, arguments = getopt.getopt(tool.arguments(), "l:n:o:q", ["longoptions=", "name=", "options=", "quiet"])
+        settings, arguments = getopt.getopt(
+            invocation.require_arguments(), "l:n:o:q", ["longoptions=", "name=", "options=", "quiet"]
+        )
     except getopt.GetoptError:
-        raise Unknown from None
+        raise CannotEvaluate from None
 
     short_options = None
     long_options: list[str] = []
@@ -34,19 +32,19 @@ def getopt_program(tool: Invocation) -> Output:
             long_options += re.findall(r"[^,\s]+", value)
 
     if short_options is None or not _SHORT_OPTIONS.fullmatch(short_options):
-        raise Unknown
+        raise CannotEvaluate
     if not all(_LONG_OPTION.fullmatch(option) for option in long_options):
-        raise Unknown
-    return as_lines([_normalize(arguments, short_options, long_options)])
+        raise CannotEvaluate
+    return make_line_output([_normalize(arguments, short_options, long_options)])
 
 
 def _normalize(arguments: list[str], short_options: str, long_options: list[str]) -> str:
-    """Return the line that getopt prints. Raises Unknown where getopt reports a wrong option."""
+    """Return the line that getopt prints. Raises CannotEvaluate where getopt reports a wrong option."""
     python_long_options = [option.replace(":", "=") for option in long_options]
     try:
         found, operands = getopt.gnu_getopt(arguments, short_options, python_long_options)
     except getopt.GetoptError:
-        raise Unknown from None
+        raise CannotEvaluate from None
 
     taking_values = {f"-{letter}" for letter in re.findall(r"(\w):", short_options)}
     taking_values |= {f"--{option[:-1]}" for option in long_options if option.endswith(":")}

@@ -4,9 +4,9 @@ import itertools
 import re
 
 from xbackend.dialects.shell import escapes
-from xbackend.dialects.shell.patterns import CLASSES
+from xbackend.dialects.shell.patterns import POSIX_CLASSES
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
-from xbackend.dialects.shell.values import Unknown, require_ascii
+from xbackend.dialects.shell.values import CannotEvaluate, require_ascii
 
 _ASCII = "".join(chr(code) for code in range(128))
 #: Matches one member of a set: `[:digit:]`, `a`, `\n` or `a-z`. The groups are a class's name, or else a character and
@@ -17,28 +17,28 @@ _MAX_SET_LENGTH = 200
 _UNMODELLED_IN_SET = re.compile(r"\[=|\[.+\*|\\[^nrt\\0-7]|\\$")
 
 
-def tr(tool: Invocation) -> Output:
+def simulate_tr(invocation: Invocation) -> Output:
     """Translate, delete (`-d`) or squeeze (`-s`) ASCII characters. `-c` takes the complement of the first set."""
-    options = tool.options("cds")
+    options = invocation.parse_options("cds")
     deletes = "d" in options
     squeezes = "s" in options
     sets = [_expand_set(operand) for operand in options.operands]
-    text = require_ascii(tool.input([]))
+    text = require_ascii(invocation.read_input([]))
     if sets and "c" in options:
         sets[0] = "".join(character for character in _ASCII if character not in sets[0])
 
     if deletes:
         needed_sets = 2 if squeezes else 1
         if len(sets) != needed_sets:
-            raise Unknown
+            raise CannotEvaluate
         text = text.translate(str.maketrans("", "", sets[0]))
     elif len(sets) == 2 and sets[1]:
         # A class in the second set is allowed only for changing case.
         if "[:" in options.operands[1] and not set(options.operands) <= {"[:upper:]", "[:lower:]"}:
-            raise Unknown
+            raise CannotEvaluate
         text = _translate(text, old=sets[0], new=sets[1])
     elif not squeezes or len(sets) != 1:
-        raise Unknown
+        raise CannotEvaluate
 
     if squeezes:
         text = _squeeze(text, sets[-1])
@@ -66,19 +66,19 @@ def _expand_set(written: str) -> str:
     """Return the characters of one of tr's sets, with its ranges, classes and escapes spelt out."""
     without_literal_backslashes = require_ascii(written).replace("\\\\", "")
     if len(written) > _MAX_SET_LENGTH or _UNMODELLED_IN_SET.search(without_literal_backslashes):
-        raise Unknown
+        raise CannotEvaluate
 
     characters = ""
     for class_name, first, last in _SET_MEMBER.findall(written):
-        if class_name and class_name not in CLASSES:
-            raise Unknown
+        if class_name and class_name not in POSIX_CLASSES:
+            raise CannotEvaluate
         if class_name:
-            characters += "".join(sorted(CLASSES[class_name]))
+            characters += "".join(sorted(POSIX_CLASSES[class_name]))
             continue
 
         low = ord(escapes.unescape(first, escapes.IN_FORMAT))
         high = ord(escapes.unescape(last or first, escapes.IN_FORMAT))
         if low > high:
-            raise Unknown
+            raise CannotEvaluate
         characters += _ASCII[low : high + 1]
     return characters
