@@ -135,7 +135,7 @@ def evaluate_subscript(shell: Shell, name: str, subscript: Text, location: Place
 
 
 def _mark_assigned_unknown(shell: Shell, expression: str, cause: Fragment) -> None:
-    """Make unknown each variable that an expression assigns, since it was not followed to its end."""
+    """Mark each variable that an expression assigns as unknown, since its evaluation stopped early."""
     tokens = ["", *_TOKEN.findall(expression), ""]
     for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
         reference = _REFERENCE.fullmatch(token)
@@ -341,8 +341,8 @@ class _Evaluator:
         self._shell.analysis.used_variables.add(reference[1])
         try:
             name = store.resolve_nameref(self._shell.state, reference[1], self._location)
-        except CannotEvaluate as unknown:
-            return _Element(None, unknown.as_fragment(token, self._location))
+        except CannotEvaluate as error:
+            return _Element(None, error.to_fragment(token, self._location))
 
         if _UNKNOWN_OPERAND in token and self._unknown_part:
             return _Element(name, self._unknown_part)
@@ -355,8 +355,8 @@ class _Evaluator:
             with self._shell.using_context(self._shell.make_nested_context(self._location)):
                 subscript = self._shell.expand_code(reference[2][1:-1], self._location)
                 return _Element(name, evaluate_subscript(self._shell, name, subscript, self._location))
-        except CannotEvaluate as unknown:
-            return _Element(name, unknown.as_fragment(token, self._location))
+        except CannotEvaluate as error:
+            return _Element(name, error.to_fragment(token, self._location))
 
     def _read(self, element: _Element, *, unset_is_zero: bool) -> _Number:
         """Return an element's value, which is itself evaluated as an expression."""
@@ -369,8 +369,8 @@ class _Evaluator:
         state = self._shell.state
         try:
             value = store.get_variable(state, element.name, self._location).get_element(element.key)
-        except CannotEvaluate as unknown:
-            return unknown.as_fragment(f"${element.name}", self._location)
+        except CannotEvaluate as error:
+            return error.to_fragment(f"${element.name}", self._location)
 
         if value is not None:
             return self.evaluate(value)

@@ -8,7 +8,13 @@ from xbackend.dialects.shell import store
 from xbackend.dialects.shell.arithmetic import evaluate_arithmetic, evaluate_integer, evaluate_subscript
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.values import CannotEvaluate, Text, require_ascii, require_known_word_count, unknown_words
+from xbackend.dialects.shell.values import (
+    CannotEvaluate,
+    Text,
+    make_unknown_words,
+    require_ascii,
+    require_known_word_count,
+)
 from xbackend.dialects.shell.variables import Attribute, Key, Variable
 from xbackend.job.findings import Place
 
@@ -78,11 +84,11 @@ def try_assign(shell: Shell, assignment: ExpandedAssignment, scope: int | None =
             new = _assign_text(shell, name, old, assignment, assignment.value)
         else:
             new = _assign_list(shell, old, assignment, assignment.value)
-    except CannotEvaluate as unknown:
-        if unknown.fragment is None:  # bash may reject it, as it does an empty key.
+    except CannotEvaluate as error:
+        if error.fragment is None:  # bash may reject it, as it does an empty key.
             shell.record_possible_error(location)
         array = replace(old, kind="indexed") if old.kind == "scalar" else old
-        new = array.with_unknown_value(unknown.as_fragment(f"${name}", location))
+        new = array.with_unknown_value(error.to_fragment(f"${name}", location))
 
     if shell.state.is_option_on("allexport") is not False:
         new = replace(new, attributes=new.attributes | Attribute.EXPORTED)
@@ -108,8 +114,8 @@ def _assign_element(shell: Shell, variable: Variable, key: Key, item: ArrayItem,
     if item.appends:
         try:
             before = variable.get_element(key) or Text()
-        except CannotEvaluate as unknown:
-            before = Text((unknown.as_fragment("", location),))
+        except CannotEvaluate as error:
+            before = Text((error.to_fragment("", location),))
         if variable.has(Attribute.INTEGER):
             before = evaluate_arithmetic(shell, before, location) + Text.known("+", location)
             value = evaluate_arithmetic(shell, value, location)
@@ -129,11 +135,11 @@ def _apply_attributes(shell: Shell, variable: Variable, value: Text, location: P
         change = str.lower if variable.has(Attribute.LOWER_CASE) else str.upper
         try:
             converted = Text.known(change(require_ascii(value.require_known())), location)
-        except CannotEvaluate as unknown:
-            converted = Text((unknown.as_fragment(str(value), location),))
+        except CannotEvaluate as error:
+            converted = Text((error.to_fragment(str(value), location),))
 
     if value.has_unknown_word_count and converted.unknown_part:
-        return unknown_words(converted.unknown_part)
+        return make_unknown_words(converted.unknown_part)
     return converted
 
 

@@ -1,4 +1,4 @@
-"""Follows a child shell that the script starts, as in `bash other.sh` or `srun bash -c '...'`.
+"""Simulates a child shell that the script starts, as in `bash other.sh` or `srun bash -c '...'`.
 
 The words before the shell's name, such as `srun`, are called the wrapper. The child is read as a subshell that keeps
 only the exported variables and functions.
@@ -15,7 +15,7 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.context import Context
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import DEFAULT_OPTIONS, State
-from xbackend.dialects.shell.values import Text, unknown_text
+from xbackend.dialects.shell.values import Text, make_unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Place
 
@@ -26,7 +26,7 @@ _IGNORED_OPTIONS = ("--login", "--noprofile", "--norc", "--")
 
 
 def read_child_shell(shell: Shell, call: Call) -> bool:
-    """Follow the shell that a command starts. Return False if it starts none."""
+    """Simulate the shell that a command starts. Return False if it starts none."""
     shell_index = _find_shell(call)
     if shell_index is None:
         return False
@@ -52,7 +52,7 @@ def read_child_shell(shell: Shell, call: Call) -> bool:
     else:
         # A wrapper may run the shell any number of times, and `sh` may be another shell than bash.
         shell.run_or_skip(lambda: shell.run_in_subshell(run, call.location), call.location)
-        unreadable.print_unknown(shell, call.location)
+        unreadable.mark_result_unknown(shell, call.location)
     return True
 
 
@@ -74,7 +74,7 @@ def _inherit_variables(state: State, wrapper: list[Text], location: Place) -> No
     exported = recording.collect_exported_variables(state)
     exported.pop("IFS", None)
     if "HOME" in state.collect_visible_variables():  # The script assigned HOME, which may already have been exported.
-        exported.setdefault("HOME", unknown_text("$HOME", location))
+        exported.setdefault("HOME", make_unknown_text("$HOME", location))
     state.scopes = [{name: _make_exported_scalar(text) for name, text in exported.items()}]
 
     if _changes_environment(wrapper):
@@ -87,7 +87,7 @@ def _inherit_variables(state: State, wrapper: list[Text], location: Place) -> No
 
 
 def _make_exported_scalar(value: Text) -> Variable:
-    return Variable({0: value}, attributes=Attribute.EXPORTED)
+    return Variable(elements={0: value}, attributes=Attribute.EXPORTED)
 
 
 def _changes_environment(wrapper: list[Text]) -> bool:
@@ -124,7 +124,7 @@ class _CommandLine:
 
 
 def _run_child(shell: Shell, call: Call) -> None:
-    """Follow the code that `bash` is given: after `-c`, on its standard input, or in a file."""
+    """Simulate the code that `bash` is given: after `-c`, on its standard input, or in a file."""
     command_line = _parse_command_line(call)
     for set_call in command_line.set_calls:
         BUILTINS["set"].run(shell, set_call)

@@ -1,4 +1,4 @@
-"""Follows a simple command, such as `A=1 python train.py > log`. The interpreter calls `run_simple`.
+"""Simulates a simple command, such as `A=1 python train.py > log`. The interpreter calls `run_simple`.
 
 The words are expanded first, then the redirections and the assignments are applied. The command's name is then looked
 up as a function, a builtin or a program, in that order. A program is recorded, and never executed.
@@ -14,10 +14,10 @@ from xbackend.dialects.shell.builtins.table import BUILTINS
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.children import read_child_shell
 from xbackend.dialects.shell.expansion import expand_fields, expand_text
-from xbackend.dialects.shell.redirections import Redirections, redirected
+from xbackend.dialects.shell.redirections import Redirections, apply_redirections
 from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, RETURN, Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, File, State
-from xbackend.dialects.shell.values import Text, unknown_fragment, unknown_text
+from xbackend.dialects.shell.values import Text, make_unknown_fragment, make_unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Place
 
@@ -26,11 +26,11 @@ _PREFIXES = ("builtin", "command", "exec")
 
 
 def run_simple(shell: Shell, node: syntax.Simple) -> None:
-    """Follow a simple command: assignments alone, `exec` with redirections alone, or a command with its words."""
+    """Simulate a simple command: assignments alone, `exec` with redirections alone, or a command with its words."""
     location = node.location
     shell.charge_budget(1, location)
     substitutions = shell.substitution_count
-    with streams.temporary_pipes(shell):
+    with streams.close_new_pipes_after(shell):
         call = _expand_words(shell, node)
         if shell.state.is_option_on("xtrace") is not False or shell.state.is_option_on("verbose") is not False:
             streams.write_error(shell, location)
@@ -38,14 +38,14 @@ def run_simple(shell: Shell, node: syntax.Simple) -> None:
             _assign_all(shell, node)
             # Assignments alone have the status of their last command substitution, if they have one.
             status = shell.state.status if shell.substitution_count > substitutions else 0
-            with redirected(shell, node.redirections) as redirections:
+            with apply_redirections(shell, node.redirections) as redirections:
                 shell.state.status = UNKNOWN_STATUS if redirections.may_fail else status
         elif len(call.words) == 1 and call.words[0].known_value == "exec":
             redirections = Redirections(shell)
             redirections.apply(node.redirections)
             shell.state.status = UNKNOWN_STATUS if redirections.may_fail else 0
         else:
-            with redirected(shell, node.redirections) as redirections:
+            with apply_redirections(shell, node.redirections) as redirections:
                 _run_redirected(shell, node, call, may_fail=redirections.may_fail)
 
 
@@ -77,7 +77,9 @@ def _expand_declared_assignment(shell: Shell, node: syntax.Assignment) -> list[E
     count = len(expand_braces(node.value, shell.analysis.budget))
     if count == 1:
         return [expanded_assignment]
-    return [replace(expanded_assignment, value=unknown_text(str(expanded_assignment.value), node.location))] * count
+    return [
+        replace(expanded_assignment, value=make_unknown_text(str(expanded_assignment.value), node.location))
+    ] * count
 
 
 def _expand_assignment(shell: Shell, node: syntax.Assignment) -> ExpandedAssignment:
@@ -151,7 +153,7 @@ def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None
     if call.name in BUILTINS:
         # When some builtins assign a temporary variable, they also change the outer variable of that name.
         for name in changed:
-            store.mark_unknown(shell.state, name, unknown_fragment(f"${name}", node.location))
+            store.mark_unknown(shell.state, name, make_unknown_fragment(f"${name}", node.location))
 
 
 def _make_temporary_variable(state: State, assignment: syntax.Assignment, location: Place) -> Variable:
@@ -175,7 +177,7 @@ def _close_scope(state: State, level: int) -> None:
 def _dispatch(shell: Shell, call: Call) -> None:
     """Run the function, builtin or program that a command names.
 
-    After a merge, a name may have several function bodies, or None for "not a function". Each possibility is followed.
+    After a merge, a name may have several function bodies, or None for "not a function". Each one is simulated.
     """
     name = call.words[0].known_value or ""
     if name in shell.analysis.aliases and shell.state.is_option_on("expand_aliases") is not False:
@@ -190,7 +192,7 @@ def _dispatch(shell: Shell, call: Call) -> None:
 
 
 def call_function(shell: Shell, body: syntax.Node, arguments: list[Text], location: Place) -> None:
-    """Follow a function's body, with a scope and positional parameters of its own."""
+    """Simulate a function's body, with a scope and positional parameters of its own."""
     level = len(shell.state.scopes)
     outer_arguments = shell.state.arguments
     context = replace(
@@ -238,7 +240,7 @@ def _run_prefixed(shell: Shell, call: Call) -> None:
         words = words[1:]
     elif option or (call.name == "builtin" and names_no_builtin):
         streams.write(
-            shell, unknown_text(f"$({call.name} {option})", call.location, cannot_be_code=True), call.location
+            shell, make_unknown_text(f"$({call.name} {option})", call.location, cannot_be_code=True), call.location
         )
         shell.state.status = UNKNOWN_STATUS
         return

@@ -102,10 +102,8 @@ def _match_regex(shell: Shell, subject: Text, word: Word, location: Place) -> bo
             source, lambda steps: shell.charge_budget(steps, location), extended=True, ignores_case=ignores_case
         )
         found = regex.search(subject.require_known())
-    except CannotEvaluate as unknown:
-        store.mark_unknown(
-            shell.state, "BASH_REMATCH", unknown.as_fragment("$BASH_REMATCH", location), may_be_array=True
-        )
+    except CannotEvaluate as error:
+        store.mark_unknown(shell.state, "BASH_REMATCH", error.to_fragment("$BASH_REMATCH", location), may_be_array=True)
         return None
 
     groups = found.groups if found else []

@@ -12,6 +12,8 @@ from xbackend.dialects.shell.values import Fragment, Text
 _FIRST_PRIVATE_CHARACTER = 0x100000
 #: Matches code that ends where a flag's value would begin, such as ` --lr ` or ` --lr=`.
 _BEFORE_A_VALUE = re.compile(r"\s--[\w-]+(?:=|\s+)['\"]?\Z")
+#: How far back _BEFORE_A_VALUE is searched for.
+_MAX_FLAG_LENGTH = 100
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Context:
     in_trap: bool = False
     #: True inside `$(...)`, `<(...)` and `>(...)`, where only Python programs are recorded as commands.
     in_substitution: bool = False
-    #: The name of the pipeline's last command, while an earlier one is followed. Otherwise None.
+    #: The name of the pipeline's last command, while an earlier one is simulated. Otherwise None.
     piped_into: str | None = None
     #: The words that started this child shell, such as `srun -N2` in `srun -N2 bash -c '...'`.
     wrapper: tuple[Text, ...] = ()
@@ -70,7 +72,7 @@ class Analysis:
         for fragment in text.fragments:
             if not fragment.unknown and not fragment.is_home_folder:
                 code += fragment.text
-            elif not fragment.is_unset or _BEFORE_A_VALUE.search(code[-100:]):
+            elif not fragment.is_unset or _BEFORE_A_VALUE.search(code[-_MAX_FLAG_LENGTH:]):
                 self.budget.spend(2, fragment.place)
                 character = chr(_FIRST_PRIVATE_CHARACTER + len(self.embedded))
                 self.embedded[character] = fragment

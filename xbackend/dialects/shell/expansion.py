@@ -20,7 +20,7 @@ from xbackend.dialects.shell.source import UNDECODABLE
 from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text, split_fields, text_to_chunks
 from xbackend.dialects.shell.substitution import substitute_command, substitute_process
 from xbackend.dialects.shell.syntax import Arithmetic, Literal, Opaque, Parameter, Part, Word, get_unquoted_text
-from xbackend.dialects.shell.values import CannotEvaluate, Fragment, Text, unknown_fragment, unknown_text
+from xbackend.dialects.shell.values import CannotEvaluate, Fragment, Text, make_unknown_fragment, make_unknown_text
 from xbackend.job.findings import Place
 
 #: Matches the characters that stand for undecodable bytes, or for an unknown fragment in code for `eval`.
@@ -72,7 +72,7 @@ def _expand_and_split(shell: Shell, word: Word) -> list[list[Chunk]]:
     location = word[0].location
     chunks = _expand_chunks(shell, word, will_split=True)
     if _splits_irregularly(word, chunks):
-        chunks = [Chunk(unknown_fragment("$@", location), Quoting.EXPANDED)]
+        chunks = [Chunk(make_unknown_fragment("$@", location), Quoting.EXPANDED)]
 
     try:
         separators = store.get_ifs(shell.state, location)
@@ -142,7 +142,7 @@ def _expand_part(shell: Shell, part: Part, *, will_split: bool) -> list[Chunk]:
     if isinstance(part, Opaque) and part.is_placeholder:
         text = Text((Fragment(part.text, part.location, "placeholder"),))
     elif isinstance(part, Opaque):
-        text = unknown_text(part.text, part.location)
+        text = make_unknown_text(part.text, part.location)
     elif isinstance(part, Arithmetic):
         text = evaluate_arithmetic(shell, expand_text(shell, part.expression), part.location)
     elif part.kind == "$":
@@ -152,7 +152,7 @@ def _expand_part(shell: Shell, part: Part, *, will_split: bool) -> list[Chunk]:
 
     if shell.state.all_unknown_since:
         shown = text.unknown_part.text if text.unknown_part else "an expansion"
-        text = unknown_text(shown, shell.state.all_unknown_since)
+        text = make_unknown_text(shown, shell.state.all_unknown_since)
     return text_to_chunks(text, part.location, quoted=part.quoted)
 
 
@@ -219,5 +219,5 @@ def _expand_tilde_prefix(shell: Shell, tilde_prefix: str, location: Place) -> Te
     """Return `$HOME` for a plain `~`. Another user's folder, as in `~name`, is unknown."""
     home = store.get_variable(shell.state, "HOME", location).elements.get(0)
     if tilde_prefix != "~" or home is None:
-        return unknown_text(tilde_prefix, location)
+        return make_unknown_text(tilde_prefix, location)
     return home

@@ -14,7 +14,7 @@ from xbackend.dialects.shell.limits import MAX_GLOB_MATCHES, MAX_PATTERN_LENGTH
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import Text, unknown_fragment, unknown_words
+from xbackend.dialects.shell.values import Text, make_unknown_fragment, make_unknown_words
 from xbackend.job.findings import Place
 
 #: A flag, an assignment or a URL is taken to match no file.
@@ -42,7 +42,7 @@ def expand_file_names(shell: Shell, field: list[Chunk], *, lists_files: bool) ->
     if not (has_wildcard or has_brackets) or shell.state.is_option_on("noglob"):
         return [text]
 
-    unknown_names = [unknown_words(unknown_fragment(str(text), text.place))]
+    unknown_names = [make_unknown_words(make_unknown_fragment(str(text), text.place))]
     if _may_be_on(shell.state, _NO_MATCH_OPTIONS):
         return unknown_names
     if _MATCHES_NO_FILE.match(text.known_prefix):

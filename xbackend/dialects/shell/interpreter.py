@@ -1,7 +1,7 @@
 """`Interpreter`, which walks a script's syntax tree: lists, pipelines, `if`, `case` and groups.
 
-Nothing is executed. "Following" a command means applying its effects to `self.state`. Where a condition's result is
-unknown, each branch is followed from its own copy of the state, with these methods of the base class `Shell`:
+Nothing is executed: the interpreter only applies each command's effects to `self.state`. Where a condition's result is
+unknown, each branch is simulated from its own copy of the state, with these methods of the base class `Shell`:
 
 - `snapshot` copies the current state.
 - `run_path(state, action)` follows one path. It returns the final state, or None if the path left by a jump such as
@@ -20,12 +20,12 @@ from xbackend.dialects.shell.commands import run_simple
 from xbackend.dialects.shell.expansion import expand_text
 from xbackend.dialects.shell.logic import logical_or
 from xbackend.dialects.shell.parser import Parser
-from xbackend.dialects.shell.redirections import redirected
+from xbackend.dialects.shell.redirections import apply_redirections
 from xbackend.dialects.shell.scanner import Unparsable
 from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, Shell
 from xbackend.dialects.shell.state import EXTERNAL_TARGET, UNKNOWN_STATUS, File, State, Status, to_exit_status
 from xbackend.dialects.shell.syntax import Node
-from xbackend.dialects.shell.values import Text, unknown_fragment, unknown_text
+from xbackend.dialects.shell.values import Text, make_unknown_fragment, make_unknown_text
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
@@ -39,10 +39,10 @@ _QUOTE_OR_EXPANSION = re.compile(r"[$`'\"\\]")
 
 
 class Interpreter(Shell):
-    """A shell that follows each kind of node in the syntax tree."""
+    """A shell that simulates each kind of node in the syntax tree."""
 
     def run_code(self, code: str, start: Place) -> None:
-        """Parse `code` and follow it line by line. After an expansion error, bash resumes at the next line."""
+        """Parse `code` and simulate it line by line. After an expansion error, bash resumes at the next line."""
         with self.using_context(self.make_nested_context(start)):
             parser = Parser(code, start, self.analysis.budget)
             lines = [line for line in parser.parse_lines() if line]
@@ -59,14 +59,14 @@ class Interpreter(Shell):
         try:
             return expand_text(self, Parser(code, location, self.analysis.budget).read_word(""))
         except Unparsable:
-            return unknown_text(code, location)
+            return make_unknown_text(code, location)
 
     def run(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             self._run(node)
 
     def _run(self, node: Node) -> None:
-        """Follow one node, by its kind."""
+        """Simulate one node, by its kind."""
         match node:
             case syntax.Simple():
                 run_simple(self, node)
@@ -106,19 +106,21 @@ class Interpreter(Shell):
         visible = self.state.collect_visible_variables()
         for name, sign in set(_MENTIONED_NAME.findall(node.text)):
             if sign or name in visible:
-                store.mark_unknown(self.state, name, unknown_fragment(f"${name}", node.location), may_be_array=True)
+                store.mark_unknown(
+                    self.state, name, make_unknown_fragment(f"${name}", node.location), may_be_array=True
+                )
         self.state.status = UNKNOWN_STATUS
 
     def _run_arithmetic(self, node: syntax.Arithmetic) -> None:
-        """Follow `((...))`. If it assigns nothing, as in `((DEBUG))`, an unset variable counts as 0."""
+        """Simulate `((...))`. If it assigns nothing, as in `((DEBUG))`, an unset variable counts as 0."""
         expression = expand_text(self, node.expression)
         is_test = not _ASSIGNMENT_SIGN.search(expression.known_part)
         value = evaluate_arithmetic(self, expression, node.location, unset_is_zero=is_test).known_value
         self.state.status = UNKNOWN_STATUS if value is None else to_exit_status(value != "0")
 
     def _run_redirected(self, node: syntax.Redirected) -> None:
-        """Follow a compound command with redirections. If a file may not open, the command may not run."""
-        with streams.temporary_pipes(self), redirected(self, node.redirections) as redirections:
+        """Simulate a compound command with redirections. If a file may not open, the command may not run."""
+        with streams.close_new_pipes_after(self), apply_redirections(self, node.redirections) as redirections:
             if redirections.may_fail:
                 self.run_or_skip(functools.partial(self._run, node.command), node.location)
                 self.state.status = UNKNOWN_STATUS
@@ -128,7 +130,7 @@ class Interpreter(Shell):
                 self._run(node.command)
 
     def _run_in_background(self, chain: syntax.Chain) -> None:
-        """Follow commands before `&`, which run in a subshell."""
+        """Simulate commands before `&`, which run in a subshell."""
 
         def run() -> None:
             if streams.is_pipe(self.state.descriptors[0]):
@@ -141,7 +143,7 @@ class Interpreter(Shell):
         self.state.status = 0
 
     def _run_chain(self, chain: syntax.Chain) -> None:
-        """Follow pipelines that are joined by `&&` and `||`.
+        """Simulate pipelines that are joined by `&&` and `||`.
 
         Paths are kept in two lists by their last status. `&&` continues from those that succeeded, and `||` from those
         that failed. A path with an unknown status goes into both. All paths are merged at the end.
@@ -168,7 +170,7 @@ class Interpreter(Shell):
         self.merge_paths(succeeded + failed, chain.location)
 
     def _run_pipeline(self, pipeline: syntax.Pipeline, *, is_last: bool) -> None:
-        """Follow a pipeline, and set the exit status and PIPESTATUS.
+        """Simulate a pipeline, and set the exit status and PIPESTATUS.
 
         A failure triggers `set -e` and the ERR trap, unless the pipeline is negated, is part of a condition, or is
         followed by `&&` or `||` (`is_last` is False).
@@ -205,7 +207,7 @@ class Interpreter(Shell):
         return last_failure if pipefail else statuses[-1]
 
     def _store_pipe_statuses(self, statuses: list[Status], location: Place) -> None:
-        unknown = unknown_text("$PIPESTATUS", location, cannot_be_code=True)
+        unknown = make_unknown_text("$PIPESTATUS", location, cannot_be_code=True)
         words = [unknown if status is UNKNOWN_STATUS else Text.known(status, location) for status in statuses]
         self.state.scopes[0]["PIPESTATUS"] = Variable.from_words(words)
 
@@ -230,14 +232,14 @@ class Interpreter(Shell):
                 self.state.status = 0
 
     def _run_stages(self, pipeline: syntax.Pipeline) -> list[Status]:
-        """Follow each command of a pipeline on the previous command's output, and return their exit statuses.
+        """Simulate each command of a pipeline on the previous command's output, and return their exit statuses.
 
         Every command runs in a subshell, except the last one under `shopt -s lastpipe`.
         """
         location = pipeline.location
         statuses = []
         source = self.state.descriptors[0]
-        with streams.temporary_pipes(self):
+        with streams.close_new_pipes_after(self):
             with self.using_context(replace(self.context, piped_into=_get_command_name(pipeline.commands[-1]))):
                 for command in pipeline.commands[:-1]:
                     output = streams.capture_output(self, functools.partial(self._run_stage, command, source), location)
@@ -253,14 +255,14 @@ class Interpreter(Shell):
         return [*statuses, self.state.status]
 
     def _run_stage(self, command: Node, source: str) -> None:
-        """Follow a command whose standard input is the pipe `source`."""
+        """Simulate a command whose standard input is the pipe `source`."""
         outer = self.state.descriptors[0]
         self.state.descriptors[0] = source
         with self.cleanup_on_every_path(lambda state: state.descriptors.update({0: outer})):
             self._run(command)
 
     def _run_if(self, node: syntax.If) -> None:
-        """Follow every branch of an `if` that may run, and merge the results.
+        """Simulate every branch of an `if` that may run, and merge the results.
 
         The parser nests each `elif` in the `otherwise` of the previous branch. A loop walks that chain, so that a long
         one does not exhaust Python's stack.
@@ -288,7 +290,7 @@ class Interpreter(Shell):
         self.merge_paths(final_states, node.location)
 
     def _run_case(self, node: syntax.Case) -> None:
-        """Follow every arm of a `case` that may match, and merge the results.
+        """Simulate every arm of a `case` that may match, and merge the results.
 
         After an arm's body, `;;` leaves the `case`, `;&` falls into the next body, and `;;&` goes on testing patterns.
         """

@@ -6,7 +6,7 @@ Exceeding a limit raises InputError, unless its comment says otherwise. docs/she
 from xbackend.errors import InputError
 from xbackend.job.findings import Place
 
-#: The largest size of a script, or of a file that is read beside it.
+#: The largest size of a script, or of a file that it refers to.
 MAX_SCRIPT_BYTES = 1_000_000
 #: The deepest nesting of blocks, quotes, substitutions, function calls and sourced files. A pattern or an arithmetic
 #: expression that nests more deeply has an unknown result.

@@ -1,6 +1,6 @@
-"""Follows `for`, `while` and `until` loops for the interpreter.
+"""Simulates `for`, `while` and `until` loops for the interpreter.
 
-A loop is followed one iteration at a time while its condition is known. If the number of iterations is unknown, the
+A loop is simulated one iteration at a time while its condition is known. If the number of iterations is unknown, the
 states before and after an iteration are merged until nothing changes, which makes all that the body changes unknown. A
 loop is left by a jump to its `break` target: `shell.jump` ends the current path, and `shell.record_possible_jump` lets
 it continue as well.
@@ -9,6 +9,7 @@ it continue as well.
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
 from xbackend.dialects.shell import store, syntax
 from xbackend.dialects.shell.assignment import ExpandedAssignment, try_assign
@@ -16,7 +17,7 @@ from xbackend.dialects.shell.branches import merge_states
 from xbackend.dialects.shell.equivalence import are_equivalent_states
 from xbackend.dialects.shell.expansion import expand_fields
 from xbackend.dialects.shell.limits import MAX_ITERATIONS, make_limit_error
-from xbackend.dialects.shell.shell import Action, PathEnded, Shell
+from xbackend.dialects.shell.shell import Action, JumpTarget, PathEnded, Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS
 from xbackend.dialects.shell.values import Text, take_words_at_known_positions
 from xbackend.dialects.shell.variables import Attribute
@@ -27,7 +28,7 @@ _ITERATIONS_BEFORE_MERGING = 200
 
 
 def run_for(shell: Shell, node: syntax.For) -> None:
-    """Follow `for name in words`.
+    """Simulate `for name in words`.
 
     Each leading word with a known position gets one iteration. From the first word that may split, such as `$(ls)`, the
     loop runs an unknown number of times with an unknown value.
@@ -44,12 +45,12 @@ def run_for(shell: Shell, node: syntax.For) -> None:
         if variable.has(Attribute.NAMEREF):
             store.set_variable(shell.state, node.name, variable.with_element(0, item), node.location)
         elif not try_assign(shell, ExpandedAssignment(node.name, node.location, item)):
-            shell.jump(_name_jump_target(shell, "break"), 1, node.location)
+            shell.jump(_get_jump_target(shell, "break"), 1, node.location)
         _run_body(shell, node)
 
     def run_undecided_iteration(iteration: int) -> bool:
         assert unknown_rest
-        shell.record_possible_jump(_name_jump_target(shell, "break"), UNKNOWN_STATUS, node.location)
+        shell.record_possible_jump(_get_jump_target(shell, "break"), UNKNOWN_STATUS, node.location)
         run_iteration(Text((unknown_rest.derive_unknown(),)))
         return False
 
@@ -65,17 +66,17 @@ def run_for(shell: Shell, node: syntax.For) -> None:
 
 
 def run_while(shell: Shell, node: syntax.While) -> None:
-    """Follow `while`, `until`, or a `for` in the style of C."""
+    """Simulate `while`, `until`, or a `for` in the style of C."""
 
     def run_iteration(iteration: int) -> bool:
         last_status = 0 if iteration == 0 else shell.state.status
         with shell.using_context(replace(shell.context, in_condition=True)):
-            shell.run_to_target(_name_jump_target(shell, "continue"), lambda: shell.run(node.condition), node.location)
+            shell.run_to_target(_get_jump_target(shell, "continue"), lambda: shell.run(node.condition), node.location)
         status = shell.state.status if node.condition else 0
         if status is UNKNOWN_STATUS:
-            shell.record_possible_jump(_name_jump_target(shell, "break"), last_status, node.location)
+            shell.record_possible_jump(_get_jump_target(shell, "break"), last_status, node.location)
         elif (status == 0) == node.until:
-            shell.jump(_name_jump_target(shell, "break"), last_status, node.location)
+            shell.jump(_get_jump_target(shell, "break"), last_status, node.location)
         _run_body(shell, node)
         _run_clause(shell, node.step)
         return status is not UNKNOWN_STATUS
@@ -85,32 +86,32 @@ def run_while(shell: Shell, node: syntax.While) -> None:
 
 
 def _run_clause(shell: Shell, clause: syntax.Arithmetic | None) -> None:
-    """Follow the first or the last clause of a C-style `for`, which leaves the status alone."""
+    """Simulate the first or the last clause of a C-style `for`, which leaves the status alone."""
     if clause:
         status = shell.state.status
         shell.run([clause])
         shell.state.status = status
 
 
-def _name_jump_target(shell: Shell, jump: str) -> str:
-    """Return the target of `break` or `continue` in the current loop."""
-    return f"{jump} {shell.context.loop_depth}"
+def _get_jump_target(shell: Shell, kind: Literal["break", "continue"]) -> JumpTarget:
+    """Return the target of `break` or `continue` in the innermost loop."""
+    return JumpTarget(kind, shell.context.loop_depth)
 
 
 def _run_in_loop(shell: Shell, action: Action, location: Place) -> None:
-    """Follow `action` one loop deeper, and merge its end with the paths that break out."""
+    """Simulate `action` one loop deeper, and merge its end with the paths that break out."""
     with shell.using_context(replace(shell.context, loop_depth=shell.context.loop_depth + 1)):
-        shell.run_to_target(_name_jump_target(shell, "break"), action, location)
+        shell.run_to_target(_get_jump_target(shell, "break"), action, location)
 
 
 def _run_body(shell: Shell, node: syntax.For | syntax.While) -> None:
-    shell.run_to_target(_name_jump_target(shell, "continue"), lambda: shell.run(node.body), node.location)
+    shell.run_to_target(_get_jump_target(shell, "continue"), lambda: shell.run(node.body), node.location)
 
 
 def _repeat(shell: Shell, run_iteration: Callable[[int], bool], location: Place) -> None:
-    """Follow iterations until one jumps out of the loop, or until the state stops changing.
+    """Simulate iterations until one jumps out of the loop, or until the state stops changing.
 
-    `run_iteration(n)` follows iteration `n`, counted from 0, and returns whether that iteration certainly happens. If
+    `run_iteration(n)` simulates iteration `n`, counted from 0, and returns whether it certainly happens. If
     not, the states before and after it are merged. Raises InputError after MAX_ITERATIONS.
     """
     has_merged = False

@@ -21,12 +21,12 @@ from xbackend.dialects.shell.values import (
     Fragment,
     Text,
     join_words,
+    make_unknown_fragment,
+    make_unknown_text,
+    make_unknown_words,
+    make_unset_text,
     require_ascii,
     require_known_word_count,
-    unknown_fragment,
-    unknown_text,
-    unknown_words,
-    unset_text,
 )
 from xbackend.dialects.shell.variables import Attribute, Variable
 
@@ -89,18 +89,18 @@ class ParameterExpansion:
             elif part.operator:
                 value = self._edit(value)
             return self._to_chunks(value)
-        except CannotEvaluate as unknown:
-            return self._to_chunks(self._make_unknown_value(unknown, value.list_selector))
+        except CannotEvaluate as error:
+            return self._to_chunks(self._make_unknown_value(error, value.list_selector))
 
     def _expand_operand(self, word: Word) -> Text:
         return chunks_to_text(self._expand(word, will_split=False)).as_one_word()
 
-    def _make_unknown_value(self, unknown: CannotEvaluate, list_selector: str) -> _ParameterValue:
+    def _make_unknown_value(self, error: CannotEvaluate, list_selector: str) -> _ParameterValue:
         """Return the value of an expansion that could not be computed. An unknown length is still a single number."""
-        fragment = unknown.as_fragment(f"${{{self._part.name}...}}", self._location)
+        fragment = error.to_fragment(f"${{{self._part.name}...}}", self._location)
         if self._part.prefix == "#":
             return _ParameterValue([Text((replace(fragment, flags=(), cannot_be_code=True),))])
-        return _ParameterValue([unknown_words(fragment)], "@" if list_selector == "@" else "")
+        return _ParameterValue([make_unknown_words(fragment)], "@" if list_selector == "@" else "")
 
     def _read_value(self) -> _ParameterValue:
         """Return the value before the operator is applied. A failed lookup gives a list of unknown length."""
@@ -114,12 +114,12 @@ class ParameterExpansion:
                 return self._list_keys(list_selector)
             is_list = True  # The value may name a list, such as `array[@]`.
             return self._look_up_indirectly()
-        except CannotEvaluate as unknown:
-            fragment = unknown.fragment or unknown.as_fragment(f"${part.name}", self._location)
+        except CannotEvaluate as error:
+            fragment = error.fragment or error.to_fragment(f"${part.name}", self._location)
             is_own_value = part.prefix != "!" and not part.index and part.name.isidentifier()
             if not is_own_value:
                 fragment = fragment.derive_unknown()
-            return _ParameterValue([unknown_words(fragment)], "@" if is_list else "")
+            return _ParameterValue([make_unknown_words(fragment)], "@" if is_list else "")
 
     def _look_up(self, name: str, index: Word | None) -> _ParameterValue:
         """Return the value of `name`, of one of its elements, or of all of them."""
@@ -150,8 +150,8 @@ class ParameterExpansion:
         """Return `words`, the array's keys or values. Those of an associative array have an unknown order."""
         if array.kind != "associative" or len(words) < 2:
             return words
-        unknown = unknown_text(f"${{{self._part.name}[@]}}", self._location)
-        return [unknown_words(unknown.fragments[0])] if array.unindexed_tail else [unknown] * len(words)
+        unknown = make_unknown_text(f"${{{self._part.name}[@]}}", self._location)
+        return [make_unknown_words(unknown.fragments[0])] if array.unindexed_tail else [unknown] * len(words)
 
     def _look_up_special(self, name: str) -> _ParameterValue:
         """Return a positional parameter, or one such as `$@`, `$#` and `$?`."""
@@ -165,9 +165,9 @@ class ParameterExpansion:
         if name == "?" and state.status is not UNKNOWN_STATUS:
             return _ParameterValue([Text.known(state.status, self._location)])
         if not name.isdigit():
-            raise CannotEvaluate(unknown_fragment(f"${name}", self._location, cannot_be_code=True))
+            raise CannotEvaluate(make_unknown_fragment(f"${name}", self._location, cannot_be_code=True))
 
-        number = int(name[:18])
+        number = int(name[:18])  # int() rejects thousands of digits, and 18 are already out of range.
         if number == 0:
             return _ParameterValue([self._shell.context.script_name])
         self._shell.charge_budget(len(state.arguments) / 20, self._location)
@@ -366,7 +366,7 @@ class ParameterExpansion:
         quoted = self._part.quoted
         words = value.words
         if not words and not value.list_selector:
-            words = [unset_text(self._part.name, self._location)]
+            words = [make_unset_text(self._part.name, self._location)]
 
         if value.list_selector == "@" and quoted and self._will_split:
             return self._to_separate_words(words, Quoting.QUOTED)

@@ -15,7 +15,7 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, DiskChanges, State
 from xbackend.dialects.shell.tools import awk, bc, cut, expr, matching, option_parser, paths, seq, text, tr
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
-from xbackend.dialects.shell.values import CannotEvaluate, Text, name_set, unknown_fragment
+from xbackend.dialects.shell.values import CannotEvaluate, Fragment, Text, make_unknown_fragment, name_set
 
 #: The model of each program whose output can be computed.
 _MODELLED_PROGRAMS: dict[str, Callable[[Invocation], Output]] = {
@@ -52,8 +52,9 @@ _READ_ONLY_PROGRAMS = _PROGRAMS_PRINTING_NO_CODE - {"wc"} | name_set(
     """basename chmod df dirname expr free ifconfig ls lscpu mkdir npu-smi nvidia-smi printenv ps readlink realpath
     scontrol sleep"""
 )
-#: These programs change the files that their arguments name, or only the file that the last argument names.
+#: These programs change every file that their operands name.
 _WRITES_EVERY_OPERAND = name_set("dd mv rm rmdir shred tee touch truncate unlink")
+#: These programs change only the file or folder that their last operand names.
 _WRITES_LAST_OPERAND = name_set("cp install ln rsync scp")
 _COPY_PROGRAMS = _WRITES_LAST_OPERAND | {"mv"}
 #: These utilities can write to files that no operand names, as `dd of=out` does.
@@ -79,39 +80,22 @@ def is_utility(name: str) -> bool:
     """Whether `name` is a program that is known not to start another."""
     if name == "xargs":
         return False
-    return (
-        name in _MODELLED_PROGRAMS
-        or name in _READ_ONLY_PROGRAMS
-        or name in _WRITES_EVERY_OPERAND
-        or name in _WRITES_LAST_OPERAND
-    )
+    tables = (_MODELLED_PROGRAMS, _READ_ONLY_PROGRAMS, _WRITES_EVERY_OPERAND, _WRITES_LAST_OPERAND)
+    return any(name in table for table in tables)
 
 
 def run_program(shell: Shell, call: Call) -> None:
     """Simulate a program: write its output and set the exit status.
 
-    If the program has no model, or its model raises CannotEvaluate, both are unknown, and so are the files that it may
-    change.
+    If the program has no model, or its model cannot evaluate this call, both are unknown, and so are the files that it
+    may change.
     """
     name = re.sub("^(/usr)?/bin/", "", call.words[0].known_value or "")
-    shown = " ".join(str(word) for word in call.words[:_MAX_SHOWN_WORDS])
-    cause = unknown_fragment(f"$({shown[:_MAX_SHOWN_LENGTH]})", call.location)
-
-    input_path = shell.state.descriptors[0]
-    input_before = shell.state.virtual_files.get(input_path)
     try:
-        if name not in _MODELLED_PROGRAMS or shell.state.all_unknown_since:
-            raise CannotEvaluate
-        output = _MODELLED_PROGRAMS[name](Invocation(shell, call))
-    except CannotEvaluate as unknown:
-        if unknown.fragment and unknown.fragment.unknown != "output":
-            cause = unknown.fragment.derive_unknown()
-        if input_before:  # The model may have taken all the input, where the program takes only some.
-            shell.state.virtual_files[input_path] = input_before
+        output = _run_model(shell, name, call)
+    except CannotEvaluate as error:
         _mark_changed_files_unknown(shell, name, call)
-        output = Output(
-            Text((replace(cause, cannot_be_code=name in _PROGRAMS_PRINTING_NO_CODE),)), status=UNKNOWN_STATUS
-        )
+        output = _make_unknown_output(name, call, error.fragment)
 
     printed = output.text if isinstance(output.text, Text) else Text.known(output.text, call.location)
     streams.write(shell, printed, call.location)
@@ -120,8 +104,38 @@ def run_program(shell: Shell, call: Call) -> None:
     shell.state.status = output.status
 
 
+def _run_model(shell: Shell, name: str, call: Call) -> Output:
+    """Compute the output of the program `name`. If this raises CannotEvaluate, the standard input is left unread."""
+    if name not in _MODELLED_PROGRAMS or shell.state.all_unknown_since:
+        raise CannotEvaluate
+
+    input_path = shell.state.descriptors[0]
+    input_before = shell.state.virtual_files.get(input_path)
+    try:
+        return _MODELLED_PROGRAMS[name](Invocation(shell, call))
+    except CannotEvaluate:
+        # A model reads all of its input at once, but the real program may read only a part.
+        if input_before:
+            shell.state.virtual_files[input_path] = input_before
+        raise
+
+
+def _make_unknown_output(name: str, call: Call, unknown_input: Fragment | None) -> Output:
+    """Return an unknown output, which messages display as `$(command)`.
+
+    If `unknown_input` has a more specific reason, such as an unset variable, messages display that input instead.
+    """
+    if unknown_input and unknown_input.unknown != "output":
+        fragment = unknown_input.derive_unknown()
+    else:
+        command = " ".join(str(word) for word in call.words[:_MAX_SHOWN_WORDS])
+        fragment = make_unknown_fragment(f"$({command[:_MAX_SHOWN_LENGTH]})", call.location)
+    fragment = replace(fragment, cannot_be_code=name in _PROGRAMS_PRINTING_NO_CODE)
+    return Output(Text((fragment,)), status=UNKNOWN_STATUS)
+
+
 def _mark_changed_files_unknown(shell: Shell, name: str, call: Call) -> None:
-    """Make unknown the input that the program `name` may have read, and the files that it may have written."""
+    """Mark the input that the program `name` may have read, and the files that it may have written, as unknown."""
     state = shell.state
     if name in _READ_ONLY_PROGRAMS:
         return
@@ -129,12 +143,12 @@ def _mark_changed_files_unknown(shell: Shell, name: str, call: Call) -> None:
     streams.mark_input_unknown(state, call.location)
     for word in call.arguments:
         if streams.is_pipe(str(word)):
-            streams.mark_file_unknown(state, word, unknown_fragment("the input", call.location))
+            streams.mark_file_unknown(state, word, make_unknown_fragment("the input", call.location))
 
     targets = _list_changed_files(state, name, call)
     shell.charge_budget(len(targets) * len(state.virtual_files) / 20, call.location)
     for target in targets:
-        streams.mark_file_unknown(state, target, unknown_fragment(f"`{name}`", call.location))
+        streams.mark_file_unknown(state, target, make_unknown_fragment(f"`{name}`", call.location))
 
     if name in ("rm", "rmdir", "mv"):
         state.created_folders = frozenset()

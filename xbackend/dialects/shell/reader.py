@@ -5,7 +5,7 @@ package is organized as follows:
 
 - `scanner` and the parsers turn the text into the tree that `syntax` defines.
 - `interpreter`, `loops` and `commands` walk that tree.
-- `expansion` and `parameters` expand words into the partly known strings (`Text`) of `values`.
+- `expansion` and `parameters` expand words into the partly known strings of `values`.
 - `builtins` and `tools` model known commands. For other commands, `programs` and `unreadable` mark whatever they could
   change as unknown.
 - `shell` follows both branches of an unknown condition, each with its own `state`, and `branches` merges them.
@@ -25,7 +25,7 @@ from xbackend.dialects.shell.script import Script
 from xbackend.dialects.shell.shell import PathEnded
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import Text, join_words, unknown_text
+from xbackend.dialects.shell.values import Text, join_words, make_unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Finding, Place
 
@@ -37,7 +37,7 @@ class Effort(enum.Enum):
     AS_CALLED = enum.auto()
     #: Also continue past `exit`, as after a usage message.
     PAST_EXITS = enum.auto()
-    #: Also follow every function at the end, whether or not the script calls it.
+    #: Also simulate every function at the end, whether or not the script calls it.
     EVERY_FUNCTION = enum.auto()
 
 
@@ -57,7 +57,7 @@ def read_script(
     script = Script(read_source(path, encoding, is_script=True))
     command_line = Place("the command line")
     start = Place(str(path), 1)
-    global_scope = {name: Variable({0: text}) for name, text in (variables or {}).items()}
+    global_scope = {name: Variable(elements={0: text}) for name, text in (variables or {}).items()}
     positional_parameters = tuple(Text.known(argument, command_line) for argument in arguments)
     state = State([global_scope], positional_parameters)
     analysis = Analysis(
@@ -80,7 +80,7 @@ def read_script(
 
 
 def _call_every_function(shell: Interpreter, location: Place) -> None:
-    """Follow each of the script's functions without arguments, in a subshell of its own."""
+    """Simulate each of the script's functions without arguments, in a subshell of its own."""
     for bodies in list(shell.state.functions.values()):
         for body in filter(None, bodies):
             shell.run_in_subshell(functools.partial(call_function, shell, body, [], location), location)
@@ -93,7 +93,7 @@ def _record_final_state(script: Script, state: State, analysis: Analysis, start:
             continue
         script.variables[name] = join_words(variable.words, " ", start)
         if state.all_unknown_since:
-            script.variables[name] = unknown_text(f"${name}", state.all_unknown_since)
+            script.variables[name] = make_unknown_text(f"${name}", state.all_unknown_since)
         if name not in analysis.used_variables and not variable.has(Attribute.EXPORTED):
             script.never_used.append(name)
 

@@ -7,7 +7,7 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.script import Command
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import Text, unknown_text
+from xbackend.dialects.shell.values import Text, make_unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Finding
 
@@ -29,7 +29,7 @@ def collect_exported_variables(state: State) -> dict[str, Text]:
         if not variable.has(Attribute.EXPORTED) or variable.kind != "scalar":
             continue
         if state.all_unknown_since:
-            exported[name] = unknown_text(f"${name}", state.all_unknown_since)
+            exported[name] = make_unknown_text(f"${name}", state.all_unknown_since)
         else:
             exported[name] = variable.words[0].as_one_word()
     return exported

@@ -1,7 +1,7 @@
 """Applies a command's redirections, such as `> log`, `2>&1` and `<<END`, to the simulated file descriptors.
 
 `state.descriptors` maps each descriptor to a simulated file or pipe in `state.virtual_files`, to EXTERNAL_TARGET (for
-example the terminal) or to UNKNOWN_TARGET (an unknown target). No file on disk is changed.
+example the terminal) or to UNKNOWN_TARGET. No file on disk is changed.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from xbackend.dialects.shell.expansion import expand_fields, expand_text
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import EXTERNAL_TARGET, UNKNOWN_TARGET, File, State
 from xbackend.dialects.shell.syntax import Redirection
-from xbackend.dialects.shell.values import Text, unknown_fragment, unknown_text
+from xbackend.dialects.shell.values import Text, make_unknown_fragment, make_unknown_text
 
 #: Matches a descriptor after `>&` or `<&`: `2` duplicates it, `2-` moves it, and `-` closes. Other words name files.
 _DESCRIPTOR = re.compile("-|[0-9]+-*")
@@ -34,7 +34,7 @@ class Redirections:
             target = self._expand_target(redirection)
             if redirection.descriptor.startswith("{"):
                 name = redirection.descriptor[1:-1]
-                cause = unknown_fragment(f"${name}", redirection.location)
+                cause = make_unknown_fragment(f"${name}", redirection.location)
                 store.mark_unknown(self._shell.state, name, cause)
                 if redirection.operator.endswith(">"):
                     streams.mark_file_unknown(self._shell.state, target, cause)
@@ -51,7 +51,7 @@ class Redirections:
             return expand_text(self._shell, redirection.target)
         fields = expand_fields(self._shell, redirection.target)
         if len(fields) != 1:
-            return unknown_text(" ".join(map(str, fields)), redirection.location)
+            return make_unknown_text(" ".join(map(str, fields)), redirection.location)
         return fields[0].as_one_word()
 
     def _redirect(self, redirection: Redirection, target: Text) -> None:
@@ -63,7 +63,9 @@ class Redirections:
         if operator in ("<&", ">&") and may_be_descriptor:
             self._set_target(descriptor, self._duplicate(target))
         elif operator == "<>":
-            streams.mark_file_unknown(self._shell.state, target, unknown_fragment(str(target), redirection.location))
+            streams.mark_file_unknown(
+                self._shell.state, target, make_unknown_fragment(str(target), redirection.location)
+            )
             self._set_target(descriptor, EXTERNAL_TARGET)
         elif operator.startswith("<"):
             self._set_target(descriptor, self._open_for_reading(redirection, target))
@@ -74,7 +76,7 @@ class Redirections:
                 self._set_target(2, path)
 
     def _set_target(self, descriptor: int, path: str) -> None:
-        """Point a descriptor at a file or a pipe."""
+        """Point a descriptor at a file or a pipe, and save its first previous target for `undo`."""
         descriptors = self._shell.state.descriptors
         self._previous_targets.setdefault(descriptor, descriptors.get(descriptor, EXTERNAL_TARGET))
         descriptors[descriptor] = path
@@ -117,7 +119,7 @@ class Redirections:
         state = self._shell.state
         path = streams.resolve_path(state, target)
         if path is None:
-            streams.mark_file_unknown(state, target, unknown_fragment(str(target), redirection.location))
+            streams.mark_file_unknown(state, target, make_unknown_fragment(str(target), redirection.location))
             self.may_fail = True
             return EXTERNAL_TARGET
         if path in (streams.NULL, EXTERNAL_TARGET, UNKNOWN_TARGET) or streams.is_pipe(path):
@@ -132,13 +134,13 @@ class Redirections:
             # Two descriptors of one file each keep their own position, and overwrite each other's text.
             state.virtual_files[path] = File(Text(), is_stale=path in state.descriptors.values())
         else:
-            streams.mark_file_unknown(state, target, unknown_fragment(str(target), redirection.location))
+            streams.mark_file_unknown(state, target, make_unknown_fragment(str(target), redirection.location))
             self.may_fail = True
         return path
 
 
 @contextlib.contextmanager
-def redirected(shell: Shell, redirections: Sequence[Redirection]) -> Iterator[Redirections]:
+def apply_redirections(shell: Shell, redirections: Sequence[Redirection]) -> Iterator[Redirections]:
     """Apply redirections for the length of a block."""
     applied = Redirections(shell)
     with shell.cleanup_on_every_path(applied.undo):

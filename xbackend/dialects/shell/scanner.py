@@ -115,7 +115,7 @@ class Scanner(abc.ABC):
         `quoted` means that the text is inside double quotes or a here-document. `is_operand` means that it is inside
         `${...}` or brackets, where a double quote opens a nested string even if `quoted` is set.
         """
-        # A run of ordinary characters ends with its line, so that each part has one place.
+        # A run of ordinary characters ends with its line, so that each part has one location.
         ordinary = rf"[^{re.escape(stops)}\\$`'\"<\n]+"
         if quoted:
             ordinary += r"\n?"

@@ -4,7 +4,7 @@ The reader executes nothing, so the result of a condition may be unknown. It the
 its own copy of the `State` (variables, options, files), and the copies are merged where the branches meet. Values on
 which the copies differ become unknown.
 
-`exit`, `return`, `break` and `continue` are jumps. A jump saves the path's state under a target name and raises
+`exit`, `return`, `break` and `continue` are jumps. A jump saves the path's state under a `JumpTarget` and raises
 `PathEnded`. The enclosing `run_to_target` call for that target merges the saved state back in.
 """
 
@@ -14,6 +14,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from xbackend.dialects.shell.branches import merge_states
 from xbackend.dialects.shell.context import Analysis, Context
@@ -23,13 +24,23 @@ from xbackend.dialects.shell.syntax import Node
 from xbackend.dialects.shell.values import Text
 from xbackend.job.findings import Place
 
-#: A callback that follows some commands, and changes `Shell.state` as it goes.
+#: A callback that simulates some commands, and changes `Shell.state` as it goes.
 Action = Callable[[], object]
-#: The jump targets. Loops add targets of the form `break 2` and `continue 2`, where 2 is the loop's depth.
-EXIT = "exit"
-RETURN = "return"
+
+
+@dataclass(frozen=True)
+class JumpTarget:
+    """The point at which a path resumes after a jump."""
+
+    kind: Literal["exit", "return", "break", "continue", "end of line"]
+    #: For `break` and `continue`, the nesting level of the loop. The outermost loop is 1.
+    loop_depth: int | None = None
+
+
+EXIT = JumpTarget("exit")
+RETURN = JumpTarget("return")
 #: After some errors, bash skips the rest of the current line.
-END_OF_LINE = "end of line"
+END_OF_LINE = JumpTarget("end of line")
 
 
 class PathEnded(Exception):
@@ -40,7 +51,7 @@ class PathEnded(Exception):
 class _Jump:
     """A path that has left by `exit`, `return`, `break`, `continue` or an error, and waits to arrive at `target`."""
 
-    target: str
+    target: JumpTarget
     state: State
 
 
@@ -55,15 +66,15 @@ class Shell(abc.ABC):
         self.substitution_count = 0
         self._jumps: list[_Jump] = []
         self._exits = 0
-        self._pipe_numbers = itertools.count(1000)
+        self._pipe_numbers = itertools.count(1000)  # Well above the descriptors that scripts use.
 
     @abc.abstractmethod
     def run(self, nodes: Sequence[Node]) -> None:
-        """Follow the commands. The status of the last is then in the state."""
+        """Simulate the commands. The status of the last is then in the state."""
 
     @abc.abstractmethod
     def run_code(self, code: str, start: Place) -> None:
-        """Parse `code`, which begins at `start`, and follow it."""
+        """Parse `code`, which begins at `start`, and simulate it."""
 
     @abc.abstractmethod
     def expand_code(self, code: str, location: Place) -> Text:
@@ -114,7 +125,7 @@ class Shell(abc.ABC):
                 undo(jump.state)
             undo(self.state)
 
-    def record_possible_jump(self, target: str, status: Status, location: Place) -> None:
+    def record_possible_jump(self, target: JumpTarget, status: Status, location: Place) -> None:
         """Record that the script may jump to `target` here with `status`. The current path continues as well."""
         if target == EXIT and not self.context.in_subshell:
             self._exits += 1
@@ -123,7 +134,7 @@ class Shell(abc.ABC):
         state.status = status
         self._jumps.append(_Jump(target, state))
 
-    def jump(self, target: str, status: Status, location: Place) -> None:
+    def jump(self, target: JumpTarget, status: Status, location: Place) -> None:
         """Jump to `target` with `status`, and end the current path by raising PathEnded.
 
         With `analysis.ignores_exits`, a jump to EXIT is ignored, unless it only ends a substitution or a subshell whose
@@ -141,7 +152,7 @@ class Shell(abc.ABC):
         self.record_possible_jump(EXIT, UNKNOWN_STATUS, location)
 
     def run_path(self, state: State, action: Action) -> State | None:
-        """Follow `action` from `state`. Return the state in which it ends, or None if every path jumps away."""
+        """Simulate `action` from `state`. Return the state in which it ends, or None if every path jumps away."""
         self.state = state
         try:
             action()
@@ -163,18 +174,18 @@ class Shell(abc.ABC):
             self.state = merge_states(self.state, other, location)
 
     def run_one_of(self, actions: Sequence[Action], location: Place) -> None:
-        """Follow each action from the current state, since it is unknown which happens, and merge the results."""
+        """Simulate each action from the current state, since it is unknown which happens, and merge the results."""
         starts = [self.snapshot(location) for _ in actions[1:]]
         starts.append(self.state)
         final_states = [self.run_path(start, action) for start, action in zip(starts, actions, strict=True)]
         self.merge_paths(final_states, location)
 
     def run_or_skip(self, action: Action, location: Place) -> None:
-        """Follow an action that may or may not happen, and merge both outcomes."""
+        """Simulate an action that may or may not happen, and merge both outcomes."""
         self.run_one_of([action, lambda: None], location)
 
     def branch(self, is_true: bool | None, then: Action, otherwise: Action, location: Place) -> None:
-        """Follow `then` if `is_true` is True, `otherwise` if it is False, and both if it is None (unknown)."""
+        """Simulate `then` if `is_true` is True, `otherwise` if it is False, and both if it is None (unknown)."""
         if is_true is None:
             self.run_one_of([then, otherwise], location)
         elif is_true:
@@ -182,8 +193,8 @@ class Shell(abc.ABC):
         else:
             otherwise()
 
-    def run_to_target(self, target: str | None, action: Action, location: Place) -> None:
-        """Follow `action`, and merge its final state with the paths inside it that jumped to `target`.
+    def run_to_target(self, target: JumpTarget | None, action: Action, location: Place) -> None:
+        """Simulate `action`, and merge its final state with the paths inside it that jumped to `target`.
 
         For example, a function's body runs with the target RETURN. A `target` of None collects every jump, as the end
         of a subshell does.
@@ -201,7 +212,7 @@ class Shell(abc.ABC):
         self.merge_paths(arrived, location)
 
     def run_in_subshell(self, action: Action, location: Place) -> None:
-        """Follow `action` in a subshell. Only its exit status and its effects on files and pipes are kept."""
+        """Simulate `action` in a subshell. Only its exit status and its effects on files and pipes are kept."""
         outer = self.state
         self.state = self.snapshot(location)
         self.state.traps = {}
@@ -224,7 +235,7 @@ class Shell(abc.ABC):
             self.run_to_target(None, lambda: self.run_trap("EXIT", location), location)
 
     def run_trap(self, signal: str, location: Place) -> None:
-        """Follow the code that `trap` has set for a signal, and keep the status."""
+        """Simulate the code that `trap` has set for a signal, and keep the status."""
         if self.context.in_trap or signal not in self.state.traps:
             return
 

@@ -70,7 +70,7 @@ class State:
     options: dict[str, bool | None] = field(default_factory=DEFAULT_OPTIONS.copy)
     #: The possible bodies of each function, one per merged path. None means that a path did not define it.
     functions: dict[str, tuple[Node | None, ...]] = field(default_factory=dict)
-    #: The possible trap code for each signal name, one per merged path. An empty `Text` means no trap.
+    #: The possible trap code for each signal name, one per merged path. Empty code means no trap.
     traps: dict[str, tuple[Text, ...]] = field(default_factory=dict)
     folder: Folder = field(default_factory=Folder)
     #: The folders that `pushd` has saved, with the newest last. None if the stack is unknown.

@@ -7,7 +7,7 @@
 from dataclasses import replace
 
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import CannotEvaluate, Fragment, Text, unknown_fragment, unknown_words
+from xbackend.dialects.shell.values import CannotEvaluate, Fragment, Text, make_unknown_fragment, make_unknown_words
 from xbackend.dialects.shell.variables import (
     COMPUTED_BY_BASH,
     LANGUAGE_SWITCHES,
@@ -19,6 +19,7 @@ from xbackend.job.findings import Place
 
 #: The longest chain of namerefs that is followed.
 _MAX_NAMEREFS = 8
+#: The location of a value that bash sets itself.
 _BASH = Place("bash")
 #: The values that bash gives these variables at start-up.
 _DEFAULTS = {"IFS": " \t\n", "OPTIND": "1", "OPTERR": "1"}
@@ -31,19 +32,19 @@ def get_initial_variable(state: State, name: str, location: Place = _BASH) -> Va
     is unset, unless code that the reader could not see may have set it.
     """
     if name in _DEFAULTS:
-        return Variable({0: Text.known(_DEFAULTS[name], location)})
+        return Variable(elements={0: Text.known(_DEFAULTS[name], location)})
     if name == "HOME":
-        return Variable({0: Text((Fragment("~", location, is_home_folder=True),))})
+        return Variable(elements={0: Text((Fragment("~", location, is_home_folder=True),))})
     if name == "BASH_SOURCE":
-        callers = unknown_words(unknown_fragment("$BASH_SOURCE", location))
+        callers = make_unknown_words(make_unknown_fragment("$BASH_SOURCE", location))
         own_name = state.source_names.get(location.file, Text.known(location.file, location))
-        return Variable({0: own_name}, (callers,), "indexed")
+        return Variable(elements={0: own_name}, unindexed_tail=(callers,), kind="indexed")
     if name == "PWD" and state.folder.certainty == "certain":
-        return Variable({0: Text.known(state.absolute_path(""), location)})
+        return Variable(elements={0: Text.known(state.absolute_path(""), location)})
     if name == "PWD" or name in SET_BY_ENVIRONMENT or name in COMPUTED_BY_BASH:
-        return Variable().with_unknown_value(unknown_fragment(f"${name}", location, cannot_be_code=True))
+        return Variable().with_unknown_value(make_unknown_fragment(f"${name}", location, cannot_be_code=True))
     if state.unreadable_code_at:
-        return Variable().with_unknown_value(unknown_fragment(f"${name}", state.unreadable_code_at))
+        return Variable().with_unknown_value(make_unknown_fragment(f"${name}", state.unreadable_code_at))
     return Variable()
 
 
@@ -58,7 +59,7 @@ def find_scope(state: State, name: str) -> dict[str, Variable]:
 def get_variable(state: State, name: str, location: Place) -> Variable:
     """Return the variable `name` without following namerefs. A name that is not set gives an empty `Variable`."""
     if state.all_unknown_since:
-        return Variable().with_unknown_value(unknown_fragment(f"${name}", state.all_unknown_since))
+        return Variable().with_unknown_value(make_unknown_fragment(f"${name}", state.all_unknown_since))
     scope = find_scope(state, name)
     if name in scope and name not in COMPUTED_BY_BASH:
         return scope[name]
@@ -88,15 +89,15 @@ def set_variable(
 ) -> None:
     """Store a variable in `scope`, which defaults to `find_scope(state, name)`.
 
-    Storing OPTIND also restarts `getopts`, and storing a variable such as POSIXLY_CORRECT sets
-    `state.all_unknown_since`.
+    Storing OPTIND also restarts `getopts`, and storing a variable such as POSIXLY_CORRECT makes every later
+    expansion unknown.
     """
     if name in LANGUAGE_SWITCHES:
         state.all_unknown_since = location
     if name == "OPTIND":
         state.getopts_offset = 0
     if variable.has(Attribute.UNKNOWN):
-        variable = variable.with_unknown_value(unknown_fragment(f"${name}", location))
+        variable = variable.with_unknown_value(make_unknown_fragment(f"${name}", location))
     if scope is None:
         scope = find_scope(state, name)
     scope[name] = variable
@@ -106,7 +107,7 @@ def mark_unknown(state: State, name: str, cause: Fragment, *, may_be_array: bool
     """Make a variable's value unknown, because something that is not modelled may have assigned or unset it.
 
     `cause` is the unknown fragment that messages will show. With `may_be_array`, a scalar also becomes an array.
-    Read-only variables keep their values. If `name` is a nameref with an unknown target, every variable is forgotten.
+    Read-only variables keep their values. If `name` is a nameref with an unknown target, all variables become unknown.
     """
     try:
         name = resolve_nameref(state, name, cause.place)
@@ -124,13 +125,13 @@ def mark_unknown(state: State, name: str, cause: Fragment, *, may_be_array: bool
 def mark_all_unknown(state: State, location: Place) -> None:
     """Make every variable unknown, since something that is not modelled may have assigned or unset any.
 
-    IFS is taken to be left as it was, like the shell's options: otherwise no later word could be split.
+    IFS is assumed to be unchanged, since otherwise no later word could be split.
     """
     state.unreadable_code_at = location
     for scope in state.scopes:
         for name, variable in scope.items():
             if name != "IFS" and not variable.has(Attribute.READONLY):
-                scope[name] = variable.with_unknown_value(unknown_fragment(f"${name}", location))
+                scope[name] = variable.with_unknown_value(make_unknown_fragment(f"${name}", location))
 
 
 def get_ifs(state: State, location: Place) -> str:

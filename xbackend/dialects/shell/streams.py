@@ -5,7 +5,7 @@ is not modelled may have changed it since. A pipe is an entry named `/dev/fd/N` 
 that is open for reading is a pipe too, named `/dev/fd/N/path/of/file`.
 
 `state.descriptors` maps each descriptor to such a name, to EXTERNAL_TARGET (for example the terminal) or to
-UNKNOWN_TARGET (an unknown target).
+UNKNOWN_TARGET.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Action, Shell
 from xbackend.dialects.shell.state import EXTERNAL_TARGET, UNKNOWN_TARGET, DiskChanges, File, State
-from xbackend.dialects.shell.values import Fragment, Text, unknown_fragment, unknown_text
+from xbackend.dialects.shell.values import Fragment, Text, make_unknown_fragment, make_unknown_text
 from xbackend.job.findings import Place
 
 NULL = "/dev/null"
@@ -58,13 +58,13 @@ def read_file(state: State, name: Text, location: Place) -> Text:
         return Text()
     file = state.virtual_files.get(path or "")
     if path is None or file is None or file.is_stale:
-        return unknown_text(str(name), location)
+        return make_unknown_text(str(name), location)
 
     if is_pipe(path):
         state.virtual_files[path] = File(Text())
     elif state.disk_changes == DiskChanges.NEW_LINKS or path == state.descriptors[1]:
         # The file may have been written under another name, or it grows while it is read.
-        return unknown_text(str(name), location)
+        return make_unknown_text(str(name), location)
     return file.text
 
 
@@ -72,9 +72,9 @@ def read_all(state: State, location: Place, descriptor: int = 0) -> Text:
     """Consume and return all unread text on a descriptor. The caller can return the unused part with `put_back`."""
     path = state.descriptors.get(descriptor, EXTERNAL_TARGET)
     if path == UNKNOWN_TARGET:
-        _mark_matching_unknown(state, "/dev/fd/*", unknown_fragment("the input", location))
+        _mark_matching_unknown(state, "/dev/fd/*", make_unknown_fragment("the input", location))
     if not is_pipe(path) or path not in state.virtual_files:
-        return unknown_text("the input", location)
+        return make_unknown_text("the input", location)
     text = state.virtual_files[path].text
     state.virtual_files[path] = File(Text())
     return text
@@ -90,7 +90,7 @@ def put_back(state: State, text: Text, descriptor: int = 0) -> None:
 def mark_input_unknown(state: State, location: Place, descriptor: int = 0) -> None:
     """Make the unread text on a descriptor unknown, because a command may have consumed any part of it."""
     if read_all(state, location, descriptor).known_value != "":
-        put_back(state, unknown_text("the input", location), descriptor)
+        put_back(state, make_unknown_text("the input", location), descriptor)
 
 
 def write(shell: Shell, text: Text, location: Place, descriptor: int = 1) -> None:
@@ -98,9 +98,9 @@ def write(shell: Shell, text: Text, location: Place, descriptor: int = 1) -> Non
     state = shell.state
     path = state.descriptors.get(descriptor, EXTERNAL_TARGET)
     if state.all_unknown_since:
-        text = unknown_text("the output", state.all_unknown_since)
+        text = make_unknown_text("the output", state.all_unknown_since)
     if path == UNKNOWN_TARGET:
-        _mark_matching_unknown(state, "*", unknown_fragment("the output", location))
+        _mark_matching_unknown(state, "*", make_unknown_fragment("the output", location))
     elif path in state.virtual_files:
         append(shell, path, text, location)
 
@@ -110,7 +110,7 @@ def append(shell: Shell, path: str, text: Text, location: Place) -> None:
     invalidate_readers(shell.state, path, location)
     old = shell.state.virtual_files.get(path)
     if old is None and os.path.exists(path):
-        old = File(unknown_text(os.path.basename(path), location))
+        old = File(make_unknown_text(os.path.basename(path), location))
     if old is None:
         old = File(Text(), is_stale=shell.state.disk_changes >= DiskChanges.NEW_FILES)
     combined = old.text + text
@@ -123,12 +123,12 @@ def invalidate_readers(state: State, path: str, location: Place) -> None:
     """Make the unread text unknown on every descriptor that is reading the file `path`, which is being changed."""
     for pipe in state.descriptors.values():
         if is_pipe(pipe) and pipe != path and pipe.endswith(path):
-            state.virtual_files[pipe] = File(unknown_text(path, location))
+            state.virtual_files[pipe] = File(make_unknown_text(path, location))
 
 
 def write_error(shell: Shell, location: Place) -> None:
     """Write an unknown message to standard error, which the script may have redirected into a value."""
-    write(shell, unknown_text("an error message", location), location, descriptor=2)
+    write(shell, make_unknown_text("an error message", location), location, descriptor=2)
 
 
 def mark_file_unknown(state: State, name: Text, cause: Fragment) -> None:
@@ -157,7 +157,7 @@ def _mark_matching_unknown(state: State, pattern: str, cause: Fragment) -> None:
 
 
 def capture_output(shell: Shell, action: Action, location: Place) -> Text:
-    """Follow `action` in a subshell, and return what it prints."""
+    """Simulate `action` in a subshell, and return what it prints."""
     pipe = shell.allocate_pipe()
     shell.state.virtual_files[pipe] = File(Text())
 
@@ -192,7 +192,7 @@ def mark_files_stale(state: State) -> None:
 
 
 @contextlib.contextmanager
-def temporary_pipes(shell: Shell) -> Iterator[None]:
+def close_new_pipes_after(shell: Shell) -> Iterator[None]:
     """Remove the pipes that are made inside the block at its end, unless `exec` has kept one open."""
     older = set(shell.state.virtual_files)
 

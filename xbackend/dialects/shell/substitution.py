@@ -1,6 +1,6 @@
 """Expands command substitutions, `$(...)`, and process substitutions, `<(...)` and `>(...)`.
 
-The inner commands are followed in a simulated subshell, and never executed. Their output is known only as far as the
+The inner commands are simulated in a simulated subshell, and never executed. Their output is known only as far as the
 reader has models for them.
 """
 
@@ -63,7 +63,7 @@ def _find_input_file(body: list[Node]) -> Word | None:
 
 
 def substitute_process(shell: Shell, part: Substitution) -> Text:
-    """Follow `<(...)` or `>(...)`, and return the name of the simulated pipe, such as `/dev/fd/1000`."""
+    """Simulate `<(...)` or `>(...)`, and return the name of the simulated pipe, such as `/dev/fd/1000`."""
     status = shell.state.status
     pipe = shell.allocate_pipe()
 

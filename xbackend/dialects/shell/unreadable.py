@@ -11,7 +11,7 @@ from dataclasses import replace
 from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.shell import EXIT, Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS
-from xbackend.dialects.shell.values import Text, name_set, unknown_fragment, unknown_text, unknown_words
+from xbackend.dialects.shell.values import Text, make_unknown_fragment, make_unknown_text, make_unknown_words, name_set
 from xbackend.job.findings import Place
 
 #: Matches the path of a file that only sets up the machine's environment.
@@ -24,6 +24,8 @@ _SETUP_FILE = re.compile(
 )
 #: Matches a command that prints set-up code for `eval`, such as `conda shell.bash hook`.
 _SETUP_COMMAND = re.compile(r"conda.* ['\"]?shell\.|mamba['\"]? shell hook|pyenv (?:virtualenv-)?init|\$\(ssh-agent")
+#: Only this many characters of a name or of code are searched, which bounds the time that a search takes.
+_MAX_SEARCHED_LENGTH = 300
 #: Commands that are shell functions of an environment manager.
 SETUP_COMMANDS = ("conda", "mamba", "micromamba", "module", "ml", "deactivate", "spack", "workon")
 #: The variables that set-up code is assumed to change.
@@ -38,7 +40,7 @@ def is_setup_file(name: Text) -> bool:
     unknown_part = name.unknown_part
     if unknown_part and unknown_part.choices and not name.known_part:
         return all(_SETUP_FILE.search(choice) for choice in unknown_part.choices if choice)
-    return bool(_SETUP_FILE.search(str(name)[-300:]))
+    return bool(_SETUP_FILE.search(str(name)[-_MAX_SEARCHED_LENGTH:]))
 
 
 def is_project_setup_file(path: str) -> bool:
@@ -48,34 +50,34 @@ def is_project_setup_file(path: str) -> bool:
 
 def is_setup_code(code: Text) -> bool:
     """Whether code for `eval` activates an environment, as `$(conda shell.bash hook)` does."""
-    return not code.known_part.strip() and bool(_SETUP_COMMAND.search(str(code)[:300]))
+    return not code.known_part.strip() and bool(_SETUP_COMMAND.search(str(code)[:_MAX_SEARCHED_LENGTH]))
 
 
 def run_setup_code(shell: Shell, location: Place) -> None:
     """Apply the effect of set-up code: the variables in _SETUP_VARIABLES, the output and the status become unknown."""
     for name in _SETUP_VARIABLES:
-        store.mark_unknown(shell.state, name, unknown_fragment(f"${name}", location, cannot_be_code=True))
-    print_unknown(shell, location)
+        store.mark_unknown(shell.state, name, make_unknown_fragment(f"${name}", location, cannot_be_code=True))
+    mark_result_unknown(shell, location)
 
 
-def print_unknown(shell: Shell, location: Place) -> None:
+def mark_result_unknown(shell: Shell, location: Place) -> None:
     """Give the current command an unknown output and an unknown status."""
-    streams.write(shell, unknown_text("the output", location), location)
+    streams.write(shell, make_unknown_text("the output", location), location)
     streams.write_error(shell, location)
     shell.state.status = UNKNOWN_STATUS
 
 
 def run_missing_file(shell: Shell, location: Place) -> None:
-    """Follow `source` of a missing file, which may set any variable or exit."""
+    """Simulate `source` of a missing file, which may set any variable or exit."""
     store.mark_all_unknown(shell.state, location)
     shell.record_possible_jump(EXIT, UNKNOWN_STATUS, location)
-    print_unknown(shell, location)
+    mark_result_unknown(shell, location)
 
 
 def run_unknown_code(shell: Shell, location: Place) -> None:
     """Apply the effect of arbitrary code, which may also change the arguments, the folder, files and the input."""
     state = shell.state
-    state.arguments = (unknown_arguments(location),)
+    state.arguments = (make_unknown_arguments(location),)
     if state.folder.certainty == "certain":
         state.folder = replace(state.folder, certainty="presumed")
     state.folder_stack = None
@@ -84,6 +86,6 @@ def run_unknown_code(shell: Shell, location: Place) -> None:
     run_missing_file(shell, location)
 
 
-def unknown_arguments(location: Place) -> Text:
+def make_unknown_arguments(location: Place) -> Text:
     """Return a word that represents any number of unknown positional parameters."""
-    return unknown_words(unknown_fragment("$@", location))
+    return make_unknown_words(make_unknown_fragment("$@", location))

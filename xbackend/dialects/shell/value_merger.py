@@ -15,7 +15,7 @@ from xbackend.dialects.shell.equivalence import (
     are_equivalent_words,
     to_canonical_form,
 )
-from xbackend.dialects.shell.values import Fragment, Text, unknown_words
+from xbackend.dialects.shell.values import Fragment, Text, make_unknown_words
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Place
 
@@ -87,7 +87,7 @@ class ValueMerger:
             shared.append(left_word)
 
         rest = [*left[len(shared) :], *right[len(shared) :]]
-        return (*shared, unknown_words(self.make_unknown(name, rest)))
+        return (*shared, make_unknown_words(self.make_unknown(name, rest)))
 
     def merge_text(self, name: str, left: Text, right: Text) -> Text:
         """Return the text if both branches have it. Otherwise it is unknown, with its choices if they are few."""

@@ -1,8 +1,8 @@
 """The shell reader's string type, `Text`, in which some parts may be unknown.
 
-The reader executes nothing, so it cannot know a value such as `run-$(date +%F)` in full. It stores that value as a
-`Text` of two `Fragment`s: the known `run-`, and an unknown one that is displayed as `$(date +%F)`. Each fragment also
-records its `Place`, the file and line where it was written, so that messages can point there.
+The reader executes nothing, so it cannot know a value such as `run-$(date +%F)` in full. It stores that value as two
+`Fragment`s: the known `run-`, and an unknown one that is displayed as `$(date +%F)`. Each fragment also records the
+file and line where it was written, so that messages can point there.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,11 +11,16 @@ from typing import Literal
 
 from xbackend.job.findings import Place
 
-#: Why a fragment is unknown. `unset`: the variable is not set. `output`: only running the script would reveal it.
-#: `placeholder`: the script has a blank to fill in, such as `<your path>`. `branch`: the value depends on a condition
-#: whose result is unknown. `undecodable`: the bytes are not valid in the file's encoding. `fraction` and `invalid`:
-#: bash rejects the arithmetic, because of a fraction or for another reason.
-Reason = Literal["unset", "output", "placeholder", "branch", "undecodable", "fraction", "invalid"]
+#: Why a fragment is unknown.
+Reason = Literal[
+    "unset",  # The variable is not set.
+    "output",  # Only running the script would reveal the value, as with a program's output.
+    "placeholder",  # The script has a blank to fill in, such as `<your path>`.
+    "branch",  # The value depends on a condition whose result is unknown.
+    "undecodable",  # The bytes are not valid in the file's encoding.
+    "fraction",  # bash rejects the arithmetic because it has a fraction.
+    "invalid",  # bash rejects the arithmetic for another reason.
+]
 WHITE_SPACE = " \t\n"
 
 
@@ -49,7 +54,7 @@ class Fragment:
     def derive_unknown(self) -> "Fragment":
         """Return an unknown fragment for a result that is computed from this one, such as `$((N + 1))` from `$N`.
 
-        The result keeps the display text, the place, the reason and the flags. The other fields are reset.
+        The result keeps the display text, the location, the reason and the flags. The other fields are reset.
         """
         return Fragment(self.text, self.place, self.unknown or "output", flags=self.flags)
 
@@ -57,17 +62,17 @@ class Fragment:
 class CannotEvaluate(Exception):
     """Raised when the reader cannot compute a result. A caller catches it and records the result as unknown.
 
-    `fragment` is the unknown input that is to blame. It is None if the cause is a feature that is not modelled.
+    `fragment` is the unknown input that caused the failure. It is None if the cause is an unsupported feature.
     """
 
     def __init__(self, fragment: Fragment | None = None) -> None:
         self.fragment = fragment
 
-    def as_fragment(self, written: str, location: Place) -> Fragment:
-        """Return an unknown fragment for the result. If no input is to blame, it is displayed as `written`."""
+    def to_fragment(self, written: str, location: Place) -> Fragment:
+        """Return an unknown fragment for the result. Without an unknown input, it is displayed as `written`."""
         if self.fragment:
             return self.fragment.derive_unknown()
-        return unknown_fragment(written, location)
+        return make_unknown_fragment(written, location)
 
 
 @dataclass(frozen=True)
@@ -76,9 +81,10 @@ class Text:
 
     The string views differ in how they treat what is not known:
 
-    - `a$(date)b` has the `known_prefix` "a" and the `known_part` "ab". Its `plain` and `known_value` are None.
-    - `a${UNSET}b` has the `known_prefix` "a". Its `known_part`, `plain` and `known_value` are all "ab".
-    - `~/data` has the `plain` "~/data", but its `known_value` is None.
+        text          known_prefix   known_part   known_value   known_value_with_tilde
+        a$(date)b     "a"            "ab"         None          None
+        a${UNSET}b    "a"            "ab"         "ab"          "ab"
+        ~/data        ""             "~/data"     None          "~/data"
 
     `str(text)` is for messages, and shows each unknown fragment as it was written.
     """
@@ -153,7 +159,7 @@ class Text:
         """Whether the text has no characters, or None if that is unknown."""
         if self.known_value is not None:
             return not self.known_value
-        # White space beside an unknown fragment is not there if that fragment is empty: `$(echo; true)` strips it.
+        # Known white space proves nothing: if the unknown part after it is empty, `$(...)` strips trailing newlines.
         if self.known_part.strip(WHITE_SPACE):
             return False
         return None
@@ -169,7 +175,7 @@ class Text:
         return any(fragment.splits and not fragment.is_unset for fragment in self.fragments)
 
     def require_known(self) -> str:
-        """Return the exact text. Raises CannotEvaluate if a part of it is unknown."""
+        """Return `known_value`. Raises CannotEvaluate if a part of it is unknown."""
         inexact = Text(tuple(fragment for fragment in self.fragments if not fragment.has_known_value))
         if inexact.fragments:
             raise CannotEvaluate(inexact.unknown_part)
@@ -219,14 +225,14 @@ def _strip_leading_fragments(fragments: tuple[Fragment, ...], strip: Callable[[s
     return tuple(unset)
 
 
-def unknown_fragment(written: str, location: Place, *, cannot_be_code: bool = False) -> Fragment:
+def make_unknown_fragment(written: str, location: Place, *, cannot_be_code: bool = False) -> Fragment:
     """Return a fragment that only running the script would reveal. Messages display it as `written`."""
     return Fragment(written, location, "output", cannot_be_code=cannot_be_code)
 
 
-def unknown_text(written: str, location: Place, *, cannot_be_code: bool = False) -> Text:
+def make_unknown_text(written: str, location: Place, *, cannot_be_code: bool = False) -> Text:
     """Return a value that only running the script would reveal. Messages display it as `written`."""
-    return Text((unknown_fragment(written, location, cannot_be_code=cannot_be_code),))
+    return Text((make_unknown_fragment(written, location, cannot_be_code=cannot_be_code),))
 
 
 def make_home_path(rest: str, location: Place) -> Text:
@@ -234,12 +240,12 @@ def make_home_path(rest: str, location: Place) -> Text:
     return Text((Fragment("~", location, is_home_folder=True), Fragment(rest, location)))
 
 
-def unset_text(name: str, location: Place) -> Text:
+def make_unset_text(name: str, location: Place) -> Text:
     """Return the value of a variable that is not set."""
     return Text((Fragment(f"${name}", location, "unset", is_unset=True),))
 
 
-def unknown_words(fragment: Fragment) -> Text:
+def make_unknown_words(fragment: Fragment) -> Text:
     """Return one word that represents a list of unknown length and content. `fragment` gives the cause."""
     return Text((replace(fragment, splits=True, is_unset=False),))
 

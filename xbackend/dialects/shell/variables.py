@@ -9,10 +9,10 @@ from xbackend.dialects.shell.values import (
     CannotEvaluate,
     Fragment,
     Text,
+    make_unknown_words,
     name_set,
     require_known_word_count,
     take_words_at_known_positions,
-    unknown_words,
 )
 
 #: An index, or an associative array's key. A scalar has only the index 0.
@@ -114,11 +114,11 @@ class Variable:
 
         try:
             return replace(array, elements={**self.require_all_elements(), key: value}, unindexed_tail=())
-        except CannotEvaluate as unknown:
-            # The key may be that of any word in the tail, or of none.
-            assert unknown.fragment
-            forgotten = array.with_unknown_value(unknown.fragment.derive_unknown())
-            return replace(forgotten, elements={0: value}) if key == 0 else forgotten
+        except CannotEvaluate as error:
+            # The assignment may overwrite any word in the tail, so all of them become unknown.
+            assert error.fragment
+            unknown_array = array.with_unknown_value(error.fragment.derive_unknown())
+            return replace(unknown_array, elements={0: value}) if key == 0 else unknown_array
 
     def with_appended(self, words: Iterable[Text]) -> "Variable":
         """Return an indexed array with `words` appended.
@@ -138,4 +138,4 @@ class Variable:
 
     def with_unknown_value(self, cause: Fragment) -> "Variable":
         """Return a copy whose value is unknown, as is whether it is set. `cause` is what messages will show."""
-        return replace(self, elements={}, unindexed_tail=(unknown_words(cause),))
+        return replace(self, elements={}, unindexed_tail=(make_unknown_words(cause),))

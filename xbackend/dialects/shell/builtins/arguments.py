@@ -1,4 +1,4 @@
-"""Models of `shift` and `getopts`, the builtins that consume the positional parameters (`state.arguments`)."""
+"""Simulates `shift` and `getopts`, the builtins that consume the positional parameters (`state.arguments`)."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,9 @@ from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
 from xbackend.dialects.shell.values import (
     CannotEvaluate,
     Text,
+    make_unknown_words,
     require_known_word_count,
     take_words_at_known_positions,
-    unknown_words,
 )
 from xbackend.dialects.shell.variables import Variable
 
@@ -29,8 +29,8 @@ def simulate_shift(shell: Shell, call: Call) -> Status:
         has_enough_known_words = count <= len(take_words_at_known_positions(arguments))
         if not has_enough_known_words and count > len(require_known_word_count(arguments)):
             return 1
-    except CannotEvaluate as unknown:
-        shell.state.arguments = (unknown_words(unknown.as_fragment("$@", call.location)),)
+    except CannotEvaluate as error:
+        shell.state.arguments = (make_unknown_words(error.to_fragment("$@", call.location)),)
         return UNKNOWN_STATUS
 
     positions = [index for index, word in enumerate(arguments) if not word.expands_to_nothing]
@@ -54,7 +54,7 @@ class _Option:
 
 
 def simulate_getopts(shell: Shell, call: Call) -> Status:
-    """Model `getopts LETTERS NAME [ARGUMENTS]`: store the next option's letter in NAME, and update OPTARG and OPTIND.
+    """Simulate `getopts LETTERS NAME [ARGUMENTS]`: store the next option's letter in NAME, and set OPTARG and OPTIND.
 
     The status is 1 once the options have ended. If the next argument is unknown, all three variables become unknown.
     """
@@ -69,9 +69,9 @@ def simulate_getopts(shell: Shell, call: Call) -> Status:
         shell.charge_budget(len(arguments) / 50, location)
         position = parse_count(index.require_known() or "1")
         found = _parse_next_option(shell, call, arguments, max(position, 1))
-    except CannotEvaluate as unknown:
+    except CannotEvaluate as error:
         for changed in (name, "OPTARG", "OPTIND"):
-            store.mark_unknown(shell.state, changed, unknown.as_fragment(f"${changed}", location))
+            store.mark_unknown(shell.state, changed, error.to_fragment(f"${changed}", location))
         return UNKNOWN_STATUS
 
     if not try_assign(shell, ExpandedAssignment(name, location, Text.known(found.letter or "?", location))):

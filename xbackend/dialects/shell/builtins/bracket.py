@@ -14,9 +14,9 @@ from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status, to_exit_status
 from xbackend.dialects.shell.values import (
     CannotEvaluate,
     Text,
+    make_unknown_fragment,
     require_ascii,
     require_known_word_count,
-    unknown_fragment,
 )
 from xbackend.job.findings import Place
 
@@ -33,7 +33,7 @@ class _UsageError(Exception):
 
 
 def simulate_test(shell: Shell, call: Call) -> Status:
-    """Model `test` and `[`. The status is 2 if `[` lacks its closing `]`."""
+    """Simulate `test` and `[`. The status is 2 if `[` lacks its closing `]`."""
     words = [word for word in call.arguments if not word.expands_to_nothing]
     if call.name == "[":
         if not words or words[-1].require_known() != "]":
@@ -47,7 +47,7 @@ def _compute_status(shell: Shell, words: Sequence[Text], location: Place) -> Sta
     try:
         operands = require_known_word_count(words)
         if len(operands) > _MAX_OPERANDS:
-            raise CannotEvaluate(unknown_fragment("test", location))
+            raise CannotEvaluate(make_unknown_fragment("test", location))
         return to_exit_status(_Evaluator(shell, location).evaluate(operands))
     except CannotEvaluate:
         return UNKNOWN_STATUS

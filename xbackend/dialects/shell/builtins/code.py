@@ -1,5 +1,6 @@
-"""Models of `eval` and `source`, and the functions that child shells share with them to follow code and files."""
+"""Simulates `eval` and `source`, and the functions that child shells share with them to simulate code and files."""
 
+import itertools
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -9,21 +10,21 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import RETURN, Shell
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.state import State, Status
-from xbackend.dialects.shell.values import CannotEvaluate, Text, join_words, unknown_text
+from xbackend.dialects.shell.values import CannotEvaluate, Text, join_words, make_unknown_text
 from xbackend.job.findings import Finding, Place
 
 
 def simulate_eval(shell: Shell, call: Call) -> Status:
-    """Follow `eval`, which joins its arguments and runs them as code."""
+    """Simulate `eval`, which joins its arguments and runs them as code."""
     words = call.arguments
     if words and words[0].known_value == "--":
         words = words[1:]
-    spaced = []
-    for before, word in zip([Text(), *words], words, strict=False):
-        # In place of a flag's value, a variable that is not set stays a word, so that it can be reported.
-        spaced.append(word.as_one_word() if before.known_prefix.startswith("--") else word)
+    code_words = []
+    for before, word in itertools.pairwise([Text(), *words]):
+        # After a flag, as in `--lr $LR`, an unset variable is kept as a word, so that it can be reported.
+        code_words.append(word.as_one_word() if before.known_prefix.startswith("--") else word)
 
-    code = join_words(spaced, " ", call.location)
+    code = join_words(code_words, " ", call.location)
     if unreadable.is_setup_code(code):
         unreadable.run_setup_code(shell, call.location)
     else:
@@ -32,7 +33,7 @@ def simulate_eval(shell: Shell, call: Call) -> Status:
 
 
 def run_text(shell: Shell, code: Text, location: Place) -> None:
-    """Follow code that may contain unknown parts, such as `python train.py $(cat flags)` after expansion.
+    """Simulate code that may contain unknown parts, such as `python train.py $(cat flags)` after expansion.
 
     Each unknown part is parsed as a piece of a word. Unless it is plain data, it could also contain whole commands, so
     everything that such commands could change becomes unknown afterwards.
@@ -43,18 +44,21 @@ def run_text(shell: Shell, code: Text, location: Place) -> None:
 
 
 def run_text_as_file(shell: Shell, code: Text, location: Place) -> None:
-    """Follow code that bash treats as a separate file, such as a generated script or the argument of `bash -c`.
+    """Simulate code that bash treats as a separate file, such as a generated script or the argument of `bash -c`.
 
     The code's lines are located in the script that generated it, so `$BASH_SOURCE` is made unknown if the code uses it.
     """
     if "BASH_SOURCE" in code.known_part:
-        writer = code.fragments[0].place.file
-        shell.state.source_names = {**shell.state.source_names, writer: unknown_text("$BASH_SOURCE", location)}
+        generating_file = code.fragments[0].place.file
+        shell.state.source_names = {
+            **shell.state.source_names,
+            generating_file: make_unknown_text("$BASH_SOURCE", location),
+        }
     run_text(shell, code, location)
 
 
 def simulate_source(shell: Shell, call: Call) -> Status:
-    """Follow a file in this shell. Further arguments are its positional parameters while it runs."""
+    """Simulate a file in this shell. Further arguments are its positional parameters while it runs."""
     words = call.arguments
     if words and words[0].known_value == "--":
         words = words[1:]
@@ -67,7 +71,7 @@ def simulate_source(shell: Shell, call: Call) -> Status:
         if arguments and state.arguments is arguments:
             state.arguments = outer_arguments
         elif arguments:  # The file has changed the parameters, and bash restores them only in some cases.
-            state.arguments = (unreadable.unknown_arguments(call.location),)
+            state.arguments = (unreadable.make_unknown_arguments(call.location),)
 
     if arguments:
         shell.state.arguments = arguments
@@ -77,7 +81,7 @@ def simulate_source(shell: Shell, call: Call) -> Status:
 
 
 def _source_file(shell: Shell, name: Text, location: Place) -> None:
-    """Follow a sourced file, or apply the effects that it may have if it cannot be read.
+    """Simulate a sourced file, or apply the effects that it may have if it cannot be read.
 
     An environment set-up file such as `venv/bin/activate` is not read, unless the script wrote it or it belongs to the
     job. A missing file makes all variables unknown.
@@ -93,7 +97,7 @@ def _source_file(shell: Shell, name: Text, location: Place) -> None:
 
 
 def run_file(shell: Shell, name: Text, location: Place) -> bool:
-    """Follow a file that the script wrote or that is on disk. If it is missing, add a note and return False."""
+    """Simulate a file that the script wrote or that is on disk. If it is missing, add a note and return False."""
     if streams.resolve_path(shell.state, name) in shell.state.virtual_files:
         run_text_as_file(shell, streams.read_file(shell.state, name, location), location)
         return True
@@ -104,8 +108,10 @@ def run_file(shell: Shell, name: Text, location: Place) -> bool:
         )
         return False
 
-    is_where_named = path == Path(shell.state.folder.path, os.path.expanduser(name.known_part))
-    source_name = name if is_where_named else Text.known(os.path.relpath(path, shell.state.folder.path), location)
+    found_in_working_folder = path == Path(shell.state.folder.path, os.path.expanduser(name.known_part))
+    source_name = (
+        name if found_in_working_folder else Text.known(os.path.relpath(path, shell.state.folder.path), location)
+    )
     shell.state.source_names = {**shell.state.source_names, str(path): source_name}
     shell.run_code(read_source(path, shell.analysis.encoding, is_script=True), Place(str(path), 1))
     return True

@@ -8,7 +8,7 @@ from xbackend.dialects.shell.assignment import ExpandedAssignment, parse_referen
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
-from xbackend.dialects.shell.values import CannotEvaluate, Text, unknown_fragment, unknown_text
+from xbackend.dialects.shell.values import CannotEvaluate, Text, make_unknown_fragment, make_unknown_text
 from xbackend.dialects.shell.variables import Attribute, Key, Variable
 from xbackend.job.findings import Place
 
@@ -51,7 +51,7 @@ class _CommandLine:
 
 
 def simulate_declare(shell: Shell, call: Call) -> Status:
-    """Model `declare`, `typeset`, `local`, `export` or `readonly`. The status is 1 if any variable is rejected."""
+    """Simulate `declare`, `typeset`, `local`, `export` or `readonly`. The status is 1 if any variable is rejected."""
     command_line = _parse_command_line(shell, call)
     operands = command_line.operands
 
@@ -64,7 +64,7 @@ def simulate_declare(shell: Shell, call: Call) -> Status:
     prints_variables = "p" in command_line.letters_on and call.name not in ("export", "readonly")
     names_functions = "f" in command_line.letters_on.lower()
     if not operands or prints_variables or names_functions:
-        streams.write(shell, unknown_text(call.name, call.location), call.location)
+        streams.write(shell, make_unknown_text(call.name, call.location), call.location)
         return UNKNOWN_STATUS
 
     request = _make_request(shell, call.name, command_line.letters_on, command_line.letters_off)
@@ -159,7 +159,7 @@ def _try_declare(shell: Shell, request: _Request, assignment: ExpandedAssignment
     may_be_list = isinstance(assignment.value, Text) and str(assignment.value).startswith(("(", "$", "`"))
     if may_be_list and variable.kind != "scalar":
         # bash parses the string again as a list of elements, as in `declare -a A="(x y)"`.
-        unknown = variable.with_unknown_value(unknown_fragment(f"${name}", location))
+        unknown = variable.with_unknown_value(make_unknown_fragment(f"${name}", location))
         store.set_variable(state, name, unknown, location, state.scopes[level])
     else:
         try_assign(shell, replace(assignment, name=name), level)

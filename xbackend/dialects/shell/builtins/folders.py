@@ -1,4 +1,4 @@
-"""Models of `cd`, `pushd`, `popd` and `pwd`, which use `state.folder` and the saved folders in `state.folder_stack`.
+"""Simulates `cd`, `pushd`, `popd` and `pwd`, which use `state.folder` and the saved folders in `state.folder_stack`.
 
 The script may be meant for another machine, so a `Folder` has one of three levels of certainty:
 
@@ -18,9 +18,9 @@ from xbackend.dialects.shell.state import UNKNOWN_STATUS, Folder, Status
 from xbackend.dialects.shell.values import (
     CannotEvaluate,
     Text,
+    make_unknown_fragment,
+    make_unknown_text,
     require_known_word_count,
-    unknown_fragment,
-    unknown_text,
 )
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
@@ -79,7 +79,7 @@ def _find_target(shell: Shell, operands: list[Text], location: Place) -> Text:
     target = operands[0] if operands else store.get_variable(shell.state, "HOME", location).get_element(0)
     if target is not None and target.known_value == "-":
         target = store.get_variable(shell.state, "OLDPWD", location).get_element(0)
-        streams.write(shell, unknown_text("cd -", location), location)
+        streams.write(shell, make_unknown_text("cd -", location), location)
 
     global_variables = shell.state.scopes[0]
     if target is None or target.unknown_part or "CDPATH" in global_variables:
@@ -121,7 +121,7 @@ def _change_folder(shell: Shell, folder: Folder, location: Place) -> None:
     state.scopes[0].pop("PWD", None)
     state.scopes[0]["OLDPWD"] = store.get_initial_variable(state, "PWD", location)
     if folder.certainty != "certain":
-        state.scopes[0]["OLDPWD"] = Variable().with_unknown_value(unknown_fragment("$OLDPWD", location))
+        state.scopes[0]["OLDPWD"] = Variable().with_unknown_value(make_unknown_fragment("$OLDPWD", location))
     state.folder = folder
 
 
@@ -132,7 +132,10 @@ def mark_folder_unknown(shell: Shell, location: Place) -> None:
 
 
 def simulate_pushd(shell: Shell, call: Call) -> Status:
-    """Model `pushd FOLDER`: change the working folder, and save the previous one. Other forms raise CannotEvaluate."""
+    """Simulate `pushd FOLDER`: change the working folder, and save the previous one.
+
+    Other forms raise CannotEvaluate.
+    """
     words = require_known_word_count(call.arguments)
     if len(words) != 1 or words[0].known_prefix[:1] in ("+", "-"):
         raise CannotEvaluate
@@ -147,12 +150,12 @@ def simulate_pushd(shell: Shell, call: Call) -> Status:
         stack = None  # A failed pushd saves nothing, so it is unknown where popd will go.
 
     shell.state.folder_stack = None if stack is None else (*stack, previous)
-    streams.write(shell, unknown_text("pushd", call.location), call.location)
+    streams.write(shell, make_unknown_text("pushd", call.location), call.location)
     return status
 
 
 def simulate_popd(shell: Shell, call: Call) -> Status:
-    """Model `popd` without arguments: return to the last saved folder. The status is 1 if none is saved."""
+    """Simulate `popd` without arguments: return to the last saved folder. The status is 1 if none is saved."""
     stack = shell.state.folder_stack
     if stack is None or call.arguments:
         raise CannotEvaluate
@@ -161,14 +164,14 @@ def simulate_popd(shell: Shell, call: Call) -> Status:
     status = 0 if shell.state.folder.certainty == "certain" else UNKNOWN_STATUS
     _change_folder(shell, stack[-1], call.location)
     shell.state.folder_stack = stack[:-1]
-    streams.write(shell, unknown_text("popd", call.location), call.location)
+    streams.write(shell, make_unknown_text("popd", call.location), call.location)
     return status
 
 
 def simulate_pwd(shell: Shell, call: Call) -> Status:
     """Print the working folder, with symbolic links resolved for `-P`. The output is unknown unless it is certain."""
     arguments = _parse_arguments(require_known_word_count(call.arguments))
-    folder = unknown_text("$(pwd)", call.location, cannot_be_code=True)
+    folder = make_unknown_text("$(pwd)", call.location, cannot_be_code=True)
     if shell.state.folder.certainty == "certain":
         path = shell.state.absolute_path("")
         folder = Text.known(os.path.realpath(path) if arguments.is_physical else path, call.location)

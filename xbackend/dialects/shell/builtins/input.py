@@ -1,4 +1,4 @@
-"""Models of `read` and `mapfile`, which move text from a file descriptor into variables.
+"""Simulates `read` and `mapfile`, which move text from a file descriptor into variables.
 
 Both take all pending input with `streams.read_all`, and return the unused rest with `streams.put_back`.
 """
@@ -46,8 +46,8 @@ def simulate_read(shell: Shell, call: Call) -> Status:
             return 1
         line = _read_line(options, available)
         values = _split_line(shell, options, line, location)
-    except CannotEvaluate as unknown:
-        return _mark_targets_unknown(shell, targets, unknown, descriptor, may_be_array="a" in options)
+    except CannotEvaluate as error:
+        return _mark_targets_unknown(shell, targets, error, descriptor, may_be_array="a" in options)
 
     shell.charge_budget(len(available.fragments) / 50 + line.length / 50, location)
     streams.put_back(shell.state, _drop_consumed_input(available, line.length, location), descriptor)
@@ -59,11 +59,11 @@ def simulate_read(shell: Shell, call: Call) -> Status:
 
 
 def _mark_targets_unknown(
-    shell: Shell, targets: list[ExpandedAssignment], unknown: CannotEvaluate, descriptor: int, *, may_be_array: bool
+    shell: Shell, targets: list[ExpandedAssignment], error: CannotEvaluate, descriptor: int, *, may_be_array: bool
 ) -> Status:
     """Make the target variables and the remaining input unknown, and return the status of that unknown read."""
     for target in targets:
-        cause = unknown.as_fragment(f"${target.name}", target.location)
+        cause = error.to_fragment(f"${target.name}", target.location)
         if cause.unknown == "output":
             cause = replace(cause, text=f"${target.name}", place=target.location)
         store.mark_unknown(shell.state, target.name, cause, may_be_array=may_be_array or target.subscript is not None)
@@ -211,8 +211,8 @@ def simulate_mapfile(shell: Shell, call: Call) -> Status:
         skipped = options.get_count("s", 0)
         end = skipped + (options.get_count("n", 0) or len(lines))
         origin = options.get_count("O", 0)
-    except CannotEvaluate as unknown:
-        return _mark_targets_unknown(shell, [target], unknown, descriptor, may_be_array=True)
+    except CannotEvaluate as error:
+        return _mark_targets_unknown(shell, [target], error, descriptor, may_be_array=True)
 
     shell.charge_budget(len(lines) / 10, call.location)
     streams.put_back(shell.state, Text.known("".join(lines[end:]), call.location), descriptor)

@@ -8,7 +8,7 @@ import re
 
 from xbackend.dialects.shell import unreadable
 from xbackend.dialects.shell.call import Call
-from xbackend.dialects.shell.shell import EXIT, RETURN, Shell
+from xbackend.dialects.shell.shell import EXIT, RETURN, JumpTarget, Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
 from xbackend.dialects.shell.values import CannotEvaluate
 
@@ -18,11 +18,11 @@ _OWN_PROCESS = re.compile(r"\$\$|BASHPID|^0$")
 
 def simulate_exit(shell: Shell, call: Call) -> Status:
     shell.jump(EXIT, _parse_status(shell, call), call.location)
-    return 0
+    return 0  # This is reached only if the reader has been told to ignore exits.
 
 
 def simulate_return(shell: Shell, call: Call) -> Status:
-    """Model `return`. Outside a function or a sourced file it is an error, and the script continues."""
+    """Simulate `return`. Outside a function or a sourced file it is an error, and the script continues."""
     if shell.context.can_return:
         shell.jump(RETURN, _parse_status(shell, call), call.location)
     return UNKNOWN_STATUS
@@ -42,10 +42,10 @@ def _parse_status(shell: Shell, call: Call) -> Status:
 def simulate_break_or_continue(shell: Shell, call: Call) -> Status:
     """Jump to the end, or to the next iteration, of the Nth enclosing loop. N is the argument, and defaults to 1."""
     loop_depth = shell.context.loop_depth
-    if not loop_depth:
+    if loop_depth == 0:
         return 0
     count = call.parse_count_argument()
-    if not count:
+    if count == 0:
         raise CannotEvaluate
 
     level = max(loop_depth - count + 1, 1)
@@ -53,15 +53,15 @@ def simulate_break_or_continue(shell: Shell, call: Call) -> Status:
         # The loop is outside this subshell. bash then exits some kinds of subshell, and does nothing in others.
         shell.record_possible_jump(EXIT, UNKNOWN_STATUS, call.location)
         return UNKNOWN_STATUS
-    shell.jump(f"{call.name} {level}", 0, call.location)
+    shell.jump(JumpTarget("break" if call.name == "break" else "continue", level), 0, call.location)
     return 0
 
 
 def simulate_kill(shell: Shell, call: Call) -> Status:
-    """Follow `kill`. A signal to the script itself may run any of its traps, or end it."""
+    """Simulate `kill`. A signal to the script itself may run any of its traps, or end it."""
     if call.arguments and _OWN_PROCESS.search(str(call.arguments[-1])):
         for signal in set(shell.state.traps) - {"EXIT", "ERR"}:
             shell.run_or_skip(functools.partial(shell.run_trap, signal, call.location), call.location)
         shell.record_possible_jump(EXIT, UNKNOWN_STATUS, call.location)
-    unreadable.print_unknown(shell, call.location)
+    unreadable.mark_result_unknown(shell, call.location)
     return UNKNOWN_STATUS

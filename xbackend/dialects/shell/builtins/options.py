@@ -1,7 +1,7 @@
-"""Models of `set`, `shopt` and `trap`, which change `state.options`, `state.arguments` and `state.traps`.
+"""Simulates `set`, `shopt` and `trap`, which change `state.options`, `state.arguments` and `state.traps`.
 
 An option that is not listed here may change how bash evaluates everything after it, as `set -o posix` does. Switching
-such an option sets `state.all_unknown_since`.
+such an option makes every later expansion unknown.
 """
 
 import re
@@ -11,7 +11,7 @@ from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
-from xbackend.dialects.shell.values import CannotEvaluate, Text, name_set, require_known_word_count, unknown_text
+from xbackend.dialects.shell.values import CannotEvaluate, Text, make_unknown_text, name_set, require_known_word_count
 from xbackend.job.findings import Place
 
 #: The long name of each one-letter option of `set`. For example, `set -e` is `set -o errexit`.
@@ -63,7 +63,7 @@ def _switch_option(shell: Shell, name: str, supported: frozenset[str], location:
 
 
 def simulate_set(shell: Shell, call: Call) -> Status:
-    """Model `set`: apply the leading options, and make any remaining words the positional parameters.
+    """Simulate `set`: apply the leading options, and make any remaining words the positional parameters.
 
     For example, `set -eo pipefail a b` turns on `errexit` and `pipefail`, and sets `$1` and `$2`. A `+` in place of
     the `-` turns options off. `set --` replaces the positional parameters even if no word follows.
@@ -104,7 +104,7 @@ def _get_arguments_after(call: Call, marker: str) -> tuple[Text, ...]:
 
 
 def simulate_shopt(shell: Shell, call: Call) -> Status:
-    """Model `shopt -s NAME...` and `shopt -u NAME...`. With `-o`, the names are those of `set -o`."""
+    """Simulate `shopt -s NAME...` and `shopt -u NAME...`. With `-o`, the names are those of `set -o`."""
     options = call.parse_options("suqpo")
     turns_on = "s" in options
     turns_off = "u" in options
@@ -173,6 +173,6 @@ def _parse_signal(written: str) -> str | None:
 
 
 def _print_settings(shell: Shell, call: Call) -> Status:
-    """Model a form that only prints, such as `set` alone or `trap -p`. Its output and its status are unknown."""
-    streams.write(shell, unknown_text(call.name, call.location), call.location)
+    """Simulate a form that only prints, such as `set` alone or `trap -p`. Its output and its status are unknown."""
+    streams.write(shell, make_unknown_text(call.name, call.location), call.location)
     return UNKNOWN_STATUS

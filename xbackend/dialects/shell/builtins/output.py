@@ -1,4 +1,4 @@
-"""Models of `echo` and `printf`. They write to the simulated standard output, so that `$(echo a)` has a value."""
+"""Simulates `echo` and `printf`. Their output is kept in memory, so that `$(echo a)` has a value."""
 
 import itertools
 import math
@@ -19,6 +19,9 @@ from xbackend.job.findings import Place
 _CONVERSION = re.compile(r"%([-+ 0#]*)(\*|\d{0,4})(?:\.(\*|\d{0,2}))?(.?)", re.S | re.ASCII)
 #: Matches a hexadecimal, octal or decimal integer that is short enough to fit in 64 bits.
 _INTEGER = re.compile(r"[-+]?(?:0[xX][0-9a-fA-F]{1,15}|0[0-7]{0,18}|[1-9][0-9]{0,17})")
+_INTEGER_CONVERSIONS = frozenset("diuxXo")
+_DECIMAL_CONVERSIONS = frozenset("feEgG")
+#: Matches a number such as `1.5`, `.5` or `3e-4`.
 _DECIMAL = re.compile(r"[-+]?(?:[0-9]{1,18}\.?[0-9]{0,20}|\.[0-9]{1,20})(?:[eE][-+]?[0-9]{1,2})?")
 
 
@@ -38,8 +41,8 @@ def simulate_echo(shell: Shell, call: Call) -> Status:
     if interprets_escapes and "\\" in text.known_part:
         try:
             text = Text.known(escapes.unescape(text.require_known(), escapes.IN_ECHO), call.location)
-        except CannotEvaluate as unknown:
-            text = Text((unknown.as_fragment("echo -e", call.location),))
+        except CannotEvaluate as error:
+            text = Text((error.to_fragment("echo -e", call.location),))
 
     if "n" not in letters:
         text += Text.known("\n", call.location)
@@ -67,8 +70,8 @@ def simulate_printf(shell: Shell, call: Call) -> Status:
     status: Status = 0
     try:
         text = _Formatter(shell, require_known_word_count(words), call.location).format()
-    except CannotEvaluate as unknown:
-        text = Text((unknown.as_fragment("printf", call.location),))
+    except CannotEvaluate as error:
+        text = Text((error.to_fragment("printf", call.location),))
         streams.write_error(shell, call.location)
 
     if text.known_value is None:
@@ -90,7 +93,7 @@ class _Formatter:
         self._format = words[0].require_known()
         self._format_word = words[0]
         #: The arguments that are left, with the next one last.
-        self._arguments = words[:0:-1]
+        self._arguments = list(reversed(words[1:]))
         self._location = location
 
     def format(self) -> Text:
@@ -112,7 +115,8 @@ class _Formatter:
                 check_length(size, self._location)
                 position = conversion.end()
             parts.append(self._unescape_literal(self._format[position:]))
-            if len(self._arguments) in (0, count):
+            # A format that consumes no argument is used only once.
+            if not self._arguments or len(self._arguments) == count:
                 fragments = itertools.chain.from_iterable(part.fragments for part in parts)
                 return Text(tuple(fragments))
 
@@ -148,9 +152,9 @@ class _Formatter:
         if precision is not None:
             specification += f".{precision}"
 
-        if kind and kind in "diuxXo" and precision is None and "#" not in flags:
+        if kind in _INTEGER_CONVERSIONS and precision is None and "#" not in flags:
             return Text.known(_format_integer(specification + kind, text or "0"), self._location)
-        if kind and kind in "feEgG":
+        if kind in _DECIMAL_CONVERSIONS:
             return Text.known(_format_decimal(specification + kind, text or "0"), self._location)
 
         if width or precision is not None:

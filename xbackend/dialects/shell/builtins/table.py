@@ -63,7 +63,7 @@ class Builtin:
             status = self.model(shell, call)
         except CannotEvaluate:
             self.fallback(shell, call.location)
-            unreadable.print_unknown(shell, call.location)
+            unreadable.mark_result_unknown(shell, call.location)
             return
         if status != 0 and call.name not in ("false", "read"):
             streams.write_error(shell, call.location)
@@ -92,7 +92,7 @@ def _simulate_alias(shell: Shell, call: Call) -> Status:
         if word.unknown_part and "=" not in word.known_prefix:
             raise CannotEvaluate
         shell.analysis.aliases.add(word.known_prefix.partition("=")[0])
-    unreadable.print_unknown(shell, call.location)
+    unreadable.mark_result_unknown(shell, call.location)
     return UNKNOWN_STATUS
 
 
@@ -107,7 +107,7 @@ def _make_query_builtin(*modifying_options: str) -> Builtin:
         letters = "".join(word.known_prefix for word in call.arguments if word.known_prefix.startswith("-"))
         if any(letter in letters for letter in modifying_options):
             raise CannotEvaluate
-        unreadable.print_unknown(shell, call.location)
+        unreadable.mark_result_unknown(shell, call.location)
         return UNKNOWN_STATUS
 
     return Builtin(model, unreadable.run_unknown_code)

@@ -67,8 +67,8 @@ def _unset_element(shell: Shell, name: str, subscript: Text, location: Place) ->
         key = evaluate_subscript(shell, name, subscript, location)
         variable = store.get_variable(shell.state, name, location)
         elements = variable.require_all_elements()
-    except CannotEvaluate as unknown:
-        store.mark_unknown(shell.state, name, unknown.as_fragment(f"${name}", location))
+    except CannotEvaluate as error:
+        store.mark_unknown(shell.state, name, error.to_fragment(f"${name}", location))
         return
 
     shell.charge_budget(len(elements) / 100, location)

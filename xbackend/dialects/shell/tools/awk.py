@@ -1,4 +1,4 @@
-"""A model of one-line `awk` programs, such as `{print $2}`, `BEGIN {print 3/2}` and `{s += $1} END {print s}`."""
+"""Simulates one-line `awk` programs, such as `{print $2}`, `BEGIN {print 3/2}` and `{s += $1} END {print s}`."""
 
 import ast
 import math
@@ -19,9 +19,11 @@ _PRINT_RULE = re.compile(
 )
 #: Matches `{ name += term }` before an END block. The groups are the name and the term.
 _SUM_RULE = re.compile(r"\s*\{\s*([a-z]+)\s*\+=([^{};\n]*);?\s*\}\s*(?=END)")
+#: Matches text that is wholly a number, such as ` -1.5e3 `.
 _NUMBER = re.compile(r"\s*[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?\s*")
 #: Matches a string literal that Python reads the same way, and that `_parse_expressions` does not rewrite.
 _STRING = re.compile(r'"(?:[^"\\^$]|\\[nt])*"')
+#: Matches code with only names, numbers, fields and arithmetic, and so without assignments or comparisons.
 _PLAIN_ARITHMETIC = re.compile(r"[\w\s.,$()*/%^+-]*", re.ASCII)
 #: Numbers such as `0x1f` and `1_000`, which mean different things to awk and to Python.
 _PYTHON_ONLY_NUMBER = re.compile(r"(?<![\w.])0\w|\d_")

@@ -1,4 +1,4 @@
-"""Models of `grep`, and of the `s` and `p` commands of `sed`."""
+"""Simulates `grep`, and of the `s` and `p` commands of `sed`."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from xbackend.dialects.shell import regexes, streams
 from xbackend.dialects.shell.limits import MAX_TEXT_LENGTH
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, is_standard_input, make_line_output
-from xbackend.dialects.shell.values import CannotEvaluate, unknown_text
+from xbackend.dialects.shell.values import CannotEvaluate, make_unknown_text
 
 #: Matches one `s` command, such as `s/a/b/g;`.
 _SUBSTITUTION = re.compile(
@@ -66,7 +66,7 @@ def simulate_grep(invocation: Invocation) -> Output:
     status = 0 if selected else 1
     if "q" in options:
         if is_standard_input(operands[1:]):  # grep stops reading at the first match.
-            streams.put_back(invocation.shell.state, unknown_text("the input", invocation.call.location))
+            streams.put_back(invocation.shell.state, make_unknown_text("the input", invocation.call.location))
         return Output("", status)
 
     if "c" in options:

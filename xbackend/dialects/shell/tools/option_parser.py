@@ -1,4 +1,4 @@
-"""A model of util-linux's `getopt` program, which scripts use before `eval set -- "$OPTIONS"`."""
+"""Simulates util-linux's `getopt` program, which scripts use before `eval set -- "$OPTIONS"`."""
 
 import getopt
 import re

@@ -1,4 +1,4 @@
-"""Models of `basename`, `dirname`, `realpath`, `readlink -f` and `mkdir`. Nothing is created on disk."""
+"""Simulates `basename`, `dirname`, `realpath`, `readlink -f` and `mkdir`. Nothing is created on disk."""
 
 import os
 

@@ -9,7 +9,13 @@ from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.call import parse_count
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, File
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, is_standard_input, make_line_output
-from xbackend.dialects.shell.values import CannotEvaluate, Text, require_ascii, require_known_word_count, unknown_text
+from xbackend.dialects.shell.values import (
+    CannotEvaluate,
+    Text,
+    make_unknown_text,
+    require_ascii,
+    require_known_word_count,
+)
 
 #: Matches one line, with its newline if it has one.
 _LINE = re.compile("[^\n]*\n|[^\n]+")
@@ -102,7 +108,7 @@ def simulate_head_or_tail(invocation: Invocation) -> Output:
         return Output("".join(units[start:]))
 
     if is_standard_input(options.operands):  # How much head leaves unread depends on whether its input is a pipe.
-        streams.put_back(invocation.shell.state, unknown_text("the input", invocation.call.location))
+        streams.put_back(invocation.shell.state, make_unknown_text("the input", invocation.call.location))
     # `head -n -3` leaves out the last three lines.
     end = start_of_last if sign == "-" else count
     return Output("".join(units[:end]))
@@ -152,7 +158,7 @@ def simulate_paste(invocation: Invocation) -> Output:
 
 
 def simulate_xargs(invocation: Invocation) -> Output:
-    """Model `xargs [-n N] [echo]`, which prints the input's words, N to a line.
+    """Simulate `xargs [-n N] [echo]`, which prints the input's words, N to a line.
 
     Any other form raises CannotEvaluate.
     """
