@@ -1,4 +1,4 @@
-"""The reader against real bash, on harmless scripts, and on damaged ones."""
+"""Compares the shell reader with real bash on harmless scripts, and checks that it survives damaged ones."""
 
 import random
 import subprocess
@@ -15,7 +15,7 @@ from xbackend.dialects.shell.reader import read_script
 from xbackend.errors import InputError
 
 ARGUMENTS = ["one", "two words", "3"]
-#: What is put into a file to damage it: single characters, and longer pieces that open or close something.
+#: The strings that `damage` inserts: single characters, and tokens that open or close a construct.
 DAMAGE = [
     *"\"'`$(){}[]<>|&;#\\\n= -0",
     *["$(", "${", "$((", "<<E", " -1", " 0", "1e999", " if ", " done ", "$X", "é", "''", ""],
@@ -30,7 +30,7 @@ def run_in_bash(script):
     return launches, result.stderr
 
 
-def plain_words(command):
+def list_known_words(command):
     return [word.plain for word in command.words if word.fragments and not is_only_unset(word)]
 
 
@@ -44,10 +44,10 @@ def test_the_arguments_are_those_that_bash_passes(seeds):
 
         expected, errors = run_in_bash(script)
         commands = read_script(Path("run.sh"), ARGUMENTS).commands
-        assert [plain_words(command) for command in commands] == expected, f"seed {seed}:\n{script}\n{errors}"
+        assert [list_known_words(command) for command in commands] == expected, f"seed {seed}:\n{script}\n{errors}"
 
 
-def arguments_of_go(script):
+def read_go_arguments(script):
     """Read a script, given as text or bytes. Return the arguments of each `go`, with unknown ones as written."""
     content = script if isinstance(script, bytes) else script.encode()
     Path("run.sh").write_bytes(content)
@@ -60,20 +60,20 @@ def arguments_of_go(script):
     return calls
 
 
-def test_nothing_is_run():
+def test_reading_a_script_executes_nothing():
     Path("keep").mkdir()
     script = (
         "rm -rf keep; touch a; X=$(touch b)`touch c`; echo x >d; eval 'touch e'; bash -c 'touch f'; go $X <(touch g)"
     )
-    assert len(arguments_of_go(script)) == 1
+    assert len(read_go_arguments(script)) == 1
     assert sorted(path.name for path in Path().iterdir()) == ["keep", "run.sh"]
 
 
-def test_how_a_file_was_saved_changes_nothing():
+def test_encodings_and_line_endings_do_not_change_the_arguments():
     script = 'A="--lr 1 \\\n --bf16"  # 学习率\ngo $A \\\n  --x\n'
     from_windows = script.replace("\n", "\r\n").encode("utf-8-sig")
     for content in (script.encode("gbk"), from_windows, script.encode("utf-16")):
-        assert arguments_of_go(content) == [["--lr", "1", "--bf16", "--x"]]
+        assert read_go_arguments(content) == [["--lr", "1", "--bf16", "--x"]]
 
 
 def test_placeholders_parse_errors_and_sourced_files_do_not_stop_the_reader():
@@ -86,7 +86,7 @@ def test_placeholders_parse_errors_and_sourced_files_do_not_stop_the_reader():
         "cat <<E\ngo no\nE",
         "go $P <dir>/x $S <in >out",
     ]
-    assert arguments_of_go("\n".join(lines)) == [["<your data path>", "<dir>/x", "5"]]
+    assert read_go_arguments("\n".join(lines)) == [["<your data path>", "<dir>/x", "5"]]
 
 
 def test_a_here_document_that_never_ends_is_reported():
@@ -102,7 +102,7 @@ def test_only_what_an_undecided_branch_changes_is_unknown():
         "[ -f y ] || exit 1",
         "go ${A[@]} $B $C $D",
     ]
-    assert arguments_of_go("\n".join(lines)) == [["--a", "1", "$A", "--b", "2", "$B", "$C", "5"]]
+    assert read_go_arguments("\n".join(lines)) == [["--a", "1", "$A", "--b", "2", "$B", "$C", "5"]]
 
 
 @pytest.mark.parametrize(
@@ -120,9 +120,9 @@ def test_only_what_an_undecided_branch_changes_is_unknown():
     ],
     ids=lambda value: value[:20],
 )
-def test_a_limit_gives_a_refusal(script, limit):
+def test_a_script_that_exceeds_a_limit_is_rejected(script, limit):
     with pytest.raises(InputError, match=limit):
-        arguments_of_go(script)
+        read_go_arguments(script)
 
 
 def damage(text, generator):
@@ -153,4 +153,4 @@ def test_a_damaged_file_is_read_or_refused(name):
                 assert list(as_toml(draft))
                 job_file(draft, (), {})
         except InputError:
-            continue  # A refusal is right too. Any other exception fails the test.
+            continue  # Rejecting the file is correct too. Any other exception fails the test.

@@ -16,7 +16,7 @@ from xbackend.errors import InputError
 
 
 def compare_value_of_n(snippet):
-    """Compare what a snippet leaves in the variable N."""
+    """Compare the final value of the variable N in the shell reader and in real bash."""
     return compare(f'{snippet}\nlaunch "$N"\n')
 
 
@@ -25,20 +25,20 @@ def read_commands(script):
     return read_script(Path("run.sh")).commands
 
 
-def before_launch(lines, script):
+def insert_before_launch(lines, script):
     """Put `lines` between a script's own variables and its torchrun."""
     return script.replace("torchrun", f"{lines}\ntorchrun")
 
 
-@pytest.mark.parametrize(("file", "share_known"), [("common_idioms.txt", 0.95), ("rare_idioms.txt", 0.7)])
-def test_no_idiom_gives_a_wrong_value_and_most_are_known(file, share_known):
+@pytest.mark.parametrize(("file", "min_known_fraction"), [("common_idioms.txt", 0.95), ("rare_idioms.txt", 0.7)])
+def test_no_idiom_gives_a_wrong_value_and_most_are_known(file, min_known_fraction):
     snippets = Path(__file__).with_name(file).read_text().split("---\n")[1:]
     results = {snippet: compare_value_of_n(snippet) for snippet in snippets}
 
     wrong = {snippet: result for snippet, result in results.items() if not result.is_sound}
     assert wrong == {}
     known_count = sum(result.is_known for result in results.values())
-    assert known_count >= share_known * len(results)
+    assert known_count >= min_known_fraction * len(results)
 
 
 @pytest.mark.parametrize(
@@ -69,8 +69,8 @@ def test_the_job_states_what_bash_computes(xb, snippet):
     ],
     ids=["a list's length", "an assignment", "a status", "a variable of bash", "an option"],
 )
-def test_what_only_running_would_tell_is_unsettled(xb, snippet):
-    imported = import_text(xb, before_launch(snippet, megatron_with("--seed $N")))
+def test_a_value_that_is_known_only_at_run_time_is_unsettled(xb, snippet):
+    imported = import_text(xb, insert_before_launch(snippet, megatron_with("--seed $N")))
     assert "train.seed" not in imported.job
     assert "train.seed" in imported.unsettled
 
@@ -96,7 +96,7 @@ def test_getopt_is_known(arguments):
     assert compare(script, arguments).is_known
 
 
-def test_a_sourced_file_knows_itself_by_the_name_that_sourced_it():
+def test_bash_source_is_the_name_that_was_given_to_source():
     Path("sub").mkdir()
     Path("sub/env.sh").write_text('DATA=$(dirname "${BASH_SOURCE[0]}")/data')
     commands = read_commands("cd sub; source env.sh; /bin/echo $DATA")
@@ -178,7 +178,7 @@ def test_every_builtin_of_bash_has_a_rule():
     assert set(listed) - set(BUILTINS) == {"builtin", "command", "exec"}
 
 
-def test_no_variable_of_bash_is_taken_for_unset():
+def test_no_variable_that_bash_defines_is_treated_as_unset():
     names = subprocess.check_output(["bash", "-c", "compgen -v"], text=True, env={}, timeout=60).split()
     assert len(names) > 30
     for name in names:
@@ -201,13 +201,13 @@ def test_no_variable_of_bash_is_taken_for_unset():
     ],
     ids=lambda preamble: preamble[:25],
 )
-def test_what_scripts_do_before_a_launch_leaves_the_job_known(xb, preamble):
-    imported = import_text(xb, before_launch(preamble, MEGATRON))
+def test_common_setup_commands_leave_the_job_known(xb, preamble):
+    imported = import_text(xb, insert_before_launch(preamble, MEGATRON))
     assert imported.job == import_text(xb, MEGATRON).job
     assert "error" not in imported.findings
 
 
-def test_a_missing_file_may_have_set_any_variable_but_those_that_are_assigned_after_it():
+def test_sourcing_a_missing_file_makes_variables_unknown_until_they_are_assigned():
     commands = read_commands("A=1; source missing.sh; B=2; launch $A $B ${C:-3}")
     assert [word.plain for word in commands[0].words] == ["launch", None, "2", None]
 
