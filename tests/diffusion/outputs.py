@@ -26,7 +26,7 @@ def samples_as_arrays(monkeypatch):
     monkeypatch.setattr(generate, "write_media", _save_as_array)
 
 
-def assert_sample_shows(path, expected):
+def assert_sample_matches(path, expected):
     # A sample is rounded to whole levels.
     assert np.abs(np.load(path) - expected).max() < 0.6
 

@@ -98,7 +98,7 @@ def _clip_config(projection_dim):
 
 def _tokenizer():
     tokenizer = stock_byte_tokenizer()
-    tokenizer.pad_token = "~"  # This is not its end token, which HiDream's pipeline pads Llama with all the same.
+    tokenizer.pad_token = "~"  # Not the end token, which HiDream's pipeline substitutes for Llama.
     return tokenizer
 
 

@@ -171,7 +171,7 @@ class Latents:
         shapes = self._value_shapes(update=index // self.batch)
         values = {key: torch.randn(shape, generator=generator) for key, shape in shapes.items()}
         if self.name == "pyramid_flow":
-            # This family knows padding by its zeros. Each sample has another amount of it.
+            # This family detects padding by its zeros. Each sample gets a different amount of padding.
             values["text_encoder_2"][index % (WORDS + 1) :] = 0
         return Sample(values, seed=index, position=index)
 
@@ -203,7 +203,7 @@ class Latents:
 
 
 def diffusion_loss(model, samples, shift=1.0, snr_gamma=None, noise_offset=0.0):
-    """Return the mean loss of a model from `stock_transformer`. Of the product, it uses only the random numbers."""
+    """Return the mean loss of a model from `stock_transformer`. Only the random numbers come from xbackend."""
     if model.trained_as == "pyramid_flow":
         return sum(pyramid_loss(model, sample) for sample in samples) / len(samples)
 

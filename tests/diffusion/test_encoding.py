@@ -78,7 +78,7 @@ def stock_posterior(pipeline, name, tiled):
     return torch.cat([posterior.mean, posterior.std]).transpose(1, 2)
 
 
-def fit_only_tiles(monkeypatch, method):
+def fail_unless_tiled(monkeypatch, method):
     """Make a method of Wan's VAE run out of device memory unless it works in tiles."""
     original = getattr(diffusers.AutoencoderKLWan, method)
 
@@ -103,7 +103,7 @@ def test_latents_are_untiled_unless_the_job_asks_for_tiles(pipelines, prepare):
 def test_a_bucket_that_does_not_fit_is_tiled_from_then_on_and_every_run_says_so(pipelines, monkeypatch, capsys):
     write_job(pipelines)
     with monkeypatch.context() as patch:
-        fit_only_tiles(patch, "_encode")
+        fail_unless_tiled(patch, "_encode")
         encode()
     assert "latents of 320x32 are encoded in tiles" in capsys.readouterr().err
 
@@ -116,7 +116,7 @@ def test_a_bucket_that_does_not_fit_is_tiled_from_then_on_and_every_run_says_so(
     torch.testing.assert_close(encode().latents, [stock_posterior(pipeline, name, tiled=False) for name in "ab"])
 
 
-def leave_host_memory(monkeypatch, available):
+def limit_host_memory(monkeypatch, available):
     """Make the host report `available` bytes, as the files of a cgroup with that limit would."""
     bound = host_memory.HostMemory(total_bytes=available, available_bytes=available)
     monkeypatch.setattr(host_memory, "_cgroups", lambda: [(None, None)])
@@ -128,22 +128,22 @@ def test_on_the_host_a_bucket_is_tiled_before_whole_frames_would_exhaust_its_mem
     pipelines, monkeypatch, available, tiled
 ):
     write_job(pipelines)
-    leave_host_memory(monkeypatch, available)
+    limit_host_memory(monkeypatch, available)
     expected = stock_posterior(load_pipeline(pipelines("wan")), "a", tiled)
     torch.testing.assert_close(encode().latents, [expected])
 
 
 def test_a_job_that_forbids_tiles_runs_out_of_memory(pipelines, monkeypatch):
     write_job(pipelines, vae_tiling=False)
-    fit_only_tiles(monkeypatch, "_encode")
+    fail_unless_tiled(monkeypatch, "_encode")
     with pytest.raises(torch.OutOfMemoryError):
         encode()
 
 
-@pytest.mark.parametrize("short_of", [None, "device", "host"])
+@pytest.mark.parametrize("limited_memory", [None, "device", "host"])
 @torch.no_grad()
-def test_a_sample_is_decoded_in_tiles_only_if_it_does_not_fit(pipelines, monkeypatch, capsys, short_of):
-    needs_tiles = short_of is not None
+def test_a_sample_is_decoded_in_tiles_only_if_it_does_not_fit(pipelines, monkeypatch, capsys, limited_memory):
+    needs_tiles = limited_memory is not None
     write_job(pipelines)
     file, model, family = open_job_and_family()
     generator = torch.Generator().manual_seed(0)
@@ -154,10 +154,10 @@ def test_a_sample_is_decoded_in_tiles_only_if_it_does_not_fit(pipelines, monkeyp
     decoded = pipeline.vae.decode(latents.transpose(0, 1)[None]).sample
     expected = pipeline.video_processor.postprocess_video(decoded, "pil")[0][0]
 
-    if short_of == "device":
-        fit_only_tiles(monkeypatch, "_decode")
-    if short_of == "host":
-        leave_host_memory(monkeypatch, 2**19)
+    if limited_memory == "device":
+        fail_unless_tiled(monkeypatch, "_decode")
+    if limited_memory == "host":
+        limit_host_memory(monkeypatch, 2**19)
     write_sample(
         Path("out.png"),
         latents,

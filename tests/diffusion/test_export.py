@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from tests.checkpoint.runs import assert_identical, steps_saved, stored, train
 from tests.diffusion.outputs import (
-    assert_sample_shows,
+    assert_sample_matches,
     lora_products,
     samples_as_arrays,  # noqa: F401
     trained_weights,
@@ -38,7 +38,7 @@ print(pipeline.transformer.proj_out.bias.tolist())
 """
 
 
-def succeed(xb, *arguments):
+def run_successfully(xb, *arguments):
     result = xb(*arguments)
     assert result.status == 0, result.err
 
@@ -51,7 +51,7 @@ def first_frame_for(name):
 def sample_from_run(xb, prompt, image):
     """Run `xb sample` on ./run, which writes ./sample.npy."""
     options = ["--image", image] if image else []
-    succeed(xb, "sample", "run", prompt, "--platform", "cpu", *options)
+    run_successfully(xb, "sample", "run", prompt, "--platform", "cpu", *options)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def sample_from_run(xb, prompt, image):
 )
 def test_the_stock_pipeline_generates_what_the_run_and_xb_sample_do(xb, pipelines, name, devices, layout):
     image = first_frame_for(name)
-    # HiDream's layout has two replicas, so three prompts take two rounds, of which one is not full.
+    # HiDream's layout has two replicas, so three prompts take two passes, and one replica idles in the second.
     prompts = ["red", "a cat", "blue"] if name == "hidream" else ["red"]
     sample = SAMPLE_SETTINGS | {"prompts": prompts, "images": image}
     write_media_job(name, pipelines, sample=sample, parallel=layout, data={"sizes": ["48x48"]}, export={})
@@ -80,11 +80,11 @@ def test_the_stock_pipeline_generates_what_the_run_and_xb_sample_do(xb, pipeline
     assert_identical(pipeline.transformer.state_dict(), trained_weights())
     expected = {prompt: generate(pipeline, prompt, image) for prompt in prompts}
     for number, prompt in enumerate(prompts, 1):
-        assert_sample_shows(f"run/samples/step-00000003/{number}.npy", expected[prompt])
+        assert_sample_matches(f"run/samples/step-00000003/{number}.npy", expected[prompt])
 
     last_prompt = prompts[-1]
     sample_from_run(xb, last_prompt, image)
-    assert_sample_shows("sample.npy", expected[last_prompt])
+    assert_sample_matches("sample.npy", expected[last_prompt])
 
     untrained = generate(load_pipeline(pipelines(name)), last_prompt, image)
     assert np.abs(untrained - expected[last_prompt]).max() > 10
@@ -96,7 +96,7 @@ def test_an_export_holds_the_live_or_the_averaged_weights_and_loads_without_xbac
     assert sorted(path.name for path in Path("run/exports").iterdir()) == ["step-00000002", "step-00000003"]
     assert steps_saved() == [3]
 
-    succeed(xb, "export", "run", "average", "--ema", "--bare", "--shard-size", "300KB")
+    run_successfully(xb, "export", "run", "average", "--ema", "--bare", "--shard-size", "300KB")
     model, loading_info = diffusers.CogVideoXTransformer3DModel.from_pretrained("average", output_loading_info=True)
     assert not any(loading_info.values())
     average = {name.removeprefix("ema."): tensor for name, tensor in stored().items() if name.startswith("ema.")}
@@ -121,7 +121,7 @@ def test_an_adapter_loads_whole_and_at_the_trainers_strength(xb, pipelines, name
     image = first_frame_for(name)
     write_media_job(name, pipelines, lora=lora, sample=SAMPLE_SETTINGS | {"prompts": "red", "images": image})
     train(xb, fault=write_samples_as_arrays)
-    succeed(xb, "export", "run", "adapter")
+    run_successfully(xb, "export", "run", "adapter")
 
     pipeline = load_pipeline(pipelines(name))
     without_adapter = generate(pipeline, "red", image)
@@ -132,13 +132,13 @@ def test_an_adapter_loads_whole_and_at_the_trainers_strength(xb, pipelines, name
 
     with_adapter = generate(pipeline, "red", image)
     assert np.abs(with_adapter - without_adapter).max() > 5
-    assert_sample_shows(LAST_SAMPLE, with_adapter)
+    assert_sample_matches(LAST_SAMPLE, with_adapter)
 
-    succeed(xb, "export", "run", "merged", "--merge")
-    assert_sample_shows(LAST_SAMPLE, generate(load_pipeline("merged"), "red", image))
+    run_successfully(xb, "export", "run", "merged", "--merge")
+    assert_sample_matches(LAST_SAMPLE, generate(load_pipeline("merged"), "red", image))
 
     sample_from_run(xb, "red", image)
-    assert_sample_shows("sample.npy", with_adapter)
+    assert_sample_matches("sample.npy", with_adapter)
 
 
 @pytest.mark.parametrize("alpha", [exhaustive(2), 7])
@@ -182,7 +182,7 @@ def test_wans_comfyui_form_has_the_original_names_which_diffusers_and_xb_read_ba
 
     pipeline = load_pipeline(pipelines("wan"))
     pipeline.load_lora_weights(load_file(file))
-    assert_sample_shows(LAST_SAMPLE, generate(pipeline, "red"))
+    assert_sample_matches(LAST_SAMPLE, generate(pipeline, "red"))
 
     write_media_job("wan", pipelines, lora={"adapter": file}, optimizer={"lr": 0}, train={"steps": 1})
     train(xb, output="next")

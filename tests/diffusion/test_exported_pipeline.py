@@ -12,7 +12,7 @@ from tests.checkpoint import published
 from tests.checkpoint.published import read_json, write_json
 from tests.checkpoint.runs import stored, train
 from tests.diffusion.outputs import (
-    assert_sample_shows,
+    assert_sample_matches,
     samples_as_arrays,  # noqa: F401
     write_samples_as_arrays,
 )
@@ -58,7 +58,7 @@ def test_a_pipeline_keeps_its_sources_tokenizer_encoders_and_licence(xb, pipelin
 
 
 @pytest.mark.exhaustive
-def test_components_from_places_of_their_own_are_written_as_both_versions_of_transformers_read_them(xb, pipelines):
+def test_overridden_components_are_exported_for_both_transformers_4_and_5(xb, pipelines):
     published.write_bpe_tokenizer("tokenizer")
     components = {"tokenizer_4": "tokenizer", "text_encoder_4": "llama.safetensors"}
     shutil.copy(pipelines("hidream") / "text_encoder_4/model.safetensors", "llama.safetensors")
@@ -86,11 +86,11 @@ def test_a_cogvideox_export_renders_a_trained_size_beyond_its_sources_bounds(xb,
     train(xb, fault=write_samples_as_arrays)
 
     pipeline = load_pipeline("run/exports/step-00000001")
-    assert_sample_shows("run/samples/step-00000001/1.npy", generate(pipeline, "red", width=width, height=32))
+    assert_sample_matches("run/samples/step-00000001/1.npy", generate(pipeline, "red", width=width, height=32))
 
 
 @pytest.mark.exhaustive
-def test_a_diffusion_adapter_whose_run_changed_its_transformer_is_merged_or_has_that_base_beside_it(xb, pipelines):
+def test_an_adapter_for_an_overridden_config_is_merged_or_exported_with_its_base(xb, pipelines):
     write_media_job(
         "wan",
         pipelines,
@@ -105,11 +105,11 @@ def test_a_diffusion_adapter_whose_run_changed_its_transformer_is_merged_or_has_
     assert xb("export", "run", "adapter", "--format", "diffusers").status == 0
     pipeline = load_pipeline(pipelines("wan"))
     pipeline.transformer = WanTransformer3DModel.from_pretrained("run/exports/step-00000003")
-    assert_sample_shows("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
+    assert_sample_matches("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
 
     pipeline.transformer = WanTransformer3DModel.from_pretrained("adapter/base")
     pipeline.load_lora_weights("adapter")
-    assert_sample_shows("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
+    assert_sample_matches("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
 
 
 @pytest.mark.exhaustive
@@ -128,7 +128,7 @@ def test_a_runs_samples_show_a_schedule_free_optimizers_average(xb, pipelines):
 
     pipeline = load_pipeline("run/exports/step-00000006")
     averaged = generate(pipeline, "red")
-    assert_sample_shows("run/samples/step-00000006/1.npy", averaged)
+    assert_sample_matches("run/samples/step-00000006/1.npy", averaged)
 
     live = {name: tensor for name, tensor in stored().items() if name in pipeline.transformer.state_dict()}
     pipeline.transformer.load_state_dict(live)

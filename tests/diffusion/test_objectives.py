@@ -153,14 +153,14 @@ def test_captions_and_images_are_dropped_at_their_rates_and_change_no_other_draw
     batch = family.make_batch(samples)
 
     substitute = empty_embedding if dropped == "empty" else torch.zeros_like(empty_embedding)
-    lacks_caption = (batch["caption"] == substitute).flatten(1).all(1)
+    is_caption_dropped = (batch["caption"] == substitute).flatten(1).all(1)
     _, image_channels = batch["noisy"].chunk(2, dim=2)
-    lacks_image = ~image_channels.flatten(1).any(1)
-    assert lacks_caption.float().mean() == pytest.approx(0.25, abs=0.05)
-    assert lacks_image.float().mean() == pytest.approx(0.5, abs=0.05)
-    assert (lacks_caption & lacks_image).float().mean() == pytest.approx(0.125, abs=0.05)
+    is_image_dropped = ~image_channels.flatten(1).any(1)
+    assert is_caption_dropped.float().mean() == pytest.approx(0.25, abs=0.05)
+    assert is_image_dropped.float().mean() == pytest.approx(0.5, abs=0.05)
+    assert (is_caption_dropped & is_image_dropped).float().mean() == pytest.approx(0.125, abs=0.05)
 
-    assert torch.equal(batch["caption"][~lacks_caption], without_dropout["caption"][~lacks_caption])
+    assert torch.equal(batch["caption"][~is_caption_dropped], without_dropout["caption"][~is_caption_dropped])
     assert torch.equal(batch["target"], without_dropout["target"])
 
 
@@ -237,7 +237,7 @@ def test_the_defaults_of_hidreams_class_build_no_model():
         diffusers.HiDreamImageTransformer2DModel()
 
 
-def test_the_posteriors_mean_may_take_the_place_of_a_draw():
+def test_the_posterior_mean_can_replace_sampling():
     family = load_family("wan")
     samples = Latents("wan", count=4, batch=4)[:]
     without_deviation = []

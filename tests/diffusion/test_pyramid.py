@@ -67,16 +67,16 @@ def predictions(family, model, frames):
     return run_units(family, model, batch)["prediction"][0].split(tokens_per_frame)
 
 
-def timestep_of(batch):
+def get_timestep(batch):
     return 1000 * batch["timesteps"].item()
 
 
-def stage_of(batch):
+def find_stage(batch):
     """Return the stage that a batch of one sample is at, which is how many stages end above its timestep."""
-    return sum(timestep_of(batch) <= stage.last_timestep + 0.1 for stage in SCHEDULE)
+    return sum(get_timestep(batch) <= stage.last_timestep + 0.1 for stage in SCHEDULE)
 
 
-def noisy_frame_of(batch):
+def find_noisy_frame(batch):
     """Return the number of the frame that a batch of one sample denoises, which is the time of its last token."""
     return int(batch["places"][0, -1, 0])
 
@@ -153,7 +153,7 @@ def test_any_batch_on_any_devices_trains_every_stage_and_frame(batch, replicas):
         frames_by_stage = collections.defaultdict(list)
         for step in range(1, steps_for_120_samples_per_rank + 1):
             for micro in micro_batches(job, family, dataset, rank, step):
-                frames_by_stage[stage_of(micro.batch)].append(noisy_frame_of(micro.batch))
+                frames_by_stage[find_stage(micro.batch)].append(find_noisy_frame(micro.batch))
 
         assert {stage: len(frames) for stage, frames in frames_by_stage.items()} == {0: 30, 1: 60, 2: 30}
         for frames in frames_by_stage.values():
@@ -166,7 +166,7 @@ def block_statistics(latents):
     return blocks.mean(1), blocks.cov()
 
 
-def test_the_way_between_stages_leads_to_where_training_starts_them():
+def test_sampling_enters_each_stage_with_the_distribution_seen_in_training():
     assert (SCHEDULE[1].kept, SCHEDULE[1].added) == pytest.approx((0.599880, 0.693028), abs=1e-6)
     assert (SCHEDULE[2].kept, SCHEDULE[2].added) == pytest.approx((0.749625, 0.433662), abs=1e-6)
 
@@ -191,7 +191,7 @@ def test_noise_keeps_its_variance_and_is_doubled_by_an_exact_halving():
     torch.testing.assert_close(downsample_noise(0, square), 4 * torch.nn.functional.avg_pool2d(square, 4))
 
 
-def test_no_backend_of_diffusers_takes_attention_past_the_engine():
+def test_diffusers_attention_backend_does_not_bypass_the_engine():
     family = load_family("pyramid_flow")
     frames = [torch.randn(CHANNELS, 4, 4)] * 2
     model = scattered(family.build())
@@ -212,16 +212,16 @@ def test_a_perfect_model_generates_its_clip_from_the_history_that_it_was_trained
     for seed in range(12):
         for stage in range(3):
             batch = family.make_batch([dataclasses.replace(sample, values=values, level=1e-9, seed=seed, part=stage)])
-            trained_endpoints[stage, noisy_frame_of(batch)] = batch["noisy"]
+            trained_endpoints[stage, find_noisy_frame(batch)] = batch["noisy"]
 
     def predict_perfectly(batch, shape):
         """Aim straight at the end of the stage, after checking that the history is the one that training had."""
-        stage = SCHEDULE[stage_of(batch)]
-        endpoint = trained_endpoints[stage_of(batch), noisy_frame_of(batch)]
+        stage = SCHEDULE[find_stage(batch)]
+        endpoint = trained_endpoints[find_stage(batch), find_noisy_frame(batch)]
         history = slice(batch["last"][0].start)
         torch.testing.assert_close(batch["noisy"][:, history], endpoint[:, history], atol=1e-4, rtol=0)
 
-        share_left = (timestep_of(batch) - stage.last_timestep) / (stage.first_timestep - stage.last_timestep)
+        share_left = (get_timestep(batch) - stage.last_timestep) / (stage.first_timestep - stage.last_timestep)
         return (batch["noisy"] - endpoint) / share_left
 
     text = {name: values[name] for name in SPEC.text_encoders}
@@ -267,7 +267,7 @@ def test_a_run_has_a_loss_per_stage_samples_and_exports_the_published_layout(xb)
     assert Path("next/exports/step-00000001/diffusion_transformer_384p").is_dir()
 
 
-def test_xb_verify_holds_its_padded_batches_to_the_stock_model(xb):
+def test_xb_verify_matches_padded_batches_against_the_stock_model(xb):
     assert xb("init", "pyramid_flow").status == 0
     result = xb("verify", "--rehearse", "--platform", "cpu", "--set", "train.precision=fp32", "--steps", 1)
     assert result.status == 0, result.out + result.err

@@ -1,4 +1,8 @@
-"""Pyramid flow gives the numbers that upstream's code made. They are not ours, so they lie outside the repository."""
+"""Pyramid flow reproduces the outputs of upstream's code.
+
+Those outputs are not part of this repository. The tests are skipped unless PYRAMID_FLOW_REFERENCE or the default folder
+has them.
+"""
 
 import json
 import os
@@ -8,11 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from xbackend.models.diffusers_spec import toy_clip, toy_t5
 from xbackend.models.patches import unpatchify
 from xbackend.models.pyramid_flow.spec import SPEC
 from xbackend.models.pyramid_flow.stages import SCHEDULE, sampling_sigmas
 from xbackend.models.pyramid_flow.vae import CausalVideoVAE
+from xbackend.models.toy_configs import toy_clip, toy_t5
 
 from tests.checkpoint.runs import train
 from tests.diffusion.pipelines import write_media_job

@@ -36,7 +36,7 @@ def cached(kind):
     return [load_file(path)["values"] for path in sorted(Path("cache/media", kind).glob("*/*.safetensors"))]
 
 
-def is_among(expected, entries):
+def contains_tensor(expected, entries):
     return any(entry.shape == expected.shape and torch.allclose(entry, expected, atol=1e-5) for entry in entries)
 
 
@@ -75,14 +75,14 @@ def test_the_cache_holds_what_the_stock_pipeline_encodes(xb, pipelines, name, st
     prepare(xb, "--devices", 2)
 
     posterior, embeddings = stock_entries(load_pipeline(pipelines(name)))
-    assert is_among(posterior, cached("latents"))
+    assert contains_tensor(posterior, cached("latents"))
     for embedding in embeddings:
-        assert is_among(embedding, cached("captions"))
+        assert contains_tensor(embedding, cached("captions"))
     assert len(cached("latents")) == 4
     assert len(cached("captions")) == 4 * len(embeddings)
 
 
-def die_at_the_third_entry():
+def exit_at_the_third_entry():
     def write_or_die(write_entry, *arguments):
         written = list(Path("cache").glob("*/latents/*/*.safetensors"))
         if len(written) >= 2:
@@ -100,7 +100,7 @@ def forbid_loading_encoders():
 def test_encoding_goes_on_after_a_kill_and_redoes_only_what_changed(xb, pipelines):
     shutil.copytree(pipelines("cogvideox"), "model")
     write_media_job("cogvideox", pipelines, model={"source": "model"})
-    prepare(xb, fault=die_at_the_third_entry, status=1)
+    prepare(xb, fault=exit_at_the_third_entry, status=1)
     assert "Encoded 6 entries and found 2 cached" in prepare(xb).out
 
     Path("media").rename("moved")
@@ -134,14 +134,14 @@ def test_the_4bit_encoder_is_llama_in_nf4_on_any_processor(xb, pipelines, monkey
 
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     pipeline = load_pipeline(pipelines("hidream"))
-    assert not is_among(stock_embedding(), cached("captions"))
+    assert not contains_tensor(stock_embedding(), cached("captions"))
 
     pipeline.text_encoder_4 = LlamaForCausalLM.from_pretrained(
         pipelines("hidream") / "text_encoder_4",
         quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
         device_map="cpu",
     )
-    assert is_among(stock_embedding(), cached("captions"))
+    assert contains_tensor(stock_embedding(), cached("captions"))
 
 
 #: A run takes two updates under each of these, on so many devices.
@@ -238,7 +238,7 @@ def test_49_and_81_frames_train_and_other_shapes_fail_before_any_weight_is_read(
 
 
 @pytest.mark.parametrize("name", [exhaustive("cogvideox-i2v"), exhaustive("hidream"), "wan"])
-def test_xb_verify_holds_a_layout_to_the_stock_model(xb, pipelines, name):
+def test_xb_verify_matches_a_layout_against_the_stock_model(xb, pipelines, name):
     write_media_job(name, pipelines, parallel={"tp": 2}, diffusion={"caption_dropout": 0.5})
     result = xb("verify", "job.toml", "--platform", "cpu")
     assert result.status == 0, result.out + result.err

@@ -69,7 +69,7 @@ def test_a_hub_repository_may_be_one_component(monkeypatch):
     assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]
 
 
-def test_what_would_silently_train_otherwise_is_refused(xb, pipelines):
+def test_unsupported_components_and_caption_lengths_are_refused(xb, pipelines):
     write_media_job("cogvideox-5b-i2v", pipelines, data={"sizes": None})
     save_file({"q.weight": torch.ones(1), "q.scale_weight": torch.ones(1)}, "t5.safetensors")
     assert "quantized with scales" in train(xb, "model.components.text_encoder=t5.safetensors", status=2).err

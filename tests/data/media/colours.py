@@ -1,4 +1,4 @@
-"""Writes files of one known colour in many colour spaces, from the standards' formulas and none of the product's."""
+"""Writes files of one known colour in many colour spaces, using the standards' formulas and no xbackend code."""
 
 import struct
 from pathlib import Path
@@ -136,7 +136,7 @@ def linear_grey_profile():
     return _icc_profile(b"mntr", b"GRAY", b"XYZ ", {b"kTRC": linear_curve})
 
 
-def odd_press_profile():
+def red_cyan_cmyk_profile():
     """Return the CMYK profile of a press whose cyan prints red, so that no naive conversion can pass for it."""
     # The table has a Lab colour for each combination of the four inks.
     corners = b""

@@ -59,7 +59,7 @@ def numbered_frames(count):
     return frames.astype(np.uint8, order="C")
 
 
-def numbers_shown(frames):
+def read_frame_numbers(frames):
     """Return the number that each of some numbered frames shows."""
     middle = _STRIPE_SIDE // 2
     bits = frames[:, middle, middle::_STRIPE_SIDE, 0] > 127
@@ -109,17 +109,17 @@ def survey_of(path, family="cogvideox", preset="cogvideox1.5-5b", held_out=None,
     return survey(JobFile(job, "job", Path.cwd()), spec.rules(config))
 
 
-def trained_files(path="media", **data):
+def count_trained_files(path="media", **data):
     """Return how often each file comes in an epoch, by its path from ./media."""
     examples = survey_of(path, **data).train
     return collections.Counter(os.path.relpath(example.clip.file, "media") for example in examples)
 
 
-def trained_captions(path="media", **data):
+def list_trained_captions(path="media", **data):
     return [example.caption for example in survey_of(path, **data).train]
 
 
-def messages_about(path="media", **data):
+def collect_messages(path="media", **data):
     """Return all the notes and warnings that the user gets about the files, as one text."""
     with collected_notes() as notes:
         result = survey_of(path, **data)

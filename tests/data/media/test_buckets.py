@@ -1,4 +1,4 @@
-"""What `xb check` says that the data will become, and the order that it is read in."""
+"""Tests the buckets that `xb check` reports, and the order in which examples are drawn."""
 
 import collections
 import json
@@ -34,7 +34,7 @@ COMPONENTS = random_components(
 JOB_WITHOUT_SIZES = f'[model]\nsource = "hidream-i1"\n{COMPONENTS}\n[data]\npath = "media"\ncache = "cache"\n'
 JOB = JOB_WITHOUT_SIZES + "resolutions = [512]\naspect_ratios = [0.5, 1.0, 2.0]\n"
 
-#: How often an epoch of `captions_drawn` has each caption.
+#: How often an epoch of `draw_captions` has each caption.
 ONE_EPOCH = collections.Counter({f"number {number}": 1 for number in range(11)} | {"number 0": 4})
 
 
@@ -120,7 +120,7 @@ def test_another_trainers_key_is_reported_with_its_line(xb):
     assert "target_frames" in finding["message"]
 
 
-def captions_drawn(batch, epochs, last_batch="carry"):
+def draw_captions(batch, epochs, last_batch="carry"):
     """Return the captions that a run draws from 14 samples in buckets of 10, 3 and 1, of which four are 0.png."""
     paths = [{"path": "media"}, {"path": "media/0.png", "repeats": 3}]
     examples = survey_of(paths, sizes=["32x32", "64x32", "32x64"]).train
@@ -135,7 +135,7 @@ def captions_drawn(batch, epochs, last_batch="carry"):
 
 @pytest.mark.parametrize("batch", [1, 4, 5, 32])
 def test_every_sample_comes_equally_often_however_small_its_bucket(batch):
-    drawn = captions_drawn(batch, epochs=2 * batch)
+    drawn = draw_captions(batch, epochs=2 * batch)
     first_half = drawn[: len(drawn) // 2]
     second_half = drawn[len(drawn) // 2 :]
     assert first_half != second_half
@@ -145,7 +145,7 @@ def test_every_sample_comes_equally_often_however_small_its_bucket(batch):
     assert collections.Counter(second_half) == expected
 
 
-def test_a_run_gives_a_stray_picture_no_more_than_its_share():
+def test_a_picture_alone_in_its_bucket_is_not_oversampled():
     write_images([(1024, 1024)] * 16 + [(60, 60), (900, 300), (300, 900), (800, 600)])
     Path("job.toml").write_text(JOB_WITHOUT_SIZES)
     file = open_job("job.toml", ["train.global_batch_size=16"])
@@ -158,25 +158,25 @@ def test_a_run_gives_a_stray_picture_no_more_than_its_share():
 
 
 def test_a_last_batch_that_is_filled_or_dropped_ends_each_epoch():
-    filled = captions_drawn(4, epochs=1, last_batch="fill")
+    filled = draw_captions(4, epochs=1, last_batch="fill")
     assert len(filled) == 12 + 4 + 4
     assert collections.Counter(filled) >= ONE_EPOCH
-    dropped = captions_drawn(3, epochs=1, last_batch="drop")
+    dropped = draw_captions(3, epochs=1, last_batch="drop")
     assert len(dropped) == 9 + 3
     assert collections.Counter(dropped) <= ONE_EPOCH
 
 
 def test_buckets_that_are_dropped_whole_are_reported():
-    def notes_of_preparing(batch):
+    def collect_preparation_notes(batch):
         file = open_job("job.toml", [f"train.global_batch_size={batch}", "data.last_batch=drop"])
         model = resolve_model(file)
         with collected_notes() as notes:
             prepare_media(file, model, model.sizes.diffusion)
         return "\n".join(notes)
 
-    assert "warning: 4 of 11 samples" in notes_of_preparing(4)
+    assert "warning: 4 of 11 samples" in collect_preparation_notes(4)
     with pytest.raises(InputError, match=r'11 of 11 samples.*Set it to "carry"'):
-        notes_of_preparing(8)
+        collect_preparation_notes(8)
 
 
 def test_each_resolution_uses_every_file_and_a_held_out_file_is_never_trained_on():

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests.data.media.files import (
+    list_trained_captions,
     survey_of,
-    trained_captions,
     write_photos,
 )
 from xbackend.errors import InputError
@@ -31,7 +31,7 @@ def test_captions_in_another_encoding_stop_the_job_until_it_is_named(texts):
     last_name = list(texts)[-1]
     with pytest.raises(InputError, match=rf"{last_name}:\d: this is not UTF-8.*data\.encoding"):
         survey_of("media", max_skipped=1)
-    assert trained_captions(encoding="gbk") == ["橘色的猫", "山水"]
+    assert list_trained_captions(encoding="gbk") == ["橘色的猫", "山水"]
 
 
 @pytest.mark.parametrize("text", ["山水", "一只猫", "猫"])
@@ -39,16 +39,16 @@ def test_a_caption_that_is_valid_utf_8_by_chance_stops_the_job_until_its_encodin
     write_photos("a.png")
     Path("media/a.txt").write_bytes(text.encode("gbk"))
     with pytest.raises(InputError, match=r"a\.txt.*data\.encoding"):
-        trained_captions()
-    assert trained_captions(encoding="gbk") == [text]
-    assert trained_captions(encoding="utf-8") == [text.encode("gbk").decode()]
+        list_trained_captions()
+    assert list_trained_captions(encoding="gbk") == [text]
+    assert list_trained_captions(encoding="utf-8") == [text.encode("gbk").decode()]
 
 
 @pytest.mark.parametrize("text", ["«море» и 20 °C, café, η θάλασσα, שָׁלוֹם, 山水", "дома", "lei è qui"])
 def test_utf_8_of_any_language_needs_no_setting(text):
     write_photos("a.png")
     Path("media/a.txt").write_text(text)
-    assert trained_captions() == [text]
+    assert list_trained_captions() == [text]
     assert not list(survey_of("media").list_warnings(Data()))
 
 
@@ -57,6 +57,6 @@ def test_utf_8_among_captions_of_another_encoding_is_not_garbled(encoding, text)
     write_photos("a.png")
     Path("media/a.txt").write_text(text)
     with pytest.raises(InputError, match=r"a\.txt.*UTF-8.*byte-order mark"):
-        trained_captions(encoding=encoding)
+        list_trained_captions(encoding=encoding)
     Path("media/a.txt").write_text(text, encoding="utf-8-sig")
-    assert trained_captions(encoding=encoding) == [text]
+    assert list_trained_captions(encoding=encoding) == [text]

@@ -1,4 +1,4 @@
-"""Captions as captioners, generators and spreadsheets leave them give the right text, or are reported."""
+"""Tests that captions written by captioning tools and spreadsheets are cleaned, or else reported."""
 
 import json
 from pathlib import Path
@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from tests.data.media.files import (
-    messages_about,
+    collect_messages,
+    count_trained_files,
+    list_trained_captions,
     survey_of,
-    trained_captions,
-    trained_files,
     write_photos,
     write_texts,
 )
@@ -46,8 +46,8 @@ from xbackend.job.schema import Data
 def test_a_caption_is_taken_out_of_what_a_tool_wrote_around_it(content):
     write_photos("a.png")
     write_texts({"a.txt": content})
-    assert trained_captions() == ["a cat"]
-    assert trained_captions(file_rules=1) == [content]
+    assert list_trained_captions() == ["a cat"]
+    assert list_trained_captions(file_rules=1) == [content]
 
 
 @pytest.mark.parametrize(
@@ -73,8 +73,8 @@ def test_a_file_whose_caption_is_something_else_is_skipped_with_the_cause(conten
     write_photos("a.png")
     write_texts({"a.txt": content})
 
-    files = trained_files(default_caption="ohwx")
-    messages = messages_about(default_caption="ohwx")
+    files = count_trained_files(default_caption="ohwx")
+    messages = collect_messages(default_caption="ohwx")
     assert not files
     assert cause in messages
 
@@ -99,7 +99,7 @@ def test_a_file_whose_caption_is_something_else_is_skipped_with_the_cause(conten
 def test_a_caption_that_only_resembles_a_tools_output_is_kept(content):
     write_photos("a.png")
     write_texts({"a.txt": content})
-    assert trained_captions() == [content]
+    assert list_trained_captions() == [content]
 
 
 @pytest.mark.parametrize(
@@ -137,11 +137,11 @@ def test_a_caption_that_only_resembles_a_tools_output_is_kept(content):
         ("a man kicks#a/DET man/NOUN kick/VERB#0.0#0.0", "looks like"),
     ],
 )
-def test_a_doubtful_caption_is_trained_as_written_with_a_warning(content, warning):
+def test_a_suspicious_caption_is_trained_as_written_with_a_warning(content, warning):
     write_photos("a.png")
     write_texts({"a.txt": content})
-    assert trained_captions() == [content]
-    assert warning in messages_about()
+    assert list_trained_captions() == [content]
+    assert warning in collect_messages()
 
 
 @pytest.mark.parametrize(
@@ -161,36 +161,36 @@ def test_a_doubtful_caption_is_trained_as_written_with_a_warning(content, warnin
 def test_captions_that_begin_with_a_files_name_are_matched_by_name(lines):
     write_photos("a.png", "b.png", captioned=False)
     write_texts({"files.txt": "a.png\nb.png", "lines.txt": lines})
-    assert trained_captions("media/files.txt", captions="media/lines.txt") == ["a cat", "a dog"]
+    assert list_trained_captions("media/files.txt", captions="media/lines.txt") == ["a cat", "a dog"]
 
 
 @pytest.mark.parametrize("lines", ["a.png\ta cat\nb.png\ta dog", 'image,caption\na.png,a cat\nb.png,"a dog"'])
 def test_a_list_may_have_each_caption_after_its_file(lines):
     write_photos("a.png", "b.png", captioned=False)
     write_texts({"files.txt": lines})
-    assert trained_captions("media/files.txt") == ["a cat", "a dog"]
+    assert list_trained_captions("media/files.txt") == ["a cat", "a dog"]
 
 
 def test_captions_of_which_only_some_begin_with_a_name_stop_the_job():
     write_photos("a.png", "b.png", captioned=False)
     write_texts({"files.txt": "a.png\nb.png", "lines.txt": "b.png\ta dog\na cat"})
     with pytest.raises(InputError, match=r"lines\.txt:2: this line names no file"):
-        trained_captions("media/files.txt", captions="media/lines.txt")
+        list_trained_captions("media/files.txt", captions="media/lines.txt")
 
 
 @pytest.mark.parametrize("column", ["caption", "caption_path"])
 def test_a_caption_that_is_a_path_is_read_from_that_file(column):
     write_photos("a.png", "b.png", captioned=False)
     write_texts({"metadata.csv": f"path,{column}\na.png,caps/1.txt\nb.png,caps/2.txt", "caps/1.txt": "a cat"})
-    assert trained_captions(default_caption="ohwx") == ["a cat"]
-    assert "b.png is skipped: its caption is the name of a file" in messages_about()
+    assert list_trained_captions(default_caption="ohwx") == ["a cat"]
+    assert "b.png is skipped: its caption is the name of a file" in collect_messages()
 
 
 def test_kohyas_metadata_gives_the_caption_and_then_the_tags():
     write_photos("img/a.png", "img/b.png", "img/c.png", captioned=False)
     metadata = {"a": {"caption": "a cat"}, "/old/img/b.png": {"caption": "a dog", "tags": "grass, sun"}}
     write_texts({"meta_cap.json": json.dumps(metadata)})
-    assert trained_captions(default_caption="ohwx") == ["a cat", "a dog, grass, sun", "ohwx"]
+    assert list_trained_captions(default_caption="ohwx") == ["a cat", "a dog, grass, sun", "ohwx"]
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,7 @@ def test_the_default_caption_does_not_replace_one_that_is_not_read(name, content
     write_photos("a.png", captioned=False)
     write_texts({name: content})
     with pytest.raises(InputError, match=rf"{name}.* seems to hold"):
-        trained_captions(default_caption="ohwx")
+        list_trained_captions(default_caption="ohwx")
 
 
 @pytest.mark.parametrize(
@@ -229,8 +229,8 @@ def test_captions_that_disagree_are_reported(name, content):
 def test_a_blank_caption_is_missing_or_kept():
     write_photos("a.png", "b.png", captioned=False)
     Path("media/a.txt").write_text("\n")
-    assert trained_captions(caption_prefix="ohwx") == []
-    assert trained_captions(caption_prefix="ohwx", empty_captions="keep") == ["ohwx"]
+    assert list_trained_captions(caption_prefix="ohwx") == []
+    assert list_trained_captions(caption_prefix="ohwx", empty_captions="keep") == ["ohwx"]
 
 
 @pytest.mark.parametrize(
@@ -241,8 +241,8 @@ def test_a_caption_in_another_usual_place_wins_over_the_default(name, content):
     write_photos("images/a.png", "images/b.png", captioned=False)
     write_texts({name: content})
     Path("media/images/b.json").write_text('{"width": 160}')
-    assert trained_captions(default_caption="ohwx") == ["a cat", "ohwx"]
-    assert trained_captions("media/images", default_caption="ohwx") == ["a cat", "ohwx"]
+    assert list_trained_captions(default_caption="ohwx") == ["a cat", "ohwx"]
+    assert list_trained_captions("media/images", default_caption="ohwx") == ["a cat", "ohwx"]
 
 
 @pytest.mark.parametrize(
@@ -259,16 +259,16 @@ def test_captions_that_are_not_read_stop_a_job_that_would_replace_them(name, con
     write_photos("1_ohwx/a.png", captioned=False)
     write_texts({name: content})
     with pytest.raises(InputError, match=rf"{name} seems to hold.*data\.folder_manifests"):
-        trained_captions()
-    assert trained_captions(folder_manifests=False) == ["ohwx"]
+        list_trained_captions()
+    assert list_trained_captions(folder_manifests=False) == ["ohwx"]
 
 
-def test_boxes_and_notes_are_no_captions_that_were_missed():
+def test_boxes_and_notes_are_not_reported_as_missed_captions():
     write_photos("images/a.png", "labels/other.png", captioned=False)
     Path("media/labels/a.txt").write_text("0 0.5 0.5 0.2 0.3")
     Path("media/notes.txt").write_text("a.png is the best")
     Path("media/sizes.csv").write_text("file,width\na.png,160")
-    assert trained_captions(default_caption="ohwx") == ["ohwx", "ohwx"]
+    assert list_trained_captions(default_caption="ohwx") == ["ohwx", "ohwx"]
 
 
 @pytest.mark.parametrize(
@@ -285,10 +285,10 @@ def test_boxes_and_notes_are_no_captions_that_were_missed():
         ('{"subject": "a dog", "light": "dim"}', ['{"subject": "a dog", "light": "dim"}']),
     ],
 )
-def test_a_caption_is_text_and_no_file_format(content, expected):
+def test_a_file_format_is_not_accepted_as_a_caption(content, expected):
     write_photos("a.png")
     Path("media/a.txt").write_text(content)
-    assert trained_captions(default_caption="ohwx") == expected
+    assert list_trained_captions(default_caption="ohwx") == expected
 
 
 def test_ordinary_captions_get_no_warning():
@@ -302,7 +302,7 @@ def test_ordinary_captions_get_no_warning():
 def test_a_field_that_is_left_out_of_a_caption_in_json_is_reported():
     write_photos("a.png", "b.png")
     write_texts({"a.txt": '```json\n{"caption": "a cat", "type": "sketch"}\n```', "b.txt": '{"tags": ["dog", "sun"]}'})
-    assert trained_captions() == ["a cat", "dog, sun"]
+    assert list_trained_captions() == ["a cat", "dog, sun"]
 
     (warning,) = survey_of("media").list_warnings(Data())
     assert "a.png) have a caption in JSON whose other fields" in warning
@@ -313,9 +313,9 @@ def test_a_list_of_names_and_captions_with_a_third_column_stops_the_job(line):
     write_photos("a.png", captioned=False)
     write_texts({"files.txt": "a.png", "lines.txt": line})
     with pytest.raises(InputError, match="more than two columns"):
-        trained_captions("media/lines.txt")
+        list_trained_captions("media/lines.txt")
     with pytest.raises(InputError, match="more than two columns"):
-        trained_captions("media/files.txt", captions="media/lines.txt")
+        list_trained_captions("media/files.txt", captions="media/lines.txt")
 
 
 @pytest.mark.parametrize(
@@ -333,7 +333,7 @@ def test_a_list_of_names_and_captions_with_a_third_column_stops_the_job(line):
 def test_an_ordinary_caption_with_numbers_or_words_of_failure_gets_no_warning(content):
     write_photos("a.png")
     write_texts({"a.txt": content})
-    assert "looks like" not in messages_about()
+    assert "looks like" not in collect_messages()
 
 
 def test_a_json_field_that_gives_captions_is_not_called_unread_where_it_is_blank():
@@ -344,7 +344,7 @@ def test_a_json_field_that_gives_captions_is_not_called_unread_where_it_is_blank
             "b.png.json": '{"title": "b.png", "description": ""}',
         }
     )
-    messages = messages_about()
+    messages = collect_messages()
     assert "are not read: title" in messages
     assert "description" not in messages
 
@@ -357,13 +357,13 @@ def test_a_json_field_that_gives_captions_is_not_called_unread_where_it_is_blank
 def test_the_paths_in_a_list_start_at_the_jobs_folder(lines, settings):
     write_photos("a.png", "cropped/a.png", captioned=False)
     write_texts({"files.txt": lines, "prompts.txt": "a dog"})
-    assert list(trained_files("media/files.txt", folder="media/cropped", **settings)) == ["cropped/a.png"]
+    assert list(count_trained_files("media/files.txt", folder="media/cropped", **settings)) == ["cropped/a.png"]
 
 
-def test_the_first_file_rules_start_a_lists_paths_beside_the_list():
+def test_legacy_rules_resolve_a_lists_paths_from_its_own_folder():
     write_photos("a.png", "cropped/a.png")
     write_texts({"files.txt": "a.png"})
-    assert list(trained_files("media/files.txt", folder="media/cropped", file_rules=1)) == ["a.png"]
+    assert list(count_trained_files("media/files.txt", folder="media/cropped", file_rules=1)) == ["a.png"]
 
 
 @pytest.mark.parametrize("captions", [("a cat", "a pet"), ("a fox's den " * 8 + "in snow", 'a sign: "stop"', "a dog")])
@@ -382,9 +382,3 @@ def test_a_list_as_numpy_prints_it_gives_each_caption(captions):
 )
 def test_a_captioners_framing_gets_a_warning(caption):
     assert "a tool's message" in find_caption_warning(caption)
-
-
-def test_a_split_column_holds_rows_out_though_it_leaves_some_unassigned():
-    write_photos("a.jpg", "b.jpg", "c.jpg", captioned=False)
-    Path("media/metadata.csv").write_text("file_name,text,kind\na.jpg,one,not_set\nb.jpg,two,train\nc.jpg,three,val\n")
-    assert sorted(trained_captions()) == ["one", "two"]

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 
 from tests.data.media.files import (
     numbered_frames,
-    numbers_shown,
+    read_frame_numbers,
     survey_of,
     write_video,
 )
@@ -26,7 +26,7 @@ WHITE = (255, 255, 255)
 HALVES = np.array([[RED] * 16 + [BLUE] * 16] * 16, np.uint8)
 
 
-def examples_of(name, **data):
+def make_examples(name, **data):
     """Give the file `name` a caption, and return the examples that a job makes of it."""
     Path(name).with_suffix(".txt").write_text("a caption")
     result = survey_of(name, **data)
@@ -34,12 +34,12 @@ def examples_of(name, **data):
     return result.train
 
 
-def frame_numbers_per_clip(name, **data):
-    return [numbers_shown(read_clip(example.clip)) for example in examples_of(name, **data)]
+def read_frame_numbers_per_clip(name, **data):
+    return [read_frame_numbers(read_clip(example.clip)) for example in make_examples(name, **data)]
 
 
-def first_frame_of(name, sizes=("32x16", "16x32"), **data):
-    example = examples_of(name, sizes=list(sizes), **data)[0]
+def read_first_frame(name, sizes=("32x16", "16x32"), **data):
+    example = make_examples(name, sizes=list(sizes), **data)[0]
     return read_clip(example.clip)[0]
 
 
@@ -50,14 +50,14 @@ def assert_corners(frame, top_left, bottom_right):
 
 def test_rotation_is_applied_before_the_bucket_is_chosen():
     write_video("a.mp4", np.stack([HALVES] * 5), rotation=90)  # Anticlockwise.
-    frame = first_frame_of("a.mp4")
+    frame = read_first_frame("a.mp4")
     assert frame.shape == (32, 16, 3)
     assert_corners(frame, BLUE, RED)
 
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6  # Clockwise.
     Image.fromarray(HALVES).save("b.JPG", exif=exif, quality=100, subsampling=0)
-    frame = first_frame_of("b.JPG")
+    frame = read_first_frame("b.JPG")
     assert frame.shape == (32, 16, 3)
     assert_corners(frame, RED, BLUE)
 
@@ -70,7 +70,7 @@ def test_transparency_becomes_white():
     write_video("c.mov", np.stack([half_clear] * 5), codec="png", pixels="rgba")
     write_video("d.webm", np.stack([half_clear] * 5), codec="libvpx-vp9", pixels="yuva420p", lossless="1")
     for name in ("a.png", "b.gif", "c.mov", "d.webm"):
-        assert_corners(first_frame_of(name), RED, WHITE)
+        assert_corners(read_first_frame(name), RED, WHITE)
 
 
 def test_grey_of_any_depth_becomes_rgb():
@@ -80,14 +80,14 @@ def test_grey_of_any_depth_becomes_rgb():
     Image.fromarray(grey).convert("CMYK").save("c.jpg", quality=100)
     write_video("d.mkv", np.stack([np.dstack([grey] * 3)] * 5), codec="ffv1", pixels="gray")
     for name in ("a.png", "b.png", "c.jpg", "d.mkv"):
-        assert_corners(first_frame_of(name), [150] * 3, [50] * 3)
+        assert_corners(read_first_frame(name), [150] * 3, [50] * 3)
 
 
 def test_a_picture_is_cropped_in_the_middle_or_stretched():
     blue_red = HALVES[:, ::-1]
     Image.fromarray(np.hstack([blue_red, blue_red])).save("a.png")
-    assert_corners(first_frame_of("a.png", sizes=["32x16"]), RED, BLUE)
-    assert_corners(first_frame_of("a.png", sizes=["32x16"], fit="stretch"), BLUE, RED)
+    assert_corners(read_first_frame("a.png", sizes=["32x16"]), RED, BLUE)
+    assert_corners(read_first_frame("a.png", sizes=["32x16"], fit="stretch"), BLUE, RED)
 
 
 @pytest.mark.parametrize(
@@ -113,12 +113,12 @@ def test_a_picture_is_cropped_in_the_middle_or_stretched():
 )
 def test_clips_are_cut_as_asked(data, expected):
     write_video("a.mp4", numbered_frames(12))
-    assert frame_numbers_per_clip("a.mp4", **data) == expected
+    assert read_frame_numbers_per_clip("a.mp4", **data) == expected
 
 
 def test_a_variable_frame_rate_is_resampled_by_time():
     write_video("a.mp4", numbered_frames(8), times=[0, 0.05, 0.1, 0.15, 0.2, 0.7, 0.9, 1.2], bf="0")
-    assert frame_numbers_per_clip("a.mp4", fps=4) == [[0, 4, 4, 5, 6]]
+    assert read_frame_numbers_per_clip("a.mp4", fps=4) == [[0, 4, 4, 5, 6]]
     assert "variable frame rate" in next(survey_of("a.mp4").list_warnings(Data(fps="source")))
 
 
@@ -127,14 +127,14 @@ def test_seeking_into_a_long_video_loses_no_frame(name):
     write_video(name, numbered_frames(315), fps=Fraction(30000, 1001), g="30")
     expected = np.arange(315).reshape(3, 105).tolist()
     for fps in ("source", 29.97):
-        assert frame_numbers_per_clip(name, frames=105, clip_mode="multiple_overlapping", fps=fps) == expected
+        assert read_frame_numbers_per_clip(name, frames=105, clip_mode="multiple_overlapping", fps=fps) == expected
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
 @pytest.mark.parametrize("data", [{}, {"fps": 16}], ids=str)
 def test_65_frames_at_16_fps_fill_a_bucket_of_65(name, data):
     write_video(name, numbered_frames(65), fps=16)
-    assert frame_numbers_per_clip(name, frames=65, **data) == [list(range(65))]
+    assert read_frame_numbers_per_clip(name, frames=65, **data) == [list(range(65))]
 
 
 def write_unusable_files():
@@ -171,8 +171,8 @@ def test_one_pass_names_every_unusable_file_with_its_reason(monkeypatch):
     def probe_or_hang(path, deadline):
         return time.sleep(30) if "hangs" in path else probe_file(path, deadline)
 
-    def probe_within_a_second(files, log_path, timeout):
-        return index.probe_files(files, log_path, timeout=1)
+    def probe_within_a_second(files, cache_path, timeout):
+        return index.probe_files(files, cache_path, timeout=1)
 
     expected_reasons = write_unusable_files()
     monkeypatch.setattr(index, "probe_file", probe_or_hang)
@@ -185,6 +185,6 @@ def test_one_pass_names_every_unusable_file_with_its_reason(monkeypatch):
     for name, reason in expected_reasons.items():
         assert reason in messages[name]
 
-    # The timeout is remembered, so that every rank comes to the same verdict.
+    # The timeout is cached, so that every rank skips the same files.
     monkeypatch.setattr(index, "probe_file", probe_file)
     assert survey_of("media").skip_messages == result.skip_messages

@@ -1,4 +1,4 @@
-"""The sizes and the rate that files get where the job states none, and what identifies the result."""
+"""Tests the default sizes and frame rate, the data fingerprint, and the contact sheet."""
 
 import re
 from pathlib import Path
@@ -9,8 +9,8 @@ from PIL import Image
 
 from tests.data.media.files import (
     numbered_frames,
-    numbers_shown,
     random_components,
+    read_frame_numbers,
     survey_of,
     write_video,
 )
@@ -24,7 +24,7 @@ def survey_for_wan(path, sizes=None, **data):
     return survey_of(path, family="wan", preset="wan2.1-t2v-1.3b", default_caption="a thing", sizes=sizes, **data)
 
 
-def bucket_size_for(size, **data):
+def find_bucket_size(size, **data):
     """Return the width and height that a picture of `size` is trained at."""
     Image.new("L", size).save("a.png")
     shape = survey_for_wan("a.png", **data).train[0].clip.shape
@@ -32,9 +32,9 @@ def bucket_size_for(size, **data):
 
 
 def test_a_portrait_and_a_thumbnail_keep_their_shapes():
-    assert bucket_size_for((1080, 1920)) == (480, 832)
-    assert bucket_size_for((1920, 1080)) == (832, 480)
-    assert bucket_size_for((64, 96)) == (64, 96)
+    assert find_bucket_size((1080, 1920)) == (480, 832)
+    assert find_bucket_size((1920, 1080)) == (832, 480)
+    assert find_bucket_size((64, 96)) == (64, 96)
 
 
 @pytest.mark.parametrize("size", [(512, 512), (1200, 900), (300, 200), (3000, 500), (333, 1000), (150, 100)], ids=str)
@@ -42,21 +42,21 @@ def test_a_picture_is_hardly_cropped_or_enlarged_and_takes_no_more_than_the_mode
     own_width, own_height = size
     native_area = 832 * 480
 
-    width, height = bucket_size_for(size)
+    width, height = find_bucket_size(size)
     assert width / height == pytest.approx(own_width / own_height, rel=0.1)
     assert max(width / own_width, height / own_height) <= 1.2
     assert 0.5 * min(own_width * own_height, native_area) < width * height <= native_area
 
 
 def test_a_resolution_alone_keeps_the_shape_too():
-    width, height = bucket_size_for((600, 900), resolutions=512)
+    width, height = find_bucket_size((600, 900), resolutions=512)
     assert width / height == pytest.approx(2 / 3, rel=0.02)
-    assert bucket_size_for((600, 900), resolutions=512, aspect_ratios=1.0) == (512, 512)
+    assert find_bucket_size((600, 900), resolutions=512, aspect_ratios=1.0) == (512, 512)
 
 
-def test_what_a_stated_size_does_to_a_picture_is_said():
+def test_heavy_upscaling_and_cropping_are_reported():
     with collected_notes() as notes:
-        assert bucket_size_for((64, 96), sizes="832x480") == (832, 480)
+        assert find_bucket_size((64, 96), sizes="832x480") == (832, 480)
     assert "enlarged to more than twice" in notes[0]
     assert "lose over a third to the crop" in notes[1]
 
@@ -66,7 +66,7 @@ def test_a_video_runs_at_the_models_rate(rate):
     write_video("a.mp4", numbered_frames(2 * rate), fps=rate)
     (example,) = survey_for_wan("a.mp4", sizes="160x16", frames=17, fps=None).train
 
-    seconds_shown = np.array(numbers_shown(read_clip(example.clip))) / rate
+    seconds_shown = np.array(read_frame_numbers(read_clip(example.clip))) / rate
     assert seconds_shown == pytest.approx(np.arange(17) / 16, abs=1 / rate)
 
 
@@ -76,10 +76,10 @@ def test_an_animation_is_a_video(name):
     first.save(name, append_images=rest, save_all=True, duration=100)
 
     at_own_rate = survey_for_wan(name, sizes="160x16").train[0]
-    assert numbers_shown(read_clip(at_own_rate.clip)) == [0, 1, 2, 3, 4]
+    assert read_frame_numbers(read_clip(at_own_rate.clip)) == [0, 1, 2, 3, 4]
 
     at_half_rate = survey_for_wan(name, sizes="160x16", fps=5).train[0]
-    assert numbers_shown(read_clip(at_half_rate.clip)) == [0, 2, 4, 6, 8]
+    assert read_frame_numbers(read_clip(at_half_rate.clip)) == [0, 2, 4, 6, 8]
 
 
 def test_whole_shapes_are_chosen_by_aspect_and_then_by_length():

@@ -1,4 +1,4 @@
-"""Folders as people have them: what in them is a sample, how often, and what is said of the rest."""
+"""Tests which files in a folder are trained on, how often they repeat, and how the others are reported."""
 
 import json
 import os
@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 
 from tests.data.media.files import (
-    messages_about,
+    collect_messages,
+    count_trained_files,
+    list_trained_captions,
     numbered_frames,
     random_components,
     survey_of,
-    trained_captions,
-    trained_files,
     write_photos,
     write_texts,
     write_textured_photo,
@@ -25,14 +25,14 @@ from xbackend.errors import InputError
 
 def test_a_numbered_folder_repeats_its_files():
     write_photos("10_ohwx woman/a.png", "10_ohwx woman/b.png", "1_woman/a.png", "1_woman/b.png")
-    files = trained_files()
-    messages = messages_about()
+    files = count_trained_files()
+    messages = collect_messages()
     assert files.total() == 22
     assert "10_ohwx woman repeats 10 times" in messages
-    assert trained_files(repeats=2).total() == 44
-    assert trained_files(["media/10_ohwx woman", "media/1_woman"]).total() == 22
-    assert trained_files([{"path": "media/10_ohwx woman", "repeats": 3}]).total() == 6
-    assert trained_files(folder_repeats=False).total() == 4
+    assert count_trained_files(repeats=2).total() == 44
+    assert count_trained_files(["media/10_ohwx woman", "media/1_woman"]).total() == 22
+    assert count_trained_files([{"path": "media/10_ohwx woman", "repeats": 3}]).total() == 6
+    assert count_trained_files(folder_repeats=False).total() == 4
 
 
 @pytest.mark.parametrize(
@@ -48,15 +48,15 @@ def test_a_numbered_folder_repeats_its_files():
     ],
     ids=str,
 )
-def test_a_number_that_is_no_count_repeats_nothing(folders):
+def test_a_date_size_or_ordinal_in_a_folder_name_is_not_a_repeat_count(folders):
     write_photos(*(f"{folder}/a.png" for folder in folders))
-    assert trained_files().total() == len(folders)
+    assert count_trained_files().total() == len(folders)
 
 
 def test_a_file_in_a_numbered_folder_takes_its_words_or_a_caption_file():
     write_photos("2_1girl/a.png", "2_1girl/b.png", captioned=False)
     Path("media/2_1girl/b.caption").write_text("her own")
-    assert trained_captions() == ["1girl", "1girl", "her own", "her own"]
+    assert list_trained_captions() == ["1girl", "1girl", "her own", "her own"]
 
 
 @pytest.mark.parametrize(
@@ -70,19 +70,19 @@ def test_a_file_in_a_numbered_folder_takes_its_words_or_a_caption_file():
     ],
     ids=str,
 )
-def test_masks_and_control_images_are_no_samples(others):
+def test_masks_and_control_images_are_not_trained_on(others):
     write_photos("a.jpg", "b.jpg", *others, captioned=False)
-    files = trained_files(default_caption="a photo")
-    messages = messages_about(default_caption="a photo")
+    files = count_trained_files(default_caption="a photo")
+    messages = collect_messages(default_caption="a photo")
     assert list(files) == ["a.jpg", "b.jpg"]
     assert f"leaving out {len(others)} file(s)" in messages
 
 
 def test_photos_of_masks_and_poses_are_samples():
     write_photos("faces/1.png", "poses/1.png", "masks/venice.png", "faces/1_mask.png")
-    assert trained_files().total() == 4
+    assert count_trained_files().total() == 4
     write_photos("only/masks/1.png", captioned=False)
-    assert trained_files("media/only", default_caption="a mask").total() == 1
+    assert count_trained_files("media/only", default_caption="a mask").total() == 1
 
 
 def test_every_file_is_used_skipped_or_counted():
@@ -90,8 +90,8 @@ def test_every_file_is_used_skipped_or_counted():
     pillow_heif.from_pillow(Image.new("RGB", (160, 16))).save("media/IMG_1.HEIC")
     for name in ("IMG_1.txt", "IMG_2.CR2", "IMG_1.DNG", "stray.txt", "a.json", "Thumbs.db"):
         Path("media", name).write_text("text")
-    files = trained_files(subfolders=False)
-    messages = messages_about(subfolders=False)
+    files = count_trained_files(subfolders=False)
+    messages = collect_messages(subfolders=False)
     assert list(files) == ["IMG_1.HEIC", "a.png"]
     for name in (".b.png", "c.png", "IMG_2.CR2 is skipped", "IMG_1.DNG", "stray.txt", "a.json", "Thumbs.db"):
         assert name in messages
@@ -111,28 +111,28 @@ def test_a_path_may_go_up_and_a_manifest_in_a_subfolder_may_name_files_beside_it
     Path("media/captions.json").write_text('{"a.png": "one"}')
     Path("media/labels").mkdir()
     Path("media/labels/metadata.csv").write_text("path,text\n../pictures/b.png,two")
-    assert trained_captions("media/labels/..", default_caption="none") == ["one", "two"]
+    assert list_trained_captions("media/labels/..", default_caption="none") == ["one", "two"]
 
 
 def test_a_mask_is_known_by_its_pixels_whatever_its_folder():
     write_textured_photo("cats/a.jpg", seed=0)
     write_textured_photo("dogs/a.jpg", seed=1)
     write_photos("zones/a.png", "cats/a_fg.png", "logos/b.png", captioned=False)
-    assert list(trained_files(default_caption="a photo")) == ["cats/a.jpg", "dogs/a.jpg", "logos/b.png"]
+    assert list(count_trained_files(default_caption="a photo")) == ["cats/a.jpg", "dogs/a.jpg", "logos/b.png"]
 
 
-def test_a_folder_of_masks_is_a_concept_if_its_captions_are_its_own():
+def test_a_folder_named_masks_is_trained_on_if_its_captions_are_distinct():
     write_photos("hats/1.png", "masks/1.png", "control/1.png")
     Path("media/control/1.txt").write_text("of hats/1.png")
-    assert list(trained_files()) == ["hats/1.png", "masks/1.png"]
+    assert list(count_trained_files()) == ["hats/1.png", "masks/1.png"]
 
 
-def test_a_count_beside_folders_without_one_stops_the_job_until_it_is_settled():
+def test_mixing_numbered_and_plain_folders_requires_setting_folder_repeats():
     write_photos("101_ObjectCategories/a.png", "other/b.png")
     with pytest.raises(InputError, match=r"101_ObjectCategories.*data\.folder_repeats"):
-        trained_files()
-    assert trained_files(folder_repeats=True).total() == 102
-    assert trained_files(folder_repeats=False).total() == 2
+        count_trained_files()
+    assert count_trained_files(folder_repeats=True).total() == 102
+    assert count_trained_files(folder_repeats=False).total() == 2
 
 
 def test_two_pictures_do_not_share_a_caption():
@@ -140,21 +140,21 @@ def test_two_pictures_do_not_share_a_caption():
     write_textured_photo("1.jpg")
     write_textured_photo("1.png")
     write_texts({"1.txt": "a cat"})
-    assert list(trained_files()) == ["1.png"]
+    assert list(count_trained_files()) == ["1.png"]
 
     write_textured_photo("1.png", seed=1)
-    assert not trained_files()
-    assert "1.jpg.txt" in messages_about()
+    assert not count_trained_files()
+    assert "1.jpg.txt" in collect_messages()
 
     write_texts({"1.jpg.txt": "a dog"})
-    assert trained_captions() == ["a dog", "a cat"]
+    assert list_trained_captions() == ["a dog", "a cat"]
 
 
 def test_a_live_photo_is_one_sample():
     write_photos("IMG_1.jpg")
     write_video("media/IMG_1.MOV", numbered_frames(24))
-    assert list(trained_files()) == ["IMG_1.jpg"]
-    assert list(trained_files(frames=[5])) == ["IMG_1.MOV"]
+    assert list(count_trained_files()) == ["IMG_1.jpg"]
+    assert list(count_trained_files(frames=[5])) == ["IMG_1.MOV"]
 
 
 def test_check_lists_every_file_and_counts_the_captions_that_are_cut(xb):
@@ -180,13 +180,13 @@ def test_check_lists_every_file_and_counts_the_captions_that_are_cut(xb):
     assert "b.png" in cut_warning
 
 
-def test_the_first_file_rules_go_by_endings_alone():
+def test_legacy_rules_choose_files_by_extension_alone():
     write_photos("a.png", "test/b.png", "c.tga")
     write_photos("masks/a.png", "a.jpg", "d.png", captioned=False)
     Image.new("RGB", (160, 16)).save("media/d.png", icc_profile=b"no profile")
     Path("media/d.caption").write_text("unread")
     Path("media/test/b.txt").write_text("['b', 'c']")
-    assert trained_captions(default_caption="x", file_rules=1) == ["of a.png", "of a.png", "x", "x", "['b', 'c']"]
+    assert list_trained_captions(default_caption="x", file_rules=1) == ["of a.png", "of a.png", "x", "x", "['b', 'c']"]
 
 
 @pytest.mark.parametrize("thumbnail", ["a.webp", "a.mp4.jpg", "a-poster.jpg"])
@@ -204,7 +204,7 @@ def test_a_download_of_yt_dlp_trains_on_its_video_alone():
     write_photos("a.webp", captioned=False)
     write_video("media/a.mp4", numbered_frames(8))
     write_texts({"a.info.json": '{"filename": "a.mp4", "automatic_captions": {}, "description": "Subscribe!"}'})
-    assert list(trained_files(default_caption="ohwx")) == ["a.mp4"]
+    assert list(count_trained_files(default_caption="ohwx")) == ["a.mp4"]
 
 
 @pytest.mark.parametrize("videos", [["a.mov"], ["a.mov", "a.mp4"], ["a.mkv", "a.mov"]], ids=str)
@@ -223,4 +223,4 @@ def test_a_picture_is_not_left_out_as_the_copy_of_one_that_is_left_out():
     for name, width, level in [("a.png", 192, 100), ("a.bmp", 176, 103), ("a.tif", 160, 106)]:
         Image.new("RGB", (width, 64), (level, level, level)).save(f"media/{name}")
 
-    assert sorted(trained_files(default_caption="grey")) == ["a.png", "a.tif"]
+    assert sorted(count_trained_files(default_caption="grey")) == ["a.png", "a.tif"]

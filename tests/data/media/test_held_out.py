@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 from tests.data.media.files import (
-    messages_about,
+    collect_messages,
+    count_trained_files,
+    list_trained_captions,
     survey_of,
-    trained_captions,
-    trained_files,
     write_photos,
     write_texts,
     write_textured_photo,
@@ -53,41 +53,41 @@ def test_a_file_that_a_list_or_a_table_holds_out_is_not_trained_on(texts):
     write_photos("images/a.png", "images/b.png")
     write_texts(texts)
 
-    files = trained_files()
-    messages = messages_about()
+    files = count_trained_files()
+    messages = collect_messages()
     assert list(files) == ["images/a.png"]
     assert "held out" in messages
 
     validation = survey_of("media", held_out={"path": "media"}).validation
     assert [example.caption for example in validation] == ["of images/b.png"]
-    assert trained_files(named_splits=False).total() == 2
-    assert trained_files(file_rules=1).total() == 2
+    assert count_trained_files(named_splits=False).total() == 2
+    assert count_trained_files(file_rules=1).total() == 2
 
 
 def test_a_list_holds_out_only_the_nearest_file_of_a_name():
     write_photos("cats/1.png", "dogs/1.png", "train/2.png", "test/2.png", "clips/bear/0.png")
     write_texts({"cats/val.txt": "1.png", "test.txt": "2.png", "val.lst": "bear"})
-    assert list(trained_files()) == ["dogs/1.png", "train/2.png"]
+    assert list(count_trained_files()) == ["dogs/1.png", "train/2.png"]
 
 
 def test_a_list_may_hold_out_a_name_with_commas_and_brackets():
     write_photos("a.png", "cat, asleep [x1].png")
     write_texts({"test.txt": "cat, asleep [x1].png"})
-    assert list(trained_files()) == ["a.png"]
+    assert list(count_trained_files()) == ["a.png"]
 
 
 def test_captions_and_prompts_named_like_a_split_hold_nothing_out():
     write_photos("cat.png", "test.png")
     write_texts({"test.txt": "cat", "val.txt": "cat on a mat\ncat, sitting\na dog"})
-    assert trained_files().total() == 2
+    assert count_trained_files().total() == 2
 
 
 def test_a_file_in_the_lists_of_both_splits_is_held_out_with_a_warning():
     write_photos("a.png", "b.png")
     write_texts({"train.txt": "a.png\nb.png", "val.txt": "b.png"})
 
-    files = trained_files()
-    messages = messages_about()
+    files = count_trained_files()
+    messages = collect_messages()
     assert list(files) == ["a.png"]
     assert "b.png) are listed both for training and as held out" in messages
 
@@ -96,8 +96,8 @@ def test_a_file_that_the_list_of_training_files_lacks_is_reported():
     write_photos("1.png", "2.png", "3.png")
     write_texts({"split.json": '{"train": [1], "val": [2]}'})
 
-    files = trained_files()
-    messages = messages_about()
+    files = count_trained_files()
+    messages = collect_messages()
     assert list(files) == ["1.png", "3.png"]
     assert "3.png) are trained on, though the folder's list" in messages
 
@@ -134,11 +134,11 @@ def test_a_validation_picture_that_is_a_training_picture_saved_again_is_reported
 )
 def test_a_held_out_folder_is_not_trained_on(held_out):
     write_photos("cats_train/a.png", "contest/b.png", f"{held_out}/c.png")
-    files = trained_files()
-    messages = messages_about()
+    files = count_trained_files()
+    messages = collect_messages()
     assert list(files) == ["cats_train/a.png", "contest/b.png"]
     assert "held out" in messages
-    assert list(trained_files(f"media/{held_out}")) == [f"{held_out}/c.png"]
+    assert list(count_trained_files(f"media/{held_out}")) == [f"{held_out}/c.png"]
 
 
 def test_an_eval_path_inside_the_data_is_not_trained_on():
@@ -151,8 +151,8 @@ def test_an_eval_path_inside_the_data_is_not_trained_on():
 def test_a_copy_of_a_held_out_file_is_not_trained_on():
     write_photos("a.png", "b.png")
     Path("checks").mkdir()
-    for ending in ("png", "txt"):
-        Path(f"checks/copy.{ending}").write_bytes(Path(f"media/b.{ending}").read_bytes())
+    for extension in ("png", "txt"):
+        Path(f"checks/copy.{extension}").write_bytes(Path(f"media/b.{extension}").read_bytes())
     assert [example.caption for example in survey_of("media", held_out={"path": "checks"}).train] == ["of a.png"]
 
 
@@ -168,21 +168,21 @@ def test_a_downloaded_data_set_is_read_through_the_manifest_of_its_training_spli
     write_photos("train/a.png", "train/unlisted.png", "test/a.png", captioned=False)
     for split in ("train", "test"):
         Path("media", split, "metadata.jsonl").write_text(f'{{"file_name": "a.png", "text": "for {split}"}}')
-    assert trained_captions(default_caption="none") == ["for train"]
-    assert "unlisted.png) that their folder's manifest" in messages_about()
-    assert trained_captions(default_caption="none", folder_manifests=False) == ["none", "none"]
+    assert list_trained_captions(default_caption="none") == ["for train"]
+    assert "unlisted.png) that their folder's manifest" in collect_messages()
+    assert list_trained_captions(default_caption="none", folder_manifests=False) == ["none", "none"]
 
 
 def test_the_names_of_splits_can_be_switched_off():
     write_photos("a.png", "test/b.png")
-    assert trained_files(named_splits=False).total() == 2
+    assert count_trained_files(named_splits=False).total() == 2
 
 
 @pytest.mark.parametrize("column", ["is_valid", "train", "test", "split"])
 def test_a_column_that_may_or_may_not_be_about_splits_holds_nothing_out(column):
     write_photos("a.png", "b.png")
     write_texts({"metadata.csv": f"path,{column}\na.png,1\nb.png,0"})
-    assert trained_files().total() == 2
+    assert count_trained_files().total() == 2
 
     (warning,) = survey_of("media").list_warnings(Data())
     assert f"the column {column} " in warning
@@ -191,13 +191,13 @@ def test_a_column_that_may_or_may_not_be_about_splits_holds_nothing_out(column):
 def test_a_column_of_classes_that_has_the_names_of_splits_holds_nothing_out():
     write_photos("a.png", "b.png", "c.png")
     write_texts({"metadata.csv": "path,label\na.png,train\nb.png,test\nc.png,car"})
-    assert trained_files().total() == 3
+    assert count_trained_files().total() == 3
 
 
 def test_the_json_that_has_a_files_caption_may_hold_it_out():
     write_photos("a.png", "b.png", captioned=False)
     write_texts({"a.json": '{"caption": "a", "split": "train"}', "b.json": '{"caption": "b", "split": "test"}'})
-    assert trained_captions() == ["a"]
+    assert list_trained_captions() == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_the_json_that_has_a_files_caption_may_hold_it_out():
 def test_a_list_that_may_mean_something_else_holds_nothing_out(texts, cause):
     write_photos("a.png", "b.png")
     write_texts(texts)
-    assert trained_files().total() == 2
+    assert count_trained_files().total() == 2
 
     (warning,) = survey_of("media").list_warnings(Data())
     assert "b.png) are trained on" in warning
@@ -223,4 +223,10 @@ def test_a_list_that_may_mean_something_else_holds_nothing_out(texts, cause):
 def test_a_list_from_another_machine_is_known_by_the_name_of_the_data_folder():
     write_photos("a.png", "b.png")
     write_texts({"val.txt": "D:\\sets\\Media\\b.png"})
-    assert list(trained_files()) == ["a.png"]
+    assert list(count_trained_files()) == ["a.png"]
+
+
+def test_a_split_column_holds_rows_out_though_it_leaves_some_unassigned():
+    write_photos("a.jpg", "b.jpg", "c.jpg", captioned=False)
+    Path("media/metadata.csv").write_text("file_name,text,kind\na.jpg,one,not_set\nb.jpg,two,train\nc.jpg,three,val\n")
+    assert sorted(list_trained_captions()) == ["one", "two"]

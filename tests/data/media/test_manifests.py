@@ -1,4 +1,4 @@
-"""What a manifest's row says of its file: which part is meant, and what is said of the columns that are not read."""
+"""Tests the span and the crop that a manifest's row selects, and the reports about unread columns."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.data.media.files import (
     numbered_frames,
-    numbers_shown,
+    read_frame_numbers,
     survey_of,
     write_video,
 )
@@ -26,7 +26,7 @@ def _video_of_4_seconds():
     write_video("a.mp4", numbered_frames(64), fps=16)
 
 
-def survey_of_rows(*rows, **data):
+def survey_manifest_rows(*rows, **data):
     """Survey a manifest whose rows name a.mp4 and a caption, and have the columns of `rows` on top."""
     records = [{"path": "a.mp4", "text": "a scene"} | row for row in rows]
     Path("m.json").write_text(json.dumps(records))
@@ -50,9 +50,9 @@ def survey_of_rows(*rows, **data):
     ],
     ids=str,
 )
-def test_a_row_names_its_part_in_frames_or_in_time(part, fps):
-    (example,) = survey_of_rows(part, fps=fps).train
-    assert numbers_shown(read_clip(example.clip)) == [32, 33, 34, 35, 36]
+def test_a_row_selects_its_span_in_frames_or_in_time(part, fps):
+    (example,) = survey_manifest_rows(part, fps=fps).train
+    assert read_frame_numbers(read_clip(example.clip)) == [32, 33, 34, 35, 36]
 
 
 @pytest.mark.parametrize(("part", "fps"), [({"start_time": 4}, "source"), ({"start_frame": 8}, 16)], ids=str)
@@ -61,8 +61,8 @@ def test_a_part_is_found_at_a_variable_rate(part, fps):
     times_at_16_fps = 4 + np.arange(56) / 16
     write_video("a.mp4", numbered_frames(64), times=[*times_at_2_fps, *times_at_16_fps])
 
-    (example,) = survey_of_rows(part, fps=fps).train
-    assert numbers_shown(read_clip(example.clip))[:3] == [8, 9, 10]
+    (example,) = survey_manifest_rows(part, fps=fps).train
+    assert read_frame_numbers(read_clip(example.clip))[:3] == [8, 9, 10]
 
 
 @pytest.mark.parametrize(
@@ -72,9 +72,9 @@ def test_a_part_is_found_at_a_variable_rate(part, fps):
         ([{"timestamps": [0, 2]}, {"timestamps": [2, 4]}], "differ in timestamps"),
     ],
 )
-def test_a_part_in_unknown_terms_stops_the_job(rows, cause):
+def test_a_span_with_an_unknown_unit_or_column_stops_the_job(rows, cause):
     with pytest.raises(InputError, match=cause):
-        survey_of_rows(*rows)
+        survey_manifest_rows(*rows)
 
 
 @pytest.mark.parametrize(
@@ -90,28 +90,28 @@ def test_a_part_in_unknown_terms_stops_the_job(rows, cause):
     ids=str,
 )
 def test_a_bad_row_is_skipped_alone(row, reason):
-    result = survey_of_rows({}, row)
+    result = survey_manifest_rows({}, row)
     assert len(result.train) == 1
     assert reason in result.skip_messages[0]
 
 
 def test_a_file_that_was_cut_to_its_part_already_is_taken_whole():
-    (example,) = survey_of_rows({"start_time": 100, "end_time": 104}).train
-    assert numbers_shown(read_clip(example.clip))[0] == 0
+    (example,) = survey_manifest_rows({"start_time": 100, "end_time": 104}).train
+    assert read_frame_numbers(read_clip(example.clip))[0] == 0
 
 
 def test_the_crop_of_open_sora_plan_is_applied():
     frames = np.zeros((8, 32, 320, 3), np.uint8)
     frames[:, 16:, 160:] = numbered_frames(8)
     write_video("a.mp4", frames)
-    cropped, whole = survey_of_rows({"cut": [2, 8], "crop": [160, 320, 16, 32]}, {"cut": [2, 8]}).train
-    assert numbers_shown(read_clip(cropped.clip)) == [2, 3, 4, 5, 6]
+    cropped, whole = survey_manifest_rows({"cut": [2, 8], "crop": [160, 320, 16, 32]}, {"cut": [2, 8]}).train
+    assert read_frame_numbers(read_clip(cropped.clip)) == [2, 3, 4, 5, 6]
     assert cropped.clip.content_key != whole.clip.content_key
 
 
 def test_columns_that_are_not_read_are_named():
     with collected_notes() as notes:
-        result = survey_of_rows({"aesthetic": 5, "conditioning_image": "c.png"})
+        result = survey_manifest_rows({"aesthetic": 5, "conditioning_image": "c.png"})
     assert "aesthetic" in "".join(notes)
     assert "conditioning_image" in next(result.list_warnings(Data()))
 
@@ -136,7 +136,7 @@ def test_the_json_that_has_a_videos_caption_names_its_part():
     Path("a.json").write_text('{"caption": "a scene", "start_time": 2, "end_time": 4, "shot": "wide"}')
     with collected_notes() as notes:
         (example,) = survey_of(".").train
-    assert numbers_shown(read_clip(example.clip))[0] == 32
+    assert read_frame_numbers(read_clip(example.clip))[0] == 32
     assert "are not read: shot" in "".join(notes)
 
 
@@ -144,19 +144,19 @@ def test_a_time_that_may_be_about_something_else_is_reported_and_not_applied():
     Path("a.txt").write_text("a scene")
     Path("a.json").write_text('{"start_time": 2}')
 
-    for result in (survey_of("."), survey_of_rows({"audio": {"start_time": 2}})):
-        assert numbers_shown(read_clip(result.train[0].clip))[0] == 0
+    for result in (survey_of("."), survey_manifest_rows({"audio": {"start_time": 2}})):
+        assert read_frame_numbers(read_clip(result.train[0].clip))[0] == 0
         assert "start_time" in next(result.list_warnings(Data()))
 
 
 def test_two_captions_of_a_video_may_differ_in_when_they_were_written():
     rows = [{"text": f"scene {number}", "meta": {"timestamp": number}} for number in (1, 2)]
-    assert len(survey_of_rows(*rows).train) == 2
+    assert len(survey_manifest_rows(*rows).train) == 2
 
 
 def test_an_empty_held_out_span_removes_no_training_row():
     write_video("b.mp4", numbered_frames(32), fps=16)
     Path("val.json").write_text(json.dumps([{"path": "a.mp4", "text": "empty", "start_frame": 0, "end_frame": 0}]))
 
-    result = survey_of_rows({}, {"path": "b.mp4"}, held_out={"path": "val.json"})
+    result = survey_manifest_rows({}, {"path": "b.mp4"}, held_out={"path": "val.json"})
     assert [Path(example.clip.file).name for example in result.train] == ["a.mp4", "b.mp4"]
