@@ -31,12 +31,12 @@ def read_white_level(opened: Image.Image) -> int | None:
     if isinstance(opened, TiffImagePlugin.TiffImageFile):
         bits = np.max(opened.tag_v2.get(ExifTags.Base.BitsPerSample, 1))
         full_scale: int = 2 ** int(bits) - 1
-        stated = int(np.max(opened.tag_v2.get(ExifTags.Base.MaxSampleValue, full_scale)))
+        max_sample_value = int(np.max(opened.tag_v2.get(ExifTags.Base.MaxSampleValue, full_scale)))
 
-        # Some programs state the brightest pixel here, which is not white. White is one below a power of two.
-        is_full_scale_of_some_depth = stated > 0 and (stated + 1).bit_count() == 1
+        # Some programs store the brightest pixel here. The tag is the white level only if it has the form 2**n - 1.
+        is_full_scale_of_some_depth = max_sample_value > 0 and (max_sample_value + 1).bit_count() == 1
         if is_full_scale_of_some_depth and opened.mode.startswith("I;16"):
-            return stated
+            return max_sample_value
         return full_scale
 
     if isinstance(opened, PngImagePlugin.PngImageFile) and any(";16" in str(tile.args) for tile in opened.tile):
@@ -52,7 +52,7 @@ def to_8_bits(image: Image.Image, white_level: int | None) -> Image.Image:
         return _deep_grey_to_8_bits(image, min(white_level or _WHITE_16_BITS, _WHITE_16_BITS))
 
     if white_level == _WHITE_16_BITS and image.mode in ("RGB", "RGBA"):
-        # Pillow has kept the high byte of each value, except in the colour that is transparent.
+        # Pillow has already reduced the pixels to their high bytes, but not the transparent colour in `image.info`.
         brightest = np.asarray(image)[..., :3].max()
         if 0 < brightest <= _WHITE_12_BITS >> 8:
             raise UnreliableColoursError(_UNSCALED_DATA)

@@ -35,7 +35,7 @@ def decode_captions(content: bytes, path: Path, encoding: str | None) -> str:
         return decode(content, path, encoding or "utf-8")
     if encoding is None:
         return _decode_assuming_utf_8(content, path)
-    return _decode_as_stated(content, path, encoding)
+    return _decode_with_explicit_encoding(content, path, encoding)
 
 
 def looks_garbled(caption: str) -> bool:
@@ -55,32 +55,32 @@ def _decode_assuming_utf_8(content: bytes, path: Path) -> str:
     return text
 
 
-def _decode_as_stated(content: bytes, path: Path, encoding: str) -> str:
+def _decode_with_explicit_encoding(content: bytes, path: Path, encoding: str) -> str:
     """Decode `content` in the job's `encoding`, or raise InputError if the file is evidently in UTF-8 instead.
 
     Bytes that are also valid UTF-8 are accepted only if both decodings agree, or if they could be double-byte text that
     is valid UTF-8 by chance.
     """
     try:
-        as_utf_8 = decode(content, path)
+        in_utf_8 = decode(content, path)
     except InputError:
         return decode(content, path, encoding)
 
-    refusal = InputError(
-        f'{path} is valid UTF-8, {_quote_excerpt(as_utf_8)}, but data.encoding is "{encoding}". '
+    mismatch_error = InputError(
+        f'{path} is valid UTF-8, {_quote_excerpt(in_utf_8)}, but data.encoding is "{encoding}". '
         "Save all captions as UTF-8 and leave that key out, or save this file as UTF-8 with a byte-order mark."
     )
     try:
-        as_stated = decode(content, path, encoding)
+        in_job_encoding = decode(content, path, encoding)
     except InputError:
-        raise refusal from None
+        raise mismatch_error from None
 
-    if as_stated == as_utf_8:
-        return as_stated
-    has_double_bytes = len(as_stated) < len(content)
-    if has_double_bytes and _may_be_utf_8_by_chance(as_utf_8):
-        return as_stated
-    raise refusal
+    if in_job_encoding == in_utf_8:
+        return in_job_encoding
+    has_double_bytes = len(in_job_encoding) < len(content)
+    if has_double_bytes and _may_be_utf_8_by_chance(in_utf_8):
+        return in_job_encoding
+    raise mismatch_error
 
 
 def _quote_excerpt(text: str) -> str:

@@ -162,12 +162,13 @@ class CaptionFiles:
                     captions = read_record_captions(parse_json(source, text))
                 else:
                     captions = parse_captions(text)
+                if not captions:
+                    continue
 
-                if captions and is_json:
+                self._log.text_files_read.add(str(source))
+                if is_json:
                     self._caption_json_by_file[file] = source
-                if captions:
-                    self._log.text_files_read.add(str(source))
-                    return captions
+                return captions
         return ()
 
     def _find_caption_folders(self, folder: Path) -> list[Path]:

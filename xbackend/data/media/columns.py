@@ -86,7 +86,7 @@ class ColumnReader:
                 continue
 
             if value in (None, ""):
-                # An empty cell in the `split` column is no reason to report that column as unread.
+                # An empty cell in the `split` column should not get that column reported as unread.
                 if key != "split":
                     self._unread_keys[key] = None
                 continue

@@ -26,12 +26,12 @@ class OpenVideo:
     stream: "VideoStream"
 
     @property
-    def stated_frame_rate(self) -> float:
+    def header_frame_rate(self) -> float:
         """The frames per second that the file's header gives, or a fallback if it gives none."""
         return float(self.stream.average_rate or self.stream.guessed_rate or _FALLBACK_FRAME_RATE)
 
     @property
-    def stated_seconds(self) -> float:
+    def header_seconds(self) -> float:
         """The duration of the video that the file's header gives, or 0 if it gives none."""
         tag = _MATROSKA_DURATION.fullmatch(self.stream.metadata.get("DURATION", ""))
         if tag:
@@ -52,7 +52,7 @@ class OpenVideo:
     def get_frame_time(self, frame: "VideoFrame", number: float) -> float:
         """Return when `frame` shows, in seconds. A frame without a timestamp is placed by its `number`."""
         if frame.time is None:
-            return number / self.stated_frame_rate
+            return number / self.header_frame_rate
         return frame.time
 
     def decode(self, *, raise_on_damage: bool) -> Iterator["VideoFrame"]:

@@ -65,8 +65,8 @@ def _get_content_key(row: MediaRow, probes: Mapping[str, Probe]) -> str:
 
 def _spans_overlap(span: FrameSpan, other: FrameSpan) -> bool:
     """Return whether two spans share a frame. An `end` of None means the end of the video."""
-    ends = [end for end in (span.end, other.end) if end is not None]
-    return max(span.start, other.start) < min(ends, default=math.inf)
+    stops = [end for end in (span.end, other.end) if end is not None]
+    return max(span.start, other.start) < min(stops, default=math.inf)
 
 
 def find_copies(training_files: Iterable[str], held_out_files: Iterable[str]) -> Iterator[str]:

@@ -34,7 +34,7 @@ _MAX_MASK_COLOURS = 32
 _THUMBNAIL_SIZE = (8, 8)
 #: A video's rate is variable if the gaps between its frames differ by more than this fraction of the median gap.
 _MAX_GAP_SPREAD = 0.5
-#: A video is truncated if it lacks more than this fraction of its stated duration, and more than this many frames.
+#: A video is truncated if it lacks more than this fraction of its header's duration, and more than this many frames.
 _MAX_MISSING_FRACTION = 0.1
 _MAX_MISSING_FRAMES = 3
 
@@ -189,16 +189,16 @@ def _probe_video(video: OpenVideo, digest: str, deadline: float) -> Probe:
     if not times:
         raise ValueError("it has no frames")
 
-    stated_gap = 1 / video.stated_frame_rate
-    gaps = np.diff(times) if len(times) > 1 else np.array([stated_gap])
-    median_gap = float(np.median(gaps)) or stated_gap
+    header_gap = 1 / video.header_frame_rate
+    gaps = np.diff(times) if len(times) > 1 else np.array([header_gap])
+    median_gap = float(np.median(gaps)) or header_gap
     last_duration = video.to_seconds(frame.duration) if frame.duration else median_gap
     seconds = times[-1] - times[0] + last_duration
 
-    stated_seconds = video.stated_seconds - max(times[0], 0)
-    tolerance = max(_MAX_MISSING_FRACTION * stated_seconds, _MAX_MISSING_FRAMES * median_gap)
-    if stated_seconds - seconds > tolerance:
-        return Probe(skip_reason=f"it is cut short: only {seconds:.2f} of its {stated_seconds:.2f} seconds decode")
+    header_seconds = video.header_seconds - max(times[0], 0)
+    tolerance = max(_MAX_MISSING_FRACTION * header_seconds, _MAX_MISSING_FRAMES * median_gap)
+    if header_seconds - seconds > tolerance:
+        return Probe(skip_reason=f"it is cut short: only {seconds:.2f} of its {header_seconds:.2f} seconds decode")
 
     return Probe(
         digest=digest,
