@@ -90,7 +90,7 @@ def try_assign(shell: Shell, assignment: ExpandedAssignment, scope: int | None =
         array = replace(old, kind="indexed") if old.kind == "scalar" else old
         new = array.with_unknown_value(error.to_fragment(f"${name}", location))
 
-    if shell.state.is_option_on("allexport") is not False:
+    if shell.state.option_may_be_on("allexport"):
         new = replace(new, attributes=new.attributes | Attribute.EXPORTED)
     store.set_variable(shell.state, name, new, location, None if scope is None else shell.state.scopes[scope])
     return True

@@ -64,10 +64,8 @@ class Call:
         Unknown words become UNKNOWN_WORD. Raises CannotEvaluate for any other option, or if the number of words is
         unknown.
         """
-        texts = [
-            UNKNOWN_WORD if word.known_value is None else word.known_value
-            for word in require_known_word_count(self.arguments)
-        ]
+        words = require_known_word_count(self.arguments)
+        texts = [UNKNOWN_WORD if word.known_value is None else word.known_value for word in words]
         try:
             pairs, operands = getopt.getopt(texts, letters)
         except getopt.GetoptError:

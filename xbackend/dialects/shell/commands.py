@@ -22,22 +22,23 @@ from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Place
 
 #: The builtins that run the command which follows them.
-_PREFIXES = ("builtin", "command", "exec")
+_PREFIX_BUILTINS = ("builtin", "command", "exec")
 
 
 def run_simple(shell: Shell, node: syntax.Simple) -> None:
     """Simulate a simple command: assignments alone, `exec` with redirections alone, or a command with its words."""
     location = node.location
     shell.charge_budget(1, location)
-    substitutions = shell.substitution_count
+    substitutions_before = shell.substitution_count
     with streams.close_new_pipes_after(shell):
         call = _expand_words(shell, node)
-        if shell.state.is_option_on("xtrace") is not False or shell.state.is_option_on("verbose") is not False:
+        # `set -x` and `set -v` print each command to the standard error.
+        if shell.state.option_may_be_on("xtrace") or shell.state.option_may_be_on("verbose"):
             streams.write_error(shell, location)
         if not call.words:
             _assign_all(shell, node)
             # Assignments alone have the status of their last command substitution, if they have one.
-            status = shell.state.status if shell.substitution_count > substitutions else 0
+            status = shell.state.status if shell.substitution_count > substitutions_before else 0
             with apply_redirections(shell, node.redirections) as redirections:
                 shell.state.status = UNKNOWN_STATUS if redirections.may_fail else status
         elif len(call.words) == 1 and call.words[0].known_value == "exec":
@@ -77,9 +78,8 @@ def _expand_declared_assignment(shell: Shell, node: syntax.Assignment) -> list[E
     count = len(expand_braces(node.value, shell.analysis.budget))
     if count == 1:
         return [expanded_assignment]
-    return [
-        replace(expanded_assignment, value=make_unknown_text(str(expanded_assignment.value), node.location))
-    ] * count
+    unknown_value = make_unknown_text(str(expanded_assignment.value), node.location)
+    return [replace(expanded_assignment, value=unknown_value)] * count
 
 
 def _expand_assignment(shell: Shell, node: syntax.Assignment) -> ExpandedAssignment:
@@ -93,9 +93,8 @@ def _expand_assignment(shell: Shell, node: syntax.Assignment) -> ExpandedAssignm
             if element.key is None:
                 value += [ArrayItem(field) for field in expand_fields(shell, element.value)]
             else:
-                value.append(
-                    ArrayItem(expand_text(shell, element.value), expand_text(shell, element.key), element.appends)
-                )
+                element_value = expand_text(shell, element.value)
+                value.append(ArrayItem(element_value, key=expand_text(shell, element.key), appends=element.appends))
     subscript = None if node.index is None else expand_text(shell, node.index)
     return ExpandedAssignment(node.name, node.location, value, subscript, node.appends)
 
@@ -141,9 +140,8 @@ def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None
     with shell.cleanup_on_every_path(functools.partial(_close_scope, level=level)):
         for assignment in node.assignments:
             expanded_assignment = _expand_assignment(shell, assignment)
-            shell.state.scopes[level][expanded_assignment.name] = _make_temporary_variable(
-                shell.state, assignment, node.location
-            )
+            temporary = _make_temporary_variable(shell.state, assignment, node.location)
+            shell.state.scopes[level][assignment.name] = temporary
             try_assign(shell, expanded_assignment, level)
 
         before = dict(shell.state.scopes[level])
@@ -180,7 +178,7 @@ def _dispatch(shell: Shell, call: Call) -> None:
     After a merge, a name may have several function bodies, or None for "not a function". Each one is simulated.
     """
     name = call.words[0].known_value or ""
-    if name in shell.analysis.aliases and shell.state.is_option_on("expand_aliases") is not False:
+    if name in shell.analysis.aliases and shell.state.option_may_be_on("expand_aliases"):
         shell.state.all_unknown_since = call.location
     actions = []
     for body in shell.state.functions.get(name, (None,)):
@@ -215,7 +213,7 @@ def call_function(shell: Shell, body: syntax.Node, arguments: list[Text], locati
 
 def _run_builtin_or_program(shell: Shell, call: Call) -> None:
     name = call.words[0].known_value
-    if name in _PREFIXES:
+    if name in _PREFIX_BUILTINS:
         _run_prefixed(shell, call)
     elif name in BUILTINS:
         BUILTINS[name].run(shell, call)
@@ -235,13 +233,12 @@ def _run_prefixed(shell: Shell, call: Call) -> None:
         shell.jump(EXIT, shell.state.status, call.location)
         return
 
-    names_no_builtin = bool(words) and words[0].known_value not in (None, *BUILTINS, *_PREFIXES)
+    names_no_builtin = bool(words) and words[0].known_value not in (None, *BUILTINS, *_PREFIX_BUILTINS)
     if option in ("--", "-p"):
         words = words[1:]
     elif option or (call.name == "builtin" and names_no_builtin):
-        streams.write(
-            shell, make_unknown_text(f"$({call.name} {option})", call.location, cannot_be_code=True), call.location
-        )
+        output = make_unknown_text(f"$({call.name} {option})", call.location, cannot_be_code=True)
+        streams.write(shell, output, call.location)
         shell.state.status = UNKNOWN_STATUS
         return
 
@@ -267,7 +264,7 @@ def _may_be_shell_code(shell: Shell, call: Call) -> bool:
 
     A path or a Python launch never is. A known name may be a function only if the reader has skipped some code, or if
     the script defines `command_not_found_handle`. An unknown name, as in `$CMD`, may be anything, unless it is a
-    placeholder, plain data, or one of a few values that are all known programs.
+    placeholder, cannot be code, or has a few possible values that are all known programs.
     """
     state = shell.state
     name = call.words[0]
@@ -286,6 +283,6 @@ def _may_be_shell_code(shell: Shell, call: Call) -> bool:
         commands = [choice.partition(" ")[0] for choice in unknown.choices]
         return any(command in state.functions or not programs.is_known_program(command) for command in commands)
 
-    # The output of `$(which python)` and its like names a program.
+    # Output such as that of `$(which python)` is the name of a program.
     is_plain_output = unknown.unknown in ("output", "undecodable") and unknown.cannot_be_code
     return not is_plain_output and unknown.unknown != "placeholder"

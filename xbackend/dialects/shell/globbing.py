@@ -69,7 +69,7 @@ def _join_unquoted_text(field: list[Chunk]) -> str:
 
 
 def _may_be_on(state: State, options: tuple[str, ...]) -> bool:
-    return any(state.is_option_on(name) is not False for name in options)
+    return any(state.option_may_be_on(name) for name in options)
 
 
 def _list_matches(shell: Shell, field: list[Chunk], location: Place) -> list[str] | None:

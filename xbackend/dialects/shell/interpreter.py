@@ -249,7 +249,7 @@ class Interpreter(Shell):
             last = functools.partial(self._run_stage, pipeline.commands[-1], source)
             in_this_shell = self.state.is_option_on("lastpipe")
             # `lastpipe` has no effect while job control is active.
-            if in_this_shell and self.state.is_option_on("monitor") is not False:
+            if in_this_shell and self.state.option_may_be_on("monitor"):
                 in_this_shell = None
             self.branch(in_this_shell, last, functools.partial(self.run_in_subshell, last, location), location)
         return [*statuses, self.state.status]

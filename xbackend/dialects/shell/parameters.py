@@ -209,7 +209,7 @@ class ParameterExpansion:
     def _apply_nounset(self) -> None:
         """Record that `set -u` may end the script at this unset parameter."""
         # The variable may be set on the machine where the script runs, so the reader also continues.
-        if self._shell.state.is_option_on("nounset") is not False:
+        if self._shell.state.option_may_be_on("nounset"):
             self._shell.record_possible_jump(EXIT, UNKNOWN_STATUS, self._location)
 
     def _is_missing(self, value: _ParameterValue) -> bool | None:

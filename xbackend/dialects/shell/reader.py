@@ -87,7 +87,7 @@ def _call_every_function(shell: Interpreter, location: Place) -> None:
 
 
 def _record_final_state(script: Script, state: State, analysis: Analysis, start: Place) -> None:
-    """Record the script's final variables, and warn if the reader lost track of them."""
+    """Record the script's final variables, and warn if an unsupported feature has made them all unknown."""
     for name, variable in state.scopes[0].items():
         if not variable.words:
             continue

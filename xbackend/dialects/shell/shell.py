@@ -216,7 +216,7 @@ class Shell(abc.ABC):
         outer = self.state
         self.state = self.snapshot(location)
         self.state.traps = {}
-        if "ERR" in outer.traps and outer.is_option_on("errtrace") is not False:
+        if "ERR" in outer.traps and outer.option_may_be_on("errtrace"):
             self.state.traps["ERR"] = (*outer.traps["ERR"], Text())
 
         with self.using_context(

@@ -113,6 +113,10 @@ class State:
         """Return whether an option of `set` or `shopt` is on, or None if that is unknown."""
         return self.options.get(name, False)
 
+    def option_may_be_on(self, name: str) -> bool:
+        """Whether an option is on, or it is unknown whether it is."""
+        return self.is_option_on(name) is not False
+
     def collect_visible_variables(self) -> dict[str, Variable]:
         """Return the innermost variable of each name."""
         visible: dict[str, Variable] = {}

@@ -44,7 +44,7 @@ def substitute_command(shell: Shell, part: Substitution, expand_word: Callable[[
 def _inherit_errexit(state: State) -> None:
     """Turn `set -e` off inside a command substitution, unless `inherit_errexit` is on."""
     inherits = state.is_option_on("inherit_errexit")
-    if state.is_option_on("errexit") is not False and not inherits:
+    if state.option_may_be_on("errexit") and not inherits:
         state.options["errexit"] = inherits
 
 

@@ -129,7 +129,7 @@ def _try_declare(shell: Shell, request: _Request, assignment: ExpandedAssignment
     """Apply a declaration to one variable. Return False if it is read-only and the declaration would change it.
 
     The attributes are set before the value is assigned, so `declare -i N=1+1` stores 2. The read-only attribute is the
-    exception, and is set last. A new local variable inherits only the export attribute of the variable that it hides.
+    exception, and is set last.
     """
     state = shell.state
     location = assignment.location
@@ -141,32 +141,48 @@ def _try_declare(shell: Shell, request: _Request, assignment: ExpandedAssignment
         state.all_unknown_since = location  # bash may then keep the variable beyond its command.
 
     level = _find_scope_level(shell, request, name)
-    variable = state.scopes[level].get(name)
-    if variable is None and request.is_local:
-        if visible.has(Attribute.READONLY):
-            raise CannotEvaluate
-        variable = Variable(attributes=visible.attributes & Attribute.EXPORTED)
-    variable = variable or store.get_initial_variable(state, name, location)
+    if name in state.scopes[level]:
+        variable = state.scopes[level][name]
+    elif request.is_local:
+        variable = _make_local_variable(hidden=visible)
+    else:
+        variable = store.get_initial_variable(state, name, location)
 
+    # `-r`, `-x` and `-g` do not affect the value, so they are allowed on a read-only variable.
     changes_type = not set(request.letters_on + request.letters_off) <= set("rxg")
     if variable.has(Attribute.READONLY) and (assignment.value is not None or changes_type):
         return False
     if variable.has(Attribute.NAMEREF) and "n" not in request.letters_on:
-        state.all_unknown_since = location
+        state.all_unknown_since = location  # Redeclaring a nameref is not modelled.
 
-    variable = _with_attributes(variable, request)
-    store.set_variable(state, name, variable, location, state.scopes[level])
-    may_be_list = isinstance(assignment.value, Text) and str(assignment.value).startswith(("(", "$", "`"))
-    if may_be_list and variable.kind != "scalar":
-        # bash parses the string again as a list of elements, as in `declare -a A="(x y)"`.
-        unknown = variable.with_unknown_value(make_unknown_fragment(f"${name}", location))
-        store.set_variable(state, name, unknown, location, state.scopes[level])
-    else:
-        try_assign(shell, replace(assignment, name=name), level)
+    _store_and_assign(shell, _with_attributes(variable, request), replace(assignment, name=name), level)
     if "r" in request.letters_on:
         scope = shell.state.scopes[level]
         scope[name] = replace(scope[name], attributes=scope[name].attributes | Attribute.READONLY)
     return True
+
+
+def _make_local_variable(*, hidden: Variable) -> Variable:
+    """Return a new local variable, which inherits only the export attribute of the outer variable `hidden`."""
+    if hidden.has(Attribute.READONLY):
+        raise CannotEvaluate
+    return Variable(attributes=hidden.attributes & Attribute.EXPORTED)
+
+
+def _store_and_assign(shell: Shell, variable: Variable, assignment: ExpandedAssignment, level: int) -> None:
+    """Store `variable` in the scope at `level`, and then give it the assignment's value, if there is one."""
+    name = assignment.name
+    location = assignment.location
+    scope = shell.state.scopes[level]
+    store.set_variable(shell.state, name, variable, location, scope)
+
+    may_be_list = isinstance(assignment.value, Text) and str(assignment.value).startswith(("(", "$", "`"))
+    if may_be_list and variable.kind != "scalar":
+        # bash parses the string again as a list of elements, as in `declare -a A="(x y)"`.
+        unknown = variable.with_unknown_value(make_unknown_fragment(f"${name}", location))
+        store.set_variable(shell.state, name, unknown, location, scope)
+    else:
+        try_assign(shell, assignment, level)
 
 
 def _find_scope_level(shell: Shell, request: _Request, name: str) -> int:
@@ -191,12 +207,9 @@ def _with_attributes(variable: Variable, request: _Request) -> Variable:
 
     makes_indexed_associative = "A" in request.letters_on and variable.kind == "indexed"
     makes_associative_indexed = "a" in request.letters_on and variable.kind == "associative"
-    is_contradictory = (
-        {"l", "u"} <= set(request.letters_on)
-        or {"a", "A"} <= set(request.letters_on)
-        or "a" in request.letters_off.lower()
-    )
-    if makes_indexed_associative or makes_associative_indexed or is_contradictory:
+    is_contradictory = {"l", "u"} <= set(request.letters_on) or {"a", "A"} <= set(request.letters_on)
+    makes_array_scalar = "a" in request.letters_off.lower()
+    if makes_indexed_associative or makes_associative_indexed or is_contradictory or makes_array_scalar:
         attributes |= Attribute.UNKNOWN
 
     variable = replace(variable, attributes=attributes)

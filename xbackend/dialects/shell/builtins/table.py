@@ -65,6 +65,7 @@ class Builtin:
             self.fallback(shell, call.location)
             unreadable.mark_result_unknown(shell, call.location)
             return
+        # A builtin that fails usually prints a message, which the script may capture with `2>&1`.
         if status != 0 and call.name not in ("false", "read"):
             streams.write_error(shell, call.location)
         shell.state.status = status
