@@ -107,9 +107,8 @@ def _match_regex(shell: Shell, subject: Text, word: Word, location: Place) -> bo
         return None
 
     groups = found.groups if found else []
-    store.set_variable(
-        shell.state, "BASH_REMATCH", Variable.from_words(Text.known(group, location) for group in groups), location
-    )
+    array = Variable.from_words(Text.known(group, location) for group in groups)
+    store.set_variable(shell.state, "BASH_REMATCH", array, location)
     return found is not None
 
 

@@ -106,9 +106,8 @@ class Interpreter(Shell):
         visible = self.state.collect_visible_variables()
         for name, sign in set(_MENTIONED_NAME.findall(node.text)):
             if sign or name in visible:
-                store.mark_unknown(
-                    self.state, name, make_unknown_fragment(f"${name}", node.location), may_be_array=True
-                )
+                cause = make_unknown_fragment(f"${name}", node.location)
+                store.mark_unknown(self.state, name, cause, may_be_array=True)
         self.state.status = UNKNOWN_STATUS
 
     def _run_arithmetic(self, node: syntax.Arithmetic) -> None:

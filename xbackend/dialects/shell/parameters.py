@@ -352,9 +352,8 @@ class ParameterExpansion:
             if re.search(r"[&\\]", str(chunks_to_text(unquoted))):
                 raise CannotEvaluate
         edit = edits.Edit(self._shell, part.operator, source, replacement, self._location)
-        return _ParameterValue(
-            [edit.apply(word) for word in require_known_word_count(value.words)], value.list_selector
-        )
+        edited = [edit.apply(word) for word in require_known_word_count(value.words)]
+        return _ParameterValue(edited, value.list_selector)
 
     def _to_chunks(self, value: _ParameterValue) -> list[Chunk]:
         """Convert a value to chunks.

@@ -245,9 +245,8 @@ class Parser(ConditionParser):
             raise Unparsable("the loop must have three clauses")
         start, condition, step = (Arithmetic(clause, location, quoted=True) for clause in clauses)
         is_endless = all(isinstance(part, Literal) and not part.text.strip() for part in condition.expression)
-        return syntax.While(
-            [] if is_endless else [condition], self._parse_loop_body(), location, start=start, step=step
-        )
+        body = self._parse_loop_body()
+        return syntax.While([] if is_endless else [condition], body, location, start=start, step=step)
 
     def _parse_for_each(self) -> syntax.For:
         """Parse `name in words` and the body. Without `in`, the words are the positional parameters."""

@@ -63,9 +63,8 @@ class Redirections:
         if operator in ("<&", ">&") and may_be_descriptor:
             self._set_target(descriptor, self._duplicate(target))
         elif operator == "<>":
-            streams.mark_file_unknown(
-                self._shell.state, target, make_unknown_fragment(str(target), redirection.location)
-            )
+            cause = make_unknown_fragment(str(target), redirection.location)
+            streams.mark_file_unknown(self._shell.state, target, cause)
             self._set_target(descriptor, EXTERNAL_TARGET)
         elif operator.startswith("<"):
             self._set_target(descriptor, self._open_for_reading(redirection, target))

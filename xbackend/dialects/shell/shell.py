@@ -219,9 +219,8 @@ class Shell(abc.ABC):
         if "ERR" in outer.traps and outer.option_may_be_on("errtrace"):
             self.state.traps["ERR"] = (*outer.traps["ERR"], Text())
 
-        with self.using_context(
-            replace(self.context, in_subshell=True, loop_depth_at_subshell=self.context.loop_depth)
-        ):
+        context = replace(self.context, in_subshell=True, loop_depth_at_subshell=self.context.loop_depth)
+        with self.using_context(context):
             self.run_to_target(None, action, location)
             self._run_exit_trap(location)
         outer.virtual_files = self.state.virtual_files

@@ -103,9 +103,8 @@ def run_file(shell: Shell, name: Text, location: Place) -> bool:
         return True
     path = find_script(shell, name)
     if path is None:
-        shell.analysis.script.findings.append(
-            Finding("note", f"{name} was not found, so the variables that it sets are unknown", location)
-        )
+        message = f"{name} was not found, so the variables that it sets are unknown"
+        shell.analysis.script.findings.append(Finding("note", message, location))
         return False
 
     found_in_working_folder = path == Path(shell.state.folder.path, os.path.expanduser(name.known_part))

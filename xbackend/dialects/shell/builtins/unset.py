@@ -23,9 +23,9 @@ def simulate_unset(shell: Shell, call: Call) -> Status:
         is_variable = reference in store.find_scope(shell.state, reference) or "v" in options
         if "f" in options or (reference in shell.state.functions and not is_variable):
             shell.state.functions.pop(reference, None)
-        elif not _try_unset(
-            shell, parse_reference(shell, reference, call.location), follows_nameref="n" not in options
-        ):
+            continue
+        target = parse_reference(shell, reference, call.location)
+        if not _try_unset(shell, target, follows_nameref="n" not in options):
             status = 1
     return status
 
