@@ -80,7 +80,7 @@ class State:
     #: The absolute paths of the folders that the script has created with `mkdir`.
     created_folders: frozenset[str] = frozenset()
     disk_changes: DiskChanges = DiskChanges.NONE
-    #: The value of `BASH_SOURCE` in each file, by `Place.file`, where the two may differ.
+    #: The value of `BASH_SOURCE` in each file that has been sourced or run, by path.
     source_names: Mapping[str, Text] = field(default_factory=dict)
     #: The target of each open file descriptor: a key of `virtual_files`, `/dev/null`, EXTERNAL_TARGET or
     #: UNKNOWN_TARGET.
