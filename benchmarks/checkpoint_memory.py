@@ -32,7 +32,7 @@ from xbackend.rundir.manifest import Position
 from xbackend.runplan import RunPlan
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec, family_spec
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 from xbackend.training.setup import load_data, load_engine
 
 _MODULE = "benchmarks.checkpoint_memory"
@@ -85,7 +85,7 @@ def measure_rank(rank_info: RankInfo, plan: RunPlan) -> dict[str, int]:
         saver = Saver(plan, engine, backend)
 
         _reset_peak(backend)
-        engine.backward(micro_batches(job, family, load_data(setup, family, backend).train, engine.dp_rank, 1))
+        engine.backward(build_micro_batches(job, family, load_data(setup, family, backend).train, engine.dp_rank, 1))
         engine.step(job.optimizer.lr)
         figures["training peak"] = backend.memory().peak_bytes
 

@@ -74,7 +74,7 @@ def make_fault_job(layout: str, *, faults: int) -> Tables:
     return with_changes(tables, **LAYOUTS[layout])
 
 
-def as_a_process(job: Path, run: Path, injector: FaultInjector) -> int:
+def launch_in_subprocess(job: Path, run: Path, injector: FaultInjector) -> int:
     """Run `xb train` as a process that the injector may signal, and return its status. A log goes beside the job."""
     argv = [sys.executable, "-m", "xbackend", "train", str(job), "--platform", "cpu", "--output", str(run)]
     with job.with_name("log").open("a") as log, subprocess.Popen(argv, stdout=log, stderr=log) as command:
@@ -85,7 +85,7 @@ def as_a_process(job: Path, run: Path, injector: FaultInjector) -> int:
             command.kill()
 
 
-def trial(folder: Path, layout: str, seed: int, schedule: Schedule, launch: Launch) -> Counter[str]:
+def run_trial(folder: Path, layout: str, seed: int, schedule: Schedule, launch: Launch) -> Counter[str]:
     """Train one layout without faults and with them, and count the injected faults of each kind.
 
     Raises AssertionError unless both runs end with the same metrics and the same checkpoint.
@@ -164,7 +164,9 @@ def main() -> None:
         schedule = _draw_schedule(generator, faults_per_layout)
         with tempfile.TemporaryDirectory() as folder:
             try:
-                injected = trial(Path(folder), layout, seed=options.seed, schedule=schedule, launch=as_a_process)
+                injected = run_trial(
+                    Path(folder), layout, seed=options.seed, schedule=schedule, launch=launch_in_subprocess
+                )
             except AssertionError as error:
                 sys.exit(f"{Path(folder, 'log').read_text()}\n{layout}: {error}")
         fault_count = sum(injected[kind] for kind in FAULT_KINDS)

@@ -29,7 +29,7 @@ def measure(rank_info: RankInfo, plan: RunPlan, pairs: int) -> list[Pair[float]]
         engine = load_engine(setup, family, backend)
         fill_initial_weights(engine.pieces("weight"), setup, family)
         saver = Saver(plan, engine, backend)
-        saver.reserve()
+        saver.reserve_host_buffers()
 
         def time_save(*, blocking: bool) -> float:
             # This call is a barrier, so that all ranks start the save together.

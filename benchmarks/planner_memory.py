@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from benchmarks.runs import MIB, TIMEOUT_SECONDS, ResolvedJob, Table, resolve_job
-from xbackend.hardware.table import hardware_table
+from xbackend.hardware.table import load_hardware_table
 from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.job.file import JobFile, validate_job
 from xbackend.job.model import ResolvedModel
@@ -23,10 +23,10 @@ from xbackend.messages import collected_notes
 from xbackend.modeling.loading import load_family
 from xbackend.modeling.weights import fill_random
 from xbackend.planner.estimate import Estimator
-from xbackend.planner.workload import largest_sample
+from xbackend.planner.workload import make_largest_sample
 from xbackend.ranks import RankInfo
 from xbackend.spec.registry import backend_spec, family_specs
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 
 _ALLOWED_MEAN_ERROR = 0.05
 _ALLOWED_WORST_ERROR = 0.10
@@ -171,7 +171,7 @@ class _LiveDeviceTensors(LiveTensors):
 def measure(rank_info: RankInfo, job: Job, model: ResolvedModel, platform: str) -> int:
     """Make two updates on one rank, and return the most bytes in tensors during the second."""
     family = load_family(model, job.train.precision)
-    samples = [largest_sample(job, model, family)] * job.global_batch_size
+    samples = [make_largest_sample(job, model, family)] * job.global_batch_size
     live_tensors = _LiveDeviceTensors()
     stock_resize = torch.UntypedStorage.resize_
 
@@ -185,7 +185,7 @@ def measure(rank_info: RankInfo, job: Job, model: ResolvedModel, platform: str) 
         if backend.device.type == "cpu":
             # Copy each batch, so that its memory is counted as it would be on an accelerator.
             backend.to_device = torch.clone  # type: ignore[assignment]
-        batches = micro_batches(job, family, samples, 0, 1)
+        batches = build_micro_batches(job, family, samples, 0, 1)
 
         with mock.patch.object(torch.UntypedStorage, "resize_", resize_and_count), live_tensors:
             engine = engine_spec(job.parallel.engine).load(job, family, backend)
@@ -193,13 +193,13 @@ def measure(rank_info: RankInfo, job: Job, model: ResolvedModel, platform: str) 
             engine.start_average()
             engine.weights_changed()
             for _ in range(2):
-                live_tensors.peak = live_tensors.live
+                live_tensors.peak_bytes = live_tensors.live_bytes
                 engine.backward(batches)
                 engine.step(1e-4)
-    return live_tensors.peak
+    return live_tensors.peak_bytes
 
 
-def error_of(case: str, platform: str = "cpu") -> MemoryComparison:
+def compare_peak_memory(case: str, platform: str = "cpu") -> MemoryComparison:
     """Run one of `CASES`, and compare the highest peak of any rank with the planner's estimate."""
     resolved = _make_job(_parse_case(case))
     job = resolved.job
@@ -207,9 +207,9 @@ def error_of(case: str, platform: str = "cpu") -> MemoryComparison:
     measured_bytes = max(run_workers(job.world_size, worker, job, resolved.model, platform, timeout=TIMEOUT_SECONDS))
 
     # Tensor sizes are the same on all of a platform's devices that fuse attention, so any of them will do.
-    hardware = next(row for row in hardware_table().values() if row.platform == platform)
+    hardware = next(row for row in load_hardware_table().values() if row.platform == platform)
     estimator = Estimator(job, resolved.model, hardware)
-    estimated_bytes = max(stage.tensors for stage in estimator(job).stages)
+    estimated_bytes = max(stage.tensors for stage in estimator(job).memory_by_rank)
     return MemoryComparison(estimated_bytes / measured_bytes - 1, measured_bytes)
 
 
@@ -229,7 +229,7 @@ def main() -> None:
 
     errors = []
     for case in cases:
-        comparison = error_of(case, options.platform)
+        comparison = compare_peak_memory(case, options.platform)
         errors.append(abs(comparison.error))
         print(f"{comparison.error:+7.1%} of {comparison.measured_bytes / MIB:6.1f} MiB  {case}", flush=True)
 

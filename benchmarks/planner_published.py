@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.runs import Table, resolve_job
-from xbackend.hardware.table import GIB, named_hardware
+from xbackend.hardware.table import GIB, find_hardware_by_name
 from xbackend.job.file import JobFile, validate_job
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimate, Estimator
@@ -79,7 +79,7 @@ def _estimate(*, hardware: str, devices: int, model: Table, data: Table, setting
     key = repr((hardware, model, data, resolved.job.backend, resolved.job.lora))
     if key not in _estimators:
         traced_job = resolved.job.with_values(train={"micro_batch_size": 1})
-        _estimators[key] = Estimator(traced_job, resolved.model, named_hardware(hardware))
+        _estimators[key] = Estimator(traced_job, resolved.model, find_hardware_by_name(hardware))
     return _estimators[key](resolved.job)
 
 
@@ -135,7 +135,7 @@ def _compare_hagemann(text: str, *, print_rows: bool) -> bool:
         runs.append(run)
         if print_rows:
             cells = list(row.values())[1:-1]
-            print(*cells, f"| {run.estimate.time.total:.2f} s, {run.estimate.fullest.total / GIB:.1f} GiB")
+            print(*cells, f"| {run.estimate.time.total:.2f} s, {run.estimate.peak_memory.total / GIB:.1f} GiB")
 
     errors = [abs(run.estimate.time.total / run.step_seconds - 1) for run in runs if run.did_fit]
     mean_error = statistics.mean(errors)
@@ -187,7 +187,7 @@ def _compare_torchtitan(text: str) -> None:
         )
         step_seconds = micro_batch_size * seq_len / float(row["Tokens/s/GPU"])
         time_ratios.append(estimate.time.total / step_seconds)
-        memory_ratios.append(estimate.fullest.total / GIB / float(row["GiB"]))
+        memory_ratios.append(estimate.peak_memory.total / GIB / float(row["GiB"]))
     _print_ratios("B. torchtitan, eager, step time", time_ratios)
     _print_ratios("B. torchtitan, eager, memory", memory_ratios)
 

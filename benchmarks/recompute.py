@@ -16,11 +16,11 @@ from benchmarks.workloads import make_cogvideox_job, with_changes, write_job_and
 from xbackend.kernels.tracer import LiveTensors
 from xbackend.launch.workers import run_workers
 from xbackend.modeling.loading import fill_initial_weights, load_family
-from xbackend.planner.workload import largest_sample
+from xbackend.planner.workload import make_largest_sample
 from xbackend.ranks import RankInfo
 from xbackend.runplan import RunPlan
 from xbackend.spec.registry import backend_spec
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 from xbackend.training.setup import load_engine
 
 
@@ -30,7 +30,7 @@ def _peak_bytes(forward_and_backward: Callable[[], object]) -> int:
     live_tensors = LiveTensors()
     with live_tensors:
         forward_and_backward()
-    return live_tensors.peak
+    return live_tensors.peak_bytes
 
 
 def measure(rank_info: RankInfo, plan: RunPlan) -> Pair[int]:
@@ -45,7 +45,7 @@ def measure(rank_info: RankInfo, plan: RunPlan) -> Pair[int]:
         backend.start(rank_info)
         engine = load_engine(setup, family, backend)
         fill_initial_weights(engine.pieces("weight"), setup, family)
-        batches = micro_batches(job, family, [largest_sample(job, setup.model, family)], 0, 1)
+        batches = build_micro_batches(job, family, [make_largest_sample(job, setup.model, family)], 0, 1)
 
         stock_peak = _peak_bytes(lambda: torch.autograd.backward(stock_loss(stock_model)))
         our_peak = _peak_bytes(lambda: engine.backward(batches))

@@ -15,7 +15,7 @@ from typing import Any
 import tomlkit
 
 from xbackend.cli.app import main
-from xbackend.job.checks import settle_layout
+from xbackend.job.checks import resolve_layout
 from xbackend.job.file import JobFile, open_job
 from xbackend.job.model import ResolvedModel, resolve_model
 from xbackend.job.schema import Job
@@ -61,7 +61,7 @@ def resolve_job(file: JobFile) -> ResolvedJob:
     """Resolve a job's model, and fill in its device count and batch sizes, without printing notes."""
     with collected_notes():
         model = resolve_model(file)
-        return ResolvedJob(settle_layout(file.job, model.sizes), model)
+        return ResolvedJob(resolve_layout(file.job, model.sizes), model)
 
 
 def plan_cpu_run(path: Path) -> RunPlan:

@@ -33,7 +33,7 @@ from xbackend.modeling.loading import fill_initial_weights, load_family
 from xbackend.ranks import RankInfo
 from xbackend.runplan import RunPlan
 from xbackend.spec.registry import backend_spec, family_spec
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 from xbackend.training.setup import load_data, load_engine
 
 _STEPS = 5
@@ -107,7 +107,7 @@ def time_first_rank_startup(rank_info: RankInfo, plan: RunPlan) -> float:
     splits = load_data(setup, family, backend)
     engine = load_engine(setup, family, backend)
     fill_initial_weights(engine.pieces("weight"), setup, family)
-    micro_batches(job, family, splits.train, engine.dp_rank, 1)
+    build_micro_batches(job, family, splits.train, engine.dp_rank, 1)
     return time.perf_counter() - started
 
 

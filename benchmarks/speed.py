@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.comparison import Pair, format_ratios, measure_in_pairs
 from benchmarks.runs import TIMEOUT_SECONDS, Tables, make_parser, read_metrics, run_xb_in_process, start_fork_server
 from benchmarks.workloads import make_cogvideox_job, make_llama_job, with_changes, write_job_and_data
-from xbackend.job.checks import settle_layout
+from xbackend.job.checks import resolve_layout
 from xbackend.job.engine_spec import engine_spec
 from xbackend.job.file import open_job
 from xbackend.launch.workers import run_workers
@@ -74,7 +74,7 @@ def _read_and_remove_run(run: Path) -> _Measurement:
 def _compare(job_path: Path, *, baseline: str, platform: str, pairs: int) -> list[Pair[_Measurement]]:
     """Train the job in turns with the baseline's loop and with `xb train`."""
     with collected_notes():
-        job = settle_layout(open_job(str(job_path)).job, None)
+        job = resolve_layout(open_job(str(job_path)).job, None)
     run = job_path.with_name("run")
 
     def train_baseline() -> _Measurement:

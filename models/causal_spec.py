@@ -10,7 +10,7 @@ from typing import ClassVar
 from xbackend.errors import InputError, suggest
 from xbackend.files.documents import DocumentTable
 from xbackend.job.stored import StoredTensor, have_same_values
-from xbackend.spec.family import Config, ConfigChange, FamilySpec, without_login
+from xbackend.spec.family import Config, ConfigChange, FamilySpec, drop_paths_with_credentials
 
 from .causal_overrides import require_valid_overrides
 from .config_values import require_count
@@ -75,10 +75,10 @@ class CausalSpec(FamilySpec):
         transformers would ignore, or would fail on only later.
         """
         self._require_agreeing_aliases(overrides)
-        base = self._resolve_aliases(without_login(base))
+        base = self._resolve_aliases(drop_paths_with_credentials(base))
         overrides = self._resolve_aliases(overrides)
 
-        model_type: str = overrides.get("model_type", base.get("model_type", self.name))
+        model_type = str(overrides.get("model_type", base.get("model_type", self.name)))
         self._require_known_keys(model_type, base, overrides)
         if base.get("quantization_config"):
             raise InputError("model.source is quantized, and cannot be trained. Name the original model.")

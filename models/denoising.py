@@ -17,7 +17,7 @@ from torch import Tensor
 
 from xbackend.data.samples import Sample
 from xbackend.diffusion.family import Generation, Predict
-from xbackend.diffusion.noise import Draws, noise_level
+from xbackend.diffusion.noise import Draws, compute_noise_level
 from xbackend.errors import InputError
 from xbackend.family import Batch
 from xbackend.spec.diffusion import SCHEDULER
@@ -109,7 +109,7 @@ class DenoisingFamily(DiffusersFamily):
         scheduler.set_timesteps(request.steps)
         return scheduler
 
-    def velocity(self, output: Tensor) -> Tensor:
+    def output_to_velocity(self, output: Tensor) -> Tensor:
         """Convert the model's output into what its scheduler takes."""
         return output
 
@@ -158,7 +158,7 @@ class DenoisingFamily(DiffusersFamily):
 
         _frames, channels, height, width = clean.shape
         tokens_per_frame = height * width // self.rules.patch**2
-        level = noise_level(
+        level = compute_noise_level(
             draws.uniform("level"), self.objective, self.default_timestep_distribution, tokens_per_frame
         )
         if self.objective.noise_offset:
@@ -208,7 +208,7 @@ class DenoisingFamily(DiffusersFamily):
             batch.update(guidance.batch_entries)
             predicted_tokens = predict(batch, self.to_tokens(noisy).shape)
 
-            velocities = self.velocity(self.from_tokens(predicted_tokens, shape))
+            velocities = self.output_to_velocity(self.from_tokens(predicted_tokens, shape))
             guided = torch.lerp(velocities[:1], velocities[-1:], guidance.scale)
             latents = scheduler.step(guided, timestep, latents, **step_options)[0].float()
         return self.unclean(latents[0], request)
@@ -224,7 +224,8 @@ class DenoisingFamily(DiffusersFamily):
 def _sample_posterior(posterior: Tensor, generator: torch.Generator) -> Tensor:
     """Draw fp32 latents from a VAE posterior, which is a mean and a standard deviation stacked along dimension 0."""
     mean, deviation = posterior.float()
-    return mean + deviation * torch.randn(mean.shape, generator=generator)
+    latents: Tensor = mean + deviation * torch.randn(mean.shape, generator=generator)
+    return latents
 
 
 def _make_step_options(scheduler: Scheduler, generator: torch.Generator) -> dict[str, object]:

@@ -11,7 +11,7 @@ from typing import ClassVar
 from xbackend.errors import InputError, suggest
 from xbackend.files.documents import DocumentTable
 from xbackend.spec.diffusion import SCHEDULER, VAE, DiffusionSpec
-from xbackend.spec.family import Config, without_login
+from xbackend.spec.family import Config, drop_paths_with_credentials
 
 from .config_values import (
     require_activation,
@@ -143,7 +143,7 @@ class DiffusersSpec(DiffusionSpec):
             stored = base.get(name, usual.get(name, {}))
             table = {**stored, **overrides.get(name, {})}
             if table:
-                tables[name] = without_login(table)
+                tables[name] = drop_paths_with_credentials(table)
 
         if overrides.get(VAE):
             known_vae_keys = {*usual[VAE], *base.get(VAE, {})}

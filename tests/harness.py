@@ -24,10 +24,10 @@ from xbackend.job.engine_spec import engine_spec
 from xbackend.job.file import JobFile
 from xbackend.job.lora import resolve_lora
 from xbackend.launch.workers import run_workers
-from xbackend.modeling.lora import LoraFamily, is_adapter
+from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.weights import fill_pretrained, fill_random
 from xbackend.spec.registry import backend_spec, family_spec, load_object
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 
 _TIMEOUT_SECONDS = 120
 
@@ -130,7 +130,7 @@ def started(rank_info, job, model, weights=None, platform="cpu", emulate=False):
 
         fill_random(engine.pieces("weight"), family, job.train.seed, no_zeros=True)
         if weights:
-            base_pieces = (piece for piece in engine.pieces("weight") if not is_adapter(piece.name))
+            base_pieces = (piece for piece in engine.pieces("weight") if not is_lora_matrix(piece.name))
             fill_pretrained(base_pieces, family, weights)
         engine.start_average()
         engine.weights_changed()
@@ -218,7 +218,7 @@ def _trace_rank(rank_info, fault, job, model, samples, *start_options):
     with started(rank_info, job, model, *start_options) as (family, _, engine):
         trace.weights.append(_copy_pieces(engine, "weight"))
         for step in range(1, job.train.steps + 1):
-            loss = engine.backward(micro_batches(job, family, samples, engine.dp_rank, step))
+            loss = engine.backward(build_micro_batches(job, family, samples, engine.dp_rank, step))
             trace.losses.append(float(loss))
             trace.grads.append(_copy_pieces(engine, "grad"))
             trace.steps.append(engine.step(job.optimizer.lr))
@@ -226,7 +226,7 @@ def _trace_rank(rank_info, fault, job, model, samples, *start_options):
 
             # The evaluation is between updates, to show that it has no effect on the next one.
             if step == 2:
-                evaluation = engine.evaluate(micro_batches(job, family, samples, engine.dp_rank, 1))
+                evaluation = engine.evaluate(build_micro_batches(job, family, samples, engine.dp_rank, 1))
                 trace.eval_loss = float(evaluation.summed_loss / evaluation.total_weight)
 
         if job.ema:

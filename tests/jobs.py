@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tomlkit
 
-from xbackend.job.checks import settle_layout
+from xbackend.job.checks import resolve_layout
 from xbackend.job.schema import Job, Memory
 
 SEQ_LEN = 16
@@ -88,7 +88,7 @@ def layout(dp=1, micro=1, precision="fp32", lora=None, optimizer=None, ema=None,
         "lora": lora,
         "cluster": {"devices_per_node": devices},
     }
-    return settle_layout(Job.model_validate(tables), None)
+    return resolve_layout(Job.model_validate(tables), None)
 
 
 def write_job(path="job.toml", **tables):

@@ -14,7 +14,7 @@ from xbackend.errors import InputError
 from xbackend.job.file import open_job
 from xbackend.job.schema import Job
 from xbackend.rundir.events import record_event
-from xbackend.secrets import is_secret, masked
+from xbackend.secrets import is_secret, mask_secrets
 
 #: Every made-up secret has this in it, so that a test can search any output for it.
 HUSH = "hushHUSH7"
@@ -181,17 +181,17 @@ def test_a_rendered_script_requires_each_secret_without_containing_it(xb, launch
 
 @pytest.mark.parametrize("text", URLS_AND_COMMANDS)
 def test_a_key_in_a_url_or_a_password_in_a_command_is_masked(text):
-    assert HUSH not in masked(f"cannot run {text}")
+    assert HUSH not in mask_secrets(f"cannot run {text}")
 
 
 def test_a_sentence_about_tokens_and_keys_is_left_alone():
     sentence = "the config has no secret key here, and the machine has a token limit"
-    assert masked(sentence) == sentence
+    assert mask_secrets(sentence) == sentence
 
 
 @pytest.mark.parametrize("flag", ["--token", "--hf_token", "--push_to_hub_token", "--wandb-api-key", "--password"])
 def test_a_flags_secret_is_masked(flag):
-    assert masked(f"run {flag} {HUSH} --lr 1 {flag}='{HUSH} b' x") == f"run {flag} *** --lr 1 {flag}=*** x"
+    assert mask_secrets(f"run {flag} {HUSH} --lr 1 {flag}='{HUSH} b' x") == f"run {flag} *** --lr 1 {flag}=*** x"
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_a_flags_secret_is_masked(flag):
 )
 def test_model_flags_with_token_or_key_in_their_name_are_not_secret(flag):
     assert not is_secret(flag)
-    assert masked(f"{flag} kept") == f"{flag} kept"
+    assert mask_secrets(f"{flag} kept") == f"{flag} kept"
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from xbackend.secrets import masked, unrecorded_values
+from xbackend.secrets import list_unrecorded_values, mask_secrets
 
 #: Where there is no terminal for a bar, progress gets a line this often.
 _PROGRESS_LINE_SECONDS = 10
@@ -87,7 +87,7 @@ def error(text: str) -> None:
 
 def without_secrets(text: str) -> str:
     """Mask the secrets in a message, which may quote the user's input or a library's error, and may be logged."""
-    return masked(text, unrecorded_values())
+    return mask_secrets(text, list_unrecorded_values())
 
 
 @contextlib.contextmanager

@@ -17,8 +17,8 @@ from torch import Tensor
 
 #: The kinds of state that a parameter has. A trained parameter's `weight` is its fp32 master weight, `exp_avg` and
 #: `exp_avg_sq` are Adam's moments, and `ema` is the moving average of the weight.
-Kind = Literal["weight", "grad", "exp_avg", "exp_avg_sq", "ema"]
-MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
+StateKind = Literal["weight", "grad", "exp_avg", "exp_avg_sq", "ema"]
+MOMENTS: tuple[StateKind, ...] = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Piece:
 
     #: The upstream name of the parameter or buffer.
     name: str
-    kind: Kind
+    kind: StateKind
     #: The shape of the unsharded tensor.
     full_shape: tuple[int, ...]
     #: The index in the unsharded tensor of the view's first element.
@@ -39,7 +39,7 @@ class Piece:
     is_frozen: bool = False
 
     @classmethod
-    def unsharded(cls, name: str, tensor: Tensor, kind: Kind = "weight") -> "Piece":
+    def unsharded(cls, name: str, tensor: Tensor, kind: StateKind = "weight") -> "Piece":
         """Return one piece that covers all of `tensor`."""
         return cls(name, kind, full_shape=tuple(tensor.shape), offset=(0,) * tensor.ndim, view=tensor.detach())
 
@@ -49,7 +49,7 @@ class Piece:
         extents = zip(self.offset, self.view.shape, strict=True)
         return tuple(slice(start, start + size) for start, size in extents)
 
-    def parts(self, max_elements: int) -> Iterator["Piece"]:
+    def split_rows(self, max_elements: int) -> Iterator["Piece"]:
         """Split the piece along dimension 0 into pieces of at most `max_elements`. A row is never split."""
         if self.view.numel() <= max_elements:
             yield self
@@ -101,7 +101,7 @@ class ShardSpec:
 
     def pieces(
         self,
-        kind: Kind,
+        kind: StateKind,
         local_shape: tuple[int, ...],
         flat: Tensor,
         *,

@@ -133,6 +133,6 @@ def _required_text(variables: Mapping[str, str], name: str) -> str:
 
 def _required_number(variables: Mapping[str, str], name: str) -> int:
     value = _required_text(variables, name)
-    if not value.isdigit():
+    if not value.isdecimal():
         raise InputError(f"{name}={value} must be a whole number.")
     return int(value)

@@ -12,13 +12,21 @@ from xbackend.data import builtin
 from xbackend.data.reader import load_reader
 from xbackend.data.samples import PreparedData
 from xbackend.job.file import JobFile
-from xbackend.job.model import ResolvedModel, fetch_weights, with_weights_read
+from xbackend.job.model import ResolvedModel, fetch_and_inspect_weights, fetch_weights
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.folder_checks import require_usable_folder
-from xbackend.rundir.manifest import FORMAT_VERSION, Carried, Checkpoint, Damaged, ModelRecord, Position, record_model
-from xbackend.rundir.resume import check_resume, find_resume, require_same_samples, start_position
+from xbackend.rundir.manifest import (
+    FORMAT_VERSION,
+    Checkpoint,
+    DamagedCheckpointError,
+    InheritedSettings,
+    ModelRecord,
+    Position,
+    record_model,
+)
+from xbackend.rundir.resume import check_resume, choose_start_position, find_resume, require_same_samples
 
 #: How many of the first training samples go into the digest of the data's order.
 _DIGESTED_SAMPLES = 16
@@ -45,7 +53,7 @@ class Setup:
     #: A digest of every byte of the training data.
     data_fingerprint: str
     #: The settings that the run's checkpoints store, so that a resumed run keeps them.
-    carried: Carried = field(default_factory=Carried)
+    inherited_settings: InheritedSettings = field(default_factory=InheritedSettings)
 
 
 @dataclass(frozen=True)
@@ -61,20 +69,26 @@ class RunPlan:
     #: The checkpoint to resume, or None to start from the beginning.
     resume: Checkpoint | None
     #: Whether `resume` is this folder's own checkpoint, and not another run's.
-    in_place: bool
+    resumes_in_place: bool
     #: The updates and samples that are already done when the run starts.
     start: Position
     #: The number of the run's last update.
     steps: int
     #: The checkpoints that are newer than `resume`, and are skipped because they are damaged.
-    damaged: tuple[Damaged, ...] = ()
+    damaged: tuple[DamagedCheckpointError, ...] = ()
     profile: bool = False
     #: When to stop and save, as `time.time()` counts.
     deadline: float | None = None
 
 
 def plan_setup(
-    file: JobFile, model: ResolvedModel, platform: str, emulate: bool, *, no_zeros: bool, carried: Carried | None = None
+    file: JobFile,
+    model: ResolvedModel,
+    platform: str,
+    emulate: bool,
+    *,
+    no_zeros: bool,
+    inherited_settings: InheritedSettings | None = None,
 ) -> Setup:
     """Prepare the data and fetch the weights. The job's engine, devices and batch size must be filled in."""
     job = file.job
@@ -84,7 +98,7 @@ def plan_setup(
     # This reads the first samples, so data that another tokenizer made fails here, before weights are downloaded.
     data_digest = data.digest(job, _DIGESTED_SAMPLES)
 
-    model = with_weights_read(file, model)
+    model = fetch_and_inspect_weights(file, model)
     weights = None
     if model.pretrained and model.location:
         weights = fetch_weights(model.family, model.location)
@@ -100,7 +114,7 @@ def plan_setup(
         samples_per_epoch=len(data.splits(job).train),
         data_digest=data_digest,
         data_fingerprint=data.fingerprint(job),
-        carried=carried or Carried(),
+        inherited_settings=inherited_settings or InheritedSettings(),
     )
 
 
@@ -108,7 +122,7 @@ def plan_run(
     setup: Setup,
     *,
     rehearsal: bool,
-    damaged: tuple[Damaged, ...] = (),
+    damaged: tuple[DamagedCheckpointError, ...] = (),
     profile: bool = False,
     deadline: float | None = None,
 ) -> RunPlan:
@@ -129,7 +143,7 @@ def plan_run(
     require_usable_folder(folder, rehearsal=rehearsal)
     record = _record_model(setup, FORMAT_VERSION)
 
-    own_checkpoints = None if folder.holds_a_rehearsal else folder.checkpoints
+    own_checkpoints = None if folder.is_rehearsal else folder.checkpoints
     resume_point = find_resume(job, own_checkpoints, damaged)
     resume = resume_point.checkpoint
     in_place = resume is not None and resume.folder.parent == folder.checkpoints
@@ -147,7 +161,7 @@ def plan_run(
         record=record,
         folder=folder,
         resume=resume,
-        in_place=in_place,
+        resumes_in_place=in_place,
         start=start,
         steps=steps,
         damaged=resume_point.damaged,
@@ -156,12 +170,12 @@ def plan_run(
     )
 
 
-def plan_without_checkpoint(plan: RunPlan, damage: Damaged) -> RunPlan:
+def plan_without_checkpoint(plan: RunPlan, damage: DamagedCheckpointError) -> RunPlan:
     """Plan the run again from an older checkpoint, because loading `plan.resume` has failed with `damage`.
 
     If that checkpoint belongs to another run, the user chose it explicitly, so `damage` is raised instead.
     """
-    if not plan.in_place:
+    if not plan.resumes_in_place:
         raise damage
     return plan_run(
         plan.setup,
@@ -187,13 +201,13 @@ def _find_resume_position(setup: Setup, resume: Checkpoint, record: ModelRecord,
     manifest = resume.manifest
     if manifest.format_version != FORMAT_VERSION:
         record = _record_model(setup, manifest.format_version)
-    check_resume(resume, setup.job, record, setup.carried)
+    check_resume(resume, setup.job, record, setup.inherited_settings)
 
     is_same_data = manifest.has_data(digest=setup.data_digest, fingerprint=setup.data_fingerprint)
     if in_place and not is_same_data:
-        require_same_samples(resume, setup.job, setup.carried)
+        require_same_samples(resume, setup.job, setup.inherited_settings)
 
-    start = start_position(resume, is_same_data=is_same_data, is_own=in_place)
+    start = choose_start_position(resume, is_same_data=is_same_data, is_own=in_place)
     return replace(start, samples=setup.data.aligned(setup.job, start.samples))
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from xbackend.backend import Backend
 from xbackend.data.samples import Splits, Values
 from xbackend.family import Family
-from xbackend.job.adapters import FORMS
+from xbackend.job.adapters import ADAPTER_FORMATS
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.rundir.manifest import Checkpoint
@@ -82,7 +82,7 @@ class Task(ABC):
 
     def adapter_layer_name(self, adapter_format: str, layer: str) -> str:
         """Return a layer's name in an adapter file of that format. `layer` is its name in the stock model."""
-        return FORMS[adapter_format].prefix + layer
+        return ADAPTER_FORMATS[adapter_format].prefix + layer
 
     @abstractmethod
     def write_model(self, export: "ModelExport", folder: Path) -> None:

@@ -16,7 +16,7 @@ def configure_allocator(request: Request) -> Environment:
     torch_npu fails if both PYTORCH_ALLOC_CONF and PYTORCH_NPU_ALLOC_CONF are set, so one of them is always unset. If
     the user sets PYTORCH_ALLOC_CONF, it replaces the job's settings.
     """
-    if "PYTORCH_ALLOC_CONF" in request.given:
+    if "PYTORCH_ALLOC_CONF" in request.job_env:
         note = "dropped PYTORCH_NPU_ALLOC_CONF: PYTORCH_ALLOC_CONF is given, and torch_npu fails if both are set"
         return Environment(unset=["PYTORCH_NPU_ALLOC_CONF"], notes=[note])
 

@@ -24,7 +24,7 @@ def build_environment(request: Request) -> Environment:
     `[env]` table are never changed, but get a note if they are invalid or have no effect.
     """
     settings = request.intents
-    user_variables = request.given
+    user_variables = request.job_env
     environment = merge_environments(
         _configure_visible_devices(settings),
         configure_allocator(request),

@@ -16,7 +16,7 @@ from torch import Tensor
 from xbackend.backend import Backend
 from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
-from xbackend.libraries.extras import how_to_install
+from xbackend.libraries.extras import format_install_advice
 from xbackend.spec.intents import Intents
 
 from ..accelerator import AcceleratorBackend, Driver, make_unavailable_error
@@ -114,7 +114,7 @@ class AscendBackend(AcceleratorBackend):
 def _import_torch_npu() -> TorchNpu:
     """Return the real torch_npu, or raise InputError with the reason why it cannot be used."""
     if find_spec("torch_npu") is None:
-        raise make_unavailable_error("ascend", f"torch_npu is not installed. {how_to_install('ascend')}")
+        raise make_unavailable_error("ascend", f"torch_npu is not installed. {format_install_advice('ascend')}")
     try:
         import torch_npu
     except (ImportError, OSError, RuntimeError) as error:

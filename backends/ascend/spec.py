@@ -37,7 +37,7 @@ class AscendSpec(BackendSpec):
     }
 
     hardware = Path(__file__).with_name("hardware.toml")
-    fuses = ("rms_norm", "swiglu", "rotary")
+    fused_kernel_names = ("rms_norm", "swiglu", "rotary")
     visible_devices = "ASCEND_RT_VISIBLE_DEVICES"
     resources: Mapping[str, str] = {"slurm": "npu", "kubernetes": "huawei.com/Ascend910"}
     libraries: Mapping[str, str] = {"torch-npu": "torch_npu"}

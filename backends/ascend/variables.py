@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from xbackend.spec.backend import Variable, device_list, one_of, out_of_range
+from xbackend.spec.backend import Variable, find_invalid_variables, make_choice_parser, parse_visible_devices
 
 from ..allocator import find_setting_problems, parse_allocator_variable, parse_settings
 
@@ -93,9 +93,9 @@ _LOG_LEVEL_NAMES = {str(number): name for name, number in LOG_LEVELS.items()} | 
 VARIABLES = {
     **{name: Variable() for name in _PASS_THROUGH_VARIABLES},
     **{variable.name: Variable(key=key, allowed=variable.allowed) for key, variable in NUMERIC_VARIABLES.items()},
-    "ASCEND_RT_VISIBLE_DEVICES": Variable(read=device_list),
-    "ASCEND_LAUNCH_BLOCKING": Variable(read=one_of("blocking_launch", _BOOLEAN_VALUES)),
-    "ASCEND_GLOBAL_LOG_LEVEL": Variable(read=one_of("log_level", _LOG_LEVEL_NAMES)),
+    "ASCEND_RT_VISIBLE_DEVICES": Variable(read=parse_visible_devices),
+    "ASCEND_LAUNCH_BLOCKING": Variable(read=make_choice_parser("blocking_launch", _BOOLEAN_VALUES)),
+    "ASCEND_GLOBAL_LOG_LEVEL": Variable(read=make_choice_parser("log_level", _LOG_LEVEL_NAMES)),
     "PYTORCH_NPU_ALLOC_CONF": Variable(read=parse_allocator_variable),
     "TASK_QUEUE_ENABLE": Variable(allowed=range(3)),
     "HCCL_SOCKET_IFNAME": Variable(key="interface"),
@@ -104,9 +104,11 @@ VARIABLES = {
     "HCCL_BUFFSIZE": Variable(allowed=range(1, 2**31)),
     "HCCL_IF_BASE_PORT": Variable(allowed=range(1024, 65521)),
     "HCCL_ALGO": Variable(read=_read_algorithm),
-    "HCCL_DETERMINISTIC": Variable(read=one_of("deterministic", {"true": True, "false": False, "strict": True})),
+    "HCCL_DETERMINISTIC": Variable(
+        read=make_choice_parser("deterministic", {"true": True, "false": False, "strict": True})
+    ),
     "TORCH_HCCL_ASYNC_ERROR_HANDLING": Variable(allowed=range(4), is_managed=True),
-    "TORCH_HCCL_BLOCKING_WAIT": Variable(read=one_of("blocking_wait", _BOOLEAN_VALUES)),
+    "TORCH_HCCL_BLOCKING_WAIT": Variable(read=make_choice_parser("blocking_wait", _BOOLEAN_VALUES)),
 }
 
 
@@ -142,7 +144,7 @@ def find_variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
 
     `variables` may be a whole environment, or only the variables that a job sets. Absent variables are not checked.
     """
-    yield from out_of_range(VARIABLES, variables)
+    yield from find_invalid_variables(VARIABLES, variables)
 
     listed = variables.get("ASCEND_RT_VISIBLE_DEVICES", "")
     devices = [int(number) for number in re.findall("[0-9]{1,4}", listed)]

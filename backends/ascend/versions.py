@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from xbackend.libraries.extras import how_to_install
+from xbackend.libraries.extras import format_install_advice
 from xbackend.spec.diagnosis import Diagnosis, installed_version
 
 #: The torch_npu versions of each CANN release. Their first three numbers are the version of torch that they need.
@@ -52,7 +52,7 @@ def diagnose(is_needed: bool) -> Iterator[Diagnosis]:
     torch_npu_version = installed_version("torch-npu")
     if torch_npu_version is None:
         if is_needed:
-            advice = f"{how_to_install('ascend')}, with the torch and torch-npu for your CANN"
+            advice = f"{format_install_advice('ascend')}, with the torch and torch-npu for your CANN"
             yield Diagnosis("error", "torch-npu", f"not installed. {advice}")
         return
 

@@ -31,7 +31,7 @@ class CpuSpec(BackendSpec):
     variables: Mapping[str, Variable] = {"GLOO_SOCKET_IFNAME": Variable(key="interface")}
 
     hardware = Path(__file__).with_name("hardware.toml")
-    fuses = ("rms_norm", "swiglu", "rotary")
+    fused_kernel_names = ("rms_norm", "swiglu", "rotary")
     # Reducing a gradient bucket allocates a second buffer of its size, so large buckets raise the peak memory.
     bucket_elements = 4_000_000
 

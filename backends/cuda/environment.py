@@ -38,7 +38,7 @@ def build_environment(request: Request) -> Environment:
         _configure_timeouts(settings),
         _configure_kernels(request),
     )
-    environment.notes += _find_ineffective_variables(request.given)
+    environment.notes += _find_ineffective_variables(request.job_env)
     return environment
 
 

@@ -25,7 +25,7 @@ class CudaSpec(BackendSpec):
     variables = VARIABLES
     variable_prefixes = ("NCCL_", "TORCH_NCCL_", "CUDA_", "PYTORCH_CUDA_")
     hardware = Path(__file__).with_name("hardware.toml")
-    fuses = ("rms_norm",)
+    fused_kernel_names = ("rms_norm",)
     visible_devices = "CUDA_VISIBLE_DEVICES"
     resources: Mapping[str, str] = {"slurm": "gpu", "kubernetes": "nvidia.com/gpu"}
 

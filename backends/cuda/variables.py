@@ -6,7 +6,7 @@ uses it to check the environment.
 
 from collections.abc import Mapping
 
-from xbackend.spec.backend import Variable, device_list, one_of
+from xbackend.spec.backend import Variable, make_choice_parser, parse_visible_devices
 
 from ..allocator import parse_allocator_variable
 
@@ -70,11 +70,11 @@ def _read_algorithm(text: str) -> Mapping[str, object] | None:
 #: value into such keys. `is_managed` marks a variable that the backend sets by itself.
 VARIABLES = {
     **_make_pass_through_variables(),
-    "CUDA_VISIBLE_DEVICES": Variable(read=device_list),
+    "CUDA_VISIBLE_DEVICES": Variable(read=parse_visible_devices),
     "CUDA_DEVICE_MAX_CONNECTIONS": Variable(is_managed=True),
-    "CUDA_LAUNCH_BLOCKING": Variable(read=one_of("blocking_launch", _BOOLEAN_VALUES)),
-    "NVIDIA_TF32_OVERRIDE": Variable(read=one_of("tf32", _BOOLEAN_VALUES)),
-    "FLAGS_cudnn_deterministic": Variable(read=one_of("deterministic", _BOOLEAN_VALUES | {"true": True})),
+    "CUDA_LAUNCH_BLOCKING": Variable(read=make_choice_parser("blocking_launch", _BOOLEAN_VALUES)),
+    "NVIDIA_TF32_OVERRIDE": Variable(read=make_choice_parser("tf32", _BOOLEAN_VALUES)),
+    "FLAGS_cudnn_deterministic": Variable(read=make_choice_parser("deterministic", _BOOLEAN_VALUES | {"true": True})),
     "PYTORCH_CUDA_ALLOC_CONF": Variable(read=parse_allocator_variable),
     "PYTORCH_ALLOC_CONF": Variable(read=parse_allocator_variable),
     "NCCL_SOCKET_IFNAME": Variable(key="interface"),
@@ -87,7 +87,7 @@ VARIABLES = {
     "NCCL_IB_QPS_PER_CONNECTION": Variable(key="rdma_queue_pairs", allowed=range(1, 129)),
     "NCCL_PXN_DISABLE": Variable(allowed=range(2)),
     "NCCL_ALGO": Variable(read=_read_algorithm),
-    "NCCL_DEBUG": Variable(read=one_of("log_level", _LOG_LEVELS)),
+    "NCCL_DEBUG": Variable(read=make_choice_parser("log_level", _LOG_LEVELS)),
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": Variable(is_managed=True),
-    "TORCH_NCCL_BLOCKING_WAIT": Variable(read=one_of("blocking_wait", _BOOLEAN_VALUES)),
+    "TORCH_NCCL_BLOCKING_WAIT": Variable(read=make_choice_parser("blocking_wait", _BOOLEAN_VALUES)),
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.runs import make_parser, read_metrics, resolve_job, run_xb
 from benchmarks.workloads import make_llama_job, with_changes, write_job_and_data
-from xbackend.hardware.table import GIB, named_hardware, present_hardware
+from xbackend.hardware.table import GIB, detect_hardware, find_hardware_by_name
 from xbackend.job.engine_spec import engine_names
 from xbackend.job.file import open_job
 from xbackend.messages import collected_notes
@@ -23,12 +23,12 @@ def _estimated_bytes(path: Path) -> float:
 
     Nothing else in that figure depends on the GPU, so the row of an A100 serves for a GPU that the table lacks.
     """
-    hardware = present_hardware(backend_spec("cuda")) or named_hardware("a100-80gb")
+    hardware = detect_hardware(backend_spec("cuda")) or find_hardware_by_name("a100-80gb")
     with collected_notes():
         file = open_job(str(path))
     resolved = resolve_job(file)
     estimator = Estimator(resolved.job, resolved.model, hardware)
-    return estimator(resolved.job).fullest.total - hardware.reserved_gib * GIB
+    return estimator(resolved.job).peak_memory.total - hardware.reserved_gib * GIB
 
 
 def main() -> None:

@@ -4,21 +4,21 @@ import argparse
 from importlib.util import find_spec
 from pathlib import Path
 
-from xbackend.data.media.generated import write_generated
+from xbackend.data.media.generated import write_rehearsal_data
 from xbackend.job.file import JobFile, dump_job, example_names, example_text, parse_job
-from xbackend.job.rehearsal import rehearsal
+from xbackend.job.rehearsal import build_rehearsal_job
 from xbackend.job.schema import Job, WeightedPath
 
 
 def toy_job(example: str, folder: Path) -> Job:
     """Return the example at toy size for one device, with its data and cache in `folder`."""
     example_job = parse_job(example_text(example), example)
-    job = rehearsal(JobFile(example_job, example, folder), devices=1).job
+    job = build_rehearsal_job(JobFile(example_job, example, folder), devices=1).job
     job = job.with_values(data={"cache": str(folder / "cache")})
 
     if find_spec("av") is None and job.data.frames != [1]:
         print("av is not installed, so this video model trains on images, and samples images.")
-        images = write_generated(folder, is_video=False)
+        images = write_rehearsal_data(folder, is_video=False)
         job = job.with_values(data={"path": [WeightedPath(path=str(images))], "frames": [1]})
     if find_spec("bitsandbytes") is None and job.memory.text_encoder_4bit:
         print("bitsandbytes is not installed, so the text encoders are not quantized.")

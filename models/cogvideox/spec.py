@@ -162,9 +162,9 @@ class CogVideoXSpec(DiffusersSpec):
             width=config["sample_width"] * compression,
         )
         # For version 1.5, this is the largest width and height that diffusers' pipeline can render with the config.
-        stock_bounds = None
+        max_pipeline_size = None
         if _is_version_15(config):
-            stock_bounds = (native.width, native.height)
+            max_pipeline_size = (native.width, native.height)
             if native.height * native.width > _V15_NATIVE_SHAPE.height * _V15_NATIVE_SHAPE.width:
                 native = _V15_NATIVE_SHAPE  # The config's size is an upper limit, and not the trained size.
 
@@ -184,7 +184,7 @@ class CogVideoXSpec(DiffusersSpec):
             needs_image=needs_image,
             image_noise=_IMAGE_NOISE,
             size_is_fixed=config["use_learned_positional_embeddings"],
-            stock_bounds=stock_bounds,
+            max_pipeline_size=max_pipeline_size,
             channels=config["out_channels"],
             text_width=config["text_embed_dim"],
             objective_keys=objective_keys,

@@ -190,7 +190,7 @@ class HiDreamFamily(ImageFamily):
         # The target points to the data, where that of other flow models points to the noise.
         return NoisedSample(latents=noisy, target=clean - noise, timestep=FLOW_TIMESTEPS * level)
 
-    def velocity(self, output: Tensor) -> Tensor:
+    def output_to_velocity(self, output: Tensor) -> Tensor:
         """Negate the output, because the model predicts `clean - noise` and the scheduler takes `noise - clean`."""
         return -output
 

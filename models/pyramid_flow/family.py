@@ -102,7 +102,7 @@ class PyramidFlowFamily(DiffusersFamily):
 
         caption_tokens = batch["caption"].shape[1]
         outputs = []
-        for index, position_ids in enumerate(batch["places"]):  # Each token's time, row and column.
+        for index, position_ids in enumerate(batch["position_ids"]):  # Each token's time, row and column.
             sample = slice(index, index + 1)
             with AttentionThrough(functools.partial(attend, index)):
                 output = model(
@@ -146,7 +146,9 @@ class PyramidFlowFamily(DiffusersFamily):
         batch_size, tokens, values = batch["noisy"].shape
         target = torch.zeros(batch_size, tokens, values + 1)
         for index, clip in enumerate(clips):
-            noisy_frame = batch["last"][index]  # The slice of this sample's tokens that is its noisy frame.
+            noisy_frame = batch["noisy_frame_slices"][
+                index
+            ]  # The slice of this sample's tokens that is its noisy frame.
             target[index, noisy_frame, :-1] = patchify(clip.target[None])[0]
             if not samples[index].is_padding:
                 target[index, noisy_frame, -1] = 1 / clip.target.numel()
@@ -207,7 +209,7 @@ class PyramidFlowFamily(DiffusersFamily):
                 batch = self.inputs([clip] * copies, timesteps, text)
                 predicted_tokens = predict(batch, batch["noisy"].shape)
 
-                noisy_frame = batch["last"][0]
+                noisy_frame = batch["noisy_frame_slices"][0]
                 velocities = unpatchify(predicted_tokens[:, noisy_frame], latents.shape)
                 guided = torch.lerp(velocities[0], velocities[-1], request.guidance_scale)
                 latents = latents + (next_sigma - sigma) * guided

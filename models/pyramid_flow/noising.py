@@ -14,7 +14,7 @@ from xbackend.diffusion.noise import Draws
 
 from ..diffusers_family import is_training_sample
 from .spec import choose_history_levels
-from .stages import SCHEDULE, TIMESTEPS, build_pyramid, stage_ends
+from .stages import SCHEDULE, TIMESTEPS, build_pyramid, compute_stage_endpoints
 
 #: A run's samples train these stages in turn, so the middle stage gets half of them.
 _STAGE_CYCLE = (0, 1, 1, 2)
@@ -46,7 +46,7 @@ def noise_clip(sample: Sample) -> NoisedClip:
     clean_levels = build_pyramid((latents[: frame + 1] - mean) / deviation)
     frame_levels = [level[frame:] for level in clean_levels]
     noise = draws.normal("noise", latents[:1].shape)
-    start, end = stage_ends(stage, frame_levels, noise)
+    start, end = compute_stage_endpoints(stage, frame_levels, noise)
     noisy_frame = torch.lerp(end, start, sigma)[0]
 
     history = [clean_levels[level][time] for time, level in enumerate(choose_history_levels(stage, frame))]

@@ -28,12 +28,12 @@ def build_sequence(
     `is_caption_token` is (batch, caption tokens), and false at the caption's padding. The entries are:
 
     - `noisy`: the tokens of every frame, (batch, tokens, values per patch).
-    - `places`: each token's time, row and column, (batch, tokens, 3).
+    - `position_ids`: each token's time, row and column, (batch, tokens, 3).
     - `cos` and `sin`: the rotation of each token, (batch, tokens, head size).
     - `times`: each sample's attention mask, as runs of tokens. A token attends to the runs whose `time` is not later
       than its own. A run of padding has the time None.
     - `parts`: the number of caption tokens and of frame tokens.
-    - `last`: for each sample, the slice of its tokens that is the noisy frame.
+    - `noisy_frame_slices`: for each sample, the slice of its tokens that is the noisy frame.
     """
     clip_tokens = []
     frame_lengths = []
@@ -59,12 +59,12 @@ def build_sequence(
 
     return {
         "noisy": noisy,
-        "places": position_ids,
+        "position_ids": position_ids,
         "cos": cos.view(batch_size, padded_length, -1),
         "sin": sin.view(batch_size, padded_length, -1),
         "times": tuple(timeline),
         "parts": (is_caption_token.shape[1], padded_length),
-        "last": tuple(noisy_frames),
+        "noisy_frame_slices": tuple(noisy_frames),
     }
 
 

@@ -145,7 +145,7 @@ class PyramidFlowSpec(FluxSpec):
             channels=config["in_channels"] // LATENTS_PER_PATCH,
             text_width=config["joint_attention_dim"],
             objective_keys=("caption_dropout", "dropped_caption"),
-            evaluated_apart=tuple(f"stage_{stage}" for stage in range(STAGES)),
+            separately_evaluated_parts=tuple(f"stage_{stage}" for stage in range(STAGES)),
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:

@@ -34,9 +34,9 @@ class PyramidStage:
     first_timestep: int
     last_timestep: int
     #: On entering this stage, the previous stage's upsampled result is multiplied by this.
-    kept: float
+    previous_scale: float
     #: On entering this stage, corrective noise is added at this scale.
-    added: float
+    noise_scale: float
 
     def timestep(self, local_sigma: float) -> float:
         """Return the model's timestep for a point within the stage."""
@@ -73,8 +73,8 @@ def _make_schedule() -> list[PyramidStage]:
             end_sigma=boundaries[stage + 1],
             first_timestep=timesteps[stage],
             last_timestep=timesteps[stage + 1],
-            kept=previous_scales[stage],
-            added=previous_scales[stage] * boundaries[stage] / math.sqrt(_GAMMA),
+            previous_scale=previous_scales[stage],
+            noise_scale=previous_scales[stage] * boundaries[stage] / math.sqrt(_GAMMA),
         )
         for stage in range(STAGES)
     ]
@@ -129,7 +129,7 @@ def _compute_downsampled_deviations(sides: list[int]) -> Tensor:
     return weights[0].square().sum(dim=0).sqrt()
 
 
-def stage_ends(stage: int, clean_levels: list[Tensor], noise: Tensor) -> StageEndpoints:
+def compute_stage_endpoints(stage: int, clean_levels: list[Tensor], noise: Tensor) -> StageEndpoints:
     """Return the latents at a stage's start and end, from the pyramid of clean latents and full-size noise."""
     stage_noise = downsample_noise(stage, noise)
     # A stage starts from the level below its own, since that is all that the previous stage has made.
@@ -147,4 +147,4 @@ def enter_stage(stage: int, latents: Tensor, noise: Tensor) -> Tensor:
     block_means = interpolate(avg_pool2d(noise, 2), scale_factor=2, mode="nearest")
     corrective_noise = math.sqrt(1 + _GAMMA) * (noise - block_means)
     upsampled: Tensor = interpolate(latents, noise.shape[2:], mode="nearest")
-    return SCHEDULE[stage].kept * upsampled + SCHEDULE[stage].added * corrective_noise
+    return SCHEDULE[stage].previous_scale * upsampled + SCHEDULE[stage].noise_scale * corrective_noise

@@ -7,7 +7,7 @@ block.
 from pathlib import Path
 
 from xbackend.errors import InputError
-from xbackend.job.components import locate
+from xbackend.job.components import fetch_component
 from xbackend.job.hub import read_json
 from xbackend.job.model import ResolvedModel
 from xbackend.job.review import CheckReport
@@ -36,7 +36,7 @@ def require_sampling_and_export_components(job: Job, model: ResolvedModel) -> No
         if model.components.get(name) == RANDOM:
             continue
         try:
-            locate(spec, name, model.components)
+            fetch_component(spec, name, model.components)
         except InputError as error:
             raise InputError(f"{key} needs the {name}: {error}") from None
 
@@ -63,7 +63,7 @@ def check_components(job: Job, model: ResolvedModel, report: CheckReport) -> Non
     for encoder in spec.text_encoders.values():
         if model.components.get(encoder.tokenizer) != RANDOM:
             with report.step():
-                locate(spec, encoder.tokenizer, model.components, weights=False)
+                fetch_component(spec, encoder.tokenizer, model.components, weights=False)
 
     if local_names:
         _check_tensors(model, local_names, report)
@@ -87,7 +87,7 @@ def _is_local(model: ResolvedModel, name: str) -> bool:
 
 def _locate_and_validate(model: ResolvedModel, name: str) -> Path:
     """Return the component's folder or file. Raises InputError if it is missing, or if local weights are damaged."""
-    path = locate(_get_spec(model), name, model.components, weights=False)
+    path = fetch_component(_get_spec(model), name, model.components, weights=False)
     if _is_local(model, name):
         stored_weights(path)
     return path

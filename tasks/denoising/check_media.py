@@ -27,8 +27,8 @@ _EXAMPLE_CAPTION_CHARACTERS = 200
 def check_media(file: JobFile, model: ResolvedModel, global_batch_size: int | None, report: CheckReport) -> None:
     """Decode every file, and add the buckets, the skipped files and the truncated captions to `report`.
 
-    `global_batch_size` is None if it is not known yet, and the figures about updates are then omitted. If `report.show`
-    asks for samples, a contact sheet is also written to the cache.
+    `global_batch_size` is None if it is not known yet, and the figures about updates are then omitted. If
+    `report.samples_to_show` asks for samples, a contact sheet is also written to the cache.
     """
     job = file.job
     rules = get_diffusion_rules(model.sizes)
@@ -54,7 +54,7 @@ def check_media(file: JobFile, model: ResolvedModel, global_batch_size: int | No
 
     # This raises InputError if a conditioning image for `sample.prompts` cannot be read.
     load_sample_images(file, rules)
-    if report.show and surveyed.train:
+    if report.samples_to_show and surveyed.train:
         _write_contact_sheet(file, surveyed, report)
 
 
@@ -63,7 +63,7 @@ def _report_file_problems(surveyed: Survey, job: Job, rules: DiffusionRules, rep
     for text in (*surveyed.skip_messages, *surveyed.list_warnings(job.data)):
         report.findings.append(Finding("warning", text))
 
-    problem = surveyed.problem(job, rules)
+    problem = surveyed.find_problem(job, rules)
     if problem:
         report.add("error", problem)
 
@@ -86,10 +86,10 @@ def _report_truncated_captions(surveyed: Survey, model: ResolvedModel, tokens: i
 
 
 def _write_contact_sheet(file: JobFile, surveyed: Survey, report: CheckReport) -> None:
-    """Write one picture that shows `report.show` samples as they are cropped, and list their captions."""
-    if report.show > MAX_SHEET_SAMPLES:
+    """Write one picture that shows `report.samples_to_show` samples as they are cropped, and list their captions."""
+    if report.samples_to_show > MAX_SHEET_SAMPLES:
         report.add("note", f"a contact sheet holds at most {MAX_SHEET_SAMPLES} samples")
-    examples = choose_examples(surveyed.train, min(report.show, MAX_SHEET_SAMPLES))
+    examples = choose_examples(surveyed.train, min(report.samples_to_show, MAX_SHEET_SAMPLES))
 
     # The sheet goes into the cache, so that a later run does not list it as training data.
     name = cache_key([(example.clip.content_key, example.caption) for example in examples])

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from xbackend.job.diffusion_shapes import frame_choices, sample_shape, shape_choices, size_choices, stated_shapes
-from xbackend.job.diffusion_tables import Diffusion, DiffusionData, GenerationSettings, width_and_height
-from xbackend.job.idle_keys import changed_keys, no_effect
+from xbackend.job.diffusion_shapes import explicit_shapes, frame_choices, sample_shape, shape_choices, size_choices
+from xbackend.job.diffusion_tables import Diffusion, DiffusionData, GenerationSettings, parse_pixel_size
+from xbackend.job.idle_keys import changed_keys, warn_no_effect
 from xbackend.job.schema import Job
 from xbackend.spec.diffusion import DiffusionRules
 
@@ -40,7 +40,7 @@ def find_job_problems(job: Job, rules: DiffusionRules) -> Iterator[str]:
 def find_generation_problems(settings: GenerationSettings, rules: DiffusionRules, *, key_prefix: str) -> Iterator[str]:
     """Yield a message if the model cannot generate this size or length. `key_prefix` is "sample." or "--"."""
     if settings.size:
-        width, height = width_and_height(settings.size)
+        width, height = parse_pixel_size(settings.size)
         yield from rules.size_problems(f"{key_prefix}size", width, height)
     if settings.frames:
         yield from rules.frame_problems(f"{key_prefix}frames", settings.frames)
@@ -60,7 +60,7 @@ def _find_size_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[
 def _find_frame_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message for conflicting or invalid clip lengths, from `data.frames` or sizes such as "832x480x81"."""
     key = "data.frames"
-    sizes_with_frames = stated_shapes(data)
+    sizes_with_frames = explicit_shapes(data)
     if sizes_with_frames:
         key = "data.sizes"
         if len(sizes_with_frames) != len(data.sizes or ()):
@@ -92,8 +92,8 @@ def find_job_warnings(job: Job, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message for each key that will not do what the user probably expects."""
     # Some diffusers pipelines have a size limit in the transformer's config. A full export raises that limit, but an
     # adapter is loaded with the original config.
-    if job.lora and rules.stock_bounds and _has_size_above(job.data, rules, rules.stock_bounds):
-        max_width, max_height = rules.stock_bounds
+    if job.lora and rules.max_pipeline_size and _has_size_above(job.data, rules, rules.max_pipeline_size):
+        max_width, max_height = rules.max_pipeline_size
         yield (
             f"the stock pipeline refuses sizes above {max_width}x{max_height} for this adapter's base. "
             "`xb export --merge` writes a pipeline that renders all the job's sizes"
@@ -105,20 +105,22 @@ def find_job_warnings(job: Job, rules: DiffusionRules) -> Iterator[str]:
 def _find_ineffective_keys(job: Job, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message for each key that differs from its default but has no effect on this job."""
     text_keys = changed_keys(job, "data", ["seq_len", "tokenizer"])
-    yield from no_effect(text_keys, "a diffusion model trains on images and videos")
+    yield from warn_no_effect(text_keys, "a diffusion model trains on images and videos")
 
     unsupported_keys = [key for key in Diffusion.model_fields if key not in rules.objective_keys]
-    yield from no_effect(changed_keys(job, "diffusion", unsupported_keys), "this model's objective has no such setting")
+    yield from warn_no_effect(
+        changed_keys(job, "diffusion", unsupported_keys), "this model's objective has no such setting"
+    )
 
     if not rules.needs_image:
         image_keys = changed_keys(job, "data", ["images"]) + changed_keys(job, "sample", ["images"])
-        yield from no_effect(image_keys, "this model does not start from an image")
+        yield from warn_no_effect(image_keys, "this model does not start from an image")
 
     if not job.sample.prompts:
-        yield from no_effect(changed_keys(job, "sample", _TIMING_KEYS), "there are no sample.prompts")
+        yield from warn_no_effect(changed_keys(job, "sample", _TIMING_KEYS), "there are no sample.prompts")
 
     if job.diffusion.shift:
-        yield from no_effect(changed_keys(job, "diffusion", ["resolution_shift"]), "diffusion.shift is set")
+        yield from warn_no_effect(changed_keys(job, "diffusion", ["resolution_shift"]), "diffusion.shift is set")
 
     has_validation_data = job.eval.path or any(job.data.split[1:2])
     if not has_validation_data:

@@ -48,10 +48,10 @@ def _choose_transformer_folder(family: DiffusionFamily, source: Path) -> str:
 def _raise_size_limits(checkpoint: Checkpoint, family: DiffusionFamily, config_file: Path) -> None:
     """Raise the size limits in `config_file` to the largest width and height that the run trained or sampled at.
 
-    Some diffusers pipelines refuse sizes above those in the transformer's config. For other models, `stock_bounds` is
-    None and the file is not changed.
+    Some diffusers pipelines refuse sizes above those in the transformer's config. For other models, `max_pipeline_size`
+    is None and the file is not changed.
     """
-    if family.rules.stock_bounds is None:
+    if family.rules.max_pipeline_size is None:
         return
 
     job = checkpoint.manifest.job

@@ -24,7 +24,7 @@ from xbackend.checkpoint.tokenizer_files import (
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.family import DiffusionFamily
 from xbackend.files.documents import DocumentTable
-from xbackend.job.components import MODEL_INDEX, locate
+from xbackend.job.components import MODEL_INDEX, fetch_component
 from xbackend.job.hub import fetch
 from xbackend.job.model import ResolvedModel
 from xbackend.libraries.portable_config import write_portable_config
@@ -106,7 +106,7 @@ def _write_text_encoder(model: ResolvedModel, family: DiffusionFamily, *, name: 
         _link_or_copy_files(origin, target)
 
     is_random = model.components.get(name) == RANDOM
-    is_published_folder = not is_random and locate(family.spec, name, model.components).is_dir()
+    is_published_folder = not is_random and fetch_component(family.spec, name, model.components).is_dir()
     overrides = model.config.get(name, {})
     if is_published_folder and not overrides:
         return
@@ -123,7 +123,7 @@ def _write_tokenizer(model: ResolvedModel, family: DiffusionFamily, *, name: str
         save_portable(tokenizer, target)
         return GENERIC_CLASS
 
-    origin = locate(family.spec, name, model.components, weights=False)
+    origin = fetch_component(family.spec, name, model.components, weights=False)
     side_files.copy_files(origin, TOKENIZER_FILES, target)
     # A config.json beside the original can have decided the tokenizer's class, and the copy has none.
     if (origin / CONFIG).is_file():

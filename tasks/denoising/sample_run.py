@@ -91,7 +91,7 @@ class PromptRenderer:
     def _predict(self, replicas: int, batch: Batch, shape: Sequence[int]) -> Tensor:
         """Run the transformer for one denoising step, and report progress to the watchdog."""
         prediction = self.engine.predict(batch, shape, replicas).cpu()
-        self.long_work.alive()
+        self.long_work.report_progress()
         return prediction
 
     def _decode_to_file(self, latents: Tensor, path: Path) -> None:

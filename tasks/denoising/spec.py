@@ -52,7 +52,7 @@ class DenoisingSpec(TaskSpec):
     def with_toy_data(self, job: Job, toy_sizes: ModelSizes) -> Job:
         return with_toy_media(job, get_diffusion_rules(toy_sizes))
 
-    def most_tokens(self, job: Job, sizes: ModelSizes) -> int:
+    def max_sample_tokens(self, job: Job, sizes: ModelSizes) -> int:
         """Return an upper bound on one sample's sequence length, counting both picture and text tokens."""
         rules = get_diffusion_rules(sizes)
         frames = max(frame_choices(job.data, rules))

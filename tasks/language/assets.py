@@ -24,7 +24,7 @@ from xbackend.checkpoint.tokenizer_files import (
     ensure_tokenizer_loads_as,
     read_json_if_present,
     save_portable,
-    tokenizer_at,
+    try_load_tokenizer,
     write_json,
 )
 from xbackend.data.tokenizer import BYTES, PretrainedTokenizer, stock_byte_tokenizer
@@ -76,7 +76,7 @@ def _load_tokenizer(location: str, *, is_required: bool) -> PreTrainedTokenizerB
         tokenizer = PretrainedTokenizer(location).stock
     else:
         # Token files need no tokenizer, so the model's folder need not have one.
-        tokenizer = tokenizer_at(location)
+        tokenizer = try_load_tokenizer(location)
     return tokenizer
 
 
@@ -100,7 +100,7 @@ def _gather_model_files(source: str, folder: Path) -> None:
         return
     side_files.copy_files(origin, MODEL_FILES, folder)
 
-    unknown = side_files.unknown_files(origin)
+    unknown = side_files.list_unknown_files(origin)
     if not unknown:
         return
     names = ", ".join(unknown[:_MAX_NAMED_FILES])
@@ -128,7 +128,7 @@ def open_checkpoint_assets(checkpoint: Checkpoint, source: str | None) -> Iterat
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         side_files.copy_files(checkpoint.folder / ASSETS, _ALL_FILES, folder)
-        assets = CheckpointAssets(folder=folder, tokenizer=tokenizer_at(folder))
+        assets = CheckpointAssets(folder=folder, tokenizer=try_load_tokenizer(folder))
 
         if checkpoint.manifest.format_version == 1:
             add_missing_assets(folder, checkpoint.manifest, tokenizer=assets.tokenizer, source=source)

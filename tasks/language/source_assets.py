@@ -11,12 +11,12 @@ from transformers import PreTrainedTokenizerBase
 
 from xbackend.checkpoint import side_files
 from xbackend.checkpoint.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKENIZER_FILES
-from xbackend.checkpoint.tokenizer_files import read_json_if_present, tokenizer_at, write_json
+from xbackend.checkpoint.tokenizer_files import read_json_if_present, try_load_tokenizer, write_json
 from xbackend.errors import InputError
 from xbackend.files.documents import DocumentTable
 from xbackend.job.hub import read_json
 from xbackend.messages import note
-from xbackend.spec.family import without_login
+from xbackend.spec.family import drop_paths_with_credentials
 
 from . import special_tokens
 
@@ -32,7 +32,7 @@ def _remove_hub_tokens(folder: Path) -> None:
     for name in (CONFIG, TOKENIZER_CONFIG):
         with contextlib.suppress(InputError):  # The file is absent, or no library can read it either.
             settings = read_json(folder / name)
-            cleaned = without_login(settings)
+            cleaned = drop_paths_with_credentials(settings)
             if cleaned != settings:
                 write_json(folder / name, cleaned)
 
@@ -51,7 +51,7 @@ def remap_generation_config(source: str, folder: Path, tokenizer: PreTrainedToke
     if generation is None:
         generation = special_tokens.derive_generation_config(read_json_if_present(config_folder / CONFIG))
 
-    remapped = special_tokens.remap_token_ids(generation, old=tokenizer_at(source), new=tokenizer)
+    remapped = special_tokens.remap_token_ids(generation, old=try_load_tokenizer(source), new=tokenizer)
     if remapped != generation:
         write_json(folder / GENERATION_CONFIG, remapped)
 

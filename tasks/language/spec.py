@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from xbackend.job.diffusion_tables import Diffusion, DiffusionData, Prepare, SampleSettings
-from xbackend.job.divisors import divisors, nearest, nearest_multiples
-from xbackend.job.idle_keys import changed_keys, no_effect
+from xbackend.job.divisors import divisors, format_nearest, format_nearest_multiples
+from xbackend.job.idle_keys import changed_keys, warn_no_effect
 from xbackend.job.schema import Job
 from xbackend.job.task_spec import TaskSpec
 from xbackend.spec.family import FamilySpec, ModelSizes
@@ -63,10 +63,10 @@ class LanguageSpec(TaskSpec):
         if seq_len % parts == 0:
             return
 
-        fix = f"data.seq_len = {nearest_multiples(seq_len, parts)}"
+        fix = f"data.seq_len = {format_nearest_multiples(seq_len, parts)}"
         valid_degrees = [degree for degree in divisors(seq_len) if seq_len % (degree * parts_per_cp_rank) == 0]
         if valid_degrees:
-            fix += f", or parallel.cp = {nearest(cp, valid_degrees)}"
+            fix += f", or parallel.cp = {format_nearest(cp, valid_degrees)}"
         yield f"{keys} = {parts} does not divide data.seq_len = {seq_len}. Use {fix}."
 
     def warnings(self, job: Job, sizes: ModelSizes) -> Iterator[str]:
@@ -74,7 +74,7 @@ class LanguageSpec(TaskSpec):
         unused_keys = []
         for table, keys in _DIFFUSION_KEYS.items():
             unused_keys += changed_keys(job, table, keys)
-        yield from no_effect(unused_keys, "a language model trains on text")
+        yield from warn_no_effect(unused_keys, "a language model trains on text")
 
         if job.data.seq_len > sizes.positions:
             yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"
@@ -84,7 +84,7 @@ class LanguageSpec(TaskSpec):
         seq_len = math.lcm(_TOY_SEQ_LEN, job.parallel.tp * job.parallel.cp)
         return job.with_values(data={"seq_len": seq_len, "tokenizer": "bytes"})
 
-    def most_tokens(self, job: Job, sizes: ModelSizes) -> int:
+    def max_sample_tokens(self, job: Job, sizes: ModelSizes) -> int:
         return job.data.seq_len
 
     def fixed_tokens(self, job: Job) -> int:

@@ -11,7 +11,7 @@ from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
 from xbackend.job.review import CheckReport
 from xbackend.job.schema import Job
-from xbackend.secrets import masked_access_tokens
+from xbackend.secrets import mask_access_tokens
 
 
 class CorpusReader(DataReader):
@@ -25,17 +25,17 @@ class CorpusReader(DataReader):
         return data.describe(job)
 
     def check(self, file: JobFile, model: ResolvedModel, global_batch_size: int | None, report: CheckReport) -> None:
-        """Tokenize the data, and add its file counts, its warnings and the first `report.show` samples to `report`."""
+        """Tokenize the data, and add its file counts, its warnings and the samples that were asked for to `report`."""
         data = TokenData(prepare_sources(file, model), model.sizes.vocabulary)
         report.corpora += [source_as_json(source) for source in data.sources]
         for warning in data.find_warnings(file.job):
             report.add("warning", warning)
         report.summary += data.describe(file.job)
 
-        if report.show:
+        if report.samples_to_show:
             tokenizer = _load_tokenizer_for_display(data, file, model)
             samples = data.splits(file.job).train
-            for index in range(min(report.show, len(samples))):
+            for index in range(min(report.samples_to_show, len(samples))):
                 _report_sample(samples, index, tokenizer, report)
 
 
@@ -50,7 +50,7 @@ def _report_sample(samples: Dataset, index: int, tokenizer: Tokenizer | None, re
         return
 
     decoded = tokenizer.decode(tokens)
-    text = masked_access_tokens(decoded)
+    text = mask_access_tokens(decoded)
     if text != decoded:
         tokens = None  # The ids would reveal the masked secret.
         report.add(
@@ -65,7 +65,7 @@ def _report_sample(samples: Dataset, index: int, tokenizer: Tokenizer | None, re
 
 def _load_tokenizer_for_display(data: TokenData, file: JobFile, model: ResolvedModel) -> Tokenizer | None:
     """Return the job's tokenizer, or None for a job that reads only token files and has none."""
-    if file.job.data.tokenizer or any(corpus.from_text for corpus in data.corpora):
+    if file.job.data.tokenizer or any(corpus.from_text for corpus in data.training_corpora):
         return load_job_tokenizer(file, model)
     if not model.location:
         return None

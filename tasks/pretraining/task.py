@@ -14,6 +14,6 @@ class PretrainingTask(LanguageTask):
         """Return the job's or the model's tokenizer. Failing that, return "bytes" for text, or None for token files."""
         location = super().tokenizer_location(setup)
         assert isinstance(setup.data, TokenData)
-        if location is None and any(corpus.from_text for corpus in setup.data.corpora):
+        if location is None and any(corpus.from_text for corpus in setup.data.training_corpora):
             return BYTES
         return location

@@ -32,7 +32,7 @@ def steps_saved(run="run"):
     return [int(manifest.parent.name.removeprefix("step-")) for manifest in manifests]
 
 
-def stored(run="run", step=None):
+def read_saved_tensors(run="run", step=None):
     """Return the tensors of a run's checkpoint, by default its newest, as torch's own converter reads them."""
     step = step or steps_saved(run)[-1]
     folder = Path(run) / f"checkpoints/step-{step:08}"

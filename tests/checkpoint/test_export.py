@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from tests.checkpoint.exports import TEXT, VOCABULARY_SIZE, export, job_on, load
-from tests.checkpoint.runs import assert_identical, stored, train
+from tests.checkpoint.runs import assert_identical, read_saved_tensors, train
 from tests.jobs import LORA, SEQ_LEN, column, write_job
 from tests.reference import scattered
 
@@ -37,7 +37,7 @@ def test_stock_transformers_loads_what_was_trained(xb, model):
     assert stock.get_input_embeddings().weight.shape[0] == VOCABULARY_SIZE
     # The third update reports the loss of the weights that the second one left.
     assert compute_loss(stock) == pytest.approx(column("loss")[2], rel=1e-5)
-    weights = {name: tensor for name, tensor in stored(step=2).items() if not name.startswith("optimizer.")}
+    weights = {name: tensor for name, tensor in read_saved_tensors(step=2).items() if not name.startswith("optimizer.")}
     assert_identical(dict(stock.named_parameters()), weights)
 
     tokenizer = AutoTokenizer.from_pretrained("out")
@@ -55,7 +55,7 @@ def test_the_dtype_is_the_runs_or_the_chosen_one(xb):
     for dtype, options in options_by_dtype.items():
         export(xb, "run", str(dtype), *options)
         stock = load(str(dtype))
-        assert torch.equal(stock.lm_head.weight, stored()["lm_head.weight"].to(dtype))
+        assert torch.equal(stock.lm_head.weight, read_saved_tensors()["lm_head.weight"].to(dtype))
         assert stock.dtype == dtype
 
 

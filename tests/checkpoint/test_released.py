@@ -17,8 +17,8 @@ from xbackend.data.tokens import prepare_tokens
 from xbackend.job.file import open_job
 from xbackend.job.model import resolve_model
 from xbackend.messages import collected_notes
-from xbackend.rundir.carried import with_carried_settings
 from xbackend.rundir.checkpoints import find_checkpoint
+from xbackend.rundir.inherited import with_inherited_settings
 
 
 @pytest.mark.parametrize("fixture", ["v1-full", "v1-lora", "v1-diffusion"])
@@ -54,7 +54,7 @@ def test_a_checkpoint_of_format_1_still_refuses_other_weights(xb):
 def resumed_job_file(*settings):
     """Return ./job.toml with `settings` applied, and with the settings that ./run inherits from its checkpoint."""
     file = open_job("job.toml", ["output.dir=run", *settings])
-    resumed_file, _ = with_carried_settings(file)
+    resumed_file, _ = with_inherited_settings(file)
     return resumed_file
 
 
@@ -173,7 +173,7 @@ def test_an_imported_job_keeps_what_its_run_had_where_the_trainer_implies_otherw
     assert imported.job.prepare.vae_tiling is False
     assert imported.job.diffusion.posterior == "mean"
 
-    resumed, _ = with_carried_settings(imported)
+    resumed, _ = with_inherited_settings(imported)
     assert resumed.job.data.subfolders is True
     assert resumed.job.prepare.vae_tiling is True
     assert resumed.job.diffusion.posterior == "sample"

@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.checkpoint.exports import contents
-from tests.checkpoint.runs import assert_identical, steps_saved, stored, train
+from tests.checkpoint.runs import assert_identical, read_saved_tensors, steps_saved, train
 from tests.harness import wrap
 from tests.jobs import CONFIGS, LORA, column, exhaustive, read_metrics, write_job
 from tests.reference import scattered, stock_model
@@ -78,8 +78,8 @@ def test_a_run_passes_from_every_engine_to_every_other(xb, lora):
 
     # Only the full sequence ends at the same update as the straight run.
     if not lora:
-        tensors = stored()
-        expected = stored("straight")
+        tensors = read_saved_tensors()
+        expected = read_saved_tensors("straight")
         assert tensors.keys() == expected.keys()
         for name, tensor in expected.items():
             assert (tensors[name] - tensor).norm() <= 1e-3 * tensor.norm(), name
@@ -100,7 +100,7 @@ def test_loading_into_another_layout_and_saving_changes_no_bit(xb, name):
     write_job(model={"config": GPT2}, train={"global_batch_size": 6})
     train_as(xb, "megatron-dp2")
     train_as(xb, name, "train.steps=4", fault=replace_training_with_a_save, status=2)
-    assert_identical(stored(step=4), stored(step=3))
+    assert_identical(read_saved_tensors(step=4), read_saved_tensors(step=3))
 
 
 def die_in_update_10():
@@ -149,7 +149,7 @@ def test_a_killed_run_resumes_bit_for_bit(xb, name, settings):
         metrics.append("loss_scale")
     for metric in metrics:
         assert column(metric) == column(metric, "straight")
-    assert_identical(stored(), stored("straight"))
+    assert_identical(read_saved_tensors(), read_saved_tensors("straight"))
 
 
 def test_a_run_that_dies_goes_on_from_its_last_checkpoint(xb):
@@ -201,7 +201,7 @@ def test_a_changed_setting_is_applied_and_shown(xb):
     assert column("lr") == [0.01, 0.01, 0.01, 2e-5]
 
     # Adam moves a weight by about the learning rate, so the optimizer itself has the new one.
-    change = stored(step=4)["model.norm.weight"] - stored(step=3)["model.norm.weight"]
+    change = read_saved_tensors(step=4)["model.norm.weight"] - read_saved_tensors(step=3)["model.norm.weight"]
     assert 0 < change.abs().max() < 4e-5
 
 
@@ -317,6 +317,6 @@ def test_lora_stores_only_what_it_trains(xb):
     train(xb)
 
     # 2 layers have 7 projections with 2 LoRA matrices each, and a matrix is stored with Adam's 2 moments.
-    tensors = stored()
+    tensors = read_saved_tensors()
     assert len(tensors) == 2 * 7 * 2 * 3
     assert all(".lora_" in name for name in tensors)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.checkpoint.released import FIXTURES
-from tests.checkpoint.runs import assert_identical, steps_saved, stored, train
+from tests.checkpoint.runs import assert_identical, read_saved_tensors, steps_saved, train
 from tests.faults.injected import in_update, kill_self
 from tests.harness import wrap
 from tests.jobs import column, exhaustive, write_job
@@ -89,7 +89,7 @@ def test_the_checkpoints_of_stops_do_not_pile_up(xb, table, expected):
 
 def forbid_host_buffers():
     """Make the run fail if it tries to allocate the buffers of a background save."""
-    saving.host_tensors = None
+    saving.allocate_pinned_tensors = None
 
 
 def test_a_short_job_takes_no_memory_for_the_default_timer(xb):
@@ -141,13 +141,13 @@ def test_the_default_timer_leaves_the_disk_room_for_the_last_checkpoint(xb, room
 def test_a_finished_runs_model_survives_other_data_and_more_steps(xb):
     write_job(checkpoint={"keep": 1, "every_steps": 1})
     train(xb)
-    finished = stored()
+    finished = read_saved_tensors()
 
     Path("other.txt").write_text("other words " * 40)
     train(xb, "data.path=other.txt", "train.steps=5")
     train(xb, "data.path=other.txt", "train.steps=7")
     assert steps_saved() == [3, 5, 7]
-    assert_identical(stored(step=3), finished)
+    assert_identical(read_saved_tensors(step=3), finished)
 
 
 @pytest.mark.exhaustive

@@ -17,7 +17,7 @@ from tests.checkpoint.runs import train
 from tests.checkpoint.under_transformers4 import logits_of, read_folder
 from tests.jobs import CONFIGS, write_job
 from tests.reference import scattered, stock_model
-from xbackend.spec.registry import family_with
+from xbackend.spec.registry import find_family_by
 
 PACKAGES = Path(__file__).parents[2] / ".venv-transformers4/packages"
 
@@ -79,7 +79,7 @@ def find_differences(found, expected):
 def write_variant(name):
     """Write a variant's folder, and return the stock model's reading. Only the config is written as an export's is."""
     config = VARIANTS[name]
-    family = family_with("model_types", config["model_type"]).load(config, "fp32")
+    family = find_family_by("model_types", config["model_type"]).load(config, "fp32")
     model = scattered(stock_model(config)).eval()
 
     family.write_config(Path(name), torch.float32)

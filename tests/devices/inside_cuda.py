@@ -7,7 +7,7 @@ import torch
 from simulated_device import native
 from torch.nn import functional
 
-from xbackend.engines.pinned import host_bytes, host_tensors
+from xbackend.engines.pinned import allocate_pinned_tensors, count_pinned_bytes
 from xbackend.ranks import RankInfo
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
@@ -52,9 +52,9 @@ def test_packed_host_tensors_pin_the_predicted_bytes_and_waste_few(backend):
     payload_bytes = sum(template.nbytes for template in templates)
 
     before = native.pinned_memory.current
-    tensors = host_tensors(backend, templates)
+    tensors = allocate_pinned_tensors(backend, templates)
     pinned_bytes = native.pinned_memory.current - before
 
     assert all(tensor.is_pinned() for tensor in tensors)
-    assert pinned_bytes == host_bytes(templates)
+    assert pinned_bytes == count_pinned_bytes(templates)
     assert pinned_bytes < 1.2 * payload_bytes

@@ -91,15 +91,15 @@ def read_words(command):
     """Return a command's arguments as strings, or as the marks for unknown words."""
     words = []
     for word in command.words[1:]:
-        if word.plain is None:
+        if word.known_value_with_tilde is None:
             words.append(UNKNOWN_WORDS if may_split(word) else UNKNOWN_WORD)
         elif not is_only_unset(word):
-            words.append(word.plain)
+            words.append(word.known_value_with_tilde)
     return words
 
 
 def may_split(word):
-    return any(fragment.unknown and fragment.splits for fragment in word.fragments)
+    return any(fragment.unknown_reason and fragment.may_split for fragment in word.fragments)
 
 
 def is_only_unset(word):

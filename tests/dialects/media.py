@@ -31,7 +31,7 @@ def training_examples(file):
     """Return the samples that a job file would train on. Its data must have no problem."""
     rules = get_family_rules(file.job.model.family)
     found = survey(file, rules)
-    assert found.problem(file.job, rules) is None
+    assert found.find_problem(file.job, rules) is None
     return found.train
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.commands import load_job
 from tests.dialects.scripts import COGVIDEO, MEGATRON, PADDLE, PIPE
 from xbackend.errors import InputError
-from xbackend.launch.fitting import model_to_plan
+from xbackend.launch.fitting import resolve_model_for_planning
 from xbackend.spec.registry import family_spec
 
 #: A family, the name of its absent weights, and the preset that the name points to, if it points to any.
@@ -37,12 +37,12 @@ def assert_planned_as(path, family, preset):
     file = load_job(path, [])
     if preset is None:
         with pytest.raises(InputError, match=r"model\.source"):
-            model_to_plan(file)
+            resolve_model_for_planning(file)
         return
 
     spec = family_spec(family)
     preset_config = spec.merge(spec.presets[preset], {})
-    assert spec.identity(model_to_plan(file).config) == spec.identity(preset_config)
+    assert spec.identity(resolve_model_for_planning(file).config) == spec.identity(preset_config)
 
 
 @pytest.mark.parametrize(("family", "name", "preset"), NAMES)
@@ -87,4 +87,4 @@ def test_check_uses_the_preset_that_matches_the_missing_weights(xb):
 def test_a_language_model_of_unknown_size_is_not_planned(script, unsettled):
     Path("run.sh").write_text(script)
     with pytest.raises(InputError, match=unsettled):
-        model_to_plan(load_job("run.sh", []))
+        resolve_model_for_planning(load_job("run.sh", []))

@@ -62,7 +62,7 @@ def test_opensora_takes_every_nth_frame(fps):
 
     default_train_fps = 24
     stride = max(int(np.round(fps / default_train_fps)), 1)
-    assert example.clip.moments == np.arange(2, 30, stride)[:9].tolist()
+    assert example.clip.frame_positions == np.arange(2, 30, stride)[:9].tolist()
     assert example.clip.in_seconds is False
 
 

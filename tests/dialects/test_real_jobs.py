@@ -22,7 +22,7 @@ FOLDER = Path(os.environ.get("REAL_JOBS", Path(__file__).parents[3] / "shared/jo
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="REAL_JOBS is not a folder")
 
 #: For each job, parts of the findings that `xb check --platform ascend` must make.
-TRAPS = {
+EXPECTED_FINDINGS = {
     "pyramid_flow_t2v.sh": (
         "optimizer.lr is 0",
         "93 frames",
@@ -86,10 +86,10 @@ def _offline(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
-@pytest.mark.parametrize("name", TRAPS)
+@pytest.mark.parametrize("name", EXPECTED_FINDINGS)
 def test_check_reports_known_mistakes_without_false_positives(xb, name):
     findings = check_findings(xb, FOLDER / name, "--platform", "ascend")
-    missed = [expected for expected in TRAPS[name] if expected not in findings]
+    missed = [expected for expected in EXPECTED_FINDINGS[name] if expected not in findings]
     assert missed == []
 
     problems = [line for line in findings.split("\n") if not line.startswith("note")]

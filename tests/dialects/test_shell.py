@@ -10,7 +10,7 @@ from tests.dialects import scripts
 from tests.dialects.bash import is_only_unset
 from tests.dialects.random_scripts import PREAMBLE, ScriptGenerator
 from xbackend.dialects.opening import import_with_overrides, job_file
-from xbackend.dialects.result import as_toml
+from xbackend.dialects.result import format_toml
 from xbackend.dialects.shell.reader import read_script
 from xbackend.errors import InputError
 
@@ -31,7 +31,7 @@ def run_in_bash(script):
 
 
 def list_known_words(command):
-    return [word.plain for word in command.words if word.fragments and not is_only_unset(word)]
+    return [word.known_value_with_tilde for word in command.words if word.fragments and not is_only_unset(word)]
 
 
 @pytest.mark.parametrize("seeds", [range(100), range(100, 200), range(200, 300)], ids=str)
@@ -150,7 +150,7 @@ def test_a_damaged_file_is_read_or_refused(name):
 
         try:
             for draft in import_with_overrides(path, (), ()).drafts:
-                assert list(as_toml(draft))
+                assert list(format_toml(draft))
                 job_file(draft, (), {})
         except InputError:
             continue  # Rejecting the file is correct too. Any other exception fails the test.

@@ -102,7 +102,7 @@ def test_bash_source_is_the_name_that_was_given_to_source():
     commands = read_commands("cd sub; source env.sh; /bin/echo $DATA")
 
     in_bash = subprocess.check_output(["bash", "run.sh"], text=True, timeout=60).strip()
-    assert commands[-1].words[1].plain == in_bash
+    assert commands[-1].words[1].known_value_with_tilde == in_bash
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_cd_and_pwd_resolve_links_as_bash_does(snippet):
     commands = read_commands(f'{snippet}; /bin/echo "$N"')
 
     in_bash = subprocess.check_output(["bash", "run.sh"], text=True, timeout=60).strip()
-    assert commands[-1].words[1].plain == in_bash
+    assert commands[-1].words[1].known_value_with_tilde == in_bash
 
 
 @pytest.mark.parametrize(
@@ -146,12 +146,12 @@ def test_trap_reads_its_signals_as_bash_does(snippet):
 @pytest.mark.parametrize("command", ["head -n 1", "head -n 1 -", "grep -q a", "grep -q a -"])
 def test_input_that_a_program_may_leave_unread_is_unknown(command):
     commands = read_commands(f"printf 'a\\nb\\n' >f; {{ {command} >/dev/null; read N; launch \"$N\"; }} <f")
-    assert commands[-1].words[1].plain is None
+    assert commands[-1].words[1].known_value_with_tilde is None
 
 
 def test_a_digit_beyond_ascii_names_a_file_and_not_a_descriptor():
     commands = read_commands("echo text >&²; launch")
-    assert commands[-1].written["²"].plain == "text\n"
+    assert commands[-1].written["²"].known_value_with_tilde == "text\n"
 
 
 @pytest.mark.parametrize("examples", [100, exhaustive(5000)])
@@ -183,7 +183,7 @@ def test_no_variable_that_bash_defines_is_treated_as_unset():
     assert len(names) > 30
     for name in names:
         commands = read_commands(f"launch ${{{name}+set}}")
-        assert commands[0].words[-1].plain in ("set", None), name
+        assert commands[0].words[-1].known_value_with_tilde in ("set", None), name
 
 
 @pytest.mark.parametrize(
@@ -209,13 +209,13 @@ def test_common_setup_commands_leave_the_job_known(xb, preamble):
 
 def test_sourcing_a_missing_file_makes_variables_unknown_until_they_are_assigned():
     commands = read_commands("A=1; source missing.sh; B=2; launch $A $B ${C:-3}")
-    assert [word.plain for word in commands[0].words] == ["launch", None, "2", None]
+    assert [word.known_value_with_tilde for word in commands[0].words] == ["launch", None, "2", None]
 
 
 def test_a_launch_sees_a_side_file_as_it_was_written_before_it():
     commands = read_commands("for n in 1 2; do echo $n > ds.json; launch; done; sed -i s/2/3/ ds.json; launch")
     launches = [command for command in commands if str(command.words[0]) == "launch"]
-    assert [command.written["ds.json"].plain for command in launches] == ["1\n", "2\n", None]
+    assert [command.written_files["ds.json"].known_value_with_tilde for command in launches] == ["1\n", "2\n", None]
 
 
 def test_a_flag_whose_variable_is_not_set_is_reported_through_eval(xb):

@@ -25,7 +25,7 @@ from tests.diffusion.pipelines import stock_pipeline
 from tests.harness import load_family
 from tests.jobs import column
 from xbackend.dialects.opening import find_implied_keys, import_with_overrides
-from xbackend.engines.optimizers.library import optimizer_class
+from xbackend.engines.optimizers.library import find_optimizer_class
 from xbackend.job.lora import resolve_lora
 from xbackend.modeling.lora import LoraFamily
 
@@ -157,7 +157,7 @@ def test_wan_takes_flux_shift_the_posteriors_mean_and_whole_frames(xb):
 def test_an_optimizer_has_its_own_rate_and_decay_where_the_config_states_none(name):
     job = pipe_job(PIPE.replace("'adamw_optimi'\nlr = 1e-3", f"'{name}'")).job
 
-    stock_class = getattr(pytorch_optimizer, name, None) or optimizer_class(name)
+    stock_class = getattr(pytorch_optimizer, name, None) or find_optimizer_class(name)
     parameters = inspect.signature(stock_class).parameters
     assert job.optimizer.lr == parameters["lr"].default
     assert job.optimizer.weight_decay == parameters["weight_decay"].default
@@ -240,7 +240,7 @@ def test_cogvideo_spreads_a_videos_own_frames_whatever_its_rate():
     write_lists("a.mp4")
     file = script_job(COGVIDEO)
     (example,) = training_examples(file)
-    assert example.clip.moments == list(range(0, 18, 2))
+    assert example.clip.frame_positions == list(range(0, 18, 2))
     assert example.clip.in_seconds is False
     assert file.job.prepare.vae_tiling is True
 
@@ -249,10 +249,10 @@ def test_cogvideos_older_trainer_has_its_own_defaults_and_cuts_short_clips():
     add_video("a.mp4", frames=12, fps=30)
     write_lists("a.mp4")
     file = script_job(OLD_COGVIDEO, "--skip_frames_start", "2")
-    assert training_examples(file)[0].clip.moments == list(range(2, 11))
+    assert training_examples(file)[0].clip.frame_positions == list(range(2, 11))
     assert file.job.train.micro_batch_size == 4
     assert file.job.prepare.vae_tiling is False
-    assert optimizer_class(file.job.optimizer.name) is torch.optim.Adam
+    assert find_optimizer_class(file.job.optimizer.name) is torch.optim.Adam
 
 
 def test_cogvideos_image_is_scaled_as_its_trainers_scale_it():
@@ -298,7 +298,7 @@ def test_mindspeed_mm_keeps_its_order_skips_frames_and_spreads_short_clips():
     assert job.prepare.vae_tiling is False
     assert job.diffusion.image_dropout == 0.05
     assert job.diffusion.image_noise_draws == 0
-    assert training_examples(file)[0].clip.moments == list(range(3, 21, 2))
+    assert training_examples(file)[0].clip.frame_positions == list(range(3, 21, 2))
 
 
 def test_what_mindspeed_mm_would_do_to_captions_is_unsettled():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.checkpoint.runs import stored
+from tests.checkpoint.runs import read_saved_tensors
 from xbackend.diffusion import generate
 
 _LORA_A = ".lora_A.weight"
@@ -33,7 +33,9 @@ def assert_sample_matches(path, expected):
 
 def trained_weights(run="run"):
     """Return the model's tensors in the last checkpoint of `run`, without the optimizer's and the average's."""
-    return {name: tensor for name, tensor in stored(run).items() if not name.startswith(("optimizer.", "ema."))}
+    return {
+        name: tensor for name, tensor in read_saved_tensors(run).items() if not name.startswith(("optimizer.", "ema."))
+    }
 
 
 def lora_products(tensors):

@@ -119,8 +119,8 @@ def test_a_bucket_that_does_not_fit_is_tiled_from_then_on_and_every_run_says_so(
 def limit_host_memory(monkeypatch, available):
     """Make the host report `available` bytes, as the files of a cgroup with that limit would."""
     bound = host_memory.HostMemory(total_bytes=available, available_bytes=available)
-    monkeypatch.setattr(host_memory, "_cgroups", lambda: [(None, None)])
-    monkeypatch.setattr(host_memory, "_cgroup_memory", lambda folder, controller: bound)
+    monkeypatch.setattr(host_memory, "_find_memory_cgroups", lambda: [(None, None)])
+    monkeypatch.setattr(host_memory, "_read_cgroup_memory", lambda folder, controller: bound)
 
 
 @pytest.mark.parametrize(("available", "tiled"), [(2**19, True), (2**24, False)])

@@ -14,7 +14,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from tests.checkpoint.runs import assert_identical, steps_saved, stored, train
+from tests.checkpoint.runs import assert_identical, read_saved_tensors, steps_saved, train
 from tests.diffusion.outputs import (
     assert_sample_matches,
     lora_products,
@@ -99,11 +99,13 @@ def test_an_export_holds_the_live_or_the_averaged_weights_and_loads_without_xbac
     run_successfully(xb, "export", "run", "average", "--ema", "--bare", "--shard-size", "300KB")
     model, loading_info = diffusers.CogVideoXTransformer3DModel.from_pretrained("average", output_loading_info=True)
     assert not any(loading_info.values())
-    average = {name.removeprefix("ema."): tensor for name, tensor in stored().items() if name.startswith("ema.")}
+    average = {
+        name.removeprefix("ema."): tensor for name, tensor in read_saved_tensors().items() if name.startswith("ema.")
+    }
     assert_identical(model.state_dict(), average)
 
     printed = subprocess.check_output([sys.executable, "-c", LOAD_WITHOUT_XBACKEND, LAST_EXPORT], timeout=120)
-    assert printed.decode().strip() == str(stored()["proj_out.bias"].tolist())
+    assert printed.decode().strip() == str(read_saved_tensors()["proj_out.bias"].tolist())
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
 
 from tests.checkpoint import published
 from tests.checkpoint.published import read_json, write_json
-from tests.checkpoint.runs import stored, train
+from tests.checkpoint.runs import read_saved_tensors, train
 from tests.diffusion.outputs import (
     assert_sample_matches,
     samples_as_arrays,  # noqa: F401
@@ -130,6 +130,6 @@ def test_a_runs_samples_show_a_schedule_free_optimizers_average(xb, pipelines):
     averaged = generate(pipeline, "red")
     assert_sample_matches("run/samples/step-00000006/1.npy", averaged)
 
-    live = {name: tensor for name, tensor in stored().items() if name in pipeline.transformer.state_dict()}
+    live = {name: tensor for name, tensor in read_saved_tensors().items() if name in pipeline.transformer.state_dict()}
     pipeline.transformer.load_state_dict(live)
     assert np.abs(generate(pipeline, "red") - averaged).max() > 2

@@ -14,7 +14,7 @@ from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from tests.diffusion.stock import KERNELS, TRANSFORMERS, Latents, diffusion_loss, stock_scheduler
 from tests.harness import load_family
 from tests.reference import scattered, stock_model
-from xbackend.diffusion.noise import Draws, noise_level
+from xbackend.diffusion.noise import Draws, compute_noise_level
 from xbackend.job.diffusion_tables import Diffusion
 from xbackend.job.lora import LoraSettings
 from xbackend.modeling.lora import LoraFamily
@@ -118,7 +118,7 @@ def test_a_perfect_prediction_takes_the_stock_scheduler_to_the_clean_latents(nam
     for timestep in scheduler.timesteps:
         noised = family.add_noise(clean, noise, (timestep.item() + offset) / 1000)
         torch.testing.assert_close(noised.latents, latents)
-        latents = scheduler.step(family.velocity(noised.target), timestep, latents).prev_sample.float()
+        latents = scheduler.step(family.output_to_velocity(noised.target), timestep, latents).prev_sample.float()
     torch.testing.assert_close(latents, clean)
 
 
@@ -168,7 +168,7 @@ def test_captions_and_images_are_dropped_at_their_rates_and_change_no_other_draw
 def test_noise_levels_are_distributed_as_diffusers_draws_them(distribution, scale):
     objective = Diffusion(timesteps=distribution, sigmoid_scale=scale)
     quantiles = [Draws(seed).uniform("level") for seed in range(20_000)]
-    levels = torch.tensor([noise_level(quantile, objective, "", tokens=0) for quantile in quantiles])
+    levels = torch.tensor([compute_noise_level(quantile, objective, "", tokens=0) for quantile in quantiles])
 
     stock_levels = diffusers.training_utils.compute_density_for_timestep_sampling(
         distribution, batch_size=200_000, logit_mean=0.0, logit_std=scale, generator=torch.Generator().manual_seed(0)
@@ -178,7 +178,7 @@ def test_noise_levels_are_distributed_as_diffusers_draws_them(distribution, scal
 
 
 def test_the_shift_by_resolution_is_that_of_the_flux_pipeline():
-    median = noise_level(0.5, Diffusion(resolution_shift=True), "uniform", tokens=1024)
+    median = compute_noise_level(0.5, Diffusion(resolution_shift=True), "uniform", tokens=1024)
     assert median == pytest.approx(1 / (1 + math.exp(-calculate_shift(1024))))
 
 

@@ -12,7 +12,13 @@ from diffusers.models.attention_dispatch import attention_backend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from xbackend.models.pyramid_flow.spec import SPEC
-from xbackend.models.pyramid_flow.stages import SCHEDULE, build_pyramid, downsample_noise, enter_stage, stage_ends
+from xbackend.models.pyramid_flow.stages import (
+    SCHEDULE,
+    build_pyramid,
+    compute_stage_endpoints,
+    downsample_noise,
+    enter_stage,
+)
 from xbackend.models.pyramid_flow.vae import CausalVideoVAE
 
 from tests.checkpoint.runs import assert_identical, train
@@ -24,7 +30,7 @@ from tests.jobs import column, layout, read_metrics
 from tests.reference import scattered
 from xbackend.diffusion.family import Generation
 from xbackend.spec.diffusion import RANDOM, Shape
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 
 TOY_CONFIG = SPEC.toy({}, layers=2, heads=2)
 
@@ -78,7 +84,7 @@ def find_stage(batch):
 
 def find_noisy_frame(batch):
     """Return the number of the frame that a batch of one sample denoises, which is the time of its last token."""
-    return int(batch["places"][0, -1, 0])
+    return int(batch["position_ids"][0, -1, 0])
 
 
 def test_no_frame_of_the_transformer_sees_a_later_one():
@@ -152,7 +158,7 @@ def test_any_batch_on_any_devices_trains_every_stage_and_frame(batch, replicas):
     for rank in range(replicas):
         frames_by_stage = collections.defaultdict(list)
         for step in range(1, steps_for_120_samples_per_rank + 1):
-            for micro in micro_batches(job, family, dataset, rank, step):
+            for micro in build_micro_batches(job, family, dataset, rank, step):
                 frames_by_stage[find_stage(micro.batch)].append(find_noisy_frame(micro.batch))
 
         assert {stage: len(frames) for stage, frames in frames_by_stage.items()} == {0: 30, 1: 60, 2: 30}
@@ -167,15 +173,15 @@ def block_statistics(latents):
 
 
 def test_sampling_enters_each_stage_with_the_distribution_seen_in_training():
-    assert (SCHEDULE[1].kept, SCHEDULE[1].added) == pytest.approx((0.599880, 0.693028), abs=1e-6)
-    assert (SCHEDULE[2].kept, SCHEDULE[2].added) == pytest.approx((0.749625, 0.433662), abs=1e-6)
+    assert (SCHEDULE[1].previous_scale, SCHEDULE[1].noise_scale) == pytest.approx((0.599880, 0.693028), abs=1e-6)
+    assert (SCHEDULE[2].previous_scale, SCHEDULE[2].noise_scale) == pytest.approx((0.749625, 0.433662), abs=1e-6)
 
     torch.manual_seed(0)
     clean = build_pyramid(torch.full((1, 1, 1024, 1024), 2.0))
     noise = torch.randn(1, 1, 1024, 1024)
     for stage in (1, 2):
-        start_in_training, _ = stage_ends(stage, clean, noise)
-        _, end_of_previous = stage_ends(stage - 1, clean, noise)
+        start_in_training, _ = compute_stage_endpoints(stage, clean, noise)
+        _, end_of_previous = compute_stage_endpoints(stage - 1, clean, noise)
         start_in_sampling = enter_stage(stage, end_of_previous, torch.randn_like(start_in_training))
         torch.testing.assert_close(
             block_statistics(start_in_sampling), block_statistics(start_in_training), atol=0.02, rtol=0
@@ -218,7 +224,7 @@ def test_a_perfect_model_generates_its_clip_from_the_history_that_it_was_trained
         """Aim straight at the end of the stage, after checking that the history is the one that training had."""
         stage = SCHEDULE[find_stage(batch)]
         endpoint = trained_endpoints[find_stage(batch), find_noisy_frame(batch)]
-        history = slice(batch["last"][0].start)
+        history = slice(batch["noisy_frame_slices"][0].start)
         torch.testing.assert_close(batch["noisy"][:, history], endpoint[:, history], atol=1e-4, rtol=0)
 
         share_left = (get_timestep(batch) - stage.last_timestep) / (stage.first_timestep - stage.last_timestep)

@@ -56,7 +56,7 @@ def test_the_transformer_reproduces_upstreams(case):
 
     text = {"text_encoder": given["pooled"], "text_encoder_2": given["text"] * given["text_mask"][..., None]}
     batch = family.inputs(frames_per_sample, given["timestep"], text)
-    noisy_tokens = batch["last"][0]
+    noisy_tokens = batch["noisy_frame_slices"][0]
 
     expected = given["output"].transpose(1, 2)
     for output in (run_units(family, model, batch)["prediction"], family.stock_tokens(model, batch)):

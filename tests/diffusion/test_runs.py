@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from transformers import BitsAndBytesConfig, LlamaForCausalLM
 
-from tests.checkpoint.runs import assert_identical, stored, train
+from tests.checkpoint.runs import assert_identical, read_saved_tensors, train
 from tests.data.media.files import write_video
 from tests.diffusion.pipelines import CAPTIONS, load_pipeline, run_check, write_media_job
 from tests.diffusion.stock import WORDS
@@ -178,8 +178,8 @@ def test_a_run_passes_from_engine_to_engine(xb, pipelines, name, lora):
         assert column(key) == pytest.approx(column(key, "straight"), rel=1e-4)
 
     # The checkpoints have the weights, their average and the optimizer's state.
-    tensors = stored()
-    for key, expected in stored("straight").items():
+    tensors = read_saved_tensors()
+    for key, expected in read_saved_tensors("straight").items():
         error = tensors[key] - expected
         assert error.float().norm() <= 1e-3 * expected.float().norm(), key
 
@@ -192,7 +192,7 @@ def test_a_run_resumes_bit_for_bit_with_its_noise_and_average(xb, pipelines):
     shutil.copytree("straight", "run", ignore=shutil.ignore_patterns("step-00000006"))
     assert "after update 4" in train(xb).err
     assert column("loss") == column("loss", "straight")
-    assert_identical(stored(), stored("straight"))
+    assert_identical(read_saved_tensors(), read_saved_tensors("straight"))
 
 
 def test_evaluation_has_fixed_noise_and_samples_are_files_that_play(xb, pipelines):

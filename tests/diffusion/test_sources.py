@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoint.runs import train
 from tests.diffusion.pipelines import run_check, write_media_job
 from tests.jobs import column
-from xbackend.job.components import locate
+from xbackend.job.components import fetch_component
 from xbackend.spec.registry import family_spec
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -65,7 +65,7 @@ def test_a_hub_repository_may_be_one_component(monkeypatch):
         return "snapshot"
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    folder = locate(family_spec("hidream"), "text_encoder_4", {"text_encoder_4": "acme/llama"})
+    folder = fetch_component(family_spec("hidream"), "text_encoder_4", {"text_encoder_4": "acme/llama"})
     assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]
 
 

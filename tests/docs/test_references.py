@@ -17,7 +17,7 @@ from tests.docs.pages import (
     heading_anchors,
     link_targets,
 )
-from xbackend.hardware.table import named_hardware
+from xbackend.hardware.table import find_hardware_by_name
 from xbackend.job.file import parse_job
 from xbackend.job.problems import known_keys
 from xbackend.job.schema import Job
@@ -164,7 +164,7 @@ def test_the_toml_blocks_of_a_page_load(page):
         elif is_hardware:
             Path("hardware.toml").write_text(block)
             last_row_name = list(tables)[-1]
-            assert named_hardware("hardware.toml").name == last_row_name
+            assert find_hardware_by_name("hardware.toml").name == last_row_name
         else:
             assert parse_job(block, page).model_fields_set >= tables.keys()
 

@@ -10,7 +10,7 @@ from tests.engines.recorder import OperatorRecorder
 from tests.harness import run_trace, spawn, started, wrap
 from tests.jobs import CONFIGS, layout
 from tests.reference import samples_for, stock_model
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 
 FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 ALLOCATING_OPERATORS = ("zeros", "empty", "clone", "_to_copy")
@@ -27,7 +27,7 @@ class RecordedUpdate(NamedTuple):
 
 def _record_update(rank_info, job, model):
     with started(rank_info, job, model) as (family, _, engine):
-        batches = micro_batches(job, family, samples_for(model), engine.dp_rank, 1)
+        batches = build_micro_batches(job, family, samples_for(model), engine.dp_rank, 1)
         with OperatorRecorder() as backward:
             engine.backward(batches)
         with OperatorRecorder() as step:
@@ -120,7 +120,7 @@ def _count_overlapped_collectives(rank_info, job):
         for step in (1, 2):
             starts.clear()
             with OperatorRecorder() as recorder:
-                engine.backward(micro_batches(job, family, samples_for("llama"), engine.dp_rank, step))
+                engine.backward(build_micro_batches(job, family, samples_for("llama"), engine.dp_rank, step))
             engine.step(1e-3)
 
     all_products = recorder.calls["mm"]

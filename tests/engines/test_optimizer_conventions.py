@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 
 from tests.checkpoint.exports import export, job_on, load
 from tests.checkpoint.released import assert_continued
-from tests.checkpoint.runs import assert_identical, stored, train
+from tests.checkpoint.runs import assert_identical, read_saved_tensors, train
 from tests.engines.stock_optimizers import OWN_DEFAULTS, assert_same_updates, starting_weights
 from tests.harness import run_trace
 from tests.jobs import OPTIMIZER, exhaustive, layout, read_metrics
 from tests.reference import samples_for
-from xbackend.job.optimizer import AVERAGING
+from xbackend.job.optimizer import AVERAGING_OPTIMIZERS
 
 HELD_OUT_TEXT = "abcdefghijklmnoz"
 LR = OPTIMIZER["lr"]
@@ -88,7 +88,7 @@ def test_muon_resumes_exactly_and_refuses_different_parameter_groups(xb):
     assert "separate_embeddings = true" in with_other_groups.err
 
     train(xb)
-    assert_identical(stored(), stored("straight"))
+    assert_identical(read_saved_tensors(), read_saved_tensors("straight"))
 
 
 @pytest.mark.exhaustive
@@ -107,7 +107,7 @@ def test_every_optimizer_that_has_an_evaluation_mode_is_known_to_average():
         if hasattr(pytorch_optimizer.load_optimizer(name), "eval"):
             with_evaluation_mode.append(name)
 
-    assert sorted(AVERAGING) == with_evaluation_mode
+    assert sorted(AVERAGING_OPTIMIZERS) == with_evaluation_mode
 
 
 def as_byte_tokens(text):
@@ -194,10 +194,10 @@ def test_neither_an_evaluation_nor_a_resume_changes_a_schedule_free_run(xb, name
 
     shutil.copytree("straight", "run", ignore=shutil.ignore_patterns("step-00000008"))
     train(xb, "eval.path=held-out.txt", "eval.every_steps=1", devices=2)
-    assert_identical(stored(), stored("straight"))
+    assert_identical(read_saved_tensors(), read_saved_tensors("straight"))
 
     # The checkpoint has the training weights, and the export has the average that was evaluated.
     export(xb, "run", "out", "--dtype", "fp32")
     exported_head = load_file("out/model.safetensors")["lm_head.weight"]
-    assert not torch.equal(exported_head, stored()["lm_head.weight"])
+    assert not torch.equal(exported_head, read_saved_tensors()["lm_head.weight"])
     assert held_out_loss(load("out")) == pytest.approx(read_metrics()[-1]["eval_loss"], rel=1e-2)

@@ -12,7 +12,7 @@ import torch
 from bitsandbytes.optim import AdamW8bit
 from diffusers.training_utils import EMAModel
 
-from tests.checkpoint.runs import assert_identical, stored, train
+from tests.checkpoint.runs import assert_identical, read_saved_tensors, train
 from tests.engines.stock_optimizers import OWN_DEFAULTS, assert_same_updates, starting_weights
 from tests.harness import run_trace
 from tests.jobs import LORA, OPTIMIZER, column, layout, write_job
@@ -118,9 +118,9 @@ def test_state_resumes_in_any_layout_and_bit_for_bit_in_the_same(xb, optimizer, 
 
     train(xb, resumed.setting, devices=resumed.devices)
     assert column("loss") == pytest.approx(column("loss", "straight"), rel=1e-5)
-    torch.testing.assert_close(stored(), stored("straight"), rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(read_saved_tensors(), read_saved_tensors("straight"), rtol=1e-3, atol=1e-5)
     if resumed == first:
-        assert_identical(stored(), stored("straight"))
+        assert_identical(read_saved_tensors(), read_saved_tensors("straight"))
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_an_optimizer_that_draws_from_numpy_resumes_bit_for_bit(xb):
     train(xb, "train.steps=2")
     train(xb)
 
-    assert_identical(stored(), stored("straight"))
+    assert_identical(read_saved_tensors(), read_saved_tensors("straight"))
 
 
 def test_every_name_in_pytorch_optimizer_updates_and_resumes_unless_the_manual_lists_it_as_refused():

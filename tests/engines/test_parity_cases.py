@@ -49,7 +49,7 @@ def find_runnable_pairs():
     pairs = set()
     for engine, axis, precision in itertools.product(engine_names(), AXES, PRECISIONS):
         job = layout(precision=precision, **AXES[axis])
-        if list(engine_spec(engine).lacks(job)):
+        if list(engine_spec(engine).find_unsupported_settings(job)):
             continue
         for family in families:
             # The checks of a diffusion job turn sequence parallelism off.

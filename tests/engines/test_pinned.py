@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from xbackend.engines.pinned import host_bytes, host_tensors
+from xbackend.engines.pinned import allocate_pinned_tensors, count_pinned_bytes
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
 
@@ -18,7 +18,7 @@ def test_the_blocks_of_wan_14b_take_hardly_more_than_their_size():
     vectors = [template(5120)] * 15 + [template(13824)]
     weights = (attention_matrices + mlp_matrices + vectors) * 40
 
-    assert host_bytes(weights) == pytest.approx(sum(weight.nbytes for weight in weights), rel=0.02)
+    assert count_pinned_bytes(weights) == pytest.approx(sum(weight.nbytes for weight in weights), rel=0.02)
 
 
 def test_packed_tensors_are_zeros_that_share_no_memory():
@@ -30,7 +30,7 @@ def test_packed_tensors_are_zeros_that_share_no_memory():
         template(100, 3),
     ]
 
-    tensors = host_tensors(backend_spec("cpu").load(Intents()), templates)
+    tensors = allocate_pinned_tensors(backend_spec("cpu").load(Intents()), templates)
 
     for tensor, expected in zip(tensors, templates, strict=True):
         assert tensor.shape == expected.shape

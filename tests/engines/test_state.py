@@ -11,7 +11,7 @@ from tests.harness import run_trace, spawn, started
 from tests.jobs import layout
 from tests.reference import samples_for, stock_model
 from xbackend.engines.loss_scale import LossScale
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 
 SAFE_SCALE = 1024
 OVERFLOWING_SCALE = 2.0**40
@@ -26,7 +26,7 @@ class Update(NamedTuple):
 def _overflow_between_two_idle_updates(rank_info, job):
     """Run one batch three times. Only the update that overflows has a learning rate, and so could move the weights."""
     with started(rank_info, job, "gpt2") as (family, _, engine):
-        batches = micro_batches(job, family, samples_for("gpt2"), engine.dp_rank, 1)
+        batches = build_micro_batches(job, family, samples_for("gpt2"), engine.dp_rank, 1)
 
         def update(scale, lr):
             engine.loss_scale = LossScale(scale)

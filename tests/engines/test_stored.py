@@ -8,7 +8,7 @@ import torch
 from tests.harness import run_trace, spawn, started
 from tests.jobs import CONFIGS, LORA, layout
 from tests.reference import assert_parity, samples_for
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 
 FLOAT8 = {"frozen_dtype": "float8"}
 MATRICES_PER_LLAMA_BLOCK = 7
@@ -72,7 +72,7 @@ def _count_loaded_blocks(rank_info, job):
         for local in tensors.values():
             if local.is_trained:
                 local.tensor.register_hook(count_loaded)
-        engine.backward(micro_batches(job, family, samples_for("llama"), 0, 1))
+        engine.backward(build_micro_batches(job, family, samples_for("llama"), 0, 1))
         return LoadedBlocks(stored_weights=len(stored), max_loaded_blocks=max(counts))
 
 

@@ -21,7 +21,7 @@ from xbackend.engines.megatron import engine as megatron_engine
 from xbackend.engines.megatron import layers as megatron_layers
 from xbackend.engines.megatron import optimizer as megatron_optimizer
 from xbackend.family import names_matching
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 
 SEQUENCE_PARALLEL = {"tp": 2, "sequence_parallel": True}
 
@@ -184,7 +184,7 @@ def _record_dropout_draws(rank_info, job):
         wrap(backend, "attention", draw_in_attention)
         first_block = engine.layout.model.transformer.h[0]
         first_block.attn.resid_dropout.register_forward_pre_hook(draw_in_residual_dropout)
-        engine.backward(micro_batches(job, family, samples_for("gpt2"), engine.dp_rank, 1))
+        engine.backward(build_micro_batches(job, family, samples_for("gpt2"), engine.dp_rank, 1))
     return draws
 
 
@@ -229,7 +229,7 @@ class TorchAfterUpdate(NamedTuple):
 def _inspect_torch_after_an_update(rank_info, job):
     cuda_before = dict(vars(torch.cuda))
     with started(rank_info, job, "llama") as (family, _, engine):
-        engine.backward(micro_batches(job, family, samples_for("llama"), engine.dp_rank, 1))
+        engine.backward(build_micro_batches(job, family, samples_for("llama"), engine.dp_rank, 1))
         engine.step(1e-3)
         type_names = {local.tensor.type() for local in engine.layout.tensors.values()}
 

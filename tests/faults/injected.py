@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from tests.checkpoint.runs import assert_identical, stored
+from tests.checkpoint.runs import assert_identical, read_saved_tensors
 from tests.harness import wrap
 from tests.jobs import read_metrics
 from xbackend.engines.base import Engine
@@ -50,21 +50,21 @@ def worker_ids():
     return [int(path.name.removeprefix("pid-")) for path in Path().glob("pid-*")]
 
 
-def events(run="run"):
+def read_events(run="run"):
     """Return the run's events, oldest first."""
     lines = Path(run, "events.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
 
 
-def history(run="run"):
+def read_event_history(run="run"):
     """Return the kind and the update of each of the run's events."""
-    return [(event["event"], event["step"]) for event in events(run)]
+    return [(event["event"], event["step"]) for event in read_events(run)]
 
 
 def assert_same_run(run, expected):
     """Assert that two runs have the same metrics and the same last checkpoint, bit for bit."""
     assert _exact_metrics(run) == _exact_metrics(expected)
-    assert_identical(stored(run), stored(expected))
+    assert_identical(read_saved_tensors(run), read_saved_tensors(expected))
 
 
 def _exact_metrics(run):

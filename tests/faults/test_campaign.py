@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from benchmarks.faults import FAULT_KINDS, LAYOUTS, MOMENTS, as_a_process, trial
+from benchmarks.faults import FAULT_KINDS, LAYOUTS, MOMENTS, launch_in_subprocess, run_trial
 from tests.harness import run_with_fault, wrap
 from tests.jobs import exhaustive
 from xbackend.training.loop import Trainer
@@ -37,13 +37,13 @@ def test_ranks_that_are_killed_at_random_change_no_bit(xb, tmp_path, layout):
         ("one rank killed", "while starting"),
         ("every process killed", "at any moment"),
     ]
-    landed = trial(tmp_path, layout, seed=0, schedule=schedule, launch=in_this_process)
+    landed = run_trial(tmp_path, layout, seed=0, schedule=schedule, launch=in_this_process)
     assert sum(landed[kind] for kind in FAULT_KINDS) == 3
 
 
 @pytest.mark.exhaustive
 def test_no_kind_of_injected_fault_changes_a_bit(tmp_path):
     schedule = list(zip(FAULT_KINDS, itertools.cycle(MOMENTS)))
-    landed = trial(tmp_path, "megatron tp 2", seed=0, schedule=schedule, launch=as_a_process)
+    landed = run_trial(tmp_path, "megatron tp 2", seed=0, schedule=schedule, launch=launch_in_subprocess)
     for kind in FAULT_KINDS:
         assert landed[kind] == 1, kind

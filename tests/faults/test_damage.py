@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoint.runs import steps_saved, train
-from tests.faults.injected import assert_same_run, events, history
+from tests.faults.injected import assert_same_run, read_event_history, read_events
 from tests.harness import wrap
 from tests.jobs import column, write_job
 from xbackend.training import reporting
@@ -50,8 +50,8 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_it_used(xb):
         assert "step-00000004 is damaged" in export.err
 
         result = train(xb)
-        assert history()[-3:] == [("damage", 2), ("start", 2), ("finish", 4)]
-        assert name in events()[-3]["message"]
+        assert read_event_history()[-3:] == [("damage", 2), ("start", 2), ("finish", 4)]
+        assert name in read_events()[-3]["message"]
         assert Path("run/earlier/1/checkpoints/step-00000004").is_dir()
         assert steps_saved() == [2, 4]
         assert_same_run("run", "unbroken")

@@ -14,7 +14,7 @@ from xbackend.tasks.denoising import sample_run
 from tests.checkpoint.runs import steps_saved, train
 from tests.diffusion.conftest import pipelines  # noqa: F401
 from tests.diffusion.pipelines import write_media_job
-from tests.faults.injected import history, kill_self
+from tests.faults.injected import kill_self, read_event_history
 from tests.harness import wrap
 from tests.jobs import exhaustive, write_job
 from xbackend.checkpoint import writer
@@ -157,7 +157,7 @@ def test_many_denoising_steps_and_a_long_evaluation_do_not_end_the_run(xb, pipel
     tables = {"eval": {"path": "media", "noise_levels": [0.2, 0.5, 0.8]}, "train": {"steps": 1}}
     write_media_job("cogvideox", pipelines, sample=sample, backend={"timeout_seconds": TIMEOUT}, **tables)
     train(xb, fault=slow_down_passes)
-    assert history()[-1] == ("finish", 1)
+    assert read_event_history()[-1] == ("finish", 1)
     assert Path("run/samples/step-00000001/1.mp4").is_file()
 
 
@@ -175,7 +175,7 @@ def test_a_rank_that_freezes_in_long_work_is_found(xb, kind, action, every_steps
     write_two_rank_job(checkpoint={"every_steps": every_steps})
     error = train(xb, fault=inject_during(kind, action), status=1).err
     assert re.search(message, error), error
-    assert history()[-1][0] == "failure"
+    assert read_event_history()[-1][0] == "failure"
 
 
 def test_a_late_poll_does_not_turn_a_slow_start_into_a_stall(tmp_path):

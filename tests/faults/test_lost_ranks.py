@@ -13,7 +13,15 @@ import pytest
 import torch
 
 from tests.checkpoint.runs import steps_saved, train
-from tests.faults.injected import INJECTED_MARK, assert_same_run, events, history, in_update, kill_self, worker_ids
+from tests.faults.injected import (
+    INJECTED_MARK,
+    assert_same_run,
+    in_update,
+    kill_self,
+    read_event_history,
+    read_events,
+    worker_ids,
+)
 from tests.harness import wrap
 from tests.jobs import column, exhaustive, write_job
 from xbackend.faults import watchdog
@@ -21,7 +29,7 @@ from xbackend.faults.diagnosis import diagnose, diagnose_ended_job
 from xbackend.faults.heartbeat import Heartbeat, is_writable
 from xbackend.launch import monitor, supervisor
 from xbackend.training import loop
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 
 #: No test measures time. A run that this timeout failed to end would run into the harness's own timeout.
 TIMEOUT = {"timeout_seconds": 6}
@@ -86,8 +94,8 @@ def test_a_dead_or_stalled_rank_is_named_with_its_step_and_stack_and_ends_the_jo
     assert f"in {action.__name__}\n" in error
     assert len(worker_ids()) == 2
     assert not any(map(psutil.pid_exists, worker_ids()))
-    assert history() == [("start", 0), ("failure", 2)]
-    assert events()[-1]["message"] in error
+    assert read_event_history() == [("start", 0), ("failure", 2)]
+    assert read_events()[-1]["message"] in error
 
 
 def test_a_lone_rank_that_is_frozen_is_noticed_too(xb):
@@ -106,7 +114,7 @@ def hang_the_data_reader():
             hang()
         return read(*args, **kwargs)
 
-    wrap(loop, micro_batches.__name__, read_or_hang)
+    wrap(loop, build_micro_batches.__name__, read_or_hang)
 
 
 def test_a_stall_in_reading_data_shows_the_readers_stack(xb):
@@ -181,7 +189,7 @@ def test_with_restarts_allowed_a_run_goes_on_by_itself(xb, resume):
     result = train(xb, f"checkpoint.resume={str(resume).lower()}", devices=2, fault=in_update(4, raise_error))
     assert "restart 1 of 1" in result.err
     assert "the cause" in result.err
-    assert history() == [("start", 0), ("failure", 3), ("start", 2), ("finish", 5)]
+    assert read_event_history() == [("start", 0), ("failure", 3), ("start", 2), ("finish", 5)]
     train(xb, devices=2, output="unbroken")
     assert_same_run("run", "unbroken")
 
@@ -189,7 +197,7 @@ def test_with_restarts_allowed_a_run_goes_on_by_itself(xb, resume):
 def test_restarts_run_out_and_the_history_is_kept(xb):
     write_job(cluster={"max_restarts": 2})
     train(xb, fault=in_update(2, raise_error, rank=0, once=False), status=1)
-    assert history() == [("start", 0), ("failure", 1)] * 3
+    assert read_event_history() == [("start", 0), ("failure", 1)] * 3
 
 
 def train_and_lose_devices(xb, monkeypatch, *, devices_left, status):
@@ -202,7 +210,7 @@ def train_and_lose_devices(xb, monkeypatch, *, devices_left, status):
 
 def test_a_restart_takes_the_devices_that_are_left(xb, monkeypatch):
     train_and_lose_devices(xb, monkeypatch, devices_left=3, status=0)
-    layouts = [event["layout"] for event in events() if "layout" in event]
+    layouts = [event["layout"] for event in read_events() if "layout" in event]
     assert [layout["devices_per_node"] for layout in layouts] == [4, 2]
 
     train(xb, output="one")

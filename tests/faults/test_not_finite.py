@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.checkpoint.runs import assert_identical, steps_saved, stored, train
-from tests.faults.injected import events, history
+from tests.checkpoint.runs import assert_identical, read_saved_tensors, steps_saved, train
+from tests.faults.injected import read_event_history, read_events
 from tests.harness import run_trace, wrap
 from tests.jobs import SEQ_LEN, column, exhaustive, layout, write_job
 from tests.reference import assert_parity, samples_for
@@ -74,16 +74,16 @@ def test_a_nan_on_one_rank_stops_or_is_skipped_on_all_and_reaches_no_checkpoint(
     error = train(xb, fault=make_nan_fault(what, 2), status=1).err
     assert re.search(rf"update 2 is not finite \(.*nan.*{samples}\(builtin:rehearsal at token \d+\)", error), error
     assert steps_saved() == [1]
-    assert history() == [("start", 0), ("failure", 1)]
+    assert read_event_history() == [("start", 0), ("failure", 1)]
 
     train(xb, "train.skip_nonfinite=1", fault=make_nan_fault(what, 2))
-    assert history()[2:] == [("start", 1), ("skip", 2), ("finish", 3)]
-    assert re.search(samples, events()[3]["message"])
+    assert read_event_history()[2:] == [("start", 1), ("skip", 2), ("finish", 3)]
+    assert re.search(samples, read_events()[3]["message"])
     has_loss = column("loss")[1] is not None
     assert has_loss == (what == "gradient")
     assert column("grad_norm")[1] is None
-    assert_identical(stored(step=2), stored(step=1))
-    assert all(tensor.isfinite().all() for tensor in stored(step=3).values())
+    assert_identical(read_saved_tensors(step=2), read_saved_tensors(step=1))
+    assert all(tensor.isfinite().all() for tensor in read_saved_tensors(step=3).values())
     assert math.isfinite(column("loss")[2] + column("grad_norm")[2])
 
 
@@ -92,7 +92,7 @@ def test_skip_nonfinite_limits_consecutive_skips(xb):
     error = train(xb, fault=make_nan_fault("both", 1, 3, 4), status=1).err
     assert "update 4 is not finite" in error
     assert "number 2 in a row" in error
-    assert [step for kind, step in history() if kind == "skip"] == [1, 3]
+    assert [step for kind, step in read_event_history() if kind == "skip"] == [1, 3]
 
 
 def make_a_weight_infinite_after_update_2():

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.checkpoint.runs import steps_saved, train
-from tests.faults.injected import assert_same_run, events, history, in_update, kill_self, worker_ids
+from tests.faults.injected import assert_same_run, in_update, kill_self, read_event_history, read_events, worker_ids
 from tests.harness import wrap
 from tests.jobs import column, exhaustive, write_job
 from tests.launch.scripts import survivors, wait_for_training
@@ -42,7 +42,7 @@ def test_a_signal_finishes_the_update_saves_and_reports_the_stop(xb, engine, sen
     assert column("step") == [1, 2]
 
     train(xb)
-    assert history() == [("start", 0), ("stop", 2), ("start", 2), ("finish", 4)]
+    assert read_event_history() == [("start", 0), ("stop", 2), ("start", 2), ("finish", 4)]
     train(xb, output="unbroken")
     assert_same_run("run", "unbroken")
 
@@ -76,7 +76,7 @@ def test_a_second_ctrl_c_ends_the_run_at_once(xb):
     fault = in_update(2, signal_the_command, *[signal.SIGINT] * 100)
     assert "ended by SIGINT without saving" in train(xb, fault=fault, status=130).err
     assert steps_saved() == []
-    assert events()[-1]["event"] == "failure"
+    assert read_events()[-1]["event"] == "failure"
     assert not any(map(psutil.pid_exists, worker_ids()))
 
 
@@ -109,9 +109,9 @@ def test_a_signal_to_every_process_saves_even_if_the_output_pipe_is_closed(xb, n
 
         command.stdout.close()  # Ctrl-C ends a `tee` that reads the log, too.
         os.killpg(command.pid, number)
-        assert command.wait(60) == 75, events()
-        assert survivors(processes) == [], events()
+        assert command.wait(60) == 75, read_events()
+        assert survivors(processes) == [], read_events()
     finally:
         command.kill()
-    assert history() == [("start", 0), ("stop", column("step")[-1])]
+    assert read_event_history() == [("start", 0), ("stop", column("step")[-1])]
     assert steps_saved() == column("step")[-1:]

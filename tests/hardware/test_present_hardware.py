@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from xbackend.hardware.table import present_hardware
+from xbackend.hardware.table import detect_hardware
 from xbackend.job.schema import Job
 from xbackend.spec.registry import backend_spec
 
@@ -42,7 +42,7 @@ def fake_vendor_tool(monkeypatch, platform, *, tool, script):
 
 def detect_name_and_count(spec, **tables):
     """Return the name of the row that is found for a job with `tables` and its number of devices, or None."""
-    row = present_hardware(spec, Job.model_validate(tables))
+    row = detect_hardware(spec, Job.model_validate(tables))
     if row is None:
         return None
     return row.name, row.devices_per_node

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from xbackend.job.file import open_job
-from xbackend.job.rehearsal import rehearsal
+from xbackend.job.rehearsal import build_rehearsal_job
 
 
 def set_options(*assignments):
@@ -85,7 +85,7 @@ def test_the_family_and_sizes_come_from_the_sources_config(xb):
 def build_rehearsal(*assignments, devices=None):
     """Return the rehearsal of a Llama job with each `key=value` applied."""
     file = open_job(None, ["model={ source = 'llama-7b' }", "data.seq_len=96", *assignments])
-    return rehearsal(file, devices).job
+    return build_rehearsal_job(file, devices).job
 
 
 def test_a_rehearsal_is_the_same_training_for_every_small_layout():

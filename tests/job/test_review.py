@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from xbackend.job.findings import Finding, Place
+from xbackend.job.findings import Finding, SourceLocation
 from xbackend.job.review import CheckReport
 
 
@@ -22,4 +22,4 @@ def test_a_path_with_a_space_keeps_its_location(xb):
 def test_words_before_a_location_are_not_taken_for_its_path():
     report = CheckReport()
     report.add("error", "job.toml:3: bad\nit is set in job.toml:3: bad")
-    assert [finding.place for finding in report.findings] == [Place("job.toml", 3), None]
+    assert [finding.location for finding in report.findings] == [SourceLocation("job.toml", 3), None]

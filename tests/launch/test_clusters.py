@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.checkpoint.runs import steps_saved
-from tests.faults.injected import events
+from tests.faults.injected import read_events
 from tests.jobs import column, exhaustive, write_job
 from tests.launch.nodes import nodes, slurm
 from tests.launch.scripts import finish, render, start, survivors
@@ -144,7 +144,7 @@ def test_a_frozen_worker_is_named_and_leaves_no_process(xb, node, launcher):
         finally:
             with contextlib.suppress(psutil.Error):
                 ranks[1].kill()
-    _start, failure = events()
+    _start, failure = read_events()
     assert failure["message"].startswith("rank 1 died or froze")
 
 
@@ -171,7 +171,7 @@ def test_slurms_warning_of_its_time_limit_has_the_run_saved(xb, node):
         wait_for_update(script, 1)
         node.run("scontrol", "update", "JobId=1", "TimeLimit=5", **variables)
         assert finish(script).status == 75
-    assert "Stopped by SIGUSR1" in events()[-1]["message"]
+    assert "Stopped by SIGUSR1" in read_events()[-1]["message"]
     assert steps_saved() == column("step")[-1:]
 
 
@@ -274,8 +274,8 @@ def test_an_elastic_run_that_loses_a_node_continues_with_the_other(xb):
         status, output = finish(kept, 400)
         finish(lost)
     assert status == 0, output
-    assert [event["layout"]["dp"] for event in events() if "layout" in event] == [2, 1]
-    assert "resumed" in events()[-2]["message"]
+    assert [event["layout"]["dp"] for event in read_events() if "layout" in event] == [2, 1]
+    assert "resumed" in read_events()[-2]["message"]
     assert_trains_as_one_process(xb, 20)
 
 

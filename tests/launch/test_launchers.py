@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoint.runs import steps_saved
-from tests.faults.injected import history
+from tests.faults.injected import read_event_history
 from tests.jobs import CONFIGS, column, exhaustive, write_job
 from tests.launch.scripts import TOOLS, finish, render, start, survivors, wait_for_training
 from xbackend.faults.heartbeat import read_heartbeats
@@ -62,7 +62,7 @@ def test_a_failing_worker_fails_the_script(xb, platform, tools):
     status, output = finish(script)
     assert status == 1, output
     assert "rank 1 died or froze" in output, output
-    assert history()[-1][0] == "failure", output
+    assert read_event_history()[-1][0] == "failure", output
     assert survivors(processes) == []
 
 
@@ -127,7 +127,7 @@ def test_the_script_reports_the_death_of_the_only_rank(xb):
     status, output = finish(script)
     assert status == 1, output
     assert "rank 0 fell silent" in output, output
-    assert history()[-1][0] == "failure", output
+    assert read_event_history()[-1][0] == "failure", output
 
 
 @pytest.mark.exhaustive
@@ -136,5 +136,5 @@ def test_a_script_whose_terminal_has_gone_saves(xb):
     script.stdout.close()
     script.send_signal(signal.SIGHUP)
     assert script.wait(120) == 75
-    assert history()[-1][0] == "stop"
+    assert read_event_history()[-1][0] == "stop"
     assert survivors(processes) == []

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.checkpoint.runs import steps_saved
-from tests.faults.injected import history
+from tests.faults.injected import read_event_history
 from tests.jobs import column, exhaustive, write_job
 from tests.launch.scripts import TOOLS, finish, free_port, render, start, wait_for_training
 
@@ -225,7 +225,7 @@ def signal_all(processes, number):
 def assert_stopped_and_saved(output):
     assert "Saved update" in output, output
     assert "has ended" not in output, output
-    assert history()[-1][0] == "stop"
+    assert read_event_history()[-1][0] == "stop"
     assert steps_saved() == column("step")[-1:]
 
 
@@ -253,7 +253,7 @@ def test_a_script_waits_for_the_save_when_every_process_is_signalled(xb, launche
     time.sleep(0.5)
     signal_all([*processes, psutil.Process(script.pid)], number)
     assert script.wait(200) == 75, finish(script)
-    assert history()[-1][0] == "stop"
+    assert read_event_history()[-1][0] == "stop"
     assert steps_saved() == column("step")[-1:]
     assert kill_survivors(processes) == []
     finish(script)

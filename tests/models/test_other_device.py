@@ -15,7 +15,7 @@ from tests.reference import samples_for
 from xbackend.engines.layout import MeshCoordinates, RankLayout
 from xbackend.engines.stage import QueuedBatch
 from xbackend.errors import RunError
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 
 FAMILIES = ["llama", "gpt2", "cogvideox-i2v", "hidream", "flux", "wan", "pyramid_flow"]
 _register_device_type = getattr(backend_registration, "_setup_privateuseone_for_python_backend", None)
@@ -41,7 +41,7 @@ def _gradient_devices(rank_info, model, fault=None):
     _set_up_device_type()
     job = layout(micro=2)
     family = load_family(model)
-    batch = micro_batches(job, family, samples_for(model), 0, 1)[0].batch
+    batch = build_micro_batches(job, family, samples_for(model), 0, 1)[0].batch
     # The Ascend emulator would not do, because its operators read the values of their masks.
     backend = load_backend("cpu")
     backend.device = torch.device(DEVICE_TYPE, 0)

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 import tomlkit
 
-from tests.dialects.test_real_jobs import FOLDER, TRAPS
+from tests.dialects.test_real_jobs import EXPECTED_FINDINGS, FOLDER
 from xbackend.errors import InputError
 from xbackend.job.file import dump_job, example_names, example_text, parse_job
 from xbackend.job.json_schema import job_schema
@@ -70,7 +70,7 @@ def test_an_example_is_valid_and_so_is_its_resolved_job(name):
 
 
 @pytest.mark.skipif(not FOLDER.is_dir(), reason="REAL_JOBS names no folder")
-@pytest.mark.parametrize("name", TRAPS)
+@pytest.mark.parametrize("name", EXPECTED_FINDINGS)
 def test_an_imported_job_is_valid(xb, name):
     listing = json.loads(xb("import", FOLDER / name, "--json").out)
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.planner_memory import CASES, error_of
+from benchmarks.planner_memory import CASES, compare_peak_memory
 from tests.jobs import exhaustive
 from tests.planner.jobs import FIXED, GIB, example, llama_7b
 
@@ -20,7 +20,7 @@ def mark_unless_default(case):
 
 @pytest.mark.parametrize("case", [mark_unless_default(case) for case in CASES])
 def test_peak_tensor_memory_matches_a_real_run(case):
-    assert abs(error_of(case).error) <= 0.1
+    assert abs(compare_peak_memory(case).error) <= 0.1
 
 
 def test_state_bytes_and_flops_match_the_transformers_model(plan):

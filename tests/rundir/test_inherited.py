@@ -13,7 +13,7 @@ from tests.commands import load_job
 from tests.dialects.scripts import PIPE
 from tests.launch.scripts import render
 from xbackend.job.file import open_job
-from xbackend.rundir.carried import with_carried_settings
+from xbackend.rundir.inherited import with_inherited_settings
 
 
 def job_in_script(xb, *options):
@@ -32,10 +32,10 @@ def test_a_script_of_an_imported_job_keeps_what_its_run_had_and_hands_it_on(xb, 
     copy_fixture("v1-released-diffusion")
     Path("run.toml").write_text(PIPE.replace("'flux'", "'wan'").replace("diffusers_path", "ckpt_path"))
     Path("dataset.toml").write_text("resolutions = [64]\n[[directory]]\npath = 'clips'\n")
-    _, expected = with_carried_settings(load_job("run.toml", ["output.dir=run"]))
+    _, expected = with_inherited_settings(load_job("run.toml", ["output.dir=run"]))
 
     opened = job_in_script(xb, "run.toml", "--output", "run", "--launcher", launcher)
-    file, inherited = with_carried_settings(opened)
+    file, inherited = with_inherited_settings(opened)
     job = file.job
     assert job.data.subfolders is True
     assert job.prepare.vae_tiling is True

@@ -7,7 +7,7 @@ import pytest
 
 from tests.checkpoint.released import copy_fixture
 from tests.commands import load_job
-from xbackend.rundir.carried import with_carried_settings
+from xbackend.rundir.inherited import with_inherited_settings
 
 
 @pytest.mark.parametrize(
@@ -27,5 +27,5 @@ def test_adafactors_old_default_never_overrules_a_stated_value(xb, stored_option
         manifest.pop("checksum", None)
         manifest_path.write_text(json.dumps(manifest))
 
-    file, _ = with_carried_settings(load_job("job.toml", ["output.dir=run", "optimizer.name=adafactor", *overrides]))
+    file, _ = with_inherited_settings(load_job("job.toml", ["output.dir=run", "optimizer.name=adafactor", *overrides]))
     assert file.job.optimizer.options.get("relative_step") is expected

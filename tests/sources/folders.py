@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from tests.jobs import CONFIGS, SEQ_LEN, write_job
 from tests.reference import parameters, scattered, stock_model
 from xbackend.family import named_tensors
-from xbackend.job.checks import settle_layout
+from xbackend.job.checks import resolve_layout
 from xbackend.job.file import JobFile, parse_job
 from xbackend.job.model import resolve_model
 from xbackend.modeling.loading import fill_initial_weights, load_family
@@ -95,7 +95,7 @@ def build_starting_model(*settings):
     """Build the unsharded model that a run of ./job.toml begins with."""
     file = load_job(*settings)
     resolved = resolve_model(file)
-    file = JobFile(settle_layout(file.job, resolved.sizes, 1), "job.toml", Path.cwd())
+    file = JobFile(resolve_layout(file.job, resolved.sizes, 1), "job.toml", Path.cwd())
     setup = plan_setup(file, resolved, "cpu", emulate=False, no_zeros=False)
 
     family = load_family(setup.model, "fp32")

@@ -39,7 +39,7 @@ def write_job_with_model_tokenizer(**tables):
 def tokenize_corpus(*settings):
     """Tokenize the corpus of ./job.toml, with each `key=value` applied, and return its tokens."""
     file = load_job(*settings)
-    (corpus,) = prepare_tokens(file, resolve_model(file)).corpora
+    (corpus,) = prepare_tokens(file, resolve_model(file)).training_corpora
     return open_tokens(corpus.prefixes[0]).tolist()
 
 

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.harness import load_family, spawn, started
 from tests.jobs import GLOBAL_BATCH, LORA, SEQ_LEN, column, exhaustive, layout, write_job
 from xbackend.data.samples import Sample
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 from xbackend.training.chrome_trace import measure_exposed_collectives
 
 MODEL = {
@@ -29,7 +29,7 @@ SAMPLE = Sample({"tokens": TOKENS, "labels": TOKENS}, seed=0)
 
 def _count_flops_on_rank(rank_info, job):
     with started(rank_info, job, MODEL) as (family, _, engine):
-        engine.backward(micro_batches(job, family, [SAMPLE] * GLOBAL_BATCH, engine.dp_rank, 1))
+        engine.backward(build_micro_batches(job, family, [SAMPLE] * GLOBAL_BATCH, engine.dp_rank, 1))
         return float(engine.flops)
 
 

@@ -12,7 +12,7 @@ from xbackend.verify.sketch import sketch
 def test_the_sketches_of_pieces_add_up_to_the_sketch_of_their_tensor(shape):
     unsharded = Piece.unsharded("w", torch.randn(shape))
 
-    terms = [sketch(part) for part in unsharded.parts(7)]
+    terms = [sketch(part) for part in unsharded.split_rows(7)]
 
     assert np.allclose(sum(terms), sketch(unsharded))
 

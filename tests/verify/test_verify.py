@@ -61,7 +61,7 @@ def wrap_block(block_number, wrapper):
             return functools.partial(wrapper, forward)
         return forward
 
-    wrap(layout.RankLayout, "_wrap", wrap_unit)
+    wrap(layout.RankLayout, "_wrap_unit_forward", wrap_unit)
 
 
 def wrap_attention_of_block(block_number, wrapper):

@@ -15,10 +15,10 @@ from torch import Tensor
 from xbackend.checkpoint.tokenizer_files import write_json
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.job.adapters import (
+    ADAPTER_FORMATS,
     BASE_OVERRIDES,
     DIFFUSERS_CONFIG,
     FOLDED_SCALE,
-    FORMS,
     LORA_MATRIX_SUFFIXES,
     PEFT_CONFIG,
     UPSTREAM_NAMES,
@@ -65,7 +65,9 @@ def write_adapter(
         folded = {"lora_alpha": settings.alpha, "use_rslora": settings.rslora, **factors}
         header[FOLDED_SCALE] = json.dumps(folded)
     if adapter_format == "diffusers":
-        header[DIFFUSERS_CONFIG] = json.dumps(_build_diffusers_config(family, prefix=FORMS[adapter_format].prefix))
+        header[DIFFUSERS_CONFIG] = json.dumps(
+            _build_diffusers_config(family, prefix=ADAPTER_FORMATS[adapter_format].prefix)
+        )
 
     # Where the format renames a layer, and does not only prefix it, the header tells how to read the file back.
     upstream_names = {name: layer for layer, name in exported_names.items() if not name.endswith(f".{layer}")}
@@ -76,7 +78,7 @@ def write_adapter(
     for layer, name in exported_names.items():
         for suffix, factor in factors.items():
             tensors[name + suffix] = model.read_scaled(layer + suffix, factor)
-    save_file(tensors, folder / FORMS[adapter_format].file, header)
+    save_file(tensors, folder / ADAPTER_FORMATS[adapter_format].file, header)
 
 
 def _describe_adapter(model: TrainedModel, family: LoraFamily) -> dict[str, str]:

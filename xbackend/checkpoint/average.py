@@ -11,9 +11,9 @@ from typing import Protocol, cast
 from torch import Tensor
 
 from xbackend.checkpoint.state import StageState, load_optimizer_states, optimizer_file
-from xbackend.engines.optimizers.groups import parameter_groups
-from xbackend.engines.optimizers.library import optimizer_arguments, optimizer_class
-from xbackend.job.optimizer import AVERAGING
+from xbackend.engines.optimizers.groups import build_parameter_groups
+from xbackend.engines.optimizers.library import build_optimizer_arguments, find_optimizer_class
+from xbackend.job.optimizer import AVERAGING_OPTIMIZERS
 from xbackend.job.schema import Optimizer
 from xbackend.libraries.torch_compat import tree_map_only
 from xbackend.rundir.manifest import Checkpoint
@@ -30,7 +30,7 @@ def needs_averaging(checkpoint: Checkpoint) -> bool:
     A checkpoint that is made only to be exported has no optimizer state, and holds the average itself.
     """
     manifest = checkpoint.manifest
-    is_schedule_free = manifest.job["optimizer"]["name"] in AVERAGING
+    is_schedule_free = manifest.job["optimizer"]["name"] in AVERAGING_OPTIMIZERS
     return is_schedule_free and optimizer_file(0) in manifest.files
 
 
@@ -47,10 +47,10 @@ class ScheduleFreeAverager:
         if stage is None:
             return  # The tensor is a buffer, or every update so far was skipped.
 
-        groups = parameter_groups({name: weight}, {}, self._settings)
+        groups = build_parameter_groups({name: weight}, {}, self._settings)
         (group_name,) = groups
-        library_class = optimizer_class(self._settings.name)
-        optimizer = library_class([groups[group_name]], **optimizer_arguments(self._settings, library_class))
+        library_class = find_optimizer_class(self._settings.name)
+        optimizer = library_class([groups[group_name]], **build_optimizer_arguments(self._settings, library_class))
 
         def without_padding(state: Tensor) -> Tensor:
             # The state has the rows with which an engine pads a vocabulary, and the stored weight does not.

@@ -8,7 +8,7 @@ of that which affects an adapter. `model.config` is the source's config with the
 """
 
 from xbackend.job.model import ResolvedModel
-from xbackend.job.model_formats import format_of
+from xbackend.job.model_formats import get_model_format
 from xbackend.spec.family import Config
 
 
@@ -24,7 +24,7 @@ def overrides_change_base(model: ResolvedModel, overrides: Config) -> bool:
     if not own_overrides or not model.pretrained:
         return False
 
-    source_config = format_of(family).stored_config(str(model.location))
+    source_config = get_model_format(family).stored_config(str(model.location))
     if source_config is None:
         return any(_may_change_the_base(model, key) for key in own_overrides)
 

@@ -18,7 +18,7 @@ from xbackend.backend import Backend
 from xbackend.checkpoint.disk import CheckpointDisk
 from xbackend.checkpoint.writer import CheckpointWriter
 from xbackend.engines.base import Engine
-from xbackend.engines.pinned import host_bytes, host_tensors
+from xbackend.engines.pinned import allocate_pinned_tensors, count_pinned_bytes
 from xbackend.errors import RunError
 from xbackend.faults.long_work import LongWork
 from xbackend.faults.watchdog import Watchdog
@@ -56,7 +56,7 @@ class Saver:
         self._has_tried_to_reserve = False
         self._background_save: Future[None] | None = None
 
-    def reserve(self) -> None:
+    def reserve_host_buffers(self) -> None:
         """Allocate host memory for background saves, if every node can spare it. Only the first call has an effect."""
         # An unsharded optimizer's state has no size before the first update, and may change its size later.
         if self._writer.has_unsharded_optimizer or self._has_tried_to_reserve:
@@ -65,12 +65,12 @@ class Saver:
 
         views = [part.view for part in self._writer.list_parts(weights_only=False)]
         ranks_per_node = self._job.world_size // self._job.cluster.nodes
-        (bytes_per_rank,) = self._backend.max_over_ranks(host_bytes(views))
+        (bytes_per_rank,) = self._backend.max_over_ranks(count_pinned_bytes(views))
         bytes_per_node = bytes_per_rank * ranks_per_node
 
         takes_over_half = 2 * bytes_per_node > host_memory().available_bytes
         if not self._on_any_rank(takes_over_half):
-            self._host_buffers = host_tensors(self._backend, views)
+            self._host_buffers = allocate_pinned_tensors(self._backend, views)
         elif self._backend.rank == 0:
             size = f"{bytes_per_node / _GIB:.1f} GiB"
             note(f"saving will block: a copy of {size} would take over half of a node's free memory")

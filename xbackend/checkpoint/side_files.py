@@ -107,7 +107,7 @@ def copy_files(source: Path, patterns: Sequence[str], target: Path, *, overwrite
             shutil.copyfile(file, copy)
 
 
-def unknown_files(source: Path) -> list[str]:
+def list_unknown_files(source: Path) -> list[str]:
     """Return the sorted names of the files in `source` that match none of this module's lists of patterns."""
     names = [file.name for file in source.iterdir() if file.is_file()]
     return sorted(name for name in names if not _is_known(name))

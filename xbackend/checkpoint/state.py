@@ -12,10 +12,10 @@ from typing import Any
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.engines.base import Engine
 from xbackend.engines.loss_scale import LossScale
-from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, load_state
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, load_exported_state
 from xbackend.job.schema import Job
 from xbackend.pieces import MOMENTS, Piece
-from xbackend.rundir.manifest import Checkpoint, Damaged
+from xbackend.rundir.manifest import Checkpoint, DamagedCheckpointError
 
 #: What an unsharded optimizer exports for one pipeline stage. "weights" has the state of each parameter by its name,
 #: and "shared" has the values of each parameter group. Their contents are up to the optimizer's library.
@@ -51,9 +51,11 @@ def optimizer_files(stages: int) -> list[str]:
 def load_optimizer_states(checkpoint: Checkpoint) -> list[StageState]:
     """Return an unsharded optimizer's stored state for each pipeline stage. Tensors stay on disk until used."""
     try:
-        return [load_state(checkpoint.folder / name, mmap=True) for name in optimizer_files(checkpoint.stages)]
+        return [load_exported_state(checkpoint.folder / name, mmap=True) for name in optimizer_files(checkpoint.stages)]
     except Exception as error:  # Unpickling damaged bytes can raise any exception.
-        raise Damaged(checkpoint.folder, f"the optimizer's state cannot be read ({type(error).__name__})") from None
+        raise DamagedCheckpointError(
+            checkpoint.folder, f"the optimizer's state cannot be read ({type(error).__name__})"
+        ) from None
 
 
 def restore(checkpoint: Checkpoint, engine: Engine, job: Job) -> None:

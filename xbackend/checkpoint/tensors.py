@@ -42,7 +42,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from xbackend.errors import InputError
 from xbackend.libraries.torch_compat import checkpoint_metadata_classes
 from xbackend.pieces import Piece
-from xbackend.rundir.manifest import Damaged
+from xbackend.rundir.manifest import DamagedCheckpointError
 
 METADATA = ".metadata"
 #: The maximum elements in one stored part. This bounds the memory for the copy that writing or reading a part makes.
@@ -69,7 +69,7 @@ def split_into_parts(pieces: Iterable[Piece]) -> list[Piece]:
     parts: list[Piece] = []
     for piece in pieces:
         if not piece.is_replica:
-            parts.extend(piece.parts(_PART_ELEMENTS))
+            parts.extend(piece.split_rows(_PART_ELEMENTS))
     return parts
 
 
@@ -217,12 +217,12 @@ class StoredTensors(FileSystemReader):
             incomplete = _find_incomplete_tensor(self._metadata)
             truncated = _find_truncated_files(self._metadata, folder)
         except Exception as error:  # Unpickling damaged bytes can raise any exception.
-            raise Damaged(folder, f"{METADATA} cannot be read: {error}") from None
+            raise DamagedCheckpointError(folder, f"{METADATA} cannot be read: {error}") from None
 
         if incomplete:
-            raise Damaged(folder, f"a part of {incomplete} is missing")
+            raise DamagedCheckpointError(folder, f"a part of {incomplete} is missing")
         if truncated:
-            raise Damaged(folder, f"{truncated[0]} is cut short")
+            raise DamagedCheckpointError(folder, f"{truncated[0]} is cut short")
 
     def read_metadata(self, *args: object, **kwargs: object) -> Metadata:
         """Return the index that was read safely. torch's own method would unpickle the file without restriction."""
@@ -239,7 +239,7 @@ class StoredTensors(FileSystemReader):
             (failure,) = error.failures.values()
             cause, _traceback = failure
             first_sentence = str(cause).partition(".")[0]
-            raise Damaged(self._folder, f"a tensor cannot be read ({first_sentence})") from None
+            raise DamagedCheckpointError(self._folder, f"a tensor cannot be read ({first_sentence})") from None
 
 
 def _find_truncated_files(metadata: Metadata, folder: Path) -> list[str]:

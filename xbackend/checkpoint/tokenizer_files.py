@@ -35,7 +35,7 @@ _PROBE_TEXTS = (
 )
 
 
-def tokenizer_at(location: Path | str) -> PreTrainedTokenizerBase | None:
+def try_load_tokenizer(location: Path | str) -> PreTrainedTokenizerBase | None:
     """Return the tokenizer that stock transformers loads from a folder or a hub name, or None if it loads none."""
     try:
         tokenizer: PreTrainedTokenizerBase = PretrainedTokenizer(str(location)).stock
@@ -50,7 +50,7 @@ def tokenizer_matches(folder: Path, expected: PreTrainedTokenizerBase) -> bool:
     It must have the same BOS and EOS ids and chat template, contain every token of `expected` under the same id, and
     encode `_PROBE_TEXTS` identically. It may have additional tokens.
     """
-    found = tokenizer_at(folder)
+    found = try_load_tokenizer(folder)
     if found is None:
         return False
 

@@ -20,9 +20,9 @@ from xbackend.job.fingerprint import has_fingerprint
 from xbackend.job.model import fetch_weights
 from xbackend.job.stored import StoredTensor, stored_weights
 from xbackend.modeling.loading import load_family
-from xbackend.modeling.lora import is_adapter
+from xbackend.modeling.lora import is_lora_matrix
 from xbackend.modeling.weights import fill_pretrained, fill_random
-from xbackend.pieces import Kind, Piece
+from xbackend.pieces import Piece, StateKind
 from xbackend.rundir.manifest import Checkpoint
 
 #: The name that PEFT gives a layer's only adapter.
@@ -62,8 +62,8 @@ class TrainedModel:
         with torch.device("meta"):
             self._meta_model = self.family.build()
         self._meta_tensors = named_tensors(self._meta_model, self.family)
-        self.adapter_names = [name for name in self._meta_tensors if is_adapter(name)]
-        self.model_names = [name for name in self._meta_tensors if not is_adapter(name)]
+        self.adapter_names = [name for name in self._meta_tensors if is_lora_matrix(name)]
+        self.model_names = [name for name in self._meta_tensors if not is_lora_matrix(name)]
 
     def size_in_bytes(self, name: str) -> int:
         """Return the size of the tensor that `read` would return."""
@@ -75,7 +75,7 @@ class TrainedModel:
         layer = name.removesuffix(".weight")
         has_adapter = f"{layer}.lora_A.weight" in self._meta_tensors
 
-        if self.record.lora is None or is_adapter(name):
+        if self.record.lora is None or is_lora_matrix(name):
             tensor = self._read_trained(name, dtype)
         elif merged and has_adapter:
             tensor = self._read_merged(name, layer).to(dtype)
@@ -120,7 +120,7 @@ class TrainedModel:
     def _read_stored(self, name: str, dtype: torch.dtype) -> Tensor:
         """Return a tensor as the checkpoint stores it. Only trained parameters have a moving average."""
         meta_tensor = self._meta_tensors[name]
-        kind: Kind = "weight"
+        kind: StateKind = "weight"
         if self._reads_ema and meta_tensor.requires_grad:
             kind = "ema"
 

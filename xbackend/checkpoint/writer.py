@@ -200,7 +200,7 @@ class CheckpointWriter:
             save_reason=save_reason,
             data_digest=setup.data_digest,
             data_fingerprint=setup.data_fingerprint,
-            inherited_settings=setup.carried,
+            inherited_settings=setup.inherited_settings,
             optimizer_steps=self._engine.optimizer_steps,
             optimizer=state_kind(self._job),
             loss_scale=loss_scale,

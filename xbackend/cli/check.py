@@ -17,7 +17,7 @@ from xbackend.cli.options import (
 )
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
-from xbackend.job.findings import in_order
+from xbackend.job.findings import sort_findings
 from xbackend.job.review import CheckReport, review_platform, unsettled_errors
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.registry import backend_spec
@@ -49,7 +49,7 @@ def check(
     source = JobSource(
         job=job, arguments=arguments, number=number, overrides=overrides, devices=devices, platform=platform
     )
-    report = CheckReport(show=show)
+    report = CheckReport(samples_to_show=show)
     try:
         files = _load_all_jobs(source, report)
     except InputError as error:
@@ -105,7 +105,7 @@ def _detect_local_accelerator() -> BackendSpec | None:
 def _format_json(report: CheckReport) -> str:
     """Return the report as the text that `--json` prints."""
     result = {
-        "findings": [finding.as_json() for finding in in_order(report.findings)],
+        "findings": [finding.as_json() for finding in sort_findings(report.findings)],
         "buckets": report.buckets,
         "media": report.media,
         "corpora": report.corpora,

@@ -23,7 +23,7 @@ from xbackend.cli.schema import schema
 from xbackend.cli.train import train
 from xbackend.cli.verify import verify
 from xbackend.errors import InputError, Interrupted, RunError
-from xbackend.faults.stopping import tell_script
+from xbackend.faults.stopping import append_to_status_file
 from xbackend.launch.lifeline import end_with_launcher
 from xbackend.launch.threads import drop_torchruns_thread_limit
 from xbackend.libraries.extensions import hide_extensions
@@ -63,7 +63,7 @@ def run(arguments: list[str] | None) -> None:
     except InputError as problem:
         error(str(problem))
         # Launchers do not pass on their workers' exit status, so report it directly to a script from `xb render`.
-        tell_script("exit 2")
+        append_to_status_file("exit 2")
         sys.exit(2)
     except RunError as problem:
         error(str(problem))

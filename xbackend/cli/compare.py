@@ -21,13 +21,13 @@ def compare(first: RunOrTrace, second: RunOrTrace, tolerance: Tolerance = None) 
     """Compare two runs' metrics, or two traces."""
     from xbackend.verify.curves import compare_curves, read_curves
     from xbackend.verify.trace import is_trace, read_trace
-    from xbackend.verify.verdict import judge
+    from xbackend.verify.verdict import compare_traces
 
     if not is_trace(first) and not is_trace(second):
         verdict = compare_curves(read_curves(first), read_curves(second), tolerance)
     elif tolerance:
         raise InputError("--tolerance is for metrics. Traces are compared with the tolerances of their precision.")
     else:
-        verdict = judge(read_trace(second), read_trace(first))
+        verdict = compare_traces(read_trace(second), read_trace(first))
     print("\n".join(verdict.lines))
     raise typer.Exit(0 if verdict.passed else 1)

@@ -19,10 +19,10 @@ def launchers() -> list[str]:
 
 
 def hardware_names() -> list[str]:
-    from xbackend.hardware.table import hardware_table
+    from xbackend.hardware.table import load_hardware_table
 
     try:
-        return list(hardware_table())
+        return list(load_hardware_table())
     except InputError:
         return []  # The command itself will say what is wrong with the table.
 

@@ -12,7 +12,7 @@ from xbackend.cli.loading import ImportedJobs, JobSource
 from xbackend.cli.options import Devices, JobNumber, Json, Overrides, ScriptArguments
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
-from xbackend.job.findings import in_order
+from xbackend.job.findings import sort_findings
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.review import CheckReport, review_layout, unsettled_errors
 from xbackend.messages import note
@@ -39,8 +39,8 @@ def import_job(
     imported = source.import_jobs()
     report = _review_drafts(source, imported)
     if as_json:
-        jobs = [result.as_json(draft) for draft in imported.drafts]
-        findings = [finding.as_json() for finding in in_order(report.findings)]
+        jobs = [result.format_json(draft) for draft in imported.drafts]
+        findings = [finding.as_json() for finding in sort_findings(report.findings)]
         print(json.dumps({"jobs": jobs, "findings": findings}, indent=2, default=str))
         return
 
@@ -49,7 +49,7 @@ def import_job(
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A job file is UTF-8 in any locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    print("\n".join(result.as_toml(imported.drafts[0])))
+    print("\n".join(result.format_toml(imported.drafts[0])))
     note(
         f"{report.count('error')} error(s) and {report.count('warning')} warning(s). "
         f"`xb check {file}` shows them, and checks the data too"

@@ -1,7 +1,7 @@
 """Load the job that a command's JOB argument and options describe.
 
 JOB is either a job file (TOML), or another trainer's script or config, which is imported. A script can have several
-training commands. The importer returns a `Draft` for each, which has the job's keys and the warnings about them.
+training commands. The importer returns a `JobDraft` for each, which has the job's keys and the warnings about them.
 """
 
 import os
@@ -18,7 +18,7 @@ from xbackend.messages import note
 from xbackend.spec.registry import PADDLE, backend_spec
 
 if TYPE_CHECKING:
-    from xbackend.dialects.draft import Draft
+    from xbackend.dialects.draft import JobDraft
 
 #: The `--set` assignment that `--platform paddle` implies.
 PADDLE_ENGINE = "parallel.engine=mesh"
@@ -28,7 +28,7 @@ PADDLE_ENGINE = "parallel.engine=mesh"
 class ImportedJobs:
     """The jobs of another trainer's file that a command works on, and what was found in the file as a whole."""
 
-    drafts: list["Draft"]
+    drafts: list["JobDraft"]
     findings: list[Finding]
 
 
@@ -81,7 +81,7 @@ class JobSource:
         draft = imported.drafts[0]
         for finding in (*imported.findings, *draft.findings):
             if finding.severity != "note":
-                note(f"{finding.place}: {finding.message}")
+                note(f"{finding.location}: {finding.message}")
         return self.load_draft(draft)
 
     def import_jobs(self) -> ImportedJobs:
@@ -93,7 +93,7 @@ class JobSource:
         )
         return ImportedJobs(drafts=list(opening.select_drafts(imported, self.number)), findings=list(imported.findings))
 
-    def load_draft(self, draft: "Draft") -> JobFile:
+    def load_draft(self, draft: "JobDraft") -> JobFile:
         """Return an imported job with the command's options applied."""
         from xbackend.dialects import opening
 

@@ -19,7 +19,7 @@ from xbackend.cli.options import (
     ScriptArguments,
 )
 from xbackend.errors import InputError
-from xbackend.job.checks import require_settled
+from xbackend.job.checks import require_no_unsettled_keys
 from xbackend.job.file import JobFile
 from xbackend.messages import note
 from xbackend.spec.backend import BackendSpec
@@ -63,17 +63,17 @@ def plan(
         write_calibration(calibrate, spec, devices)
         return
 
-    from xbackend.launch.fitting import model_to_plan
-    from xbackend.rundir.carried import with_carried_settings
+    from xbackend.launch.fitting import resolve_model_for_planning
+    from xbackend.rundir.inherited import with_inherited_settings
 
     source = JobSource(
         job=job, arguments=arguments, number=number, overrides=overrides, devices=devices, platform=platform
     )
     file = source.load()
-    file, _ = with_carried_settings(file)
+    file, _ = with_inherited_settings(file)
     device = _choose_hardware(file, spec, named=hardware, has_platform_option=platform is not None)
-    require_settled(file.job, only="model.family")
-    model = model_to_plan(file)
+    require_no_unsettled_keys(file.job, only="model.family")
+    model = resolve_model_for_planning(file)
 
     # The planner loads torch, so it comes after the checks that can refuse the command at once.
     from xbackend.planner.planning import plan as plan_layouts
@@ -83,20 +83,20 @@ def plan(
 
 def _choose_hardware(file: JobFile, spec: BackendSpec, *, named: str | None, has_platform_option: bool) -> "Hardware":
     """Return the device that `--hardware` names, or else the job's `cluster.hardware`, or else this machine's."""
-    from xbackend.hardware.table import hardware_table, named_hardware
-    from xbackend.launch.fitting import hardware_for
+    from xbackend.hardware.table import find_hardware_by_name, load_hardware_table
+    from xbackend.launch.fitting import find_target_hardware
 
     if named:
-        device: Hardware | None = named_hardware(named)
+        device: Hardware | None = find_hardware_by_name(named)
     else:
-        device = hardware_for(file, spec if has_platform_option else None)
+        device = find_target_hardware(file, spec if has_platform_option else None)
     if device is None:
         # Fall back to this machine's device, by ignoring the job's `cluster.hardware`.
         without_hardware = replace(file, job=file.job.with_values(cluster={"hardware": None}))
-        device = hardware_for(without_hardware, spec)
+        device = find_target_hardware(without_hardware, spec)
 
     if device is None:
-        known = [name for name, other in hardware_table().items() if other.platform == spec.name]
+        known = [name for name, other in load_hardware_table().items() if other.platform == spec.name]
         raise InputError(
             f"this machine has no device of {spec.name} that is known. Give --hardware: {', '.join(known)}."
         )
@@ -112,17 +112,17 @@ def _print_plan(layout_plan: "Plan", device: "Hardware", *, everything: bool, as
     from xbackend.planner import report
 
     job = layout_plan.file.job
-    tokens = layout_plan.estimator.tokens
+    tokens = layout_plan.estimator.tokens_per_sample
     remedies = layout_plan.remedies()
-    shown = report.shown(layout_plan.ranking, everything)
-    assumptions = list(report.assumptions(job, layout_plan.model.sizes, layout_plan.estimator))
-    warnings = list(report.warnings(job, layout_plan.estimator))
+    shown = report.select_layouts_to_show(layout_plan.ranking, everything)
+    assumptions = list(report.describe_assumptions(job, layout_plan.model.sizes, layout_plan.estimator))
+    warnings = list(report.list_plan_warnings(job, layout_plan.estimator))
     for text in warnings:
         note(text)
 
     if as_json:
         result = {
-            "candidates": [report.as_json(estimate, layout_plan.ranking, tokens) for estimate in shown],
+            "candidates": [report.format_layout_json(estimate, layout_plan.ranking, tokens) for estimate in shown],
             "hardware": device.name,
             "assumptions": assumptions,
             "warnings": warnings,
@@ -131,7 +131,7 @@ def _print_plan(layout_plan: "Plan", device: "Hardware", *, everything: bool, as
         print(json.dumps(result, indent=2))
         return
 
-    lines = [*assumptions, "", *report.as_text(layout_plan.ranking, shown, tokens)]
+    lines = [*assumptions, "", *report.format_ranking_text(layout_plan.ranking, shown, tokens)]
     if remedies:
         lines += ["", "Nothing fits. What would:"]
         lines += [f"- {remedy}" for remedy in remedies]

@@ -34,7 +34,7 @@ class DataReader(ABC):
         return
 
     def check(self, file: JobFile, model: ResolvedModel, global_batch_size: int | None, report: CheckReport) -> None:
-        """For `xb check`: add to `report` what will be read, what is left out, and `report.show` samples.
+        """For `xb check`: add to `report` what will be read, what is left out, and `report.samples_to_show` samples.
 
         `global_batch_size` is None if the job's layout cannot run.
         """

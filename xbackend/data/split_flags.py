@@ -37,14 +37,14 @@ def split_by_flag(column: str, value: object) -> str | None:
     if split is None:
         return None
 
-    is_set = read_truth_value(value)
+    is_set = parse_boolean(value)
     if is_set is None:
         return None
     flags_training = split == TRAIN
     return TRAIN if is_set == flags_training else TEST
 
 
-def read_truth_value(value: object) -> bool | None:
+def parse_boolean(value: object) -> bool | None:
     """Parse `true`, `false`, `yes`, `no`, or a number equal to 0 or 1, such as `1.0`. Anything else gives None."""
     text = str(value).lower()
     try:

@@ -9,7 +9,7 @@ from xbackend.data.sources import Corpus, Source
 from xbackend.data.split_names import TRAIN
 from xbackend.data.tokenizing import FileCounts
 from xbackend.job.check_records import CorpusRecord
-from xbackend.job.findings import printable
+from xbackend.job.findings import replace_control_characters
 
 #: Longer lists are truncated. `xb check --json` prints them in full.
 _MAX_LINES = 20
@@ -49,7 +49,8 @@ def _describe_files(corpus: Corpus) -> list[str]:
 
 
 def _describe_file(name: str, counts: FileCounts) -> str:
-    line = f"  {printable(name)} ({counts.format}): {counts.documents:,} documents, {counts.tokens:,} tokens"
+    shown_name = replace_control_characters(name)
+    line = f"  {shown_name} ({counts.format}): {counts.documents:,} documents, {counts.tokens:,} tokens"
     if counts.empty:
         line += f", {counts.empty:,} without text"
     if counts.held_out:
@@ -67,7 +68,7 @@ def _describe_left_out_files(source: Source) -> list[str]:
     lines = [f"{source.entry}, left out:"]
     for reason in reasons[:_MAX_LINES]:
         names = abbreviate_names(names_by_reason[reason], limit=_MAX_NAMES_PER_LINE)
-        lines.append(printable(f"  {names}: {reason}"))
+        lines.append(replace_control_characters(f"  {names}: {reason}"))
     if len(reasons) > _MAX_LINES:
         lines.append("  and more, which `xb check --json` lists")
     return lines
@@ -91,8 +92,8 @@ def describe_untrained_files(source: Source) -> list[str]:
             f"{source.entry}: leaving out {len(source.left_out_reasons):,} other file(s), such as {shown_examples}. "
             "`xb check` lists them"
         )
-    # File names may contain control characters, which `printable` escapes.
-    return [printable(text) for text in notes]
+    # File names may contain control characters, which `replace_control_characters` escapes.
+    return [replace_control_characters(text) for text in notes]
 
 
 def source_as_json(source: Source) -> CorpusRecord:

@@ -50,7 +50,7 @@ class TokenData:
     vocabulary: int
 
     @property
-    def corpora(self) -> list[Corpus]:
+    def training_corpora(self) -> list[Corpus]:
         """The corpora that are trained on."""
         return self._corpora_of(TRAIN)
 
@@ -103,7 +103,7 @@ class TokenData:
     def fingerprint(self, job: Job) -> str:
         """Return a digest of every training token, which does not depend on where the files are."""
         prefixes: list[Path] = []
-        for corpus in self.corpora:
+        for corpus in self.training_corpora:
             prefixes += corpus.prefixes
 
         # The .idx files contribute only their token dtype, since training ignores document boundaries.
@@ -120,7 +120,7 @@ class TokenData:
 
     def _open_full_splits(self, job: Job) -> Splits:
         """Open the data sets at full length. Held-out files take priority over the shares of `data.split`."""
-        by_share = open_splits(self.corpora, job.data, vocabulary=self.vocabulary, seed=job.train.seed)
+        by_share = open_splits(self.training_corpora, job.data, vocabulary=self.vocabulary, seed=job.train.seed)
         validation = self._open_held_out_files(job, VALIDATION) or by_share.validation
         test = self._open_held_out_files(job, TEST) or by_share.test
         return Splits(by_share.train, validation, test)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from xbackend.dialects.deepspeed import put_offload, read_deepspeed_config
-from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.draft import JobDraft, SourcedValue
 from xbackend.dialects.settings import Settings, UnmappedFlags
 from xbackend.dialects.side_files import open_side_file
 from xbackend.dialects.values import as_float, as_int, as_path, as_positive_int, as_precision, as_yaml_word
@@ -19,7 +19,7 @@ class ConfigCounts:
     machines: SourcedValue | None = None
 
 
-def read_accelerate(options: Settings, draft: Draft) -> ConfigCounts:
+def read_accelerate(options: Settings, draft: JobDraft) -> ConfigCounts:
     """Set the engine and the precision in `draft`, from the launcher's options and then from its config file.
 
     Returns the config file's process and machine counts, which are None if there is no readable file.
@@ -37,7 +37,7 @@ def read_accelerate(options: Settings, draft: Draft) -> ConfigCounts:
     return _read_config(config, draft)
 
 
-def _read_config(config: Settings, draft: Draft) -> ConfigCounts:
+def _read_config(config: Settings, draft: JobDraft) -> ConfigCounts:
     """Read accelerate's config file, whose `distributed_type` chooses the engine."""
     distribution = config.read("distributed-type", as_yaml_word)
     _read_precision(config, draft)
@@ -58,14 +58,14 @@ def _read_config(config: Settings, draft: Draft) -> ConfigCounts:
     return ConfigCounts(processes, machines)
 
 
-def _read_precision(settings: Settings, draft: Draft) -> None:
+def _read_precision(settings: Settings, draft: JobDraft) -> None:
     """Read accelerate's precision, which counts only where the trainer's own flags state none."""
     precision = settings.read("mixed-precision", as_precision, key="train.precision")
     if precision:
         draft.fallbacks.setdefault("train.precision", precision)
 
 
-def _read_deepspeed_settings(settings: Settings, draft: Draft, *, prefix: str) -> None:
+def _read_deepspeed_settings(settings: Settings, draft: JobDraft, *, prefix: str) -> None:
     """Read what accelerate passes on to DeepSpeed. In a config file the names have a `prefix`."""
     settings.copy_to_job(f"{prefix}zero-stage", "parallel.zero", as_int)
     settings.copy_to_job(f"{prefix}gradient-accumulation-steps", "train.accumulation_steps", as_positive_int)

@@ -6,7 +6,7 @@ a script with a global batch of 32, a micro-batch of 2 and dp 4 gets `train.accu
 
 import math
 
-from xbackend.dialects.draft import Draft, derived_value
+from xbackend.dialects.draft import JobDraft, derived_value
 
 _MICRO_BATCH = "train.micro_batch_size"
 _ACCUMULATION = "train.accumulation_steps"
@@ -15,7 +15,7 @@ _BATCH_KEYS = (_MICRO_BATCH, _ACCUMULATION, _GLOBAL_BATCH)
 _MODEL_PARALLEL_KEYS = ("parallel.tp", "parallel.pp", "parallel.cp")
 
 
-def derive_batch(draft: Draft) -> None:
+def derive_batch(draft: JobDraft) -> None:
     """Add the missing term of the batch equation to `draft`, or report that the stated terms contradict each other.
 
     A stated global batch takes precedence over a default accumulation. If the device count is unknown, it is derived
@@ -37,14 +37,14 @@ def derive_batch(draft: Draft) -> None:
         _complete_batch(draft, data_parallel_degree)
 
 
-def is_derived_batch_size(draft: Draft, key: str) -> bool:
+def is_derived_batch_size(draft: JobDraft, key: str) -> bool:
     """Return whether `key` is a batch size that was derived, and so must be derived again for other devices."""
     if key not in (_GLOBAL_BATCH, _ACCUMULATION) or key not in draft.values:
         return False
     return draft.values[key].origin.kind == "derived"
 
 
-def _derive_world_size(draft: Draft, devices_per_replica: int) -> None:
+def _derive_world_size(draft: JobDraft, devices_per_replica: int) -> None:
     """Set the device count from the three batch sizes, if it is a whole number that divides among the nodes."""
     samples_per_replica = draft.get(_MICRO_BATCH) * draft.get(_ACCUMULATION)
     replicas, spare_samples = divmod(draft.get(_GLOBAL_BATCH), samples_per_replica)
@@ -57,7 +57,7 @@ def _derive_world_size(draft: Draft, devices_per_replica: int) -> None:
     draft.put_derived("cluster.devices_per_node", world_size // nodes, "the three batch sizes")
 
 
-def _warn_of_unknown_devices(draft: Draft) -> None:
+def _warn_of_unknown_devices(draft: JobDraft) -> None:
     """Warn that the script's device count is unknown, unless the user has given one, as with `--devices`."""
     if draft.is_set_by_user("cluster.devices_per_node"):
         return
@@ -71,7 +71,7 @@ def _warn_of_unknown_devices(draft: Draft) -> None:
     draft.warn(f"{message}: `xb train` takes one machine", fix="--devices N")
 
 
-def _complete_batch(draft: Draft, dp: int) -> None:
+def _complete_batch(draft: JobDraft, dp: int) -> None:
     """Derive the global batch or the accumulation. If the script states both, they must agree."""
     micro_batch = draft.get(_MICRO_BATCH)
     accumulation = draft.get(_ACCUMULATION)
@@ -92,8 +92,8 @@ def _complete_batch(draft: Draft, dp: int) -> None:
             f"x an accumulation of {_describe_with_origin(draft, _ACCUMULATION)} "
             f"x dp {dp} = {samples_per_pass * accumulation}"
         )
-        draft.add_error(_GLOBAL_BATCH, message, draft.values[_GLOBAL_BATCH].place)
+        draft.add_error(_GLOBAL_BATCH, message, draft.values[_GLOBAL_BATCH].location)
 
 
-def _describe_with_origin(draft: Draft, key: str) -> str:
+def _describe_with_origin(draft: JobDraft, key: str) -> str:
     return f"{draft.get(key)} ({draft.values[key].origin})"

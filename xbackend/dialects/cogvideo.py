@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from xbackend.dialects import common, diffusers_style, diffusion_models
 from xbackend.dialects.cogvideo_validation import read_validation
-from xbackend.dialects.draft import Draft
+from xbackend.dialects.draft import JobDraft
 from xbackend.dialects.settings import FlagMapping, Settings, UnmappedFlags
 from xbackend.dialects.side_files import join_path
 from xbackend.dialects.values import (
@@ -134,7 +134,7 @@ def matches_flags(flags: Settings, program: str) -> bool:
     return "cogvideo" in names.lower() and flags.has("*batch-size")
 
 
-def import_job(flags: Settings, draft: Draft, program: str) -> None:
+def import_job(flags: Settings, draft: JobDraft, program: str) -> None:
     """Fill in the draft from the flags of either trainer."""
     is_diffusers_trainer = flags.has("pretrained-model-name-or-path", "instance-data-root", "max-num-frames")
     version = _DIFFUSERS_TRAINER if is_diffusers_trainer else _FINETUNE_TRAINER
@@ -153,7 +153,7 @@ def import_job(flags: Settings, draft: Draft, program: str) -> None:
     flags.report_unread(_UNMAPPED)
 
 
-def _read_model(flags: Settings, draft: Draft, program: str, *, version: _TrainerVersion) -> None:
+def _read_model(flags: Settings, draft: JobDraft, program: str, *, version: _TrainerVersion) -> None:
     """Infer the CogVideoX variant, and whether it is image-to-video, from the program's name and the model flags."""
     names = [program.replace("image_to_video", "i2v")]
     names += [flags.peek_text(name) for name in _MODEL_NAME_FLAGS]
@@ -176,7 +176,7 @@ def _read_model(flags: Settings, draft: Draft, program: str, *, version: _Traine
     flags.copy_to_job("noised-image-dropout", "diffusion.image_dropout", as_float, default=default_dropout)
 
 
-def _read_optimization(flags: Settings, draft: Draft, version: _TrainerVersion) -> None:
+def _read_optimization(flags: Settings, draft: JobDraft, version: _TrainerVersion) -> None:
     """Read the run's length, the optimizer, the schedule and recomputation."""
     common.read_length(
         flags,
@@ -193,11 +193,11 @@ def _read_optimization(flags: Settings, draft: Draft, version: _TrainerVersion) 
     recomputes = flags.read_switch("gradient-checkpointing", default=version.recomputes)
     common.put_full_recompute(draft, recomputes)
     if version is _FINETUNE_TRAINER and not recomputes:
-        draft.note("upstream parses any value of this flag as true, and would recompute", recomputes.place)
+        draft.note("upstream parses any value of this flag as true, and would recompute", recomputes.location)
     draft.put_default("optimizer.decay_1d", True)
 
 
-def _read_lora(flags: Settings, draft: Draft, program: str, *, version: _TrainerVersion) -> None:
+def _read_lora(flags: Settings, draft: JobDraft, program: str, *, version: _TrainerVersion) -> None:
     """Read the LoRA's flags, unless the whole model is trained."""
     default_type = "lora" if "lora" in program or flags.has("rank") else "sft"
     training_type = flags.read("training-type", as_lowercase, default=default_type)
@@ -212,7 +212,7 @@ def _read_lora(flags: Settings, draft: Draft, program: str, *, version: _Trainer
         flags.copy_to_job("lora-alpha", "lora.alpha", as_float, default=version.lora_alpha)
 
 
-def _read_data_lists(flags: Settings, draft: Draft) -> None:
+def _read_data_lists(flags: Settings, draft: JobDraft) -> None:
     """Read the paths of the lists of videos, captions and images."""
     root = flags.read(("data-root", "instance-data-root"), as_path, key="data.path")
     for flag, key in _LIST_FLAGS.items():
@@ -223,7 +223,7 @@ def _read_data_lists(flags: Settings, draft: Draft) -> None:
         _advise_on_unknown_root(flags, draft)
 
 
-def _advise_on_unknown_root(flags: Settings, draft: Draft) -> None:
+def _advise_on_unknown_root(flags: Settings, draft: JobDraft) -> None:
     """Improve the advice in the error for a `--data_root` whose value is unknown.
 
     `--set data.path=FOLDER` is offered only if the lists have the names that xbackend finds by itself, `videos.txt` and
@@ -241,11 +241,11 @@ def _advise_on_unknown_root(flags: Settings, draft: Draft) -> None:
     if has_usual_lists:
         fix += ", or --set data.path=FOLDER"
     elif captions:
-        draft.add_error("data.captions", f"{captions} is under an unknown folder", error.place, fix=error.fix)
+        draft.add_error("data.captions", f"{captions} is under an unknown folder", error.location, fix=error.fix)
     draft.unsettled["data.path"] = replace(error, fix=fix)
 
 
-def _read_resize_mode(flags: Settings, draft: Draft, *, crops_by_default: bool) -> None:
+def _read_resize_mode(flags: Settings, draft: JobDraft, *, crops_by_default: bool) -> None:
     """Read whether a video is cropped or stretched to the training's size."""
     default_mode = "center" if crops_by_default else None
     mode = flags.read("video-reshape-mode", as_lowercase, default=default_mode)
@@ -259,7 +259,7 @@ def _read_resize_mode(flags: Settings, draft: Draft, *, crops_by_default: bool) 
         draft.put("data.fit", mode.with_value("stretch"))
 
 
-def _read_clips(flags: Settings, draft: Draft, version: _TrainerVersion) -> None:
+def _read_clips(flags: Settings, draft: JobDraft, version: _TrainerVersion) -> None:
     """Read the clips' frame counts and sizes, and set the keys that reproduce how the trainer cuts clips."""
     draft.put_default("data.clip_mode", "spread")
     draft.put_default("data.fps", "source", "upstream ignores a video's frame rate")
@@ -284,7 +284,7 @@ def _read_clips(flags: Settings, draft: Draft, version: _TrainerVersion) -> None
             draft.put("data.sizes", resolution.with_value([f"{shape.width}x{shape.height}"]))
 
 
-def _read_buckets(flags: Settings, draft: Draft) -> None:
+def _read_buckets(flags: Settings, draft: JobDraft) -> None:
     """Set `data.frames` and `data.sizes` from the bucket flags. Every height is combined with every width."""
     frames = flags.read("frame-buckets", as_ints, key="data.frames")
     heights = flags.read("height-buckets", as_ints, key="data.sizes")

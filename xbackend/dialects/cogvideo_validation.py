@@ -5,13 +5,13 @@ CogVideo's validation generates videos from prompts, and computes no loss.
 
 from pathlib import Path
 
-from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.draft import JobDraft, SourcedValue
 from xbackend.dialects.settings import Settings
 from xbackend.dialects.side_files import join_path, read_lines
 from xbackend.dialects.values import as_float, as_path, as_positive_int, as_text
 
 
-def read_validation(flags: Settings, draft: Draft) -> None:
+def read_validation(flags: Settings, draft: JobDraft) -> None:
     """Set the prompts, the conditioning images and the interval of sampling, if the script enables validation."""
     prompts = flags.read("validation-prompt", as_text, optional=True)
     if prompts:
@@ -20,7 +20,7 @@ def read_validation(flags: Settings, draft: Draft) -> None:
         _read_prompts_in_files(flags, draft)
 
 
-def _read_prompts_in_flags(flags: Settings, draft: Draft, prompts: SourcedValue) -> None:
+def _read_prompts_in_flags(flags: Settings, draft: JobDraft, prompts: SourcedValue) -> None:
     """Read the diffusers-style trainer's inline prompts and images, as in `--validation_prompt a:::b`."""
     stated_separator = flags.read("validation-prompt-separator", as_text)
     separator = stated_separator.value if stated_separator else ":::"
@@ -32,7 +32,7 @@ def _read_prompts_in_flags(flags: Settings, draft: Draft, prompts: SourcedValue)
     flags.copy_to_job("validation-epochs", "sample.every_epochs", as_float, default=50)
 
 
-def _read_prompts_in_files(flags: Settings, draft: Draft) -> None:
+def _read_prompts_in_files(flags: Settings, draft: JobDraft) -> None:
     """Read the `finetune` trainer's prompts and images, which two files in `--validation_dir` list."""
     folder = flags.read("validation-dir", as_path, key="sample.prompts")
 
@@ -55,15 +55,15 @@ def _read_prompts_in_files(flags: Settings, draft: Draft) -> None:
     checkpoint_interval = draft.get("checkpoint.every_steps", 1)
     if sample_interval % checkpoint_interval != 0:
         message = "upstream requires a multiple of --checkpointing_steps, but xbackend accepts any interval"
-        draft.note(message, draft.values["sample.every_steps"].place)
+        draft.note(message, draft.values["sample.every_steps"].location)
 
 
-def _read_list_file(draft: Draft, file: SourcedValue | None, *, key: str) -> SourcedValue | None:
+def _read_list_file(draft: JobDraft, file: SourcedValue | None, *, key: str) -> SourcedValue | None:
     """Return the nonblank lines of `file`. If it is missing, record an error for the job's `key` and return None."""
     if file is None:
         return None
     lines = read_lines(draft, file.value)
     if lines is None:
-        draft.add_error(key, f"{file.value} is not here, so {key} is unknown", file.place)
+        draft.add_error(key, f"{file.value} is not here, so {key} is unknown", file.location)
         return None
     return file.with_value(lines)

@@ -9,17 +9,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from xbackend.dialects.draft import Draft, to_error_key
-from xbackend.dialects.shell.values import Fragment, Text
+from xbackend.dialects.draft import JobDraft, to_error_key
+from xbackend.dialects.shell.values import Fragment, SymbolicText
 from xbackend.dialects.values import Setting
-from xbackend.files.text import undecodable
-from xbackend.secrets import masked
+from xbackend.files.text import make_decode_error
+from xbackend.secrets import mask_secrets
 
 #: A flag that is written with one hyphen, or with a word processor's dash.
 _MISTYPED_FLAG = re.compile("(-|-?[\u2010-\u2015]+)[a-zA-Z]")
 #: An error about an unknown word is named after at most this many of the word's characters.
 _MAX_NAME_LENGTH = 40
-#: The explanation for each value of `Fragment.unknown`. The fragment's text replaces the braces.
+#: The explanation for each value of `Fragment.unknown_reason`. The fragment's text replaces the braces.
 _UNKNOWN_REASONS = {
     "unset": "{} is not set",
     "output": "the value of {} is known only when the script runs",
@@ -35,17 +35,17 @@ class _FlagWords:
     """A flag, with the words that have followed it so far."""
 
     name: str
-    flag_word: Text
-    value_words: list[Text] = field(default_factory=list)
+    flag_word: SymbolicText
+    value_words: list[SymbolicText] = field(default_factory=list)
 
 
-def is_flag(word: Text) -> bool:
+def is_flag(word: SymbolicText) -> bool:
     """Return whether a word starts with two hyphens and a letter."""
     text = str(word)
     return text.startswith("--") and text[2:3].isalpha()
 
 
-def parse_flags(words: Sequence[Text], draft: Draft) -> list[Setting]:
+def parse_flags(words: Sequence[SymbolicText], draft: JobDraft) -> list[Setting]:
     """Return each flag with the words that follow it, in order. Flags that are passed only conditionally come last.
 
     Side effects on `draft`: a word that belongs to no flag gets a warning, a mistyped flag such as `-lr` gets an error,
@@ -60,7 +60,9 @@ def parse_flags(words: Sequence[Text], draft: Draft) -> list[Setting]:
         elif unknown and unknown.flags:
             # The script passes these flags under a condition that only running it would decide.
             for name in unknown.flags:
-                conditional_flags.append(Setting(name, [], unknown.place, unknown_part=unknown, is_command_line=True))
+                conditional_flags.append(
+                    Setting(name, [], unknown.location, unknown_part=unknown, is_command_line=True)
+                )
         elif _MISTYPED_FLAG.match(str(word)):
             groups.append(_FlagWords(str(word), word))
         elif groups and not _may_hold_more_flags(word, groups[-1]):
@@ -68,27 +70,27 @@ def parse_flags(words: Sequence[Text], draft: Draft) -> list[Setting]:
         elif unknown:
             report_unknown_flags(unknown, draft)
         else:
-            draft.warn(f"the word {str(word)!r} belongs to no flag, and is left out", word.place)
+            draft.warn(f"the word {str(word)!r} belongs to no flag, and is left out", word.location)
 
     settings = []
     for group in groups:
-        place = group.flag_word.place
+        location = group.flag_word.location
         if is_flag(group.flag_word):
-            settings.append(Setting.from_words(group.name, group.value_words, place))
+            settings.append(Setting.from_words(group.name, group.value_words, location))
         else:
-            draft.add_error(to_error_key(group.name), f"{group.name} is not a flag: flags start with --", place)
+            draft.add_error(to_error_key(group.name), f"{group.name} is not a flag: flags start with --", location)
     return settings + conditional_flags
 
 
-def _start_flag(word: Text) -> _FlagWords:
+def _start_flag(word: SymbolicText) -> _FlagWords:
     """Read `--name` or `--name=value`."""
     name, equals_sign, _ = str(word).partition("=")
     if equals_sign:
-        return _FlagWords(name, word, [word.after(len(name) + 1)])
+        return _FlagWords(name, word, [word.drop_prefix(len(name) + 1)])
     return _FlagWords(name, word)
 
 
-def _may_hold_more_flags(word: Text, previous: _FlagWords) -> bool:
+def _may_hold_more_flags(word: SymbolicText, previous: _FlagWords) -> bool:
     """Whether `word` is like `$EXTRA` in `--lr 1 $EXTRA`: wholly unknown, and after a flag that has its value."""
     is_wholly_unknown = word.unknown_part is not None and not word.known_part
     if not is_wholly_unknown or not previous.value_words:
@@ -101,31 +103,31 @@ def _may_hold_more_flags(word: Text, previous: _FlagWords) -> bool:
     return "arg" in variable or "opt" in variable
 
 
-def report_unknown_flags(unknown: Fragment, draft: Draft) -> None:
+def report_unknown_flags(unknown: Fragment, draft: JobDraft) -> None:
     """Report a word such as `$EXTRA_ARGS`, which may expand to flags that the importer cannot see.
 
     A variable that is certainly unset expands to nothing, so it gets only a warning. Any other case is an error.
     """
     reason = explain_unknown(unknown, draft)
-    if unknown.unknown == "unset" and not draft.context.has_missing_source:
-        draft.warn(f"{reason}, so any flags in it are left out", unknown.place)
+    if unknown.unknown_reason == "unset" and not draft.context.has_missing_source:
+        draft.warn(f"{reason}, so any flags in it are left out", unknown.location)
         return
 
-    shown = masked(unknown.text)[:_MAX_NAME_LENGTH]
+    shown = mask_secrets(unknown.text)[:_MAX_NAME_LENGTH]
     name = to_error_key(shown).strip("_") or "flags"
-    draft.add_error(name, f"{reason}, so the flags in it are unknown", unknown.place)
+    draft.add_error(name, f"{reason}, so the flags in it are unknown", unknown.location)
 
 
-def explain_unknown(unknown: Fragment, draft: Draft) -> str:
+def explain_unknown(unknown: Fragment, draft: JobDraft) -> str:
     """Say why a value that the job needs is unknown. Raises InputError if its bytes did not decode."""
     require_decoded(unknown, draft.context.encoding)
 
     # Show `$(mysql -pabc)` as `$(mysql ...)`, because the arguments may contain a password.
     without_arguments = re.sub(r"^\$\(([^\s()]+) .*", r"$(\1 ...)", unknown.text, flags=re.DOTALL)
-    return _UNKNOWN_REASONS[str(unknown.unknown)].format(without_arguments)
+    return _UNKNOWN_REASONS[str(unknown.unknown_reason)].format(without_arguments)
 
 
 def require_decoded(unknown: Fragment | None, encoding: str) -> None:
     """Raise InputError if the unknown part of a value is bytes that did not decode."""
-    if unknown and unknown.unknown == "undecodable":
-        raise undecodable(str(unknown.place), encoding)
+    if unknown and unknown.unknown_reason == "undecodable":
+        raise make_decode_error(str(unknown.location), encoding)

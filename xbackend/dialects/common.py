@@ -1,6 +1,6 @@
 """Import the flags that several trainers share: Adam's betas, the run's length and the precision."""
 
-from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.draft import JobDraft, SourcedValue
 from xbackend.dialects.settings import Names, Settings, to_tuple
 from xbackend.dialects.values import as_float, as_positive_int
 
@@ -14,7 +14,7 @@ _DEFAULT_BETA1 = 0.9
 
 def read_betas(
     flags: Settings,
-    draft: Draft,
+    draft: JobDraft,
     *,
     beta1_names: Names = "adam-beta1",
     beta2_names: Names = "adam-beta2",
@@ -36,7 +36,7 @@ def read_betas(
     # Only a DeepSpeed config's optimizer derives betas before this.
     earlier = draft.values.get("optimizer.betas")
     if origin.kind == "stated" and earlier is not None and earlier.origin.kind == "derived":
-        draft.note("upstream would take the betas of DeepSpeed's optimizer, and not these", origin.place)
+        draft.note("upstream would take the betas of DeepSpeed's optimizer, and not these", origin.location)
         del draft.values["optimizer.betas"]
     draft.put("optimizer.betas", SourcedValue([beta1.value, beta2.value], origin))
 
@@ -50,7 +50,7 @@ def read_length(flags: Settings, *, step_names: Names, epoch_names: Names, defau
         flags.copy_to_job(epoch_names, "train.epochs", as_float, default=default_epochs)
 
 
-def read_half_precision(flags: Settings, draft: Draft, *, default_reason: str = "") -> None:
+def read_half_precision(flags: Settings, draft: JobDraft, *, default_reason: str = "") -> None:
     """Read `--bf16` and `--fp16`. With neither, the job is fp32."""
     for precision in ("bf16", "fp16"):
         enabled = flags.read_switch(precision, key="train.precision")
@@ -59,7 +59,7 @@ def read_half_precision(flags: Settings, draft: Draft, *, default_reason: str = 
     draft.put_default("train.precision", "fp32", default_reason)
 
 
-def put_full_recompute(draft: Draft, enabled: SourcedValue) -> None:
+def put_full_recompute(draft: JobDraft, enabled: SourcedValue) -> None:
     """Set `memory.recompute` to "full" or "none", from a trainer's switch for gradient checkpointing."""
     recompute_mode = "full" if enabled else "none"
     draft.put("memory.recompute", enabled.with_value(recompute_mode))

@@ -12,8 +12,8 @@ from pathlib import Path
 from xbackend.dialects.values import ConfigValue, Setting
 from xbackend.errors import InputError
 from xbackend.files.documents import parse_json, parse_toml, require_within_limits
-from xbackend.job.findings import Place
-from xbackend.secrets import masked
+from xbackend.job.findings import SourceLocation
+from xbackend.secrets import mask_secrets
 
 # A file is refused if it has more keys, more YAML aliases or deeper tables than this.
 _MAX_KEYS = 5000
@@ -28,7 +28,7 @@ _KEY = re.compile(r"""(?<![\w-])([\w-]+)["']?\s*[:=]""")
 _EXPONENT_NUMBER = re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$")
 
 
-def parse_config(path: Path, text: str, *, start: Place | None = None) -> list[Setting]:
+def parse_config(path: Path, text: str, *, start: SourceLocation | None = None) -> list[Setting]:
     """Return a setting for each value in the config `text`. Raises InputError if it is invalid or too large.
 
     Args:
@@ -36,7 +36,7 @@ def parse_config(path: Path, text: str, *, start: Place | None = None) -> list[S
         text: The config's content.
         start: The script line on which `text` begins, if the script embeds the config in a here-document.
     """
-    start = start or Place(str(path), 1)
+    start = start or SourceLocation(str(path), 1)
     lines = text.split("\n")
     lines_by_key = _index_keys(lines)
 
@@ -54,8 +54,8 @@ def parse_config(path: Path, text: str, *, start: Place | None = None) -> list[S
             line_index = mentions[position] if position < len(mentions) else mentions[0]
 
         line_number = (start.line or 1) + line_index
-        place = Place(start.file, line_number, lines[line_index][:_MAX_SHOWN_LENGTH])
-        settings.append(Setting(name, content, place))
+        location = SourceLocation(start.file, line_number, lines[line_index][:_MAX_SHOWN_LENGTH])
+        settings.append(Setting(name, content, location))
     return settings
 
 
@@ -82,7 +82,7 @@ def _parse_table(path: Path, text: str) -> dict[str, ConfigValue]:
             content = _parse_yaml(text)
             require_within_limits(content, path)
     except (ValueError, RecursionError) as error:
-        on_one_line = " ".join(masked(str(error)).split())
+        on_one_line = " ".join(mask_secrets(str(error)).split())
         raise InputError(f"{path} cannot be parsed: {on_one_line[:_MAX_SHOWN_LENGTH]}") from None
 
     if not isinstance(content, dict):

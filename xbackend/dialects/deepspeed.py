@@ -3,7 +3,7 @@
 Keys are looked up by dotted and hyphenated name, such as `zero-optimization.stage`. A value of "auto" counts as absent.
 """
 
-from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.draft import JobDraft, SourcedValue
 from xbackend.dialects.settings import FlagMapping, Settings, UnmappedFlags
 from xbackend.dialects.side_files import open_side_file
 from xbackend.dialects.values import as_float, as_floats, as_int, as_lowercase, as_positive_int, as_text
@@ -49,7 +49,7 @@ _UNMAPPED = UnmappedFlags(
 _MAX_LOSS_SCALE_POWER = 100
 
 
-def read_deepspeed_config(name: SourcedValue | None, draft: Draft) -> None:
+def read_deepspeed_config(name: SourcedValue | None, draft: JobDraft) -> None:
     """Copy the DeepSpeed config at the path `name` into `draft`. Does nothing if `name` is None.
 
     A file that is missing or cannot be parsed gets a warning.
@@ -67,14 +67,14 @@ def read_deepspeed_config(name: SourcedValue | None, draft: Draft) -> None:
     config.report_unread(_UNMAPPED)
 
 
-def put_offload(config: Settings, draft: Draft, *, name: str, key: str) -> None:
+def put_offload(config: Settings, draft: JobDraft, *, name: str, key: str) -> None:
     """Turn the job's `key` on if the setting `name` gives a device to offload to."""
     device = config.read(name, as_lowercase)
     if device and device.value != "none":
         draft.put(key, device.with_value(True))
 
 
-def _read_precision(config: Settings, draft: Draft) -> None:
+def _read_precision(config: Settings, draft: JobDraft) -> None:
     """Read the precision, and for fp16 the loss scale to start at."""
     for precision in ("bf16", "fp16"):
         enabled = config.read_switch(f"{precision}.enabled")
@@ -88,7 +88,7 @@ def _read_precision(config: Settings, draft: Draft) -> None:
             draft.fallbacks["train.loss_scale"] = power.with_value(loss_scale)
 
 
-def _read_optimizer(config: Settings, draft: Draft) -> None:
+def _read_optimizer(config: Settings, draft: JobDraft) -> None:
     """Read the config's optimizer, which replaces the trainer's own."""
     optimizer = config.read("optimizer.type", as_lowercase)
     if not optimizer:
@@ -99,10 +99,10 @@ def _read_optimizer(config: Settings, draft: Draft) -> None:
         draft.add_unsupported_error(optimizer, "only DeepSpeed's Adam and AdamW are read")
     draft.put_derived("optimizer.betas", [0.9, 0.999], "the default of DeepSpeed's optimizer", source=optimizer)
     message = "with this optimizer, upstream would ignore the script's own choice of one, and its clipping"
-    draft.note(message, optimizer.place)
+    draft.note(message, optimizer.location)
 
 
-def _read_schedule(config: Settings, draft: Draft) -> None:
+def _read_schedule(config: Settings, draft: JobDraft) -> None:
     """Read the config's scheduler, which replaces the trainer's own."""
     scheduler = config.read("scheduler.type", as_text)
     if not scheduler:

@@ -5,7 +5,7 @@
 
 import os
 
-from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.draft import JobDraft, SourcedValue
 from xbackend.dialects.settings import FlagMapping, Settings
 from xbackend.dialects.values import (
     as_bool,
@@ -34,7 +34,7 @@ _SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linea
 _DEEPSPEED_MIN_WARMUP = 2
 
 
-def read_schedule(flags: Settings, draft: Draft, *, default: str, default_warmup: int) -> None:
+def read_schedule(flags: Settings, draft: JobDraft, *, default: str, default_warmup: int) -> None:
     """Read `--lr_scheduler` and its warm-up. A schedule in a DeepSpeed config takes the place of diffusers'."""
     if draft.has_deepspeed_scheduler:
         _read_deepspeed_warmup(flags, draft)
@@ -57,7 +57,7 @@ def read_schedule(flags: Settings, draft: Draft, *, default: str, default_warmup
         flags.copy_to_job("lr-warmup-steps", "schedule.warmup_steps", as_int, default=default_warmup)
 
 
-def _read_deepspeed_warmup(flags: Settings, draft: Draft) -> None:
+def _read_deepspeed_warmup(flags: Settings, draft: JobDraft) -> None:
     """Read the warm-up of a schedule that a DeepSpeed config has given."""
     flags.mark_no_effect("lr-scheduler", "the DeepSpeed file has a schedule")
 
@@ -65,14 +65,14 @@ def _read_deepspeed_warmup(flags: Settings, draft: Draft) -> None:
     if warmup is None:
         draft.put_derived("schedule.warmup_steps", _DEEPSPEED_MIN_WARMUP, "DeepSpeed's minimum warm-up")
     else:
-        draft.note("upstream would lose this warm-up on its way to DeepSpeed, and take 2 updates", warmup.place)
+        draft.note("upstream would lose this warm-up on its way to DeepSpeed, and take 2 updates", warmup.location)
         draft.put("schedule.warmup_steps", warmup.with_value(max(warmup.value, _DEEPSPEED_MIN_WARMUP)))
 
     if "train.epochs" in draft.values and draft.get("schedule.kind") == "linear":
         draft.note("the rate decays over the run. Upstream counts its length once per device, and so decays less")
 
 
-def read_optimizer(flags: Settings, draft: Draft, *, default: str = "adamw") -> None:
+def read_optimizer(flags: Settings, draft: JobDraft, *, default: str = "adamw") -> None:
     """Read `--optimizer`, `--use_8bit_adam` and `--scale_lr`."""
     optimizer = flags.read("optimizer", as_lowercase, default=default, key="optimizer.name")
     in_8bit = flags.read_switch("use-8bit-adam")
@@ -89,7 +89,7 @@ def read_optimizer(flags: Settings, draft: Draft, *, default: str = "adamw") -> 
         _scale_rate_by_batch(draft, scale_lr)
 
 
-def _choose_adam_variant(draft: Draft, adam: SourcedValue, *, in_8bit: bool) -> SourcedValue:
+def _choose_adam_variant(draft: JobDraft, adam: SourcedValue, *, in_8bit: bool) -> SourcedValue:
     """Return the optimizer to use for `--optimizer adam`.
 
     Without weight decay, or under DeepSpeed's own optimizer, AdamW is equivalent. Otherwise Adam is kept, unless the
@@ -104,15 +104,15 @@ def _choose_adam_variant(draft: Draft, adam: SourcedValue, *, in_8bit: bool) -> 
         return adam
 
     message = "using AdamW, whose weight decay is decoupled, where upstream's Adam adds it to the gradient"
-    draft.warn(message, adam.place, fix="--set optimizer.name=adam --set parallel.zero=0")
+    draft.warn(message, adam.location, fix="--set optimizer.name=adam --set parallel.zero=0")
     return adam.with_value("adamw")
 
 
-def _scale_rate_by_batch(draft: Draft, scale_lr: SourcedValue) -> None:
+def _scale_rate_by_batch(draft: JobDraft, scale_lr: SourcedValue) -> None:
     """Multiply the learning rate by the global batch, as `--scale_lr` does."""
     rate = draft.values.pop("optimizer.lr")
     if not draft.world_size:
-        draft.add_error("optimizer.lr", "--scale_lr multiplies by the devices, which are unknown", scale_lr.place)
+        draft.add_error("optimizer.lr", "--scale_lr multiplies by the devices, which are unknown", scale_lr.location)
         return
 
     samples_per_device = draft.get("train.micro_batch_size", 1) * draft.get("train.accumulation_steps", 1)
@@ -120,16 +120,20 @@ def _scale_rate_by_batch(draft: Draft, scale_lr: SourcedValue) -> None:
     draft.put_derived("optimizer.lr", rate.value * global_batch, "--scale_lr: times the global batch", source=rate)
 
 
-def read_resume(flags: Settings, draft: Draft) -> None:
+def read_resume(flags: Settings, draft: JobDraft) -> None:
     """Read `--resume_from_checkpoint`. A job resumes from its own checkpoints, and from no other trainer's."""
     checkpoint = flags.read("resume-from-checkpoint", as_text, optional=True)
     if not checkpoint:
         return
 
     if checkpoint.value == "latest":
-        draft.note("the run resumes from the newest checkpoint in its output folder, like upstream", checkpoint.place)
+        draft.note(
+            "the run resumes from the newest checkpoint in its output folder, like upstream", checkpoint.location
+        )
     elif os.path.isdir(draft.root / checkpoint.value):
         reason = "another trainer's checkpoint cannot be read. Give its weights as model.source"
         draft.add_unsupported_error(checkpoint, reason)
     else:
-        draft.note(f"{checkpoint.value} is not here. The run resumes from its own newest checkpoint", checkpoint.place)
+        draft.note(
+            f"{checkpoint.value} is not here. The run resumes from its own newest checkpoint", checkpoint.location
+        )

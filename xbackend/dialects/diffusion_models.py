@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from xbackend.dialects.draft import Draft, SourcedValue, derived_value
-from xbackend.job.presets import preset_for
+from xbackend.dialects.draft import JobDraft, SourcedValue, derived_value
+from xbackend.job.presets import guess_preset_from_names
 from xbackend.spec.diffusion import DiffusionRules, DiffusionSpec
 from xbackend.spec.registry import family_spec
 
@@ -17,7 +17,7 @@ def get_family_rules(family: str) -> DiffusionRules:
     return rules
 
 
-def put_frames(draft: Draft, frames: SourcedValue | None) -> None:
+def put_frames(draft: JobDraft, frames: SourcedValue | None) -> None:
     """Set `data.frames` from one frame count or a list of them, each rounded down to one that the VAE accepts."""
     if frames is None:
         return
@@ -30,7 +30,7 @@ def put_frames(draft: Draft, frames: SourcedValue | None) -> None:
         draft.put_derived("data.frames", valid, "rounded down to frame counts that the VAE accepts", source=frames)
 
 
-def round_down_frames(draft: Draft, count: int, *, source: SourcedValue) -> int:
+def round_down_frames(draft: JobDraft, count: int, *, source: SourcedValue) -> int:
     """Return the largest frame count up to `count` that the VAE accepts, with a warning if that is lower.
 
     A VAE with a `frame_step` of 4 accepts 4n + 1 frames, so 50 becomes 49. An image model's step is None.
@@ -43,17 +43,17 @@ def round_down_frames(draft: Draft, count: int, *, source: SourcedValue) -> int:
     valid = count - (count - 1) % step
     if valid != count:
         message = f"{source.origin.cause} has {count} frames, but the VAE takes {step}n + 1: using {valid}"
-        draft.warn(message, source.place, fix=f"write {valid} or {valid + step}")
+        draft.warn(message, source.location, fix=f"write {valid} or {valid + step}")
     return valid
 
 
-def put_size(draft: Draft, width: SourcedValue | None, height: SourcedValue | None) -> None:
+def put_size(draft: JobDraft, width: SourcedValue | None, height: SourcedValue | None) -> None:
     """Set `data.sizes` to the single size WIDTHxHEIGHT, if both are known."""
     if width and height:
         draft.put("data.sizes", width.with_value([f"{width.value}x{height.value}"]))
 
 
-def put_preset_for_missing_weights(draft: Draft, hints: Sequence[str], *, hint_source: str) -> None:
+def put_preset_for_missing_weights(draft: JobDraft, hints: Sequence[str], *, hint_source: str) -> None:
     """If the path of the weights is unknown, use a preset as `model.source`, so that the job can still be checked.
 
     The error for `model.source` remains. `hints` are texts that may name the model, such as the script's paths, and
@@ -64,7 +64,7 @@ def put_preset_for_missing_weights(draft: Draft, hints: Sequence[str], *, hint_s
 
     spec = family_spec(draft.get("model.family"))
     assert isinstance(spec, DiffusionSpec)
-    preset = preset_for(spec, hints)
+    preset = guess_preset_from_names(spec, hints)
     if preset is None:
         draft.note(f"no preset of {spec.name} describes the model, so model.source stays unset")
         return
@@ -73,7 +73,7 @@ def put_preset_for_missing_weights(draft: Draft, hints: Sequence[str], *, hint_s
     draft.note(f"until model.source is given, checks and rehearsals take the preset {preset}, from {hint_source}")
 
 
-def put_cogvideox_image_scaling(draft: Draft) -> None:
+def put_cogvideox_image_scaling(draft: JobDraft) -> None:
     """Make the job multiply the conditioning image's latents by the VAE's scaling factor.
 
     CogVideoX's trainers all multiply, whereas diffusers' pipeline for CogVideoX 1.5 divides.

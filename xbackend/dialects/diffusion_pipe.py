@@ -10,7 +10,7 @@ from statistics import NormalDist
 from xbackend.dialects import common, diffusion_models
 from xbackend.dialects.diffusion_pipe_dataset import put_directory_defaults, read_dataset
 from xbackend.dialects.diffusion_pipe_optimizer import read_optimizer, read_schedule
-from xbackend.dialects.draft import Draft
+from xbackend.dialects.draft import JobDraft
 from xbackend.dialects.settings import FlagMapping, Settings, UnmappedFlags
 from xbackend.dialects.side_files import open_side_file
 from xbackend.dialects.values import (
@@ -111,7 +111,7 @@ def matches_config(config: Settings) -> bool:
     return config.has("model.type", "micro-batch-size-per-gpu") and config.has("dataset", "output-dir", "epochs")
 
 
-def import_job(config: Settings, draft: Draft) -> None:
+def import_job(config: Settings, draft: JobDraft) -> None:
     """Fill in the draft from the TOML, and from the dataset files that it names."""
     config.copy_all_to_job(_MAPPED)
     draft.put_derived("parallel.engine", "deepspeed", "the trainer is based on DeepSpeed")
@@ -138,7 +138,7 @@ def import_job(config: Settings, draft: Draft) -> None:
     config.report_unread(_UNMAPPED)
 
 
-def _read_interval_in_samples(config: Settings, draft: Draft, *, name: str, key: str) -> None:
+def _read_interval_in_samples(config: Settings, draft: JobDraft, *, name: str, key: str) -> None:
     """Convert an interval from samples to updates. It replaces the same interval in steps, as in the trainer."""
     samples = config.read(name, as_positive_int, key=key)
     if not samples:
@@ -149,14 +149,14 @@ def _read_interval_in_samples(config: Settings, draft: Draft, *, name: str, key:
     global_batch = _compute_global_batch(draft)
     if global_batch is None:
         message = f"{stated_name} cannot be converted to updates, because the global batch is unknown"
-        draft.add_error(key, message, samples.place)
+        draft.add_error(key, message, samples.location)
         return
 
     updates = max(samples.value // global_batch, 1)
     draft.put_derived(key, updates, f"{stated_name} / the global batch", source=samples)
 
 
-def _compute_global_batch(draft: Draft) -> int | None:
+def _compute_global_batch(draft: JobDraft) -> int | None:
     """Return the samples per update, or None if the device count is unknown or is too low for one pipeline."""
     if not draft.world_size:
         return None
@@ -167,12 +167,12 @@ def _compute_global_batch(draft: Draft) -> int | None:
     return replicas * samples_per_replica
 
 
-def _read_model(config: Settings, draft: Draft) -> None:
+def _read_model(config: Settings, draft: JobDraft) -> None:
     """Read the model's family and the paths of its weights."""
     family = config.read("model.type", as_lowercase, key="model.family")
     if not family or family.value not in _LORA_TARGETS:
         message = f"model.type must be one of {', '.join(_LORA_TARGETS)}"
-        draft.add_error("model.family", message, family.place if family else None)
+        draft.add_error("model.family", message, family.location if family else None)
         config.mark_no_effect("model.*", "the model cannot be trained")
         return
 
@@ -191,7 +191,7 @@ def _read_model(config: Settings, draft: Draft) -> None:
     _read_caption_lengths(config, draft, family.value)
 
 
-def _read_wan_videos(config: Settings, draft: Draft) -> None:
+def _read_wan_videos(config: Settings, draft: JobDraft) -> None:
     """Set the keys that reproduce how diffusion-pipe cuts and encodes videos for Wan."""
     checkpoint_name = PurePath(config.peek_text("model.ckpt-path")).name
     fps = _SKYREELS_FPS if "skyreels" in checkpoint_name.lower() else _WAN_FPS
@@ -200,7 +200,7 @@ def _read_wan_videos(config: Settings, draft: Draft) -> None:
     config.copy_to_job("video-clip-mode", "data.clip_mode", as_lowercase, default="single_beginning")
 
 
-def _read_caption_lengths(config: Settings, draft: Draft, family: str) -> None:
+def _read_caption_lengths(config: Settings, draft: JobDraft, family: str) -> None:
     """Set the lengths, in tokens, at which diffusion-pipe truncates captions for this family."""
     llama_length = "model.max-llama3-sequence-length"
     if family == "flux":
@@ -215,7 +215,7 @@ def _read_caption_lengths(config: Settings, draft: Draft, family: str) -> None:
         config.copy_to_job(llama_length, "data.llama_tokens", as_positive_int)
 
 
-def _read_frozen_dtype(config: Settings, draft: Draft) -> None:
+def _read_frozen_dtype(config: Settings, draft: JobDraft) -> None:
     """Read the type in which the transformer's frozen weights are stored."""
     dtype = config.read("model.transformer-dtype", as_lowercase)
     if not dtype or dtype.value in ("bfloat16", "float16", "float32"):
@@ -226,10 +226,10 @@ def _read_frozen_dtype(config: Settings, draft: Draft) -> None:
 
     draft.put("memory.frozen_dtype", dtype.with_value("float8"))
     if dtype.value == "float8_e5m2":
-        draft.warn("frozen weights are stored as float8_e4m3fn, which rounds less than e5m2", dtype.place)
+        draft.warn("frozen weights are stored as float8_e4m3fn, which rounds less than e5m2", dtype.location)
 
 
-def _read_adapter(config: Settings, draft: Draft) -> None:
+def _read_adapter(config: Settings, draft: JobDraft) -> None:
     """Read `[adapter]`, with the alpha, the targets and the export format that the trainer fixes."""
     adapter = config.read("adapter.type", as_lowercase)
     if not adapter:
@@ -253,7 +253,7 @@ def _read_adapter(config: Settings, draft: Draft) -> None:
         draft.put_default("lora.targets", _LORA_TARGETS[family], "every linear layer of the blocks")
 
 
-def _read_training_data(config: Settings, draft: Draft) -> None:
+def _read_training_data(config: Settings, draft: JobDraft) -> None:
     """Read the dataset file that the `dataset` key names."""
     draft.put_default("prepare.vae_tiling", False, "upstream never tiles")
     put_directory_defaults(draft)
@@ -264,13 +264,13 @@ def _read_training_data(config: Settings, draft: Draft) -> None:
         read_dataset(dataset, draft)
 
 
-def _read_evaluation(config: Settings, draft: Draft) -> None:
+def _read_evaluation(config: Settings, draft: JobDraft) -> None:
     """Read the validation data, its intervals and its noise levels."""
     if not config.has("eval-datasets.0.config") and not draft.is_set_by_user("eval.path", "data.split"):
         interval = config.read(("eval-every-n-epochs", "eval-every-n-steps", "eval-before-first-step"), as_any)
         if interval:
             fix = "add them, or --set eval.path=FOLDER"
-            draft.warn("evaluation never runs: there are no eval_datasets", interval.place, fix=fix)
+            draft.warn("evaluation never runs: there are no eval_datasets", interval.location, fix=fix)
         config.mark_no_effect(("eval-every-*", "eval-before-first-step"), "there are no eval_datasets")
         return
 
@@ -290,7 +290,7 @@ def _read_evaluation(config: Settings, draft: Draft) -> None:
     draft.put_default("eval.noise_levels", deciles, "the deciles of the training's noise levels")
 
 
-def _compute_noise_quantile(quantile: float, draft: Draft) -> float:
+def _compute_noise_quantile(quantile: float, draft: JobDraft) -> float:
     """Return a quantile of the training's noise levels.
 
     `flux_shift` is left out, since it depends on the bucket and an evaluation has one list of levels for all.
@@ -307,10 +307,12 @@ def _compute_noise_quantile(quantile: float, draft: Draft) -> float:
     return float(round(shifted, 6))
 
 
-def _warn_of_many_exports(draft: Draft) -> None:
+def _warn_of_many_exports(draft: JobDraft) -> None:
     interval = draft.values.get("export.every_epochs")
     if not interval:
         return
     exports = draft.get("train.epochs", 0) / interval.value
     if exports > _MANY_EXPORTS:
-        draft.warn(f"the run writes {exports:.0f} exports, and none is deleted", interval.place, fix="save less often")
+        draft.warn(
+            f"the run writes {exports:.0f} exports, and none is deleted", interval.location, fix="save less often"
+        )

@@ -7,7 +7,7 @@ first `[[directory]]` table has `directory.0.path`.
 import math
 
 from xbackend.dialects import diffusion_models
-from xbackend.dialects.draft import Draft, SourcedValue, derived_value, trainer_default
+from xbackend.dialects.draft import JobDraft, SourcedValue, derived_value, trainer_default
 from xbackend.dialects.settings import Settings, UnmappedFlags
 from xbackend.dialects.values import (
     ConfigValue,
@@ -58,7 +58,7 @@ _UNMAPPED = UnmappedFlags(
 class _Directories:
     """The `[[directory]]` tables, each of which may override a top-level key of the file."""
 
-    def __init__(self, dataset: Settings, draft: Draft) -> None:
+    def __init__(self, dataset: Settings, draft: JobDraft) -> None:
         self._dataset = dataset
         self._draft = draft
         #: The start of each table's keys, such as `directory.0.`.
@@ -92,8 +92,8 @@ class _Directories:
         for prefix in self._prefixes:
             own = self._dataset.read((f"{prefix}{name}", name), convert, default=default)
             distinct_values.add(None if own is None else repr(own.value))
-            if own is not None and own.place:
-                places.append(own.place)
+            if own is not None and own.location:
+                places.append(own.location)
         self._dataset.read(name, convert)
 
         if len(distinct_values) > 1:
@@ -103,7 +103,7 @@ class _Directories:
         return first
 
 
-def put_directory_defaults(draft: Draft) -> None:
+def put_directory_defaults(draft: JobDraft) -> None:
     """Set the keys that reproduce how diffusion-pipe reads a directory, which its dataset file cannot change."""
     draft.put_default("data.subfolders", False, "upstream reads a directory's top level")
     draft.put_default("data.folder_repeats", False, "upstream repeats by num_repeats alone")
@@ -114,7 +114,7 @@ def put_directory_defaults(draft: Draft) -> None:
     draft.put_default("data.max_skipped", 1.0, "upstream goes on without any file that it cannot use")
 
 
-def read_dataset(dataset: Settings, draft: Draft) -> None:
+def read_dataset(dataset: Settings, draft: JobDraft) -> None:
     """Put the dataset file's paths, caption settings and buckets into the job."""
     directories = _Directories(dataset, draft)
     draft.put("data.path", directories.read_paths())
@@ -134,7 +134,7 @@ def read_dataset(dataset: Settings, draft: Draft) -> None:
     dataset.report_unread(_UNMAPPED)
 
 
-def _put_size_buckets(draft: Draft, buckets: SourcedValue) -> None:
+def _put_size_buckets(draft: JobDraft, buckets: SourcedValue) -> None:
     """Set `data.sizes`, rounded to sizes that the model accepts. An image model skips the video buckets."""
     family = draft.get("model.family")
     if family is None:
@@ -158,7 +158,7 @@ def _put_size_buckets(draft: Draft, buckets: SourcedValue) -> None:
     draft.put("data.sizes", buckets.with_value(sizes))
 
 
-def _read_resolutions(directories: _Directories, draft: Draft) -> None:
+def _read_resolutions(directories: _Directories, draft: JobDraft) -> None:
     """Set `data.resolutions`, or record an error if the file has none."""
     resolutions = directories.read_shared("resolutions", _as_resolutions)
     if resolutions is None:
@@ -168,10 +168,10 @@ def _read_resolutions(directories: _Directories, draft: Draft) -> None:
     draft.put("data.resolutions", resolutions)
     if draft.get("model.family") == "hidream" and max(resolutions.value) < _HIDREAM_RESOLUTION:
         message = f"HiDream is known to degrade when it is trained below {_HIDREAM_RESOLUTION} pixels"
-        draft.warn(message, resolutions.place)
+        draft.warn(message, resolutions.location)
 
 
-def _read_aspect_ratios(directories: _Directories, draft: Draft) -> None:
+def _read_aspect_ratios(directories: _Directories, draft: JobDraft) -> None:
     """Read the buckets' aspect ratios, which are listed, evenly spaced, or only the square."""
     ratios: SourcedValue | None
     if directories.read_shared("enable-ar-bucket", as_bool, default=False):
@@ -206,7 +206,7 @@ def _read_spaced_ratios(directories: _Directories) -> SourcedValue | None:
     return derived_value(ratios, "from min_ar to max_ar, in equal steps of their logarithm", bucket_count)
 
 
-def _read_frame_buckets(directories: _Directories, draft: Draft) -> None:
+def _read_frame_buckets(directories: _Directories, draft: JobDraft) -> None:
     """Read the buckets' lengths. An image model uses only the bucket of one frame."""
     frames = directories.read_shared("frame-buckets", _as_frame_buckets, default=[1])
     family = draft.get("model.family")
@@ -250,7 +250,7 @@ def _as_rows(setting: Setting, *, row_length: int) -> list[list[float]]:
     rows = []
     for item in items:
         numbers = item if isinstance(item, list) else [item] * row_length
-        rows.append(as_floats(Setting(setting.name, numbers, setting.place)))
+        rows.append(as_floats(Setting(setting.name, numbers, setting.location)))
     for row in rows:
         if len(row) != row_length or min(row) <= 0 or max(row) >= _MAX_SIDE:
             raise error

@@ -5,7 +5,7 @@ The file's keys are read like flags, by dotted and hyphenated name.
 
 from dataclasses import dataclass
 
-from xbackend.dialects.draft import Draft
+from xbackend.dialects.draft import JobDraft
 from xbackend.dialects.settings import Settings
 from xbackend.dialects.values import as_any, as_float, as_floats, as_int, as_lowercase, as_precision
 
@@ -43,7 +43,7 @@ _TRAINER_KEYS = ("optimizer.gradient-release", "optimizer.beta2-half-life", "opt
 _COSINE_MIN_LR = 1e-6
 
 
-def read_schedule(config: Settings, draft: Draft) -> None:
+def read_schedule(config: Settings, draft: JobDraft) -> None:
     """Read the warm-up and the decay, unless `force_constant_lr` replaces them."""
     constant_rate = config.read("force-constant-lr", as_float, key="optimizer.lr")
     if constant_rate is not None:
@@ -69,7 +69,7 @@ def read_schedule(config: Settings, draft: Draft) -> None:
         draft.put_default("schedule.min_lr", _COSINE_MIN_LR)
 
 
-def read_optimizer(config: Settings, draft: Draft) -> None:
+def read_optimizer(config: Settings, draft: JobDraft) -> None:
     """Read `[optimizer]`, with the defaults of the class that it names."""
     optimizer = config.read("optimizer.type", as_lowercase, key="optimizer.name")
     if optimizer is not None:
@@ -106,7 +106,7 @@ def _read_betas_and_epsilon(config: Settings, optimizer_name: str) -> None:
     config.copy_to_job("optimizer.eps", "optimizer.eps", as_float, default=default_epsilon)
 
 
-def _read_rate_and_decay(config: Settings, draft: Draft, defaults: _Defaults) -> None:
+def _read_rate_and_decay(config: Settings, draft: JobDraft, defaults: _Defaults) -> None:
     """Set the learning rate and the weight decay. Record an error for one that has neither a value nor a default."""
     config.copy_to_job("optimizer.weight-decay", "optimizer.weight_decay", as_float, default=defaults.weight_decay)
     if not config.has("force-constant-lr"):

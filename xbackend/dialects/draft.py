@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from xbackend.dialects.shell.values import Text
+from xbackend.dialects.shell.values import SymbolicText
 from xbackend.dialects.values import ConfigValue, Setting
-from xbackend.job.findings import Finding, Place, Severity
+from xbackend.job.findings import Finding, Severity, SourceLocation
 
 #: The outcome of a flag that has given the job a value.
 MAPPED = "mapped"
@@ -31,12 +31,12 @@ class Origin:
     kind: Literal["stated", "derived", "default", "unknown"]
     #: The flag or key that states the value, or the reason for a derived or default value.
     cause: str
-    place: Place | None = None
+    location: SourceLocation | None = None
 
     def __str__(self) -> str:
         text: str = "the dialect's default" if self.kind == "default" else self.kind
-        if self.place:
-            text += f" at {self.place}"
+        if self.location:
+            text += f" at {self.location}"
         return f"{text}: {self.cause}".removesuffix(": ")
 
 
@@ -51,8 +51,8 @@ class SourcedValue:
         return bool(self.value)
 
     @property
-    def place(self) -> Place | None:
-        return self.origin.place
+    def location(self) -> SourceLocation | None:
+        return self.origin.location
 
     @property
     def is_default(self) -> bool:
@@ -64,15 +64,15 @@ class SourcedValue:
         return SourcedValue(value, self.origin)
 
 
-def stated_value(value: ConfigValue, name: str, place: Place | None = None) -> SourcedValue:
+def stated_value(value: ConfigValue, name: str, location: SourceLocation | None = None) -> SourcedValue:
     """Return a value that the script gives explicitly, in the flag, key or variable `name`."""
-    return SourcedValue(value, Origin("stated", name, place))
+    return SourcedValue(value, Origin("stated", name, location))
 
 
 def derived_value(value: ConfigValue, reason: str, source: SourcedValue | None = None) -> SourcedValue:
     """Return a value that the importer has computed. The user is shown `reason`, and the line of `source`."""
-    place = None if source is None else source.place
-    return SourcedValue(value, Origin("derived", reason, place))
+    location = None if source is None else source.location
+    return SourcedValue(value, Origin("derived", reason, location))
 
 
 def trainer_default(value: ConfigValue, reason: str = "") -> SourcedValue:
@@ -89,7 +89,7 @@ class ImportContext:
     #: The job's keys that the user sets after the import.
     user_keys: frozenset[str] = frozenset()
     #: The text of the side files that the script writes itself, by name.
-    written_files: Mapping[str, Text] = field(default_factory=dict)
+    written_files: Mapping[str, SymbolicText] = field(default_factory=dict)
     #: Whether the script sources a missing file, which may set the variables that seem unset.
     has_missing_source: bool = False
     #: The user's `data.encoding`, in which scripts and side files are read too.
@@ -97,11 +97,11 @@ class ImportContext:
 
 
 @dataclass
-class Draft:
+class JobDraft:
     """One job under construction: its values, and the messages for the user that arose while reading them."""
 
     #: The file and line of the launch command or of the config. A message without a line of its own is shown here.
-    place: Place
+    location: SourceLocation
     #: The folder at which the job's relative paths start.
     root: Path
     #: The trainer's name, such as "megatron". It is empty if the trainer is not recognized.
@@ -160,7 +160,7 @@ class Draft:
                 self.values[key] = new
         elif old.origin.kind == new.origin.kind == "stated" and old.value != new.value:
             message = f"{key} is stated twice: as {_describe(old)} and as {_describe(new)}"
-            self.add_error(key, message, new.place, fix="make them agree")
+            self.add_error(key, message, new.location, fix="make them agree")
 
     def put_derived(self, key: str, value: ConfigValue, reason: str, *, source: SourcedValue | None = None) -> None:
         self.put(key, derived_value(value, reason, source))
@@ -168,16 +168,16 @@ class Draft:
     def put_default(self, key: str, value: ConfigValue, reason: str = "") -> None:
         self.put(key, trainer_default(value, reason))
 
-    def note(self, message: str, place: Place | None = None) -> None:
-        self._add_finding("note", message, place, fix="")
+    def note(self, message: str, location: SourceLocation | None = None) -> None:
+        self._add_finding("note", message, location, fix="")
 
-    def warn(self, message: str, place: Place | None = None, *, fix: str = "") -> None:
-        self._add_finding("warning", message, place, fix=fix)
+    def warn(self, message: str, location: SourceLocation | None = None, *, fix: str = "") -> None:
+        self._add_finding("warning", message, location, fix=fix)
 
-    def _add_finding(self, severity: Severity, message: str, place: Place | None, *, fix: str) -> None:
-        self.findings.append(Finding(severity, message, place or self.place, fix))
+    def _add_finding(self, severity: Severity, message: str, location: SourceLocation | None, *, fix: str) -> None:
+        self.findings.append(Finding(severity, message, location or self.location, fix))
 
-    def add_error(self, key: str, message: str, place: Place | None = None, *, fix: str = "") -> None:
+    def add_error(self, key: str, message: str, location: SourceLocation | None = None, *, fix: str = "") -> None:
         """Record an error that stops training until the user resolves it. Only the first error for a `key` is kept.
 
         `key` is a dotted job key, which the user resolves with `--set KEY=VALUE`, or else a flag's name without dots,
@@ -187,7 +187,7 @@ class Draft:
             fix = f"--set {key}=VALUE"
         elif not fix:
             fix = f"to train without it, --set unsettled.{key}=false"
-        self.unsettled.setdefault(key, Finding("error", message, place or self.place, fix))
+        self.unsettled.setdefault(key, Finding("error", message, location or self.location, fix))
 
     def add_unsupported_error(self, flag_value: SourcedValue, reason: str) -> None:
         """Record an error for a flag that requests an unsupported feature. Its name is in `flag_value.origin`."""
@@ -195,7 +195,7 @@ class Draft:
         self.flag_outcomes[flag] = f"unsupported: {reason}"
 
         shown = flag if flag_value.value is True else f"{flag} {flag_value.value}"
-        self.add_error(to_error_key(flag), f"{shown} is not supported: {reason}", flag_value.place)
+        self.add_error(to_error_key(flag), f"{shown} is not supported: {reason}", flag_value.location)
 
     def mark_no_effect(self, settings: Sequence[Setting], reason: str) -> None:
         """Record that these settings change nothing, with one note for all of them."""
@@ -204,11 +204,11 @@ class Draft:
         names = [setting.name for setting in settings]
         for name in names:
             self.flag_outcomes[name] = f"no effect: {reason}"
-        self.note(f"no effect, since {reason}: {', '.join(names)}", settings[0].place)
+        self.note(f"no effect, since {reason}: {', '.join(names)}", settings[0].location)
 
 
 def _describe(entry: SourcedValue) -> str:
-    return f"{entry.value!r} ({entry.origin.cause}, {entry.place})"
+    return f"{entry.value!r} ({entry.origin.cause}, {entry.location})"
 
 
 def to_error_key(flag: str) -> str:

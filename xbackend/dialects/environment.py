@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from xbackend.dialects.command_line import explain_unknown
-from xbackend.dialects.draft import MAPPED, Draft, SourcedValue, stated_value
-from xbackend.dialects.shell.values import Text
+from xbackend.dialects.draft import MAPPED, JobDraft, SourcedValue, stated_value
+from xbackend.dialects.shell.values import SymbolicText
 from xbackend.dialects.values import Setting
 from xbackend.secrets import is_secret
 from xbackend.spec.backend import Variable
@@ -24,7 +24,7 @@ _ON_EVERY_PLATFORM = {"OMP_NUM_THREADS": Variable("threads", allowed=range(1, 40
 _MISSPELLING_SIMILARITY = 0.93
 
 
-def read_environment(exported: Mapping[str, Text], draft: Draft) -> None:
+def read_environment(exported: Mapping[str, SymbolicText], draft: JobDraft) -> None:
     """Copy each exported variable into `draft`, or record why it is left out.
 
     A variable is left out if it is misspelt, is a secret, is not read by any worker, has an unknown value, or is one
@@ -38,8 +38,8 @@ def read_environment(exported: Mapping[str, Text], draft: Draft) -> None:
 
     left_out: dict[str, list[Setting]] = defaultdict(list)
     for name, text in exported.items():
-        place = text.place if text.fragments else draft.place
-        setting = Setting.from_words(name, [text], place)
+        location = text.location if text.fragments else draft.location
+        setting = Setting.from_words(name, [text], location)
         variable = known.get(name)
 
         intended_name = None
@@ -47,7 +47,7 @@ def read_environment(exported: Mapping[str, Text], draft: Draft) -> None:
             intended_name = _correct_spelling(name, known)
 
         if intended_name:
-            draft.warn(f"{name} is misspelt, so it has no effect", place, fix=f"write {intended_name}")
+            draft.warn(f"{name} is misspelt, so it has no effect", location, fix=f"write {intended_name}")
             draft.flag_outcomes[name] = "no effect: it is misspelt"
         elif is_secret(name, str(text)):
             left_out["a job holds no secret: the workers get it from the shell"].append(setting)
@@ -58,7 +58,7 @@ def read_environment(exported: Mapping[str, Text], draft: Draft) -> None:
         elif variable and variable.is_managed:
             left_out["xbackend sets it where a layout needs it"].append(setting)
         else:
-            _put_variable(stated_value(str(text), name, place), variable or Variable(), draft)
+            _put_variable(stated_value(str(text), name, location), variable or Variable(), draft)
 
     for reason, settings in left_out.items():
         draft.mark_no_effect(settings, reason)
@@ -73,13 +73,15 @@ def _correct_spelling(name: str, known: Mapping[str, Variable]) -> str | None:
     return similar[0] if similar else None
 
 
-def _put_variable(exported: SourcedValue, variable: Variable, draft: Draft) -> None:
+def _put_variable(exported: SourcedValue, variable: Variable, draft: JobDraft) -> None:
     """Translate a variable into `[backend]` settings that suit any platform, or keep it in `[env]` if it has none."""
     name = exported.origin.cause
     try:
         intents = variable.intents(exported.value)
     except ValueError as error:
-        draft.warn(f"{name}={exported.value} is out of range, and is left out", exported.place, fix=f"give it {error}")
+        draft.warn(
+            f"{name}={exported.value} is out of range, and is left out", exported.location, fix=f"give it {error}"
+        )
         draft.flag_outcomes[name] = "no effect: it is out of range"
         return
 

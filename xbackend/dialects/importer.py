@@ -12,16 +12,16 @@ from pathlib import Path
 from xbackend.dialects import diffusion_pipe, job_checks, rendered, script_checks, slurm, trainers, unknown_trainer
 from xbackend.dialects.batch import derive_batch
 from xbackend.dialects.config_parser import parse_config
-from xbackend.dialects.draft import Draft, ImportContext
+from xbackend.dialects.draft import ImportContext, JobDraft
 from xbackend.dialects.launch_command import LaunchCommand, parse_launch
 from xbackend.dialects.settings import Settings, normalize_name
 from xbackend.dialects.shell.reader import Effort, read_script
 from xbackend.dialects.shell.script import Command, Script
 from xbackend.dialects.shell.source import read_source
-from xbackend.dialects.shell.values import Text
+from xbackend.dialects.shell.values import SymbolicText
 from xbackend.dialects.values import Setting
 from xbackend.errors import InputError
-from xbackend.job.findings import Finding, Place
+from xbackend.job.findings import Finding, SourceLocation
 
 _CONFIG_READERS = {".toml": trainers.read_diffusion_pipe_config, ".json": trainers.read_paddle_config}
 #: A file with one of these extensions is never an xbackend job file.
@@ -44,14 +44,14 @@ _MAX_FINDINGS_IN_ERROR = 3
 class ImportResult:
     """The jobs of one file, and the findings about the file as a whole."""
 
-    drafts: list[Draft]
+    drafts: list[JobDraft]
     findings: list[Finding]
 
 
 @dataclass(frozen=True)
 class _LaunchedJob:
     launch: LaunchCommand
-    draft: Draft
+    draft: JobDraft
 
 
 def is_other_trainers_file(path: Path) -> bool:
@@ -75,7 +75,7 @@ def is_other_trainers_file(path: Path) -> bool:
         keys = parse_config(path.with_suffix(".toml"), text)
     except InputError:
         return False
-    return diffusion_pipe.matches_config(Settings(keys, Draft(Place(""), Path())))
+    return diffusion_pipe.matches_config(Settings(keys, JobDraft(SourceLocation(""), Path())))
 
 
 def import_file(
@@ -104,13 +104,13 @@ def import_file(
 
 def _build_user_setting(name: str, text: str) -> Setting:
     """Return `--set flags.NAME=TEXT` as if the script had passed `--NAME TEXT`."""
-    place = Place(f"--set flags.{name}")
-    return Setting.from_words(f"--{name}", [Text.known(text, place)], place)
+    location = SourceLocation(f"--set flags.{name}")
+    return Setting.from_words(f"--{name}", [SymbolicText.known(text, location)], location)
 
 
 def _import_config(path: Path, context: ImportContext) -> ImportResult:
     """Import diffusion-pipe's TOML or PaddleNLP's JSON, each of which describes one job."""
-    draft = Draft(Place(str(path), 1), Path.cwd(), context=context)
+    draft = JobDraft(SourceLocation(str(path), 1), Path.cwd(), context=context)
     keys = parse_config(path, read_source(path, context.encoding))
 
     read_config = _CONFIG_READERS[path.suffix.lower()]
@@ -161,14 +161,16 @@ def _build_result(script: Script, path: Path, *, jobs: list[_LaunchedJob], effor
     for job in jobs:
         if has_training_job and not _looks_like_training(job.launch):
             message = f"{job.launch.program} trains nothing: it is not run"
-            findings.append(Finding("note", message, job.launch.command.place))
+            findings.append(Finding("note", message, job.launch.command.location))
         else:
             kept_jobs.append(job)
 
     training_commands = [job.launch.command for job in kept_jobs]
     findings += script_checks.check_script(script, str(path), training_commands)
     if effort in _EFFORT_WARNINGS:
-        warning = Finding("warning", _EFFORT_WARNINGS[effort], Place(str(path)), fix="give its arguments after --")
+        warning = Finding(
+            "warning", _EFFORT_WARNINGS[effort], SourceLocation(str(path)), fix="give its arguments after --"
+        )
         findings.append(warning)
     return ImportResult([job.draft for job in kept_jobs], findings)
 
@@ -186,7 +188,7 @@ def _build_no_trainer_error(script: Script, path: Path) -> InputError:
         "If the script takes arguments, give them after --."
     )
     for finding in script.findings[:_MAX_FINDINGS_IN_ERROR]:
-        message += f"\n{finding.place}: {finding.message}"
+        message += f"\n{finding.location}: {finding.message}"
     return InputError(message)
 
 
@@ -220,7 +222,9 @@ def _read_jobs(
 def _build_deduplication_key(command: Command) -> tuple[str, ...]:
     """Return a key that is equal for commands with the same words, folder and script-written config files."""
     words = [str(word) for word in command.words]
-    side_files = [str(text) for name, text in command.written.items() if name.lower().endswith(_SIDE_FILE_SUFFIXES)]
+    side_files = [
+        str(text) for name, text in command.written_files.items() if name.lower().endswith(_SIDE_FILE_SUFFIXES)
+    ]
     return (*words, command.folder, *side_files)
 
 
@@ -230,14 +234,14 @@ def _read_paddle_benchmarks(script: Script, context: ImportContext) -> list[_Lau
     for command in script.commands:
         program = str(command.words[-1])
         if program.endswith("run_benchmark.sh") and "device_num" in command.exported:
-            draft = Draft(command.place, Path.cwd(), dialect="paddlenlp", context=context)
+            draft = JobDraft(command.location, Path.cwd(), dialect="paddlenlp", context=context)
             unknown_trainer.read_benchmark(command.exported, draft, program)
             _complete_draft(draft)
             jobs.append(_LaunchedJob(LaunchCommand(command, launcher="paddle"), draft))
     return jobs
 
 
-def _complete_draft(draft: Draft) -> None:
+def _complete_draft(draft: JobDraft) -> None:
     """Apply the launcher's fallback values, derive the batch sizes, and run the checks that need the whole job."""
     for key, fallback in draft.fallbacks.items():
         if not draft.has_explicit_value(key):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from xbackend.dialects.command_line import is_flag
 from xbackend.dialects.shell.script import Command
-from xbackend.dialects.shell.values import Text, name_set
+from xbackend.dialects.shell.values import SymbolicText, name_set
 
 _LAUNCHER_PROGRAMS = ("torchrun", "msrun", "deepspeed", "accelerate")
 #: The launchers that are started as `python -m MODULE`.
@@ -41,12 +41,12 @@ class LaunchCommand:
     #: `torchrun`, `msrun`, `deepspeed`, `accelerate`, `paddle`, or `python` if there is no launcher.
     launcher: str
     #: The words before the launcher, such as `srun` and its options.
-    wrapper: Sequence[Text] = ()
+    wrapper: Sequence[SymbolicText] = ()
     #: The launcher's own options, which come between the launcher and the program.
-    options: Sequence[Text] = ()
+    options: Sequence[SymbolicText] = ()
     #: The Python file or module that is started.
     program: str = ""
-    arguments: Sequence[Text] = ()
+    arguments: Sequence[SymbolicText] = ()
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _find_launcher(words: list[str]) -> _Launcher:
     return launcher
 
 
-def _find_program(words: Sequence[Text], launcher_index: int) -> int | None:
+def _find_program(words: Sequence[SymbolicText], launcher_index: int) -> int | None:
     """Return the index of the Python file or module that the launcher starts, or None if there is none."""
     later_indices = range(launcher_index + 1, len(words))
     for index in later_indices:
@@ -128,22 +128,22 @@ def _find_program(words: Sequence[Text], launcher_index: int) -> int | None:
     return None
 
 
-def _normalize_options(words: Sequence[Text]) -> list[Text]:
+def _normalize_options(words: Sequence[SymbolicText]) -> list[SymbolicText]:
     """Spell out deepspeed's `-H`, and leave out the other options of one letter, such as Python's `-u`."""
     options = []
     for word in words:
         if str(word) == "-H":
-            options.append(Text.known("--hostfile", word.place))
+            options.append(SymbolicText.known("--hostfile", word.location))
         elif not re.fullmatch("-[a-zA-Z]", str(word)):
             options.append(word)
     return options
 
 
-def _parse_assignments(wrapper: Sequence[Text]) -> dict[str, Text]:
+def _parse_assignments(wrapper: Sequence[SymbolicText]) -> dict[str, SymbolicText]:
     """Return the variables that a wrapper sets, as in `env NAME=value`."""
     variables = {}
     for word in wrapper:
         assignment = re.match(r"(\w+)=", str(word))
         if assignment:
-            variables[assignment[1]] = word.after(assignment.end())
+            variables[assignment[1]] = word.drop_prefix(assignment.end())
     return variables

@@ -24,7 +24,7 @@ from dataclasses import dataclass, replace
 from xbackend.dialects import device_lists, slurm
 from xbackend.dialects.accelerate import read_accelerate
 from xbackend.dialects.command_line import explain_unknown, parse_flags
-from xbackend.dialects.draft import Draft, SourcedValue, derived_value
+from xbackend.dialects.draft import JobDraft, SourcedValue, derived_value
 from xbackend.dialects.launch_command import LaunchCommand
 from xbackend.dialects.settings import Settings, UnmappedFlags, normalize_name
 from xbackend.dialects.values import Converter, Setting, as_positive_int, as_text
@@ -57,7 +57,7 @@ class _DeviceCounts:
     total: SourcedValue | None = None
 
 
-def read_launcher(launch: LaunchCommand, draft: Draft, allocation: slurm.Allocation) -> None:
+def read_launcher(launch: LaunchCommand, draft: JobDraft, allocation: slurm.Allocation) -> None:
     """Set `draft.world_size` and the `cluster.*` keys of `draft` from the launcher's part of a command.
 
     For accelerate, this also sets the engine and the precision. `allocation` is from the script's `#SBATCH` lines.
@@ -80,7 +80,7 @@ def read_launcher(launch: LaunchCommand, draft: Draft, allocation: slurm.Allocat
     options.report_unread(_UNMAPPED)
 
 
-def _parse_launcher_options(launch: LaunchCommand, draft: Draft) -> list[Setting]:
+def _parse_launcher_options(launch: LaunchCommand, draft: JobDraft) -> list[Setting]:
     """Return the launcher's options, each once, with the user's `--set flags.NAME` in place of the script's."""
     user_flags = draft.context.user_flags
     option_by_name = {}
@@ -93,15 +93,15 @@ def _parse_launcher_options(launch: LaunchCommand, draft: Draft) -> list[Setting
     return list(option_by_name.values())
 
 
-def _warn_of_unset_variables(option_list: list[Setting], draft: Draft) -> None:
+def _warn_of_unset_variables(option_list: list[Setting], draft: JobDraft) -> None:
     """Warn about options such as `--nnodes $NODSE`, whose variable neither the script nor a cluster sets."""
     for option in option_list:
         fragment = option.unknown_part
-        if fragment is None or fragment.unknown != "unset":
+        if fragment is None or fragment.unknown_reason != "unset":
             continue
         if not fragment.text.startswith(_CLUSTER_VARIABLE_PREFIXES):
             message = f"{option.name} gets no value: {explain_unknown(fragment, draft)}"
-            draft.warn(message, fragment.place, fix="set it, or check its spelling")
+            draft.warn(message, fragment.location, fix="set it, or check its spelling")
 
 
 def _read_stated_counts(options: Settings) -> _DeviceCounts:
@@ -120,7 +120,7 @@ def _read_stated_counts(options: Settings) -> _DeviceCounts:
     return _DeviceCounts(nodes, per_node, total)
 
 
-def _merge_accelerate_config(stated: _DeviceCounts, options: Settings, draft: Draft) -> _DeviceCounts:
+def _merge_accelerate_config(stated: _DeviceCounts, options: Settings, draft: JobDraft) -> _DeviceCounts:
     """Fill the gaps in `stated` from accelerate's config file. This also sets the engine and precision in `draft`."""
     in_config = read_accelerate(options, draft)
     return replace(stated, nodes=stated.nodes or in_config.machines, total=stated.total or in_config.processes)
@@ -139,7 +139,7 @@ def _read_count(options: Settings, names: tuple[str, ...], convert: Converter) -
 
 
 def _infer_counts(
-    launch: LaunchCommand, options: Settings, stated: _DeviceCounts, *, draft: Draft, allocation: slurm.Allocation
+    launch: LaunchCommand, options: Settings, stated: _DeviceCounts, *, draft: JobDraft, allocation: slurm.Allocation
 ) -> _DeviceCounts:
     """Return the `stated` counts, completed from the scheduler's requests and the launcher's defaults."""
     step = _parse_scheduler_step(launch, draft)
@@ -159,7 +159,7 @@ def _infer_counts(
     return replace(counts, nodes=_infer_nodes(launch, options, counts, step=step, allocation=allocation))
 
 
-def _parse_scheduler_step(launch: LaunchCommand, draft: Draft) -> slurm.Allocation | None:
+def _parse_scheduler_step(launch: LaunchCommand, draft: JobDraft) -> slurm.Allocation | None:
     """Return what the `srun` or `mpirun` before the launcher requests, or None if the command has neither.
 
     A bare `srun` or `mpirun` gives an empty `Allocation`.
@@ -168,7 +168,7 @@ def _parse_scheduler_step(launch: LaunchCommand, draft: Draft) -> slurm.Allocati
     call = _SCHEDULER_CALL.search(wrapper)
     if call is None:
         return None
-    return slurm.parse_options(call[0], draft.place)
+    return slurm.parse_options(call[0], draft.location)
 
 
 def _count_python_processes(
@@ -205,7 +205,7 @@ def _count_scheduler_tasks(step: slurm.Allocation, allocation: slurm.Allocation)
 
 
 def _infer_devices_per_node(
-    launch: LaunchCommand, options: Settings, *, draft: Draft, allocation: slurm.Allocation
+    launch: LaunchCommand, options: Settings, *, draft: JobDraft, allocation: slurm.Allocation
 ) -> SourcedValue | None:
     """Return the devices per node of a launcher whose options give no usable count.
 
@@ -284,7 +284,7 @@ def _divide_workers(total: SourcedValue, divisor: SourcedValue) -> SourcedValue 
     return derived_value(total.value // divisor.value, f"{total.value} workers / {divisor.value}", total)
 
 
-def _warn_of_inconsistent_counts(counts: _DeviceCounts, draft: Draft) -> None:
+def _warn_of_inconsistent_counts(counts: _DeviceCounts, draft: JobDraft) -> None:
     """Warn unless the workers fill all nodes equally. `counts` is the result of `_derive_third_count`."""
     if not counts.total or draft.is_set_by_user("cluster.devices_per_node"):
         return
@@ -302,10 +302,12 @@ def _warn_of_inconsistent_counts(counts: _DeviceCounts, draft: Draft) -> None:
         return
 
     message = f"the launch has {counts.total.value} workers, {problem}"
-    draft.warn(message, counts.total.place, fix="make the counts agree, or use --devices N and --set cluster.nodes=N")
+    draft.warn(
+        message, counts.total.location, fix="make the counts agree, or use --devices N and --set cluster.nodes=N"
+    )
 
 
-def _read_rendezvous(options: Settings, draft: Draft) -> None:
+def _read_rendezvous(options: Settings, draft: JobDraft) -> None:
     """Copy the master's port into the job, and also its host if that is an IP address and there are several nodes."""
     for name in _PORT_OPTIONS:
         if options.can_read(name, as_text):

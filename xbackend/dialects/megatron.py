@@ -4,7 +4,7 @@ import os
 import re
 
 from xbackend.dialects import common, megatron_flags
-from xbackend.dialects.draft import Draft
+from xbackend.dialects.draft import JobDraft
 from xbackend.dialects.megatron_models import read_language_model, read_lora_targets
 from xbackend.dialects.megatron_schedule import read_schedule
 from xbackend.dialects.mindspeed_mm import read_multimodal
@@ -27,7 +27,7 @@ def matches_flags(flags: Settings, program: str) -> bool:
     )
 
 
-def import_job(flags: Settings, draft: Draft, program: str) -> None:
+def import_job(flags: Settings, draft: JobDraft, program: str) -> None:
     """Fill in the draft from the trainer's flags."""
     flags.copy_all_to_job(megatron_flags.MAPPED)
     _read_sharding(flags, draft)
@@ -56,13 +56,13 @@ def import_job(flags: Settings, draft: Draft, program: str) -> None:
     flags.report_unread(megatron_flags.UNMAPPED)
 
 
-def _read_timeout(flags: Settings, draft: Draft) -> None:
+def _read_timeout(flags: Settings, draft: JobDraft) -> None:
     minutes = flags.read("distributed-timeout-minutes", as_positive_int, optional=True)
     if minutes:
         draft.put("backend.timeout_seconds", minutes.with_value(60 * minutes.value))
 
 
-def _read_sharding(flags: Settings, draft: Draft) -> None:
+def _read_sharding(flags: Settings, draft: JobDraft) -> None:
     """Set `parallel.zero` and the engine.
 
     The stage comes from `--zero-stage` under `--deepspeed`, unless DeepSpeed's config states one, or from FSDP's
@@ -93,7 +93,7 @@ def _read_sharding(flags: Settings, draft: Draft) -> None:
         draft.put_derived("parallel.engine", "megatron", "the trainer is based on Megatron")
 
 
-def _read_precision(flags: Settings, draft: Draft) -> None:
+def _read_precision(flags: Settings, draft: JobDraft) -> None:
     """Set `train.precision`, and for fp16 the loss scale."""
     common.read_half_precision(flags, draft)
     if flags.has("fsdp2-config-path") and not draft.has_explicit_value("train.precision"):
@@ -105,7 +105,7 @@ def _read_precision(flags: Settings, draft: Draft) -> None:
         flags.copy_to_job("loss-scale-window", "train.loss_scale_window", as_positive_int)
 
 
-def _read_recompute(flags: Settings, draft: Draft) -> None:
+def _read_recompute(flags: Settings, draft: JobDraft) -> None:
     """Read how much is recomputed, and in how many layers."""
     recompute_mode = flags.read("recompute-granularity", as_lowercase, key="memory.recompute")
     method = flags.read("recompute-method", as_lowercase)
@@ -127,10 +127,10 @@ def _read_recompute(flags: Settings, draft: Draft) -> None:
         draft.put("memory.recompute_layers", layers)
     elif recompute_mode.value == "selective":
         message = "selective recompute keeps attention's result here, where Megatron's redoes attention alone"
-        draft.note(message, recompute_mode.place)
+        draft.note(message, recompute_mode.location)
 
 
-def _warn_of_partial_checkpoints(flags: Settings, draft: Draft) -> None:
+def _warn_of_partial_checkpoints(flags: Settings, draft: JobDraft) -> None:
     """Warn of the flags that leave state out of Megatron's checkpoints."""
     names = [name for name in ("no-save-optim", "no-save-rng") if flags.has(name)]
     if not names:
@@ -139,7 +139,7 @@ def _warn_of_partial_checkpoints(flags: Settings, draft: Draft) -> None:
     shown = " and ".join(f"--{name}" for name in names)
     message = f"with {shown}, upstream's checkpoints cannot resume exactly. Here they always do"
     first_flag = flags.read_switch(names[0])
-    draft.warn(message, first_flag.place, fix="remove it, if the script is still to run upstream")
+    draft.warn(message, first_flag.location, fix="remove it, if the script is still to run upstream")
 
     reason = "a checkpoint always holds the whole state"
     flags.mark_no_effect(tuple(names), reason)
@@ -147,7 +147,7 @@ def _warn_of_partial_checkpoints(flags: Settings, draft: Draft) -> None:
     draft.flag_outcomes[f"--{names[0]}"] = f"no effect: {reason}"
 
 
-def _read_starting_weights(flags: Settings, draft: Draft) -> None:
+def _read_starting_weights(flags: Settings, draft: JobDraft) -> None:
     """Set `model.source` from `--load`, which must be a transformers or diffusers folder.
 
     Scripts often pass the same folder to `--load` and `--save` only to resume. If that folder has no Megatron
@@ -168,10 +168,10 @@ def _read_starting_weights(flags: Settings, draft: Draft) -> None:
     else:
         message = f"{source.value} is not a transformers or diffusers folder, and Megatron's checkpoints cannot be read"
         fix = "--set model.source=FOLDER with the weights in that form, or --set model.init=random"
-        draft.add_error("model.source", message, source.place, fix=fix)
+        draft.add_error("model.source", message, source.location, fix=fix)
 
 
-def _read_token_files(flags: Settings, draft: Draft) -> None:
+def _read_token_files(flags: Settings, draft: JobDraft) -> None:
     """Read the paths of the training and validation data, and the tokenizer if it is a local folder."""
     paths = flags.read(("data-path", "train-data-path"), as_path, key="data.path")
     if paths:
@@ -184,7 +184,7 @@ def _read_token_files(flags: Settings, draft: Draft) -> None:
         flags.copy_to_job("tokenizer-name-or-path", "data.tokenizer", as_path)
 
 
-def _read_evaluation(flags: Settings, draft: Draft) -> None:
+def _read_evaluation(flags: Settings, draft: JobDraft) -> None:
     """Read how often and how much to evaluate, if there is validation data."""
     eval_iters = flags.read("eval-iters", as_int, default=100)
     split = draft.get("data.split", [])
@@ -207,7 +207,7 @@ def _read_evaluation(flags: Settings, draft: Draft) -> None:
     flags.mark_no_effect("eval-interval", "nothing is held out to evaluate on")
 
 
-def _read_lora(flags: Settings, draft: Draft) -> None:
+def _read_lora(flags: Settings, draft: JobDraft) -> None:
     """Fill in `[lora]`, if the script has `--lora-r` or `--lora-target-modules`."""
     if not flags.has("lora-r", "lora-target-modules"):
         return
@@ -217,7 +217,7 @@ def _read_lora(flags: Settings, draft: Draft) -> None:
     read_lora_targets(flags, draft)
 
 
-def _read_layers_per_virtual_stage(flags: Settings, draft: Draft) -> None:
+def _read_layers_per_virtual_stage(flags: Settings, draft: JobDraft) -> None:
     """Derive the number of virtual stages from the layers in each, or warn if the layers do not divide evenly."""
     layers_per_stage = flags.read("num-layers-per-virtual-pipeline-stage", as_positive_int)
     layer_count = flags.peek_text("num-layers")
@@ -232,20 +232,20 @@ def _read_layers_per_virtual_stage(flags: Settings, draft: Draft) -> None:
             f"{layers_per_stage.origin.cause} is left out, because {layers} layers do not divide into "
             f"pp {pp} x virtual stages of {layers_per_stage.value} layers"
         )
-        draft.warn(message, layers_per_stage.place, fix="--set parallel.virtual_stages=N")
+        draft.warn(message, layers_per_stage.location, fix="--set parallel.virtual_stages=N")
         return
 
     reason = "layers / pp / layers per virtual stage"
     draft.put_derived("parallel.virtual_stages", stages, reason, source=layers_per_stage)
 
 
-def _check_batch_formula(draft: Draft) -> None:
+def _check_batch_formula(draft: JobDraft) -> None:
     """Note a global batch such as `$((WORLD_SIZE * MBS / TP))`, which forgets the pipeline stages."""
     batch = draft.values.get("train.global_batch_size")
-    if not batch or not batch.place:
+    if not batch or not batch.location:
         return
-    formula = batch.place.source
+    formula = batch.location.source
     divides_by_tp = re.search(r"/\W*TP\b", formula)  # Matches `/ TP`, `/$TP` and `/ ${TP}`.
     if divides_by_tp and "PP" not in formula:
         message = "the batch's formula divides by TP but not by PP, so more stages would mean more samples"
-        draft.note(message, batch.place)
+        draft.note(message, batch.location)

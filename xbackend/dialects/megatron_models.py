@@ -7,7 +7,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from xbackend.dialects.draft import Draft, SourcedValue, derived_value, trainer_default
+from xbackend.dialects.draft import JobDraft, SourcedValue, derived_value, trainer_default
 from xbackend.dialects.settings import Settings
 from xbackend.dialects.values import as_float, as_lowercase, as_positive_int, as_words
 
@@ -96,7 +96,7 @@ def _value_as_text(choice: SourcedValue | None) -> str | None:
     return None if choice is None else str(choice.value)
 
 
-def read_language_model(flags: Settings, draft: Draft, program: str) -> None:
+def read_language_model(flags: Settings, draft: JobDraft, program: str) -> None:
     """Set `model.family` and `model.config`. Any model that is not a GPT-2 is described with a Llama's config keys."""
     architecture = _read_architecture(flags)
     untied = flags.read_switch("untie-embeddings-and-output-weights")
@@ -136,7 +136,7 @@ def _read_architecture(flags: Settings) -> _Architecture:
     )
 
 
-def _put_family(flags: Settings, draft: Draft, architecture: _Architecture, *, program: str) -> None:
+def _put_family(flags: Settings, draft: JobDraft, architecture: _Architecture, *, program: str) -> None:
     """Set `model.family` to `llama` or `gpt2`, or record an error that says why the model is neither."""
     other_model = _OTHER_MODEL.search(os.path.basename(program))
     if other_model:
@@ -150,7 +150,7 @@ def _put_family(flags: Settings, draft: Draft, architecture: _Architecture, *, p
         draft.add_error("model.family", f"the model is neither a Llama nor a GPT-2: it has {architecture}")
 
 
-def _read_gpt2(flags: Settings, draft: Draft, hidden_dropout: SourcedValue | None) -> None:
+def _read_gpt2(flags: Settings, draft: JobDraft, hidden_dropout: SourcedValue | None) -> None:
     draft.put("model.config.resid_pdrop", hidden_dropout)
     draft.put("model.config.embd_pdrop", hidden_dropout)
 
@@ -159,7 +159,7 @@ def _read_gpt2(flags: Settings, draft: Draft, hidden_dropout: SourcedValue | Non
     draft.put("model.config.activation_function", openai_gelu.with_value(activation))
 
 
-def _refuse_hidden_dropout(draft: Draft, hidden_dropout: SourcedValue | None) -> None:
+def _refuse_hidden_dropout(draft: JobDraft, hidden_dropout: SourcedValue | None) -> None:
     """Record an error if a Llama has a nonzero `--hidden-dropout`, which transformers' Llama does not implement."""
     if not hidden_dropout or not draft.get("model.family"):
         return
@@ -168,10 +168,10 @@ def _refuse_hidden_dropout(draft: Draft, hidden_dropout: SourcedValue | None) ->
     if hidden_dropout.is_default:
         message += ", which is Megatron's default"
     message += ", but the stock Llama has no such dropout"
-    draft.add_error("hidden_dropout", message, hidden_dropout.place)
+    draft.add_error("hidden_dropout", message, hidden_dropout.location)
 
 
-def _read_llama_variant(flags: Settings, draft: Draft, no_bias: SourcedValue) -> None:
+def _read_llama_variant(flags: Settings, draft: JobDraft, no_bias: SourcedValue) -> None:
     """Tell Llama, Qwen2 and Qwen3 apart by their biases and by the norms on queries and keys."""
     qkv_bias = flags.read_switch("add-qkv-bias")
     qk_norm = flags.read_switch("qk-layernorm")
@@ -191,7 +191,7 @@ def _read_llama_variant(flags: Settings, draft: Draft, no_bias: SourcedValue) ->
         flags.mark_no_effect("spec", "the stock Qwen3 has these layers")
 
 
-def _read_llama_sizes(flags: Settings, draft: Draft) -> None:
+def _read_llama_sizes(flags: Settings, draft: JobDraft) -> None:
     """Read the sizes of attention and of the MLP, or derive them as Megatron does."""
     heads = draft.values.get("model.config.num_attention_heads")
     width = draft.values.get("model.config.hidden_size")
@@ -213,7 +213,7 @@ def _read_llama_sizes(flags: Settings, draft: Draft) -> None:
         draft.put_derived("model.config.intermediate_size", mlp_width, "Megatron's rule for SwiGLU", source=width)
 
 
-def _read_vocabulary_size(flags: Settings, draft: Draft) -> SourcedValue | None:
+def _read_vocabulary_size(flags: Settings, draft: JobDraft) -> SourcedValue | None:
     """Return the number of rows in the embedding, or None if the script does not determine it.
 
     An explicit padded size wins. Otherwise `--vocab-size`, or the size of GPT-2's tokenizer, is rounded up as Megatron
@@ -242,7 +242,7 @@ def _read_vocabulary_size(flags: Settings, draft: Draft) -> SourcedValue | None:
     )
 
 
-def read_lora_targets(flags: Settings, draft: Draft) -> None:
+def read_lora_targets(flags: Settings, draft: JobDraft) -> None:
     """Translate `--lora-target-modules` from Megatron's fused layers to those of the transformers model."""
     family = draft.get("model.family")
     targets = flags.read("lora-target-modules", as_words, key="lora.targets")
@@ -254,13 +254,13 @@ def read_lora_targets(flags: Settings, draft: Draft) -> None:
         hf_layers = _find_hf_layers(target, family)
         if not hf_layers:
             draft.add_error(
-                "lora.targets", f"{target} has no known counterpart in the transformers model", targets.place
+                "lora.targets", f"{target} has no known counterpart in the transformers model", targets.location
             )
             return
         hf_targets += hf_layers
 
     draft.put("lora.targets", targets.with_value(hf_targets))
-    draft.note("upstream's fused layers share one adapter, but in xbackend each layer has its own", targets.place)
+    draft.note("upstream's fused layers share one adapter, but in xbackend each layer has its own", targets.location)
 
 
 def _find_hf_layers(megatron_layer: str, family: str) -> list[str]:

@@ -6,7 +6,7 @@ example, `--train-samples 640` with a global batch of 32 becomes `train.steps = 
 
 from dataclasses import dataclass
 
-from xbackend.dialects.draft import Draft, SourcedValue, derived_value
+from xbackend.dialects.draft import JobDraft, SourcedValue, derived_value
 from xbackend.dialects.settings import Settings
 from xbackend.dialects.values import as_float, as_int, as_lowercase
 
@@ -31,7 +31,7 @@ _DECAY = _DurationFlags("lr-decay", "schedule.decay_steps")
 _WARMUP = _DurationFlags("lr-warmup", "schedule.warmup_steps", may_be_fractional=True)
 
 
-def read_schedule(flags: Settings, draft: Draft) -> None:
+def read_schedule(flags: Settings, draft: JobDraft) -> None:
     """Put the run's length and its schedule into the job."""
     draft.put("train.steps", _read_updates(flags, draft, _TRAINING))
 
@@ -52,7 +52,7 @@ def read_schedule(flags: Settings, draft: Draft) -> None:
         draft.put_derived("schedule.warmup_start", share, "--lr-warmup-init / --lr", source=first_rate)
 
 
-def _read_warmup_length(flags: Settings, draft: Draft, decay_steps: SourcedValue | None) -> None:
+def _read_warmup_length(flags: Settings, draft: JobDraft, decay_steps: SourcedValue | None) -> None:
     """Read the warm-up. `--lr-warmup-fraction` is a share of the decay, which by default lasts the whole run."""
     fraction = flags.read("lr-warmup-fraction", as_float, key="schedule.warmup_ratio")
     if fraction and decay_steps:
@@ -66,7 +66,7 @@ def _read_warmup_length(flags: Settings, draft: Draft, decay_steps: SourcedValue
         draft.put_default("schedule.warmup_steps", 0)
 
 
-def _read_updates(flags: Settings, draft: Draft, duration: _DurationFlags) -> SourcedValue | None:
+def _read_updates(flags: Settings, draft: JobDraft, duration: _DurationFlags) -> SourcedValue | None:
     """Return a duration in updates, or None if it is not given or cannot be converted.
 
     `--PREFIX-tokens` takes precedence over iterations and samples, except that the training length is the shorter of
@@ -88,7 +88,7 @@ def _read_updates(flags: Settings, draft: Draft, duration: _DurationFlags) -> So
     return derived_value(updates, f"--{duration.prefix}-tokens / the tokens of an update", tokens)
 
 
-def _read_iters_or_samples(flags: Settings, draft: Draft, duration: _DurationFlags) -> SourcedValue | None:
+def _read_iters_or_samples(flags: Settings, draft: JobDraft, duration: _DurationFlags) -> SourcedValue | None:
     """Return a duration in updates, from its flag in iterations or else from that in samples."""
     iters_flag = f"{duration.prefix}-iters"
     samples_flag = f"{duration.prefix}-samples"
@@ -105,6 +105,6 @@ def _read_iters_or_samples(flags: Settings, draft: Draft, duration: _DurationFla
     return derived_value(updates, f"--{samples_flag} / the global batch", samples)
 
 
-def _report_unknown_batch(draft: Draft, duration: _DurationFlags, *, unit: str) -> None:
+def _report_unknown_batch(draft: JobDraft, duration: _DurationFlags, *, unit: str) -> None:
     message = f"--{duration.prefix}-{unit} cannot be converted to updates without a constant global batch"
     draft.add_error(duration.key, message)

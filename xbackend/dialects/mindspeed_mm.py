@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 
 from xbackend.dialects import common, diffusion_models
-from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.draft import JobDraft, SourcedValue
 from xbackend.dialects.settings import FlagMapping, Settings, UnmappedFlags
 from xbackend.dialects.side_files import open_side_file
 from xbackend.dialects.values import as_bool, as_float, as_int, as_lowercase, as_path, as_positive_int, as_text
@@ -94,7 +94,7 @@ class _Variant:
     evidence: str
 
 
-def read_multimodal(flags: Settings, draft: Draft) -> None:
+def read_multimodal(flags: Settings, draft: JobDraft) -> None:
     """Read the model and the data of a Megatron launch that has `--mm-model` and `--mm-data`."""
     draft.put_default("optimizer.decay_1d", True)
     _read_evaluation(flags, draft)
@@ -112,7 +112,7 @@ def read_multimodal(flags: Settings, draft: Draft) -> None:
         _read_data_file(data, draft)
 
 
-def _read_evaluation(flags: Settings, draft: Draft) -> None:
+def _read_evaluation(flags: Settings, draft: JobDraft) -> None:
     """Keep `--eval-interval` only if the user supplies validation data, of which MindSpeed-MM has none."""
     if draft.is_set_by_user("data.split", "eval.path"):
         flags.copy_to_job("eval-interval", "eval.every_steps", as_positive_int)
@@ -120,11 +120,11 @@ def _read_evaluation(flags: Settings, draft: Draft) -> None:
         interval = flags.read("eval-interval", as_int)
         if interval:
             message = "evaluation never runs: MindSpeed-MM builds no validation data"
-            draft.warn(message, interval.place, fix="--set data.split=[99,1]")
+            draft.warn(message, interval.location, fix="--set data.split=[99,1]")
     flags.mark_no_effect("eval-iters", "there is no validation data")
 
 
-def _put_family(draft: Draft, file_name: SourcedValue | None, model: Settings | None) -> None:
+def _put_family(draft: JobDraft, file_name: SourcedValue | None, model: Settings | None) -> None:
     """Set `model.family` if the model is a CogVideoX, and add an error otherwise.
 
     `model` is the content of the `--mm-model` file. If that file cannot be read, its name is the only evidence.
@@ -137,8 +137,8 @@ def _put_family(draft: Draft, file_name: SourcedValue | None, model: Settings | 
         variant = None
 
     if variant is None:
-        place = file_name.place if file_name else None
-        draft.add_error("model.family", "of MindSpeed-MM's models, only CogVideoX is read", place)
+        location = file_name.location if file_name else None
+        draft.add_error("model.family", "of MindSpeed-MM's models, only CogVideoX is read", location)
         return
 
     draft.put_derived("model.family", "cogvideox", variant.evidence, source=file_name)
@@ -175,7 +175,7 @@ def _identify_variant_from_name(path: str) -> _Variant | None:
     return _Variant(preset_hint=path, is_image_to_video="i2v" in path.lower(), evidence=f"the name of {path}")
 
 
-def _read_model_file(model: Settings, draft: Draft) -> None:
+def _read_model_file(model: Settings, draft: JobDraft) -> None:
     """Read the training's settings from the model file. The model's sizes come from its weights instead."""
     model.copy_to_job("text-encoder.ucg-rate", "diffusion.caption_dropout", as_float)
     model.copy_to_job("ae.use-tiling", "prepare.vae_tiling", as_bool, default=False)
@@ -200,7 +200,7 @@ def _read_model_file(model: Settings, draft: Draft) -> None:
     model.report_unread(_MODEL_UNMAPPED)
 
 
-def _read_image_conditioning(model: Settings, draft: Draft) -> None:
+def _read_image_conditioning(model: Settings, draft: JobDraft) -> None:
     """Read the dropout and the noise of an image-to-video model's conditioning image."""
     model.copy_to_job(f"{_IMAGE}.noised-image-dropout", "diffusion.image_dropout", as_float, default=0.05)
     adds_noise = model.read_switch(f"{_IMAGE}.noised-image-input", default=True)
@@ -208,17 +208,17 @@ def _read_image_conditioning(model: Settings, draft: Draft) -> None:
         draft.put("diffusion.image_noise_draws", adds_noise.with_value(0))
 
 
-def _read_noise_sampler(model: Settings, draft: Draft) -> None:
+def _read_noise_sampler(model: Settings, draft: JobDraft) -> None:
     shift = model.read(f"{_SAMPLER}.discretization-config.shift-scale", as_float)
     draft.put("model.config.scheduler.snr_shift_scale", shift)
 
     stratified = model.read_switch(f"{_SAMPLER}.uniform-sampling")
     if stratified:
         message = "timesteps are uniform on every rank, where upstream gives each rank a range of its own"
-        draft.note(message, stratified.place)
+        draft.note(message, stratified.location)
 
 
-def _read_data_file(data: Settings, draft: Draft) -> None:
+def _read_data_file(data: Settings, draft: JobDraft) -> None:
     """Read the data file's paths, clips and order. A job that would rewrite its captions is stopped."""
     data.copy_all_to_job(_DATA_MAPPED)
     _read_clips(data, draft)
@@ -228,11 +228,11 @@ def _read_data_file(data: Settings, draft: Draft) -> None:
     cleans_captions = data.read_switch("dataset-param.enable-text-preprocessing", default=True)
     if tokenizes and cleans_captions:
         message = "with enable_text_preprocessing, which is on by default, upstream rewrites captions and drops some"
-        draft.add_error("enable_text_preprocessing", message, cleans_captions.place)
+        draft.add_error("enable_text_preprocessing", message, cleans_captions.location)
     data.report_unread(_DATA_UNMAPPED)
 
 
-def _read_clips(data: Settings, draft: Draft) -> None:
+def _read_clips(data: Settings, draft: JobDraft) -> None:
     """Read the clips' frame count and size, and set the keys that reproduce how MindSpeed-MM cuts clips."""
     processor = data.read(f"{_VIDEO}.video-processor-type", as_text)
     if processor and processor.value != "CogVideoXProcessor":
@@ -248,7 +248,7 @@ def _read_clips(data: Settings, draft: Draft) -> None:
     draft.put_default("data.folder_repeats", False)
 
 
-def _read_order(data: Settings, draft: Draft) -> None:
+def _read_order(data: Settings, draft: JobDraft) -> None:
     """Set `data.shuffle`. A SequentialSampler overrides the file's own `shuffle` key."""
     sampler = data.read("dataloader-param.sampler-type", as_text)
     if sampler and sampler.value == "SequentialSampler":

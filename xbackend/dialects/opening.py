@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from xbackend.dialects.batch import derive_batch, is_derived_batch_size
-from xbackend.dialects.draft import Draft, derived_value, stated_value
+from xbackend.dialects.draft import JobDraft, derived_value, stated_value
 from xbackend.dialects.importer import ImportResult, import_file
 from xbackend.dialects.rendered import OWN_DIALECT
 from xbackend.dialects.tables import drop_invalid_values, to_tables
 from xbackend.dialects.values import ConfigValue
 from xbackend.errors import InputError
-from xbackend.job.file import JobFile, command_line_places, validate_job
+from xbackend.job.file import JobFile, command_line_key_locations, validate_job
 from xbackend.job.schema import ALTERNATIVES
 from xbackend.secrets import is_secret
 
@@ -66,7 +66,7 @@ def _parse_encoding_override(overrides: Sequence[str]) -> str:
     return validate_job({}, encoding_overrides, {}, lambda key: "--set").data.encoding
 
 
-def select_drafts(imported: ImportResult, number: int | None) -> list[Draft]:
+def select_drafts(imported: ImportResult, number: int | None) -> list[JobDraft]:
     """Return the job that `--job NUMBER` picks, counted from 1, or without a number all jobs."""
     if number is None:
         return imported.drafts
@@ -75,26 +75,26 @@ def select_drafts(imported: ImportResult, number: int | None) -> list[Draft]:
     return [imported.drafts[number - 1]]
 
 
-def job_file(draft: Draft, overrides: Sequence[str], options: Mapping[str, ConfigValue]) -> JobFile:
+def job_file(draft: JobDraft, overrides: Sequence[str], options: Mapping[str, ConfigValue]) -> JobFile:
     """Validate the draft as a job, with the user's overrides and options on top."""
     key_overrides = [override for override in overrides if not override.startswith(_FLAG_PREFIX)]
-    places = {key: entry.place for key, entry in draft.values.items() if entry.place}
+    key_locations = {key: entry.location for key, entry in draft.values.items() if entry.location}
 
     def locate(key: str) -> str:
-        return str(places.get(key, draft.place))
+        return str(key_locations.get(key, draft.location))
 
     tables = to_tables(draft, with_derived_batch=False)
     job = validate_job(tables, key_overrides, options, locate, root=draft.root)
     return JobFile(
         job,
-        Path(draft.place.file).stem,
+        Path(draft.location.file).stem,
         draft.root,
-        places=places | command_line_places(key_overrides, options),
-        implied=find_implied_keys(draft, key_overrides, options),
+        key_locations=key_locations | command_line_key_locations(key_overrides, options),
+        importer_default_keys=find_implied_keys(draft, key_overrides, options),
     )
 
 
-def find_implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, ConfigValue]) -> frozenset[str]:
+def find_implied_keys(draft: JobDraft, overrides: Sequence[str], options: Mapping[str, ConfigValue]) -> frozenset[str]:
     """Return the keys that the importer has added to imitate the trainer, and that the user has not chosen.
 
     An example is `data.subfolders = false` for diffusion-pipe. When a checkpoint of format 1 is resumed, it keeps its
@@ -103,25 +103,25 @@ def find_implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[s
     if draft.dialect == OWN_DIALECT:
         return frozenset()
 
-    implied = {key for key, entry in draft.values.items() if entry.is_default}
-    implied.update(key for key in _TRAINER_BEHAVIOR_KEYS if key in draft.values)
+    importer_default_keys = {key for key, entry in draft.values.items() if entry.is_default}
+    importer_default_keys.update(key for key in _TRAINER_BEHAVIOR_KEYS if key in draft.values)
 
     # Format 1 checkpoints may record "adamw" for a script that now imports as "adam". Other names are unaffected.
     if draft.get("optimizer.name") != "adam":
-        implied.discard("optimizer.name")
-    implied.difference_update(_LENGTH_AND_BATCH_KEYS, command_line_places(overrides, options))
-    return frozenset(implied)
+        importer_default_keys.discard("optimizer.name")
+    importer_default_keys.difference_update(_LENGTH_AND_BATCH_KEYS, command_line_key_locations(overrides, options))
+    return frozenset(importer_default_keys)
 
 
-def copy_options_to_draft(draft: Draft, file: JobFile) -> None:
+def copy_options_to_draft(draft: JobDraft, file: JobFile) -> None:
     """Copy what the user's options changed in `file` back into its draft, so that `xb import` prints it.
 
     This also removes secrets from `[env]`, drops the errors that the options have resolved, and derives the batch sizes
-    again. In `file.places`, a key that an option has set maps to None.
+    again. In `file.key_locations`, a key that an option has set maps to None.
     """
     job = file.job
     tables = job.model_dump(exclude_none=True)
-    changed_keys = [key for key, place in file.places.items() if place is None]
+    changed_keys = [key for key, location in file.key_locations.items() if location is None]
     for key in changed_keys:
         _copy_option(draft, key, _get_dotted(tables, key))
 
@@ -140,7 +140,7 @@ def copy_options_to_draft(draft: Draft, file: JobFile) -> None:
         derive_batch(draft)
 
 
-def _copy_option(draft: Draft, key: str, value: ConfigValue) -> None:
+def _copy_option(draft: JobDraft, key: str, value: ConfigValue) -> None:
     """Set a key in place of its alternatives, as `train.steps` replaces `train.epochs`."""
     for alternatives in ALTERNATIVES:
         if key in alternatives:

@@ -4,7 +4,7 @@ Only the fork's model can be trained. Any other is imported so that it can be ch
 """
 
 from xbackend.dialects import common, diffusers_style, diffusion_models
-from xbackend.dialects.draft import Draft, SourcedValue, trainer_default
+from xbackend.dialects.draft import JobDraft, SourcedValue, trainer_default
 from xbackend.dialects.settings import FlagMapping, Names, Settings, UnmappedFlags
 from xbackend.dialects.side_files import read_lines
 from xbackend.dialects.values import as_float, as_int, as_path, as_positive_int, as_text
@@ -126,7 +126,7 @@ def matches_flags(flags: Settings, program: str) -> bool:
     return "opensora" in program and flags.has("train-batch-size")
 
 
-def import_job(flags: Settings, draft: Draft, program: str) -> None:
+def import_job(flags: Settings, draft: JobDraft, program: str) -> None:
     """Fill in the draft from the trainer's flags."""
     flags.copy_all_to_job(_MAPPED)
     draft.put_default("checkpoint.keep", 10)
@@ -151,21 +151,21 @@ def import_job(flags: Settings, draft: Draft, program: str) -> None:
     flags.report_unread(_UNMAPPED)
 
 
-def _read_unsupported_model(flags: Settings, draft: Draft, formula: SourcedValue | None) -> None:
+def _read_unsupported_model(flags: Settings, draft: JobDraft, formula: SourcedValue | None) -> None:
     """Stop the job from training, and read enough that its data can still be checked."""
     model = flags.read("model", as_text, optional=True) or formula
     message = (
         "the model cannot be trained: of this trainer's models, "
         "only the flux_arpf one for AutoregressivePyramidFlow is supported"
     )
-    draft.add_error("model.family", message, model.place if model else None)
+    draft.add_error("model.family", message, model.location if model else None)
 
     flags.copy_to_job("model-max-length", "data.caption_tokens", as_positive_int)
     flags.copy_to_job("data", "data.path", as_path)
     draft.put_default("optimizer.decay_1d", True)
 
 
-def _read_clip_shape(flags: Settings, draft: Draft) -> None:
+def _read_clip_shape(flags: Settings, draft: JobDraft) -> None:
     """Set `data.frames` and `data.sizes`. `--max_image_size` takes precedence over the width and the height."""
     diffusion_models.put_frames(draft, flags.read("num-frames", as_positive_int, default=65, key="data.frames"))
 
@@ -178,7 +178,7 @@ def _read_clip_shape(flags: Settings, draft: Draft) -> None:
         diffusion_models.put_size(draft, width, height)
 
 
-def _read_layout(flags: Settings, draft: Draft) -> None:
+def _read_layout(flags: Settings, draft: JobDraft) -> None:
     """Read the engine, and the factor by which sequence parallelism enlarges the micro-batch."""
     uses_deepspeed = flags.read_switch("use-deepspeed")
     if uses_deepspeed:
@@ -206,7 +206,7 @@ def _read_lora_or_ema(flags: Settings) -> None:
     flags.mark_no_effect(("ema-*", "rank", "lora-alpha"), "the feature that it configures is off")
 
 
-def _read_pyramid_flow(flags: Settings, draft: Draft) -> None:
+def _read_pyramid_flow(flags: Settings, draft: JobDraft) -> None:
     """Read the fork's model, data and evaluation."""
     flags.copy_all_to_job(_PYRAMID_MAPPED)
     diffusion_models.put_preset_for_missing_weights(draft, [flags.peek_text("model")], hint_source="--model_type")
@@ -221,7 +221,7 @@ def _read_pyramid_flow(flags: Settings, draft: Draft) -> None:
     _report_pyramid_differences(flags, draft)
 
 
-def _read_pyramid_data(flags: Settings, draft: Draft) -> None:
+def _read_pyramid_data(flags: Settings, draft: JobDraft) -> None:
     """Read the CSV files that list the clips, and set the keys that reproduce how the fork loads them."""
     data = flags.read("data", as_path, key="data.path")
     if data:
@@ -235,7 +235,7 @@ def _read_pyramid_data(flags: Settings, draft: Draft) -> None:
     draft.put_default("data.fps_mode", "stride", "upstream takes every n-th frame")
 
 
-def _list_manifests(draft: Draft, data: SourcedValue) -> SourcedValue | None:
+def _list_manifests(draft: JobDraft, data: SourcedValue) -> SourcedValue | None:
     """Return the CSV files of `--data`, which names them directly or names a `.txt` file that lists them."""
     if " " in data.value:
         return data.with_value(data.value.split())
@@ -244,12 +244,12 @@ def _list_manifests(draft: Draft, data: SourcedValue) -> SourcedValue | None:
 
     manifests = read_lines(draft, data.value)
     if manifests is None:
-        draft.add_error("data.path", f"{data.value} is not here, so its CSV files are unknown", data.place)
+        draft.add_error("data.path", f"{data.value} is not here, so its CSV files are unknown", data.location)
         return None
     return data.with_value(manifests)
 
 
-def _read_pyramid_evaluation(flags: Settings, draft: Draft) -> None:
+def _read_pyramid_evaluation(flags: Settings, draft: JobDraft) -> None:
     """Fill in `[eval]`. `--evaluation_steps N` becomes the midpoints of N equal ranges of the noise level."""
     flags.copy_to_job("evaluation-every", "eval.every_steps", as_positive_int, default=1000)
     flags.copy_to_job("max-num-evaluate-samples", "eval.max_samples", as_positive_int, default=5)
@@ -262,15 +262,15 @@ def _read_pyramid_evaluation(flags: Settings, draft: Draft) -> None:
     draft.put_derived("eval.at_start", True, "upstream evaluates after its first update")
 
 
-def _report_pyramid_differences(flags: Settings, draft: Draft) -> None:
+def _report_pyramid_differences(flags: Settings, draft: JobDraft) -> None:
     """Report where the fork would not do what its flags say."""
     batch = draft.values.get("train.micro_batch_size")
     message = "the frames, size and batch are those of the flags. Upstream takes them from a table in its code"
-    draft.note(message, batch.place if batch else None)
+    draft.note(message, batch.location if batch else None)
 
     if batch and batch.value % _STAGE_SPLIT_SAMPLES:
         message = f"a batch of {batch.value} cannot hold upstream's 1:2:1 split of stages. Here they take turns"
-        draft.note(message, batch.place)
+        draft.note(message, batch.location)
 
     if draft.world_size and draft.world_size.value < _RANKS_FOR_ALL_FRAMES:
         processes = draft.world_size.value
@@ -279,8 +279,8 @@ def _report_pyramid_differences(flags: Settings, draft: Draft) -> None:
     height = flags.peek_text("max-height")
     if "768" in draft.get("output.dir", "") and height not in ("", "768"):
         message = f"the output folder is named for 768p, but --max_height is {height}"
-        draft.warn(message, draft.values["output.dir"].place)
+        draft.warn(message, draft.values["output.dir"].location)
 
     if draft.get("train.precision") == "bf16":
         message = "the weights have fp32 masters, where upstream updates them in bf16"
-        draft.note(message, draft.values["train.precision"].place)
+        draft.note(message, draft.values["train.precision"].location)

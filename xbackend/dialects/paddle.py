@@ -4,7 +4,7 @@ import os
 import re
 
 from xbackend.dialects import common
-from xbackend.dialects.draft import Draft, SourcedValue, derived_value
+from xbackend.dialects.draft import JobDraft, SourcedValue, derived_value
 from xbackend.dialects.settings import FlagMapping, Settings, UnmappedFlags
 from xbackend.dialects.values import (
     Setting,
@@ -114,7 +114,7 @@ def matches_flags(flags: Settings, program: str) -> bool:
     return has_paddle_flag and flags.has("model-name-or-path", "per-device-train-batch-size")
 
 
-def import_job(flags: Settings, draft: Draft, program: str) -> None:
+def import_job(flags: Settings, draft: JobDraft, program: str) -> None:
     """Fill in the draft from the trainer's flags, or from the same keys in its JSON."""
     flags.copy_all_to_job(_MAPPED)
     _read_model(flags, draft, continues_by_default="finetune" in program)
@@ -142,7 +142,7 @@ def import_job(flags: Settings, draft: Draft, program: str) -> None:
     flags.report_unread(_UNMAPPED)
 
 
-def _read_precision(flags: Settings, draft: Draft) -> None:
+def _read_precision(flags: Settings, draft: JobDraft) -> None:
     """Set `train.precision`, and for fp16 the initial loss scale."""
     common.read_half_precision(flags, draft, default_reason="neither --fp16 nor --bf16 is on")
     precision = draft.get("train.precision")
@@ -151,7 +151,7 @@ def _read_precision(flags: Settings, draft: Draft) -> None:
     flags.mark_no_effect(("fp16-opt-level", "scale-loss"), f"the job is plain {precision}, with fp32 masters")
 
 
-def _list_token_files(draft: Draft, input_dir: SourcedValue) -> SourcedValue:
+def _list_token_files(draft: JobDraft, input_dir: SourcedValue) -> SourcedValue:
     """Return the job's `data.path` for `--input_dir`.
 
     For a folder, PaddleNLP blends the token files at its top level with equal weights. Any other value is a path, or a
@@ -173,7 +173,7 @@ def _list_token_files(draft: Draft, input_dir: SourcedValue) -> SourcedValue:
     return input_dir
 
 
-def _read_model(flags: Settings, draft: Draft, *, continues_by_default: bool) -> None:
+def _read_model(flags: Settings, draft: JobDraft, *, continues_by_default: bool) -> None:
     """Read the model's family, its source, and whether it starts from that source's weights."""
     source = flags.read("model-name-or-path", as_path, key="model.source")
     family = _read_family(flags, draft, source)
@@ -192,10 +192,10 @@ def _read_model(flags: Settings, draft: Draft, *, continues_by_default: bool) ->
 
     if not continues:
         message = "random weights use transformers' initialization, whereas upstream uses Paddle's defaults"
-        draft.note(message, continues.place)
+        draft.note(message, continues.location)
 
 
-def _read_family(flags: Settings, draft: Draft, source: SourcedValue | None) -> str | None:
+def _read_family(flags: Settings, draft: JobDraft, source: SourcedValue | None) -> str | None:
     """Set and return `model.family`, inferred from the model's name and `--model_type`, or return None.
 
     An unrecognized name is an error, unless it is a folder with a `config.json`, which gives the family later.
@@ -213,11 +213,11 @@ def _read_family(flags: Settings, draft: Draft, source: SourcedValue | None) -> 
 
     if source and not os.path.isfile(draft.root / source.value / "config.json"):
         message = f"{source.value} is not in a model family that xbackend trains"
-        draft.add_error("model.family", message, source.place)
+        draft.add_error("model.family", message, source.location)
     return None
 
 
-def _read_gpt2_config(flags: Settings, draft: Draft) -> None:
+def _read_gpt2_config(flags: Settings, draft: JobDraft) -> None:
     """Read the flags that apply only to GPT-2, and extend its positions to the sequence length if necessary."""
     flags.copy_to_job("intermediate-size", "model.config.n_inner", as_positive_int)
     sequence_length = draft.get("data.seq_len", 0)
@@ -236,7 +236,7 @@ def _read_length(flags: Settings) -> None:
         common.read_length(flags, step_names="max-steps", epoch_names="num-train-epochs", default_epochs=1)
 
 
-def _read_schedule(flags: Settings, draft: Draft) -> None:
+def _read_schedule(flags: Settings, draft: JobDraft) -> None:
     """Read the decay, and the warm-up in updates or as a share."""
     scheduler = flags.read("lr-scheduler-type", as_lowercase, default="linear")
     if scheduler and scheduler.value not in ("linear", "cosine"):
@@ -265,7 +265,7 @@ def _as_degree(setting: Setting) -> int:
     return max(as_int(setting), 1)
 
 
-def _read_layout(flags: Settings, draft: Draft) -> None:
+def _read_layout(flags: Settings, draft: JobDraft) -> None:
     """Read the model-parallel degrees, and choose an engine that supports them."""
     flags.copy_to_job("tensor-parallel-degree", "parallel.tp", _as_degree, default=1)
     flags.copy_to_job("pipeline-parallel-degree", "parallel.pp", _as_degree, default=1)
@@ -293,7 +293,7 @@ def _as_zero_stage(setting: Setting) -> int:
     return int(stage[1]) if stage else 0
 
 
-def _read_sharding(flags: Settings, draft: Draft) -> None:
+def _read_sharding(flags: Settings, draft: JobDraft) -> None:
     """Read the ZeRO stage from `--sharding`."""
     if "offload" in flags.peek_text("sharding"):
         draft.note("the mesh engine does not offload, which changes only memory and speed")
@@ -301,7 +301,7 @@ def _read_sharding(flags: Settings, draft: Draft) -> None:
     stage = flags.read("sharding", _as_zero_stage, default=0, key="parallel.zero")
     degree = flags.read("sharding-parallel-degree", as_int)
     if stage and degree and degree.value == 1:
-        draft.note("sharding is off, since --sharding_parallel_degree is 1", stage.place)
+        draft.note("sharding is off, since --sharding_parallel_degree is 1", stage.location)
         stage = derived_value(0, "a sharding degree of 1", degree)
     draft.put("parallel.zero", stage)
     flags.mark_no_effect(
@@ -309,7 +309,7 @@ def _read_sharding(flags: Settings, draft: Draft) -> None:
     )
 
 
-def _read_recompute(flags: Settings, draft: Draft) -> None:
+def _read_recompute(flags: Settings, draft: JobDraft) -> None:
     """Set `memory.recompute` under `--recompute`. Any granularity other than `full` becomes "selective"."""
     enabled = flags.read_switch("recompute")
     if not enabled:

@@ -13,17 +13,17 @@ from collections.abc import Iterator
 import tomlkit
 
 from xbackend.dialects.batch import is_derived_batch_size
-from xbackend.dialects.draft import MAPPED, Draft, Origin
+from xbackend.dialects.draft import MAPPED, JobDraft, Origin
 from xbackend.dialects.tables import FREE_FORM_TABLES, to_tables
 from xbackend.dialects.values import ConfigValue
-from xbackend.job.file import inline
-from xbackend.job.findings import printable
+from xbackend.job.file import to_inline_toml
+from xbackend.job.findings import replace_control_characters
 
 #: A line is padded to this width before its comment.
 _COMMENT_COLUMN = 40
 
 
-def as_json(draft: Draft) -> dict[str, ConfigValue]:
+def format_json(draft: JobDraft) -> dict[str, ConfigValue]:
     """Return the job with its origins, its dialect and the outcome of each flag, ready for `json.dumps`."""
     origins = {key: _origin_as_json(origin) for key, origin in _collect_origins(draft).items()}
     return {"job": to_tables(draft), "origins": origins, "dialect": draft.dialect, "flags": draft.flag_outcomes}
@@ -31,25 +31,25 @@ def as_json(draft: Draft) -> dict[str, ConfigValue]:
 
 def _origin_as_json(origin: Origin) -> dict[str, ConfigValue]:
     fields: dict[str, ConfigValue] = {"origin": origin.kind, "from": origin.cause, "file": None, "line": None}
-    if origin.place:
-        fields["file"] = origin.place.file
-        fields["line"] = origin.place.line
+    if origin.location:
+        fields["file"] = origin.location.file
+        fields["line"] = origin.location.line
     return fields
 
 
-def _collect_origins(draft: Draft) -> dict[str, Origin]:
+def _collect_origins(draft: JobDraft) -> dict[str, Origin]:
     """Return the origin of each of the job's keys, including those that are unknown."""
     origins = {key: entry.origin for key, entry in draft.values.items()}
     for key, error in draft.unsettled.items():
         is_job_key = "." in key
         if is_job_key:
-            origins[key] = Origin("unknown", error.message, error.place)
+            origins[key] = Origin("unknown", error.message, error.location)
     if not draft.world_size and "cluster.devices_per_node" not in draft.values:
         origins["cluster.devices_per_node"] = Origin("unknown", "the file does not state it")
     return origins
 
 
-def as_toml(draft: Draft) -> Iterator[str]:
+def format_toml(draft: JobDraft) -> Iterator[str]:
     """Yield the lines of a job file."""
     yield from _format_header(draft)
 
@@ -65,16 +65,16 @@ def as_toml(draft: Draft) -> Iterator[str]:
     yield from _format_unmapped_flags(draft)
 
 
-def _format_header(draft: Draft) -> Iterator[str]:
-    source = str(draft.place)
+def _format_header(draft: JobDraft) -> Iterator[str]:
+    source = str(draft.location)
     if draft.dialect:
         source += f", in the {draft.dialect} dialect"
-    yield printable(f"# Imported from {source}.")
+    yield replace_control_characters(f"# Imported from {source}.")
 
     folder = os.path.relpath(draft.root)
     if folder == os.curdir:
         folder = "the working folder"
-    yield printable(f"# Its relative paths start at {folder}: save it there.")
+    yield replace_control_characters(f"# Its relative paths start at {folder}: save it there.")
 
 
 def _format_errors(table: dict[str, ConfigValue]) -> Iterator[str]:
@@ -85,14 +85,14 @@ def _format_errors(table: dict[str, ConfigValue]) -> Iterator[str]:
 
 
 def _format_table(
-    name: str, table: dict[str, ConfigValue], *, draft: Draft, origins: dict[str, Origin]
+    name: str, table: dict[str, ConfigValue], *, draft: JobDraft, origins: dict[str, Origin]
 ) -> Iterator[str]:
     """Yield a table's values with their origins. A batch size that follows from the device count is commented out."""
     for key, value in _flatten(table):
         line = _format_assignment(key, value, table_name=name)
         dotted_key = f"{name}.{key}"
         if dotted_key in origins:
-            comment = printable(str(origins[dotted_key]))
+            comment = replace_control_characters(str(origins[dotted_key]))
             line = f"{line:{_COMMENT_COLUMN}}  # {comment}"
         if is_derived_batch_size(draft, dotted_key):
             line = f"# {line}"
@@ -103,7 +103,7 @@ def _format_assignment(key: str, value: ConfigValue, *, table_name: str) -> str:
     """Return the TOML line `key = value`. In `[env]` and `[unsettled]`, a key that contains dots is quoted."""
     if table_name in FREE_FORM_TABLES:
         key = tomlkit.key(key).as_string()
-    written_value = tomlkit.item(inline(value)).as_string()
+    written_value = tomlkit.item(to_inline_toml(value)).as_string()
     return f"{key} = {written_value}"
 
 
@@ -117,11 +117,11 @@ def _flatten(table: dict[str, ConfigValue]) -> Iterator[tuple[str, ConfigValue]]
             yield key, value
 
 
-def _format_unmapped_flags(draft: Draft) -> Iterator[str]:
+def _format_unmapped_flags(draft: JobDraft) -> Iterator[str]:
     """Yield a comment for each reason that flags were not mapped."""
     flags_by_outcome: dict[str, list[str]] = defaultdict(list)
     for flag, outcome in draft.flag_outcomes.items():
         if outcome != MAPPED:
             flags_by_outcome[outcome].append(flag)
     for outcome, flags in flags_by_outcome.items():
-        yield printable(f"# {', '.join(flags)}: {outcome}")
+        yield replace_control_characters(f"# {', '.join(flags)}: {outcome}")

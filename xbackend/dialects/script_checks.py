@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from xbackend.dialects.command_line import is_flag
 from xbackend.dialects.shell.script import Command, Script
-from xbackend.job.findings import Finding, Place
+from xbackend.job.findings import Finding, SourceLocation
 
 #: Matches `-r`, `-Rf` or `--recursive`.
 _RECURSIVE_OPTION = re.compile("-[a-z]*[rR][a-z]*|--recursive")
@@ -44,8 +44,8 @@ def check_script(script: Script, file: str, training_commands: Sequence[Command]
 
     for command in training_commands:
         yield from _check_hidden_exit_status(command)
-        if command.place.file == file:
-            yield from _check_line_continuations(command.place, lines)
+        if command.location.file == file:
+            yield from _check_line_continuations(command.location, lines)
 
     yield from _check_unused_flag_variables(script)
     yield from _check_stops_after_failure(script, training_commands)
@@ -56,7 +56,9 @@ def _check_flag_run_as_command(command: Command) -> Iterator[Finding]:
     first_word = command.words[0]
     if is_flag(first_word):
         message = f"{first_word} starts a command of its own, so the trainer never gets it or the flags after it"
-        yield Finding("error", message, first_word.place, fix="end the line before it with a backslash, and no comment")
+        yield Finding(
+            "error", message, first_word.location, fix="end the line before it with a backslash, and no comment"
+        )
 
 
 def _check_recursive_delete(command: Command, file: str, lines: list[str]) -> Iterator[Finding]:
@@ -67,11 +69,11 @@ def _check_recursive_delete(command: Command, file: str, lines: list[str]) -> It
         return
 
     # The variables in `words` are already expanded, so the source text is searched instead.
-    if command.place.file == file:
-        command_lines = _collect_command_lines(command.place, lines)[:_MAX_RM_LINES]
+    if command.location.file == file:
+        command_lines = _collect_command_lines(command.location, lines)[:_MAX_RM_LINES]
         source = " ".join(line.source for line in command_lines)
     else:
-        source = command.place.source
+        source = command.location.source
     without_comment = source.partition(" #")[0]
 
     if _UNGUARDED_VARIABLE.search(without_comment):
@@ -79,18 +81,20 @@ def _check_recursive_delete(command: Command, file: str, lines: list[str]) -> It
             f"`{' '.join(words)}` deletes a path from a variable: if the variable is empty, it deletes the wrong path. "
             "A run cannot resume once its checkpoints are deleted"
         )
-        yield Finding("warning", message, command.place, fix='remove it, or write "${NAME:?}". xbackend never runs it')
+        yield Finding(
+            "warning", message, command.location, fix='remove it, or write "${NAME:?}". xbackend never runs it'
+        )
 
 
 def _check_hidden_exit_status(command: Command) -> Iterator[Finding]:
     """Report a command like `train.py | tee log`, where the pipeline has the exit status of `tee`."""
-    last_program = command.hidden_by
+    last_program = command.status_hidden_by
     if last_program:
         message = f"`| {last_program}` hides a crash: the script goes on, and reports success"
-        yield Finding("warning", message, command.place, fix="put `set -o pipefail` at the top")
+        yield Finding("warning", message, command.location, fix="put `set -o pipefail` at the top")
 
 
-def _check_line_continuations(start: Place, lines: list[str]) -> Iterator[Finding]:
+def _check_line_continuations(start: SourceLocation, lines: list[str]) -> Iterator[Finding]:
     """Report backslashes that work now but break easily: one that touches a word, or one on a command's last line."""
     command_lines = _collect_command_lines(start, lines)
     if command_lines and not command_lines[-1].source.strip():
@@ -109,12 +113,12 @@ def _check_line_continuations(start: Place, lines: list[str]) -> Iterator[Findin
         yield Finding("note", message, last_line, fix="remove the backslash")
 
 
-def _collect_command_lines(start: Place, lines: list[str]) -> list[Place]:
+def _collect_command_lines(start: SourceLocation, lines: list[str]) -> list[SourceLocation]:
     """Return the script's lines from `start` up to and including the first one that does not end in a backslash."""
     command_lines = []
     for number in range(start.line or 1, len(lines) + 1):
         text = lines[number - 1]
-        command_lines.append(Place(start.file, number, text))
+        command_lines.append(SourceLocation(start.file, number, text))
         if not text.endswith("\\"):
             break
     return command_lines
@@ -122,12 +126,12 @@ def _collect_command_lines(start: Place, lines: list[str]) -> list[Place]:
 
 def _check_unused_flag_variables(script: Script) -> Iterator[Finding]:
     """Report a variable like `SAVE_ARGS="--save out"` that the script never expands."""
-    for name in script.never_used:
+    for name in script.unused_variables:
         value = script.variables[name]
         if _STARTS_WITH_FLAG.match(str(value)):
             first_fragment = next(fragment for fragment in value.fragments if fragment.text.strip())
             message = f"the flags in {name} are never passed to the trainer"
-            yield Finding("warning", message, first_fragment.place, fix=f"add ${name} to the launch")
+            yield Finding("warning", message, first_fragment.location, fix=f"add ${name} to the launch")
 
 
 def _check_stops_after_failure(script: Script, training_commands: Sequence[Command]) -> Iterator[Finding]:
@@ -135,4 +139,4 @@ def _check_stops_after_failure(script: Script, training_commands: Sequence[Comma
     job_count = len(training_commands)
     if job_count > 1 and not _ENABLES_ERREXIT.search(script.text):
         message = f"the file has {job_count} jobs, and would start each even if the one before failed"
-        yield Finding("note", message, training_commands[1].place, fix="choose one with --job N")
+        yield Finding("note", message, training_commands[1].location, fix="choose one with --job N")

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from xbackend.dialects.command_line import explain_unknown, report_unknown_flags
-from xbackend.dialects.draft import MAPPED, Draft, SourcedValue, stated_value, trainer_default
+from xbackend.dialects.draft import MAPPED, JobDraft, SourcedValue, stated_value, trainer_default
 from xbackend.dialects.values import (
     ConfigValue,
     Converter,
@@ -80,7 +80,7 @@ class Settings:
     have no side effects.
     """
 
-    def __init__(self, settings: Iterable[Setting], draft: Draft, *, is_trainer: bool = False) -> None:
+    def __init__(self, settings: Iterable[Setting], draft: JobDraft, *, is_trainer: bool = False) -> None:
         """Index `settings`, and apply the user's `--set flags.NAME=VALUE` on top.
 
         Args:
@@ -108,8 +108,8 @@ class Settings:
         name = normalize_name(setting.name)
         earlier = self._all.get(name)
         if earlier and earlier.content != setting.content and not setting.unknown_part:
-            message = f"`{setting}` replaces `{earlier}` of {earlier.place}: the last one counts"
-            self._draft.warn(message, setting.place, fix="keep one")
+            message = f"`{setting}` replaces `{earlier}` of {earlier.location}: the last one counts"
+            self._draft.warn(message, setting.location, fix="keep one")
         self._all[name] = setting
 
     def has(self, *patterns: str) -> bool:
@@ -183,7 +183,7 @@ class Settings:
         """
         unknown = setting.unknown_part
         is_switch_with_words = convert is as_bool and bool(setting.content)
-        if is_switch_with_words and unknown and unknown.unknown != "placeholder":
+        if is_switch_with_words and unknown and unknown.unknown_reason != "placeholder":
             # In `--bf16 $EXTRA` the switch is on, and the variable may hold more flags.
             report_unknown_flags(unknown, self._draft)
             setting = replace(setting, unknown_part=None, content=[])
@@ -194,7 +194,7 @@ class Settings:
             if key or is_first_read:
                 self._report(setting, str(problem), key=key, optional=optional)
             return None
-        return stated_value(value, setting.name, setting.value_place or setting.place)
+        return stated_value(value, setting.name, setting.value_location or setting.location)
 
     def _require_value(self, setting: Setting, convert: Converter, *, warn_of_extra_words: bool) -> ConfigValue:
         """Apply `convert`. Raises _UnusableSetting for a value that is unknown, invalid or a placeholder."""
@@ -214,7 +214,7 @@ class Settings:
         extra_words = find_extra_words(setting, convert)
         if extra_words and warn_of_extra_words:
             message = f"`{' '.join(extra_words)}` after {setting.name} belongs to no flag, and is left out"
-            self._draft.warn(message, setting.place)
+            self._draft.warn(message, setting.location)
         return value
 
     def _exists(self, path: str) -> bool:
@@ -223,16 +223,16 @@ class Settings:
     def _report(self, setting: Setting, problem: str, *, key: str | None, optional: bool) -> None:
         """Report a setting that gives no value: as a warning, under the job's `key`, or under its own name."""
         draft = self._draft
-        place = setting.unknown_part.place if setting.unknown_part else setting.place
+        location = setting.unknown_part.location if setting.unknown_part else setting.location
         if optional:
-            draft.warn(f"{problem}, so it is left out", place)
+            draft.warn(f"{problem}, so it is left out", location)
         elif key:
             draft.values.pop(key, None)
-            draft.add_error(key, problem, place, fix=f"--set {key}=VALUE")
+            draft.add_error(key, problem, location, fix=f"--set {key}=VALUE")
         else:
             flag = normalize_name(setting.name)
             name = flag.replace("-", "_").replace(".", "_")
-            draft.add_error(name, problem, place, fix=f"--set flags.{flag}=VALUE")
+            draft.add_error(name, problem, location, fix=f"--set flags.{flag}=VALUE")
 
     def read_switch(self, names: Names, *, default: bool = False, key: str | None = None) -> SourcedValue:
         """Read a boolean flag. The result is truthy if it is on. An unusable value is reported and gives `default`."""
@@ -306,7 +306,7 @@ class Settings:
     def _refuse(self, patterns: Names, reason: str) -> None:
         """Report each unread setting that matches `patterns` as an unsupported flag, which is an error."""
         for setting in self._pop_unread(patterns):
-            flag_value = stated_value(setting.raw_text or True, setting.name, setting.place)
+            flag_value = stated_value(setting.raw_text or True, setting.name, setting.location)
             self._draft.add_unsupported_error(flag_value, reason)
 
 

@@ -8,18 +8,18 @@ from pathlib import Path
 
 from xbackend.dialects.command_line import require_decoded
 from xbackend.dialects.config_parser import parse_config
-from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.draft import JobDraft, SourcedValue
 from xbackend.dialects.settings import Settings, normalize_name
 from xbackend.dialects.shell.source import read_source
-from xbackend.dialects.shell.values import Text
+from xbackend.dialects.shell.values import SymbolicText
 from xbackend.dialects.values import Setting
 from xbackend.errors import InputError
 
 
-def find_side_file(draft: Draft, name: str) -> Path | None:
+def find_side_file(draft: JobDraft, name: str) -> Path | None:
     """Return the path of a side file, or None. The job's working folder is tried first, and then the script's."""
     name = os.path.expanduser(name)
-    script_folder = Path(draft.place.file).parent
+    script_folder = Path(draft.location.file).parent
     for candidate in (draft.root / name, script_folder / name, script_folder / os.path.basename(name)):
         if os.path.isfile(candidate):
             return Path(os.path.relpath(candidate))
@@ -27,7 +27,7 @@ def find_side_file(draft: Draft, name: str) -> Path | None:
 
 
 def open_side_file(
-    draft: Draft, name: SourcedValue | None, *, if_missing: str, key: str | None = None, is_trainer: bool = False
+    draft: JobDraft, name: SourcedValue | None, *, if_missing: str, key: str | None = None, is_trainer: bool = False
 ) -> Settings | None:
     """Return the keys of a side file. Text that the script writes to it takes precedence over the file on disk.
 
@@ -44,7 +44,7 @@ def open_side_file(
     if name is None:
         return None
 
-    written = draft.context.written_files.get(os.path.normpath(name.value), Text())
+    written = draft.context.written_files.get(os.path.normpath(name.value), SymbolicText())
     require_decoded(written.unknown_part, draft.context.encoding)
     path = None if written.fragments else find_side_file(draft, name.value)
     text = read_source(path, draft.context.encoding) if path else ""
@@ -59,22 +59,22 @@ def open_side_file(
     message = f"{name.value} is not checked, so {if_missing}: {reason}"
     fix = f"--set flags.{normalize_name(name.origin.cause)}=FILE"
     if key:
-        draft.add_error(key, message, name.place, fix=f"{fix}, or --set {key}=VALUE")
+        draft.add_error(key, message, name.location, fix=f"{fix}, or --set {key}=VALUE")
     else:
-        draft.warn(message, name.place, fix=fix)
+        draft.warn(message, name.location, fix=fix)
     return None
 
 
-def _parse_written_file(name: str, written: Text) -> list[Setting]:
+def _parse_written_file(name: str, written: SymbolicText) -> list[Setting]:
     """Parse the text that the script writes to the file `name`. Raises InputError if it is empty or unknown."""
     if not written.fragments:
         raise InputError("it is not here")
     if written.unknown_part:
         raise InputError(f"the script writes it from {written.unknown_part.text}, which is unknown")
-    return parse_config(Path(name), str(written), start=written.place)
+    return parse_config(Path(name), str(written), start=written.location)
 
 
-def read_lines(draft: Draft, name: str) -> list[str] | None:
+def read_lines(draft: JobDraft, name: str) -> list[str] | None:
     """Return the lines of a side file that are not blank, or None if the file is not here."""
     path = find_side_file(draft, name)
     if path is None:

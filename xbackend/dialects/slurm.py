@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 
 from xbackend.dialects.draft import SourcedValue, derived_value, stated_value
-from xbackend.dialects.shell.values import Text
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import SymbolicText
+from xbackend.job.findings import SourceLocation
 
 #: Maps each option of sbatch, srun and mpirun to the field of `Allocation` that it sets.
 _FIELD_BY_OPTION = {
@@ -45,9 +45,9 @@ class Allocation:
     gpus_per_node: SourcedValue | None = None
 
 
-def parse_options(options: str, place: Place) -> Allocation:
+def parse_options(options: str, location: SourceLocation) -> Allocation:
     """Return the resources that the options of srun or mpirun request, as in `-N 2 --ntasks=16`."""
-    return Allocation(**_parse_amounts(options, place))
+    return Allocation(**_parse_amounts(options, location))
 
 
 def parse_header(script: str, file: str) -> Allocation:
@@ -56,7 +56,7 @@ def parse_header(script: str, file: str) -> Allocation:
     for number, line in enumerate(script.split("\n"), start=1):
         if line.startswith("#SBATCH"):
             without_comment = line.removeprefix("#").partition("#")[0]
-            amounts |= _parse_amounts(without_comment, Place(file, number, line))
+            amounts |= _parse_amounts(without_comment, SourceLocation(file, number, line))
 
     nodes = amounts.get("nodes")
     tasks_per_node = amounts.get("tasks_per_node")
@@ -65,16 +65,16 @@ def parse_header(script: str, file: str) -> Allocation:
     return Allocation(**amounts)
 
 
-def _parse_amounts(options: str, place: Place) -> dict[str, SourcedValue]:
+def _parse_amounts(options: str, location: SourceLocation) -> dict[str, SourcedValue]:
     """Return the amount that each known option requests, by the name of its field in `Allocation`."""
     amounts = {}
     for match in _OPTION.finditer(options[:_MAX_SEARCHED_LENGTH]):
         option = match["option"]
-        amounts[_FIELD_BY_OPTION[option]] = stated_value(int(match["amount"]), option, place)
+        amounts[_FIELD_BY_OPTION[option]] = stated_value(int(match["amount"]), option, location)
     return amounts
 
 
-def build_sbatch_variables(allocation: Allocation) -> dict[str, Text]:
+def build_sbatch_variables(allocation: Allocation) -> dict[str, SymbolicText]:
     """Return the environment variables that sbatch would set for this allocation, as shell values."""
     amount_by_variable = {
         "SLURM_NNODES": allocation.nodes,
@@ -88,5 +88,5 @@ def build_sbatch_variables(allocation: Allocation) -> dict[str, Text]:
     variables = {}
     for name, amount in amount_by_variable.items():
         if amount is not None:
-            variables[name] = Text.known(amount.value, amount.place or Place(""))
+            variables[name] = SymbolicText.known(amount.value, amount.location or SourceLocation(""))
     return variables

@@ -6,9 +6,9 @@ A draft stores its values by dotted key, so `optimizer.lr` becomes `tables["opti
 from pydantic import ValidationError
 
 from xbackend.dialects.batch import is_derived_batch_size
-from xbackend.dialects.draft import Draft
+from xbackend.dialects.draft import JobDraft
 from xbackend.dialects.values import ConfigValue
-from xbackend.job.credentials import REFUSAL, keys_with_credentials
+from xbackend.job.credentials import CREDENTIAL_ERROR, find_keys_with_credentials
 from xbackend.job.schema import Job
 
 #: In these tables a key is a name from the script, which may itself hold dots.
@@ -19,7 +19,7 @@ _OPTIONAL_KEY_PREFIXES = ("backend.", "env.", "output.")
 _MAX_VALIDATIONS = 10
 
 
-def to_tables(draft: Draft, *, with_derived_batch: bool = True) -> dict[str, ConfigValue]:
+def to_tables(draft: JobDraft, *, with_derived_batch: bool = True) -> dict[str, ConfigValue]:
     """Return the draft's values as nested dicts, in the schema's order, with its errors under "unsettled".
 
     With `with_derived_batch=False`, a batch size that was derived from the script's device count is left out. That
@@ -49,12 +49,12 @@ def _set_dotted(tables: dict[str, ConfigValue], key: str, value: ConfigValue) ->
     table[names[-1]] = value
 
 
-def drop_invalid_values(draft: Draft) -> None:
+def drop_invalid_values(draft: JobDraft) -> None:
     """Remove from `draft`, and report, each value that contains a credential or that the job's schema rejects."""
-    for refused in keys_with_credentials(to_tables(draft), draft.root):
+    for refused in find_keys_with_credentials(to_tables(draft), draft.root):
         keys = [key for key in draft.values if _is_within(key, refused)]
         for key in keys:
-            _drop(draft, key, f"{draft.values[key].origin.cause} gives a {key} that {REFUSAL}")
+            _drop(draft, key, f"{draft.values[key].origin.cause} gives a {key} that {CREDENTIAL_ERROR}")
 
     for _ in range(_MAX_VALIDATIONS):
         try:
@@ -66,7 +66,7 @@ def drop_invalid_values(draft: Draft) -> None:
                 _drop_refused(draft, location, problem["msg"])
 
 
-def _drop_refused(draft: Draft, location: str, pydantic_message: str) -> None:
+def _drop_refused(draft: JobDraft, location: str, pydantic_message: str) -> None:
     """Remove the value at or above the dotted `location` of a validation error. For a table, remove its last value."""
     keys = [key for key in draft.values if _is_within(location, key)]
     if not keys:
@@ -84,10 +84,10 @@ def _is_within(inner: str, outer: str) -> bool:
     return inner == outer or inner.startswith(f"{outer}.")
 
 
-def _drop(draft: Draft, key: str, message: str) -> None:
+def _drop(draft: JobDraft, key: str, message: str) -> None:
     """Remove a key from `draft`. That is a warning if the key does not affect training, and an error otherwise."""
     dropped = draft.values.pop(key)
     if key.startswith(_OPTIONAL_KEY_PREFIXES):
-        draft.warn(f"{message}, so it is left out", dropped.place)
+        draft.warn(f"{message}, so it is left out", dropped.location)
     else:
-        draft.add_error(key, message, dropped.place)
+        draft.add_error(key, message, dropped.location)

@@ -8,7 +8,7 @@ from pathlib import Path
 from xbackend.dialects import cogvideo, diffusion_pipe, megatron, opensora, paddle, slurm, unknown_trainer
 from xbackend.dialects.command_line import parse_flags
 from xbackend.dialects.deepspeed import read_deepspeed_config
-from xbackend.dialects.draft import Draft, ImportContext, SourcedValue, stated_value
+from xbackend.dialects.draft import ImportContext, JobDraft, SourcedValue, stated_value
 from xbackend.dialects.environment import read_environment
 from xbackend.dialects.launch_command import LaunchCommand
 from xbackend.dialects.launchers import read_launcher
@@ -24,7 +24,7 @@ class Dialect:
 
     name: str
     matches_flags: Callable[[Settings, str], bool]
-    import_job: Callable[[Settings, Draft, str], None]
+    import_job: Callable[[Settings, JobDraft, str], None]
 
 
 #: The first dialect that recognises a launch's flags reads them.
@@ -38,7 +38,7 @@ DIALECTS = (
 _CONFIG_FLAGS = ("config", "arguments")
 
 
-def read_launch(launch: LaunchCommand, allocation: slurm.Allocation, context: ImportContext) -> Draft | None:
+def read_launch(launch: LaunchCommand, allocation: slurm.Allocation, context: ImportContext) -> JobDraft | None:
     """Return the job that a launch starts, or None for a plain Python program that does not look like a trainer.
 
     The environment and the launcher are read first, because the dialects need the device count. The arguments then go
@@ -79,16 +79,16 @@ def read_launch(launch: LaunchCommand, allocation: slurm.Allocation, context: Im
     return draft
 
 
-def _create_draft(launch: LaunchCommand, context: ImportContext) -> Draft:
+def _create_draft(launch: LaunchCommand, context: ImportContext) -> JobDraft:
     """Return a new draft. Its paths are relative to the launch's folder if that exists, or else the working folder."""
     command = launch.command
     root = Path(os.path.abspath(os.path.expanduser(command.folder)))
     if not os.path.isdir(root):
         root = Path.cwd()
-    return Draft(command.place, root, context=replace(context, written_files=command.written))
+    return JobDraft(command.location, root, context=replace(context, written_files=command.written_files))
 
 
-def _find_paddle_json(launch: LaunchCommand, draft: Draft) -> SourcedValue | None:
+def _find_paddle_json(launch: LaunchCommand, draft: JobDraft) -> SourcedValue | None:
     """Return the file name in a PaddleNLP launch such as `run_pretrain.py arguments.json`, or None for any other."""
     may_be_paddle = launch.launcher == "paddle" or "run_" in launch.program
     if not may_be_paddle or not launch.arguments:
@@ -96,7 +96,7 @@ def _find_paddle_json(launch: LaunchCommand, draft: Draft) -> SourcedValue | Non
     first_argument = str(launch.arguments[0])
     if not first_argument.endswith(".json"):
         return None
-    return stated_value(first_argument, "arguments", draft.place)
+    return stated_value(first_argument, "arguments", draft.location)
 
 
 def _find_dialect(flags: Settings, program: str) -> Dialect | None:
@@ -106,7 +106,7 @@ def _find_dialect(flags: Settings, program: str) -> Dialect | None:
     return None
 
 
-def _read_diffusion_pipe_launch(flags: Settings, draft: Draft) -> None:
+def _read_diffusion_pipe_launch(flags: Settings, draft: JobDraft) -> None:
     """Read `train.py --deepspeed --config job.toml`."""
     draft.dialect = "diffusion-pipe"
     config = _open_job_config(draft, flags.read("config", as_path))
@@ -118,7 +118,9 @@ def _read_diffusion_pipe_launch(flags: Settings, draft: Draft) -> None:
     flags.report_unread(diffusion_pipe.UNMAPPED_LAUNCH_FLAGS)
 
 
-def _read_paddle_launch(flags: Settings, draft: Draft, *, json_name: SourcedValue, overriding: list[Setting]) -> None:
+def _read_paddle_launch(
+    flags: Settings, draft: JobDraft, *, json_name: SourcedValue, overriding: list[Setting]
+) -> None:
     """Read `run_pretrain.py arguments.json --flag value`, where the `overriding` flags replace the file's keys."""
     draft.dialect = "paddlenlp"
     json_name = flags.read("arguments", as_path) or json_name
@@ -133,22 +135,22 @@ def _read_paddle_launch(flags: Settings, draft: Draft, *, json_name: SourcedValu
         unknown_trainer.read_sizes(flags, draft)
 
 
-def _open_job_config(draft: Draft, name: SourcedValue | None) -> Settings | None:
+def _open_job_config(draft: JobDraft, name: SourcedValue | None) -> Settings | None:
     """Open the config file that describes a whole job. If it cannot be read, record an error and return None."""
     draft.claimed_user_flags.update(_CONFIG_FLAGS)
     return open_side_file(draft, name, if_missing="the whole job is unknown", key="model.source", is_trainer=True)
 
 
-def read_diffusion_pipe_config(config: Settings, draft: Draft) -> None:
+def read_diffusion_pipe_config(config: Settings, draft: JobDraft) -> None:
     draft.dialect = "diffusion-pipe"
     diffusion_pipe.import_job(config, draft)
 
 
-def read_paddle_config(config: Settings, draft: Draft) -> None:
+def read_paddle_config(config: Settings, draft: JobDraft) -> None:
     """Read PaddleNLP's JSON of arguments. Raises InputError for any other JSON."""
     if not paddle.matches_flags(config, program=""):
         raise InputError(
-            f"{draft.place.file}: the JSON is not PaddleNLP's arguments. For a side file, name its script."
+            f"{draft.location.file}: the JSON is not PaddleNLP's arguments. For a side file, name its script."
         )
     draft.dialect = "paddlenlp"
     paddle.import_job(config, draft, program="")

@@ -7,9 +7,9 @@ their usual flag names.
 import re
 from collections.abc import Mapping
 
-from xbackend.dialects.draft import Draft, SourcedValue
+from xbackend.dialects.draft import JobDraft, SourcedValue
 from xbackend.dialects.settings import FlagMapping, Names, Settings, UnmappedFlags, to_tuple
-from xbackend.dialects.shell.values import Text
+from xbackend.dialects.shell.values import SymbolicText
 from xbackend.dialects.values import Setting, as_float, as_path, as_positive_int, as_precision, as_text
 
 _BATCH_NAMES = ("train-batch-size", "per-device-train-batch-size", "micro-batch-size", "batch-size")
@@ -42,13 +42,13 @@ def matches_flags(flags: Settings) -> bool:
     return flags.has(*_BATCH_NAMES) and flags.has("learning-rate", "lr")
 
 
-def import_job(flags: Settings, draft: Draft, program: str) -> None:
+def import_job(flags: Settings, draft: JobDraft, program: str) -> None:
     """Read the sizes, and stop the job from training."""
     draft.add_error("model.family", f"{program} is not a trainer that can be imported", fix="write a job file")
     read_sizes(flags, draft)
 
 
-def read_sizes(flags: Settings, draft: Draft) -> None:
+def read_sizes(flags: Settings, draft: JobDraft) -> None:
     """Read the flags that have usual names, and report all others as having no effect."""
     for flag in _USUAL_FLAGS:
         flags.copy_to_job(_add_dotted_aliases(flags, flag.names), flag.key, flag.convert)
@@ -74,9 +74,9 @@ def _add_dotted_aliases(flags: Settings, names: Names) -> Names:
     return tuple(spellings)
 
 
-def read_benchmark(variables: Mapping[str, Text], draft: Draft, program: str) -> None:
+def read_benchmark(variables: Mapping[str, SymbolicText], draft: JobDraft, program: str) -> None:
     """Read one of PaddleNLP's benchmarks, which give their sizes to a shared script as environment variables."""
-    settings = [Setting.from_words(name, [text], text.place) for name, text in variables.items() if text.fragments]
+    settings = [Setting.from_words(name, [text], text.location) for name, text in variables.items() if text.fragments]
     flags = Settings(settings, draft, is_trainer=True)
     devices = flags.read("device-num", as_text, optional=True)
     run_mode = flags.read("run-mode", as_text, optional=True)
@@ -94,7 +94,7 @@ def read_benchmark(variables: Mapping[str, Text], draft: Draft, program: str) ->
             draft.put_derived(key, int(degree[1]), "the name in run_mode", source=run_mode)
 
 
-def _put_benchmark_devices(devices: SourcedValue, draft: Draft) -> None:
+def _put_benchmark_devices(devices: SourcedValue, draft: JobDraft) -> None:
     """Read a name such as `N4C32`, which stands for 4 nodes with 32 devices in all."""
     counts = re.fullmatch("N([1-9][0-9]{0,4})C([1-9][0-9]{0,5})", devices.value)
     if not counts:

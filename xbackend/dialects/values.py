@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xbackend.dialects.shell.values import Fragment, Text
+from xbackend.dialects.shell.values import Fragment, SymbolicText
 from xbackend.files.documents import parse_toml
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: What a JSON, TOML or YAML parser gives, and what a job's key holds.
 ConfigValue = Any
@@ -53,26 +53,26 @@ class Setting:
     name: str
     #: A list of words if `is_command_line`, and otherwise the value that the config's parser made.
     content: ConfigValue
-    place: Place
+    location: SourceLocation
     #: The first fragment of the words whose value is unknown, or None if the whole value is known.
     unknown_part: Fragment | None = None
     #: True for a command-line flag, whose words have no type yet. False for a config's key.
     is_command_line: bool = False
-    #: Where the words were written. That differs from `place` when they come from a variable.
-    value_place: Place | None = None
+    #: Where the words were written. That differs from `location` when they come from a variable.
+    value_location: SourceLocation | None = None
 
     @classmethod
-    def from_words(cls, name: str, words: Sequence[Text], place: Place) -> "Setting":
-        """Make the setting of a flag at `place`, which `words` follow."""
-        all_words = sum(words, Text())
-        places = [fragment.place for fragment in all_words.fragments if fragment.text]
+    def from_words(cls, name: str, words: Sequence[SymbolicText], location: SourceLocation) -> "Setting":
+        """Make the setting of a flag at `location`, which `words` follow."""
+        all_words = sum(words, SymbolicText())
+        places = [fragment.location for fragment in all_words.fragments if fragment.text]
         return cls(
             name,
             content=[str(word) for word in words],
-            place=place,
+            location=location,
             unknown_part=all_words.unknown_part,
             is_command_line=True,
-            value_place=places[0] if places else place,
+            value_location=places[0] if places else location,
         )
 
     @property
@@ -150,9 +150,9 @@ def as_positive_int(setting: Setting) -> int:
 def as_floats(setting: Setting) -> list[float]:
     """Read a config's list of numbers, or a flag's numbers between spaces or commas."""
     if setting.is_command_line:
-        items = [Setting(setting.name, [word], setting.place, is_command_line=True) for word in as_words(setting)]
+        items = [Setting(setting.name, [word], setting.location, is_command_line=True) for word in as_words(setting)]
     elif isinstance(setting.content, list):
-        items = [Setting(setting.name, item, setting.place) for item in setting.content]
+        items = [Setting(setting.name, item, setting.location) for item in setting.content]
     else:
         raise ValueError("a list of numbers")
     return [as_float(item) for item in items]

@@ -21,8 +21,8 @@ from xbackend.data.tokenizer import stock_byte_tokenizer
 from xbackend.diffusion.family import DiffusionFamily, StockTextEncoder, StockTokenizer, StockVae
 from xbackend.diffusion.noise import Draws
 from xbackend.errors import InputError
-from xbackend.job.adapters import FORMS, PEFT_CONFIG
-from xbackend.job.components import locate
+from xbackend.job.adapters import ADAPTER_FORMATS, PEFT_CONFIG
+from xbackend.job.components import fetch_component
 from xbackend.job.diffusion_tables import Prepare
 from xbackend.job.hub import read_json
 from xbackend.job.model import ResolvedModel
@@ -106,7 +106,7 @@ class Components:
             tokenizer.pad_token = tokenizer.eos_token
             return tokenizer
 
-        path = locate(self._spec, name, self._model.components, weights=False)
+        path = fetch_component(self._spec, name, self._model.components, weights=False)
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
         except Exception as error:  # The parsers' and transformers' errors have no common base.
@@ -172,7 +172,7 @@ class Components:
 
     def _locate(self, name: str) -> Path:
         """Return the folder or the file of a component, which is downloaded if need be."""
-        return locate(self._spec, name, self._model.components)
+        return fetch_component(self._spec, name, self._model.components)
 
     def _get_config_overrides(self, name: str) -> dict[str, Any]:
         """Return a copy of the job's `model.config.<name>`, which is empty if the job sets nothing there."""
@@ -238,7 +238,7 @@ class Components:
         unread = unread_files(path, format_1=self._model.format_1 and name == VAE)
         if name != VAE and (path / PEFT_CONFIG).is_file():
             # transformers applies an adapter that lies beside an encoder.
-            unread = [file for file in unread if file.name != FORMS["peft"].file]
+            unread = [file for file in unread if file.name != ADAPTER_FORMATS["peft"].file]
         if unread:
             note(f"warning: {unread_files_warning(path, unread)}")
 
@@ -246,7 +246,7 @@ class Components:
         """Return the config of a text encoder that is a single file: from `model.source`, or else from beside it."""
         locations = {name: self._model.source} if self._model.source else {}
         with contextlib.suppress(InputError):
-            source_folder = locate(self._spec, name, locations, weights=False)
+            source_folder = fetch_component(self._spec, name, locations, weights=False)
             return read_json(source_folder / "config.json")
 
         neighbour = file.parent / "config.json"

@@ -72,7 +72,7 @@ def estimate_peak_bytes(run: Callable[[Tensor], Tensor], inputs: Tensor) -> int:
     with torch.no_grad(), _FusedAttention(), _HostTracer() as tracer:
         run(meta_inputs)
 
-    peak: int = tracer.peak
+    peak: int = tracer.peak_bytes
     return math.ceil(_SAFETY_FACTOR * peak) + min(peak, _MAX_RETAINED_BYTES)
 
 
@@ -82,8 +82,8 @@ class _HostTracer(Tracer):
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = super().call(operator, args, kwargs)
         if operator is torch.ops.aten.convolution.default:
-            during_call = self.live + result.nbytes + _estimate_convolution_workspace(args, result)
-            self.peak = max(self.peak, during_call)
+            during_call = self.live_bytes + result.nbytes + _estimate_convolution_workspace(args, result)
+            self.peak_bytes = max(self.peak_bytes, during_call)
         return result
 
 

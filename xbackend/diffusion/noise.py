@@ -50,7 +50,7 @@ class Draws:
         return mean + deviation * self.normal(purpose, mean.shape)
 
 
-def noise_level(quantile: float, objective: Diffusion, default_timesteps: str, tokens: int) -> float:
+def compute_noise_level(quantile: float, objective: Diffusion, default_timesteps: str, tokens: int) -> float:
     """Map a uniform `quantile` in (0, 1) to a noise level between 0 (clean) and 1 (pure noise).
 
     The level is uniform or logit-normal, and is then shifted: a shift above 1 favours higher noise. A fixed

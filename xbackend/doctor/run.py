@@ -13,7 +13,7 @@ from xbackend.doctor.training import check_training
 from xbackend.errors import InputError, RunError
 from xbackend.job.plugin_groups import ENGINES, TASKS
 from xbackend.launch.environment import apply_environment
-from xbackend.launch.machine import available_devices, prepare_workers
+from xbackend.launch.machine import available_devices, preload_worker_modules
 from xbackend.launch.workers import run_workers
 from xbackend.ranks import RankInfo, launcher_rank_info
 from xbackend.spec.backend import BackendSpec, Request
@@ -102,7 +102,7 @@ def _check_devices(
         check_device = load_object(_WORKER)
         return _DeviceResults(rank_info.local_size, check_device(rank_info, spec.name, emulate, _BACKEND_SETTINGS))
 
-    prepare_workers(spec, emulate, [_WORKER])
+    preload_worker_modules(spec, emulate, [_WORKER])
     ranks = devices or available_devices(spec, _BACKEND_SETTINGS, emulate, None) or _DEFAULT_RANKS
     diagnoses_by_rank = run_workers(
         ranks, _WORKER, spec.name, emulate, _BACKEND_SETTINGS, timeout=_WORKER_TIMEOUT_SECONDS

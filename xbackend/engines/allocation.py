@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 
 from xbackend.backend import Backend
 from xbackend.engines.partition import select_swapped_blocks
-from xbackend.engines.pinned import host_tensors
+from xbackend.engines.pinned import allocate_pinned_tensors
 from xbackend.engines.sharding import ModelSharding
-from xbackend.engines.stored import FLOAT8, StoredWeights, in_float8
+from xbackend.engines.stored import FLOAT8, StoredWeights, is_stored_in_float8
 from xbackend.family import Family, Unit
 from xbackend.job.schema import Job
 from xbackend.pieces import ShardSpec
@@ -104,7 +104,7 @@ class WeightAllocator:
                     dtype = self._storage_dtype(name, meta)
                     templates[name] = torch.empty(_local_shape(meta), dtype=dtype, device="meta")
 
-        memory = host_tensors(self._backend, list(templates.values()))
+        memory = allocate_pinned_tensors(self._backend, list(templates.values()))
         self._host_memory = dict(zip(templates, memory, strict=True))
 
     def allocate_unit(self, unit_index: int) -> None:
@@ -191,7 +191,7 @@ class WeightAllocator:
 
     def _storage_dtype(self, name: str, meta: Tensor) -> torch.dtype:
         """Return the dtype in which a block's frozen weight is kept between its uses."""
-        if in_float8(self._job, self._family, name, meta):
+        if is_stored_in_float8(self._job, self._family, name, meta):
             return FLOAT8
         return self._family.dtype
 

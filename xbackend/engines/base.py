@@ -24,10 +24,10 @@ from xbackend.engines.optimizers.seeding import seed_global_generators
 from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
 from xbackend.engines.stage import QueuedBatch, count_packed_elements
 from xbackend.family import Batch, Family
-from xbackend.job.optimizer import AVERAGING
+from xbackend.job.optimizer import AVERAGING_OPTIMIZERS
 from xbackend.job.schema import Job
 from xbackend.libraries.torch_compat import foreach_norm
-from xbackend.pieces import Kind, Piece
+from xbackend.pieces import Piece, StateKind
 from xbackend.seeds import derive_seed
 
 #: Norms are taken over at most this many elements at a time. Over a longer vector, torch's fp32 norm on the CPU loses
@@ -109,7 +109,7 @@ class Engine(ABC):
         """Bring every working copy of the weights up to date. Call this after writing to `weight` pieces."""
 
     @abstractmethod
-    def _find_library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+    def _find_library_shard(self, local: LocalTensor, kind: StateKind) -> FlatShard | None:
         """Return this rank's shard of a weight, gradient or moment that the library keeps, or None if it has none."""
 
     @abstractmethod
@@ -136,7 +136,7 @@ class Engine(ABC):
         """The factor by which `grad` pieces are larger than the true gradients."""
         return self._loss_scale_value() / self._gradient_divisor
 
-    def pieces(self, kind: Kind) -> Iterator[Piece]:
+    def pieces(self, kind: StateKind) -> Iterator[Piece]:
         """Yield writable views of this rank's weights, gradients, Adam moments or moving averages.
 
         For a trained parameter, the kind "weight" is the master copy that the optimizer updates, usually in fp32.
@@ -170,7 +170,7 @@ class Engine(ABC):
 
         These differ from the training weights only under a schedule-free optimizer, whose model is an average.
         """
-        has_average = self._job.optimizer.name in AVERAGING and self.optimizer_steps > 0
+        has_average = self._job.optimizer.name in AVERAGING_OPTIMIZERS and self.optimizer_steps > 0
         if has_average and isinstance(self.optimizer, UnshardedOptimizer):
             return self.optimizer.averaged_weights()
         return contextlib.nullcontext()
@@ -300,7 +300,9 @@ class Engine(ABC):
         queued_batches = []
         for micro_batch in micro_batches:
             local_batch = self._shard_batch(micro_batch.batch)
-            queued_batches.append(QueuedBatch(local_batch, micro_batch.seed, self.layout.shapes(local_batch)))
+            queued_batches.append(
+                QueuedBatch(local_batch, micro_batch.seed, self.layout.local_stream_shapes(local_batch))
+            )
 
         # Every stage can compute every shape, so none is exchanged. All micro-batches travel at the largest's size.
         packed_elements = max(count_packed_elements(queued.shapes) for queued in queued_batches)
@@ -322,7 +324,7 @@ class Engine(ABC):
         self.flops = totals[1]
         return totals[0]
 
-    def _iterate_shards(self, kind: Kind) -> Iterator[tuple[LocalTensor, FlatShard]]:
+    def _iterate_shards(self, kind: StateKind) -> Iterator[tuple[LocalTensor, FlatShard]]:
         """Yield each tensor of which this rank has some state of the given kind, with its shard of that state."""
         for local in self.layout.tensors.values():
             if kind != "weight" and not local.is_trained:
@@ -331,7 +333,7 @@ class Engine(ABC):
             if shard is not None:
                 yield local, shard
 
-    def _find_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+    def _find_shard(self, local: LocalTensor, kind: StateKind) -> FlatShard | None:
         """Return this rank's shard of one kind of a tensor's state, or None if it has none.
 
         A frozen weight that is kept in float8 or on the host is in `local.stored`. A moving average is in

@@ -104,7 +104,7 @@ class RankLayout:
         #: The parameters and buffers of this rank's stages, by their names in the unmodified model.
         self.tensors: dict[str, LocalTensor] = self._allocator.tensors
 
-    def shapes(self, batch: Batch) -> StreamShapes:
+    def local_stream_shapes(self, batch: Batch) -> StreamShapes:
         """Return this rank's shapes of the tensors that one block passes to the next, by name."""
         parallel = self._job.parallel
         shapes = dict(self._family.stream_shapes(batch))
@@ -150,7 +150,7 @@ class RankLayout:
         for index in unit_indices:
             self._allocator.allocate_unit(index)
 
-            forward = self._wrap(index, index in recomputed)
+            forward = self._wrap_unit_forward(index, index in recomputed)
             forward = self._allocator.stored_weights.with_weights_loaded(index, forward)
             members = [self.model.get_submodule(name) for name in self.units[index].modules]
             unit_module = UnitModule(members, forward, is_block=0 < index < output_index)
@@ -166,7 +166,7 @@ class RankLayout:
             flops=self.flops,
         )
 
-    def _wrap(self, index: int, recompute: bool) -> UnitForward:
+    def _wrap_unit_forward(self, index: int, recompute: bool) -> UnitForward:
         """Return a unit's forward with dropout seeding, sequence parallelism and the job's recomputation around it."""
         unit = self.units[index]
         parallel = self._job.parallel

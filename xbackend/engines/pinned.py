@@ -36,7 +36,7 @@ class _Packing:
     slots: list[_Slot]
 
 
-def host_tensors(backend: Backend, templates: Sequence[Tensor]) -> list[Tensor]:
+def allocate_pinned_tensors(backend: Backend, templates: Sequence[Tensor]) -> list[Tensor]:
     """Return zeros with the shape and dtype of each template, in host memory that the device reads asynchronously."""
     packing = _pack([template.nbytes for template in templates])
     blocks = [backend.host_tensor((size,), torch.uint8) for size in packing.block_bytes]
@@ -48,8 +48,8 @@ def host_tensors(backend: Backend, templates: Sequence[Tensor]) -> list[Tensor]:
     return tensors
 
 
-def host_bytes(templates: Sequence[Tensor]) -> int:
-    """Return the bytes of memory that `host_tensors` would allocate for these templates."""
+def count_pinned_bytes(templates: Sequence[Tensor]) -> int:
+    """Return the bytes of memory that `allocate_pinned_tensors` would allocate for these templates."""
     packing = _pack([template.nbytes for template in templates])
     return sum(packing.block_bytes)
 

@@ -16,7 +16,7 @@ from xbackend.job.schema import Job
 FLOAT8 = torch.float8_e4m3fn
 
 
-def in_float8(job: Job, family: Family, name: str, tensor: Tensor) -> bool:
+def is_stored_in_float8(job: Job, family: Family, name: str, tensor: Tensor) -> bool:
     """Return whether a block's tensor `name` is stored in float8.
 
     That requires `memory.frozen_dtype`, a frozen 2-D parameter, and a name that contains none of the substrings in

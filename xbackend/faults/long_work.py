@@ -60,7 +60,7 @@ class LongWork:
 
         polling.result()  # The thread's last collective must end before this thread begins one.
         while self._poll(is_working=False, has_progressed=False).any_working:
-            self.alive()
+            self.report_progress()
         return result
 
     def on_first_rank(self, work: Callable[[], None]) -> None:
@@ -70,7 +70,7 @@ class LongWork:
         else:
             self.run(lambda: None)
 
-    def alive(self) -> None:
+    def report_progress(self) -> None:
         """Tell the watchdog that there has been progress."""
         if self.watchdog:
             self.watchdog.report_progress()
@@ -94,7 +94,7 @@ class LongWork:
 
         # This rank may be waiting for the work of another, such as for its part of a checkpoint.
         if ranks.any_progressed:
-            self.alive()
+            self.report_progress()
         if ranks.any_waiting and self.watchdog:
             self.watchdog.is_awaited = True
 

@@ -12,8 +12,8 @@ from typing import NoReturn
 from xbackend import messages
 from xbackend.errors import InputError, RunError
 from xbackend.faults.heartbeat import claim_failure_report, read_heartbeats
-from xbackend.faults.parent import tell_parent
-from xbackend.faults.stopping import tell_script
+from xbackend.faults.parent import send_error_to_parent
+from xbackend.faults.stopping import append_to_status_file
 from xbackend.ranks import RankInfo
 from xbackend.rundir.events import EventKind, record_event
 from xbackend.rundir.folder import RunFolder
@@ -48,7 +48,7 @@ def report_outcome(folder: RunFolder, outcome: Outcome, rank_info: RankInfo | No
         return 0
     # A launcher would take the status for a failure, and an elastic one would start again. So if a launch script
     # has started the launcher, the script exits with the status instead.
-    if rank_info and tell_script(f"exit {STOPPED_EXIT_STATUS}"):
+    if rank_info and append_to_status_file(f"exit {STOPPED_EXIT_STATUS}"):
         return 0
     return STOPPED_EXIT_STATUS
 
@@ -90,7 +90,7 @@ def record_failure(folder: RunFolder, error: InputError | RunError) -> InputErro
 def abort_worker(folder: RunFolder, error: RunError) -> NoReturn:
     """Report `error` and end this worker at once. Another thread calls this when the main thread is stuck."""
     try:
-        if not tell_parent(error):
+        if not send_error_to_parent(error):
             messages.error(str(record_failure(folder, error)))
         sys.stdout.flush()
     finally:

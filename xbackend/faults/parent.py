@@ -15,7 +15,7 @@ class WorkerFailure:
     """A worker's error. Ranks fail in a cascade, so the parent reports the one with the earliest time."""
 
     #: The `time.monotonic()` at which the error was sent.
-    when: float
+    sent_at: float
     error: InputError | RunError
 
 
@@ -25,7 +25,7 @@ def connect_to_parent(pipe: Connection) -> None:
     _pipe_to_parent = pipe
 
 
-def tell_parent(error: InputError | RunError) -> bool:
+def send_error_to_parent(error: InputError | RunError) -> bool:
     """Send `error` to the parent process. Return False if a launcher started this worker, so that there is none."""
     if _pipe_to_parent is None:
         return False

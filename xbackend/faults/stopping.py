@@ -34,7 +34,7 @@ STATUS_FILE_VARIABLE = "XB_STATUS"
 _own_save_seconds: float | None = None
 
 
-def heeded_signals() -> list[signal.Signals]:
+def list_stop_signals() -> list[signal.Signals]:
     """Return the signals that stop this process. SIGHUP is left out if it is ignored, as it is under nohup."""
     heeded: list[signal.Signals] = list(STOP_SIGNALS)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
@@ -42,7 +42,7 @@ def heeded_signals() -> list[signal.Signals]:
     return heeded
 
 
-def tell_script(line: str) -> bool:
+def append_to_status_file(line: str) -> bool:
     """Append `line` to the status file. Return False if no rendered script started this process, or writing failed."""
     try:
         with open(os.environ[STATUS_FILE_VARIABLE], "a", encoding="ascii") as file:
@@ -96,10 +96,10 @@ def announce_save(timeout_seconds: float) -> None:
     global _own_save_seconds
     if _own_save_seconds is None:
         _own_save_seconds = timeout_seconds
-        tell_script(f"saving {os.getpid()}")
+        append_to_status_file(f"saving {os.getpid()}")
 
 
-def seconds_to_save() -> float:
+def get_save_grace_seconds() -> float:
     """Return how long this process may outlive its launcher, which is 0 unless it has been asked to stop and save."""
     status = read_script_status()
     if status.is_abandoned:
@@ -129,13 +129,13 @@ class StopRequest:
         self._deadline = deadline
         self._first_signal: str | None = None
 
-        for number in heeded_signals():
+        for number in list_stop_signals():
             signal.signal(number, self._handle_signal)
         _announce_save_on_signal(timeout_seconds)
 
         self._listens_to_script = False
         if listens_to_script:
-            self._listens_to_script = tell_script(f"training {timeout_seconds}")
+            self._listens_to_script = append_to_status_file(f"training {timeout_seconds}")
 
     @property
     def reason(self) -> str | None:

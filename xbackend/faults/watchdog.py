@@ -28,7 +28,7 @@ from xbackend.faults.diagnosis import diagnose
 from xbackend.faults.heartbeat import Heartbeat, heartbeat_interval, read_heartbeats, write_heartbeat
 from xbackend.faults.stacks import format_frames, snapshot_stacks
 from xbackend.ranks import RankInfo, launcher_rank_info
-from xbackend.secrets import masked, unrecorded_values, without_values
+from xbackend.secrets import list_unrecorded_values, mask_secrets, mask_values
 from xbackend.spec.registry import backend_specs
 
 #: A rank that has sent no heartbeat for this many intervals is silent.
@@ -72,7 +72,7 @@ class Watchdog:
         # This leaves time to diagnose a stall within the timeout, before a library aborts the job with a vaguer error.
         self._stall_seconds = timeout_seconds - 2 * _SILENT_INTERVALS * self._interval
         self._is_under_launcher = launcher_rank_info() is not None
-        self._values_to_hide = unrecorded_values()
+        self._values_to_hide = list_unrecorded_values()
 
         self._step = 0
         self._is_training = False
@@ -276,10 +276,10 @@ class Watchdog:
 
     def _write(self, heartbeat: Heartbeat) -> None:
         """Write a heartbeat without the values of `[env]`, which an error may quote and a stack's paths may contain."""
-        stack = without_values(heartbeat.stack, self._values_to_hide)
+        stack = mask_values(heartbeat.stack, self._values_to_hide)
         error = heartbeat.error
         if error:
-            error = masked(error, self._values_to_hide)
+            error = mask_secrets(error, self._values_to_hide)
         write_heartbeat(self._folder, replace(heartbeat, stack=stack, error=error))
 
 

@@ -40,7 +40,7 @@ def read_document(path: Path, max_bytes: int = MAX_BYTES) -> str:
 def parse_toml(text: str, source: Path | str) -> DocumentTable:
     """Parse TOML from `source`. Raises tomllib.TOMLDecodeError for bad syntax, and InputError beyond the limits."""
     if _DEEP_KEY.search(text):
-        raise too_deep(source)
+        raise too_deep_error(source)
     tables: DocumentTable = _parse_within_limits(tomllib.loads, text, source)
     return tables
 
@@ -55,7 +55,7 @@ def _parse_within_limits(parser: Callable[[str], object], text: str, source: Pat
     try:
         content = parser(text)
     except RecursionError:
-        raise too_deep(source) from None
+        raise too_deep_error(source) from None
     except (tomllib.TOMLDecodeError, json.JSONDecodeError):
         raise
     except ValueError:  # A number is beyond Python's own limit on digits.
@@ -67,7 +67,7 @@ def _parse_within_limits(parser: Callable[[str], object], text: str, source: Pat
 def require_within_limits(content: object, source: Path | str, depth: int = 0) -> None:
     """Raise InputError if parsed `content` is nested too deep, or has a number with too many digits."""
     if depth > MAX_NESTING:
-        raise too_deep(source)
+        raise too_deep_error(source)
     if isinstance(content, int) and abs(content) >= 10**MAX_DIGITS:
         raise _too_many_digits_error(source)
 
@@ -78,7 +78,7 @@ def require_within_limits(content: object, source: Path | str, depth: int = 0) -
             require_within_limits(item, source, depth + 1)
 
 
-def too_deep(source: Path | str) -> InputError:
+def too_deep_error(source: Path | str) -> InputError:
     """Return the error for a document that is nested deeper than the limit."""
     return InputError(f"{source}: lists or tables are nested more than {MAX_NESTING} deep, the limit. Flatten them.")
 

@@ -30,7 +30,7 @@ def decode(content: bytes, source: Path | str, encoding: str | None = None) -> s
         text, _ = webencodings.decode(content, encoding or "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         line = 1 + _count_lines_before(error)
-        raise undecodable(f"{source}:{line}", error.encoding, has_key=encoding is not None) from None
+        raise make_decode_error(f"{source}:{line}", error.encoding, has_key=encoding is not None) from None
     return text
 
 
@@ -50,7 +50,7 @@ def decode_chunks(chunks: Iterable[bytes], source: Path | str, encoding: str) ->
             text: str = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
             line += _count_lines_before(error)
-            raise undecodable(f"{source}:{line}", error.encoding) from None
+            raise make_decode_error(f"{source}:{line}", error.encoding) from None
 
         line += text.count("\n")
         if text:
@@ -86,7 +86,7 @@ def _require_not_utf8(chunk: bytes, source: Path | str, encoding: str) -> None:
         )
 
 
-def undecodable(location: str, encoding: str, *, has_key: bool = True) -> InputError:
+def make_decode_error(location: str, encoding: str, *, has_key: bool = True) -> InputError:
     """Return the error for a file that is not text in `encoding`.
 
     `location` is the file's name, optionally with a line: `a.txt:3`. Pass `has_key=False` if the job key

@@ -63,8 +63,8 @@ def host_memory() -> HostMemory:
     """Return the least memory that the machine, this process's cgroup or any cgroup above it allows."""
     machine = psutil.virtual_memory()
     bounds = [HostMemory(total_bytes=machine.total, available_bytes=machine.available)]
-    for folder, controller in _cgroups():
-        bound = _cgroup_memory(folder, controller)
+    for folder, controller in _find_memory_cgroups():
+        bound = _read_cgroup_memory(folder, controller)
         if bound is not None:
             bounds.append(bound)
     return HostMemory(
@@ -73,7 +73,7 @@ def host_memory() -> HostMemory:
     )
 
 
-def _cgroups() -> Iterator[tuple[Path, _Controller]]:
+def _find_memory_cgroups() -> Iterator[tuple[Path, _Controller]]:
     """Yield the folder and controller of this process's memory cgroup, and of each ancestor that is visible.
 
     The ancestors matter because Slurm puts its limit on a job, and not on the job's tasks.
@@ -125,7 +125,7 @@ def _read_own_cgroup_paths() -> dict[str, PurePosixPath]:
     return memberships
 
 
-def _cgroup_memory(folder: Path, controller: _Controller) -> HostMemory | None:
+def _read_cgroup_memory(folder: Path, controller: _Controller) -> HostMemory | None:
     """Return the memory that the cgroup in `folder` allows, or None if it sets no limit."""
     statistics = {}
     for line in _read_lines(folder / "memory.stat"):

@@ -18,7 +18,7 @@ from xbackend.job.problems import validate
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.registry import backend_spec, backend_specs, is_built_in, note_once
-from xbackend.spec.table import Count, NonNegative, Positive, Table, Text
+from xbackend.spec.table import NonEmptyStr, NonNegativeFloat, PositiveFloat, PositiveInt, Table
 
 GIB = 2**30
 #: This variable lists the user's own hardware files, separated as in PATH.
@@ -34,41 +34,41 @@ class Hardware(Table):
     Rates are per device, and those of links are per direction. `gbps` stands for gigabytes per second.
     """
 
-    name: Text
-    platform: Text
+    name: NonEmptyStr
+    platform: NonEmptyStr
     #: Where the figures come from.
     source: str = ""
     #: Words that must all occur in a detected device's name for this row to apply. If empty, no device matches.
     matches: str = ""
-    memory_gib: Positive
+    memory_gib: PositiveFloat
     #: Whether all ranks of a node share `memory_gib`, as on a CPU.
     is_memory_shared: bool = False
     #: The memory that the driver takes.
-    reserved_gib: NonNegative = 0.0
+    reserved_gib: NonNegativeFloat = 0.0
     #: The memory that the collective library takes for each process group.
-    communicator_mib: NonNegative = 0.0
+    communicator_mib: NonNegativeFloat = 0.0
     #: The peak rate of each precision that the device supports.
-    tflops: dict[Precision, Positive]
+    tflops: dict[Precision, PositiveFloat]
     #: The peak rate of fp32 under `backend.tf32`. 0 means that TF32 gains nothing.
-    tf32_tflops: NonNegative = 0.0
+    tf32_tflops: NonNegativeFloat = 0.0
     #: The fractions of the peak rate that a large matrix product and fused attention reach.
     matmul_share: _ShareOfPeak = 0.8
     attention_share: _ShareOfPeak = 0.55
-    attention_kernel: Text = "fused attention"
+    attention_kernel: NonEmptyStr = "fused attention"
     #: The precisions in which attention is fused. None means all those of `tflops`.
     attention_precisions: list[Precision] | None = None
     #: Whether the fused attention kernel supports dropout.
     attention_drops_out: bool = True
-    memory_gbps: Positive
-    launch_microseconds: NonNegative = 8.0
-    devices_per_node: Count = 8
+    memory_gbps: PositiveFloat
+    launch_microseconds: NonNegativeFloat = 8.0
+    devices_per_node: PositiveInt = 8
     topology: Literal["switch", "mesh"] = "switch"
     #: The bandwidths between devices in a node, between nodes, and between a device and its host.
-    link_gbps: Positive
-    network_gbps: Positive = 25.0
-    host_gbps: Positive = 25.0
+    link_gbps: PositiveFloat
+    network_gbps: PositiveFloat = 25.0
+    host_gbps: PositiveFloat = 25.0
 
-    def set_for(self, job: Job) -> "Hardware":
+    def with_tf32_setting(self, job: Job) -> "Hardware":
         """Return this row with TF32's rate in place of fp32's, if the job turns TF32 on and the device has it."""
         tflops = dict(self.tflops)
         if job.backend.tf32 and self.tf32_tflops:
@@ -94,7 +94,7 @@ class Hardware(Table):
         return precision in self.attention_precisions
 
 
-def hardware_table() -> dict[str, Hardware]:
+def load_hardware_table() -> dict[str, Hardware]:
     """Return every known row by name. Plug-ins' rows replace built-in ones, and the user's rows replace both."""
     table: dict[str, Hardware] = {}
     built_in_first = sorted(backend_specs(), key=lambda spec: not is_built_in(spec.runtime))
@@ -153,12 +153,12 @@ def _parse_row(name: str, row: _TomlTable, *, known_rows: dict[str, Hardware], p
     return hardware
 
 
-def named_hardware(name: str, folder: Path = Path()) -> Hardware:
+def find_hardware_by_name(name: str, folder: Path = Path()) -> Hardware:
     """Return the row called `name`, ignoring case. A name that ends in .toml gives that file's last row.
 
     A relative path starts from `folder`.
     """
-    table = hardware_table()
+    table = load_hardware_table()
     if name.lower().endswith(".toml"):
         file_rows = _read_rows(folder / os.path.expanduser(name), known_rows=table)
         return list(file_rows.values())[-1]
@@ -169,14 +169,14 @@ def named_hardware(name: str, folder: Path = Path()) -> Hardware:
     return by_lowercase_name[name.lower()]
 
 
-def hardware_on(spec: BackendSpec, named: Hardware | None, job: Job) -> Hardware | None:
+def choose_platform_hardware(spec: BackendSpec, named: Hardware | None, job: Job) -> Hardware | None:
     """Return `named`, the row that the job names, if it is of this platform. Otherwise return this machine's row."""
     if named is not None and named.platform == spec.name:
         return named
-    return present_hardware(spec, job)
+    return detect_hardware(spec, job)
 
 
-def present_hardware(spec: BackendSpec, job: Job | None = None) -> Hardware | None:
+def detect_hardware(spec: BackendSpec, job: Job | None = None) -> Hardware | None:
     """Return the row of this machine's devices, with `devices_per_node` set to the number that are visible.
 
     Return None if the machine has no device of the platform, or if the table does not know the device.
@@ -188,7 +188,7 @@ def present_hardware(spec: BackendSpec, job: Job | None = None) -> Hardware | No
         return None
 
     # The user's rows come last in the table, and take precedence.
-    for row in reversed(hardware_table().values()):
+    for row in reversed(load_hardware_table().values()):
         if row.platform == spec.name and _matches_device(row, device_names[0]):
             return row.model_copy(update={"devices_per_node": len(device_names)})
     return None

@@ -11,7 +11,7 @@ from pathlib import Path
 from xbackend.errors import InputError
 from xbackend.files.documents import DocumentTable
 from xbackend.job.hub import read_json
-from xbackend.job.stored import StoredTensor, read_metadata, tensors_in
+from xbackend.job.stored import StoredTensor, read_metadata, read_tensor_headers
 from xbackend.spec.family import ModelSizes
 
 #: The name suffixes of a layer's two low-rank matrices, A and B.
@@ -23,7 +23,7 @@ PEFT_CONFIG = "adapter_config.json"
 DIFFUSERS_CONFIG = "lora_adapter_metadata"
 #: `xb export` writes this entry to map each renamed layer back to its name in the transformers or diffusers model.
 UPSTREAM_NAMES = "upstream_names"
-#: `xb export` writes this entry if it has multiplied the LoRA scale into the tensors. See `folded_scale`.
+#: `xb export` writes this entry if it has multiplied the LoRA scale into the tensors. See `read_folded_scale`.
 FOLDED_SCALE = "folded_scale"
 #: `xb export` writes this entry with the `model.config` overrides that the base model was built with.
 BASE_OVERRIDES = "base_overrides"
@@ -39,7 +39,7 @@ class AdapterFormat:
     prefix: str
 
 
-FORMS = {
+ADAPTER_FORMATS = {
     "peft": AdapterFormat("adapter_model.safetensors", "base_model.model."),
     "diffusers": AdapterFormat("pytorch_lora_weights.safetensors", "transformer."),
     "comfyui": AdapterFormat("comfyui_lora.safetensors", "diffusion_model."),
@@ -48,7 +48,7 @@ FORMS = {
 _TENSOR_SUFFIX = re.compile(r"\.(lora_[AB]\.weight|alpha)$")
 
 
-def adapter_tensors(adapter_file: Path) -> dict[str, StoredTensor]:
+def read_adapter_tensors(adapter_file: Path) -> dict[str, StoredTensor]:
     """Return the adapter's tensors, keyed by their names in the transformers or diffusers model.
 
     For example, PEFT's `base_model.model.lm_head.lora_A.weight` is returned as `lm_head.lora_A.weight`.
@@ -56,7 +56,7 @@ def adapter_tensors(adapter_file: Path) -> dict[str, StoredTensor]:
     upstream_layers = _read_metadata_object(adapter_file, UPSTREAM_NAMES)
 
     tensors = {}
-    for name, tensor in tensors_in(adapter_file).items():
+    for name, tensor in read_tensor_headers(adapter_file).items():
         layer = _TENSOR_SUFFIX.sub("", name)
         suffix = name.removeprefix(layer)
         upstream_layer = str(upstream_layers.get(layer, layer))
@@ -65,7 +65,7 @@ def adapter_tensors(adapter_file: Path) -> dict[str, StoredTensor]:
 
 
 def _strip_format_prefix(layer: str) -> str:
-    for adapter_format in FORMS.values():
+    for adapter_format in ADAPTER_FORMATS.values():
         if layer.startswith(adapter_format.prefix):
             return layer.removeprefix(adapter_format.prefix)
     return layer
@@ -87,7 +87,7 @@ def base_model_name(adapter_file: Path) -> str:
     """Return the name of the adapter's base model, for a message."""
     base = read_metadata(adapter_file).get("base_model")
     if not base:
-        base = peft_config(adapter_file).get("base_model_name_or_path")
+        base = read_peft_config(adapter_file).get("base_model_name_or_path")
     return base or "an unknown base model"
 
 
@@ -108,7 +108,7 @@ def require_matching_base_model(adapter_file: Path, source: str, sizes: ModelSiz
         )
 
 
-def peft_config(adapter_file: Path, *, allow_renamed_file: bool = True) -> DocumentTable:
+def read_peft_config(adapter_file: Path, *, allow_renamed_file: bool = True) -> DocumentTable:
     """Return the adapter's PEFT config, or an empty dict if it has none.
 
     The config is looked up in this order:
@@ -122,7 +122,7 @@ def peft_config(adapter_file: Path, *, allow_renamed_file: bool = True) -> Docum
         return _transformer_settings(pipeline_config)
 
     config_file = adapter_file.parent / PEFT_CONFIG
-    if adapter_file.name == FORMS["peft"].file:
+    if adapter_file.name == ADAPTER_FORMATS["peft"].file:
         return read_json(config_file)
     if allow_renamed_file and config_file.is_file() and is_saved_by_peft(adapter_file):
         return read_json(config_file)
@@ -136,7 +136,7 @@ def _transformer_settings(pipeline_config: DocumentTable) -> DocumentTable:
     """
     settings = {}
     for dotted_key, value in pipeline_config.items():
-        key = dotted_key.removeprefix(FORMS["diffusers"].prefix)
+        key = dotted_key.removeprefix(ADAPTER_FORMATS["diffusers"].prefix)
         if "." not in key:
             settings[key] = value
     return settings
@@ -144,10 +144,10 @@ def _transformer_settings(pipeline_config: DocumentTable) -> DocumentTable:
 
 def is_saved_by_peft(adapter_file: Path) -> bool:
     """Return whether the file's tensors have the names that PEFT gives them."""
-    return any(name.startswith(FORMS["peft"].prefix) for name in tensors_in(adapter_file))
+    return any(name.startswith(ADAPTER_FORMATS["peft"].prefix) for name in read_tensor_headers(adapter_file))
 
 
-def folded_scale(adapter_file: Path) -> DocumentTable:
+def read_folded_scale(adapter_file: Path) -> DocumentTable:
     """Return the record that an export wrote when it multiplied the LoRA scale into the tensors, or an empty dict.
 
     The record has the `lora_alpha` and `use_rslora` of the run. Under each of `LORA_MATRIX_SUFFIXES` it has the factor

@@ -11,7 +11,7 @@ from xbackend.job.layout_problems import (
 )
 from xbackend.job.limits import MAX_BATCH, MAX_RANKS, LimitViolation
 from xbackend.job.schema import Job
-from xbackend.job.task_spec import task_of
+from xbackend.job.task_spec import find_task_spec
 from xbackend.job.warnings import job_warnings
 from xbackend.messages import note
 from xbackend.spec.family import ModelSizes
@@ -20,7 +20,7 @@ from xbackend.spec.family import ModelSizes
 DEFAULT_STEPS = 100
 
 
-def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = None, *, warn: bool = True) -> Job:
+def resolve_layout(job: Job, sizes: ModelSizes | None, available: int | None = None, *, warn: bool = True) -> Job:
     """Return the job with its engine, devices per node, global batch size and length filled in.
 
     Speed options that do not apply to the layout are turned off. Each such change prints a note.
@@ -85,7 +85,7 @@ def with_global_batch(job: Job) -> Job:
     return job.with_values(train={"global_batch_size": batch, "accumulation_steps": None})
 
 
-def require_settled(job: Job, *, only: str | None = None) -> None:
+def require_no_unsettled_keys(job: Job, *, only: str | None = None) -> None:
     """Raise InputError if the job's `[unsettled]` table still has an open entry.
 
     `xb import` lists in that table each setting of another trainer's script that it could not translate, and the user
@@ -114,7 +114,7 @@ def warn_if_real_layout_is_invalid(job: Job) -> None:
 def _disable_inapplicable_options(job: Job, sizes: ModelSizes | None) -> Job:
     """Turn off, with a note, the options that change only speed and that the layout has no use for."""
     parallel = job.parallel
-    task = task_of(job, sizes)
+    task = find_task_spec(job, sizes)
 
     if parallel.sequence_parallel and parallel.tp == 1:
         note("dropped parallel.sequence_parallel: parallel.tp is 1")

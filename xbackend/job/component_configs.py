@@ -6,7 +6,7 @@ from pathlib import Path
 from xbackend.errors import InputError
 from xbackend.files.documents import DocumentTable
 from xbackend.job.hub import cached_file, fetch, is_local, read_json
-from xbackend.job.stored import StoredTensor, tensors_in, without_prefix
+from xbackend.job.stored import StoredTensor, read_tensor_headers, strip_comfyui_prefix
 from xbackend.spec.diffusion import RANDOM, SCHEDULER, TRANSFORMER, VAE, DiffusionSpec
 from xbackend.spec.family import Config
 
@@ -17,7 +17,7 @@ _CONFIG_FILES = {TRANSFORMER: "config.json", VAE: "config.json", SCHEDULER: "sch
 def read_single_file_tensors(path: Path) -> dict[str, StoredTensor]:
     """Return the tensors in the header of `path` if it is a safetensors file, and an empty dict for any other path."""
     if path.is_file() and path.suffix == ".safetensors":
-        return tensors_in(path)
+        return read_tensor_headers(path)
     return {}
 
 
@@ -45,7 +45,7 @@ def infer_transformer_config(
 
     The first of `families` that recognizes the shapes provides the config. Raises InputError if none does.
     """
-    shapes = {without_prefix(name): tensor.shape for name, tensor in tensors.items()}
+    shapes = {strip_comfyui_prefix(name): tensor.shape for name, tensor in tensors.items()}
     for family in families:
         config = family.config_of(shapes)
         if config is not None:

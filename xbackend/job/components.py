@@ -85,7 +85,7 @@ def _find_component_folder(root: Path, spec: DiffusionSpec, name: str) -> Path |
     return None
 
 
-def locate(spec: DiffusionSpec, name: str, components: Mapping[str, str], *, weights: bool = True) -> Path:
+def fetch_component(spec: DiffusionSpec, name: str, components: Mapping[str, str], *, weights: bool = True) -> Path:
     """Return the local folder or file of the component `name`, and download it first if it is on the hub.
 
     `components` maps component names to locations. The location may be a whole pipeline, in which case the component's

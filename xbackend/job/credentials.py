@@ -11,7 +11,7 @@ from pathlib import Path
 from xbackend.secrets import has_credential
 
 #: The error message, which follows the name of the offending key.
-REFUSAL = "has a token or a login in it, which a job must not hold. Pass secrets in the environment"
+CREDENTIAL_ERROR = "has a token or a login in it, which a job must not hold. Pass secrets in the environment"
 #: The keys whose values are paths, model names or hosts. None is fetched as a URL, so none needs a credential.
 _PATH_AND_HOST_KEYS = (
     *("model.source", "model.components", "lora.adapter", "checkpoint.start_from", "output.dir", "sample.images"),
@@ -21,7 +21,7 @@ _PATH_AND_HOST_KEYS = (
 )
 
 
-def keys_with_credentials(tables: Mapping[str, object], root: Path) -> list[str]:
+def find_keys_with_credentials(tables: Mapping[str, object], root: Path) -> list[str]:
     """Return the dotted keys of a job's `tables` whose path or name contains an access token or a password.
 
     A value that names an existing file is accepted even if it looks like a credential. Relative paths start at `root`.

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from xbackend.job.diffusion_tables import DiffusionData, GenerationSettings, PixelSize, width_and_height
+from xbackend.job.diffusion_tables import DiffusionData, GenerationSettings, PixelSize, parse_pixel_size
 from xbackend.spec.diffusion import DiffusionRules, Shape, TextEncoder
 
 #: Default aspect ratios, as width over height. They include the common camera and screen formats, and are spaced so
@@ -34,7 +34,7 @@ def size_choices(data: DiffusionData, rules: DiffusionRules) -> list[list[PixelS
       small file gets a smaller bucket.
     """
     if data.sizes:
-        return [_distinct(map(width_and_height, data.sizes))]
+        return [_distinct(map(parse_pixel_size, data.sizes))]
     if not data.resolutions and not data.aspect_ratios:
         return [_default_sizes(rules)]
 
@@ -63,11 +63,11 @@ def sizes_follow_files(data: DiffusionData, rules: DiffusionRules) -> bool:
 def sizes_within(area: float, rules: DiffusionRules) -> list[PixelSize]:
     """Return one valid size of at most `area` pixels for each of the default aspect ratios.
 
-    Both sides are multiples of `rules.side_multiple`, and lie within `rules.stock_bounds`. A ratio for which no size
-    fits is left out. If none fits at all, the result is the smallest valid size.
+    Both sides are multiples of `rules.side_multiple`, and lie within `rules.max_pipeline_size`. A ratio for which no
+    size fits is left out. If none fits at all, the result is the smallest valid size.
     """
     step = rules.side_multiple
-    largest_width, largest_height = rules.stock_bounds or (math.inf, math.inf)
+    largest_width, largest_height = rules.max_pipeline_size or (math.inf, math.inf)
 
     def fits(size: PixelSize) -> bool:
         return size.width * size.height <= area and size.width <= largest_width and size.height <= largest_height
@@ -101,7 +101,7 @@ def aspect_distance(size: tuple[float, float], other: tuple[float, float]) -> fl
     return round(abs(math.log(ratio_of_aspects)), 6)
 
 
-def stated_shapes(data: DiffusionData) -> list[Shape]:
+def explicit_shapes(data: DiffusionData) -> list[Shape]:
     """Return the entries of `data.sizes` that include a frame count, such as `256x256x17`."""
     shapes = []
     for size in data.sizes or ():
@@ -113,14 +113,14 @@ def stated_shapes(data: DiffusionData) -> list[Shape]:
 
 def frame_choices(data: DiffusionData, rules: DiffusionRules) -> list[int]:
     """Return the frame counts of the buckets in ascending order, from `data.sizes`, `data.frames` or the model."""
-    stated_lengths = [shape.frames for shape in stated_shapes(data)]
+    stated_lengths = [shape.frames for shape in explicit_shapes(data)]
     lengths = stated_lengths or data.frames or [rules.native.frames]
     return sorted(set(lengths))
 
 
 def shape_choices(data: DiffusionData, rules: DiffusionRules) -> list[Shape]:
     """Return the job's buckets. The smaller buckets that small files may get are not included."""
-    stated = stated_shapes(data)
+    stated = explicit_shapes(data)
     if stated:
         return stated
 
@@ -159,7 +159,7 @@ def sample_shape(settings: GenerationSettings, data: DiffusionData, rules: Diffu
     """Return the shape of a generated sample. A size or length that `settings` lacks comes from the job's buckets."""
     longest = frame_choices(data, rules)[-1]
     if settings.size:
-        width, height = width_and_height(settings.size)
+        width, height = parse_pixel_size(settings.size)
     else:
         width, height = _default_sample_size(data, rules, frames=longest)
     return Shape(frames=settings.frames or longest, height=height, width=width)
@@ -171,7 +171,7 @@ def _default_sample_size(data: DiffusionData, rules: DiffusionRules, frames: int
     This is the first entry of `data.sizes` with `frames` frames, if there is one. Otherwise, a job with resolutions or
     aspect ratios gets the squarest size of its first resolution, and any other job gets its first bucket size.
     """
-    for shape in stated_shapes(data):
+    for shape in explicit_shapes(data):
         if shape.frames == frames:
             return PixelSize(shape.width, shape.height)
 
@@ -190,7 +190,7 @@ def _default_sizes(rules: DiffusionRules) -> list[PixelSize]:
     native_sizes = [PixelSize(native.width, native.height)]
     if rules.size_is_fixed:
         return native_sizes
-    if not rules.stock_bounds:
+    if not rules.max_pipeline_size:
         native_sizes.append(PixelSize(width=native.height, height=native.width))
 
     # Skip ratios close to a native one. With a native 832x480, a 16:9 bucket would only split similar files in two.

@@ -8,7 +8,16 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
-from xbackend.spec.table import Count, Natural, NonNegative, Positive, Share, Table, Text, setting
+from xbackend.spec.table import (
+    NonEmptyStr,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Proportion,
+    Table,
+    setting,
+)
 
 
 def _validate_size(text: str) -> str:
@@ -39,7 +48,7 @@ class PixelSize(NamedTuple):
     height: int
 
 
-def width_and_height(size: str) -> PixelSize:
+def parse_pixel_size(size: str) -> PixelSize:
     """Parse a size such as "1360x768". A trailing frame count, as in "1360x768x81", is ignored."""
     width, height, *_ = size.split("x")
     return PixelSize(int(width), int(height))
@@ -55,16 +64,16 @@ def _as_list(value: object) -> object:
 class DiffusionData(Table):
     """The keys of `[data]` for images and videos."""
 
-    captions: Text | None = setting(None, "This file lists the captions, where `path` is a list of files.")
-    images: Text | None = setting(
+    captions: NonEmptyStr | None = setting(None, "This file lists the captions, where `path` is a list of files.")
+    images: NonEmptyStr | None = setting(
         None,
         "This file lists the first frames for image-to-video, where `path` is a list of files.",
         if_absent="each clip's own",
     )
-    folder: Text | None = setting(
+    folder: NonEmptyStr | None = setting(
         None, "The paths inside a list or a manifest start at this folder.", if_absent="the list's or manifest's own"
     )
-    file_key: Text | None = setting(None, "This column of a manifest names the files.", if_absent="a usual name")
+    file_key: NonEmptyStr | None = setting(None, "This column of a manifest names the files.", if_absent="a usual name")
     caption_prefix: str = setting("", "This text is put before every caption, exactly as it is written.")
     default_caption: str | None = setting(
         None, "A file without a caption gets this one, which may be empty. Without this key, such a file is skipped."
@@ -84,15 +93,15 @@ class DiffusionData(Table):
         "With true, captions and prompts are put in lower case and lose links, markup and Chinese, as in PixArt and "
         "Open-Sora-Plan.",
     )
-    caption_tokens: Count | None = setting(
+    caption_tokens: PositiveInt | None = setting(
         None, "Captions are cut or padded to this many tokens.", if_absent="the model's"
     )
-    llama_tokens: Count | None = setting(
+    llama_tokens: PositiveInt | None = setting(
         None,
         "For HiDream's Llama encoder alone, captions are cut or padded to this many tokens.",
         if_absent="`caption_tokens`",
     )
-    repeats: Count = setting(
+    repeats: PositiveInt = setting(
         1, "Each sample comes this many times per epoch. A path's own `repeats` replaces this value."
     )
     folder_repeats: bool = setting(
@@ -114,7 +123,7 @@ class DiffusionData(Table):
         "`frames`.",
         if_absent="[each file's shape](media-data.md#buckets), up to the model's area",
     )
-    resolutions: Annotated[list[Count], Field(min_length=1)] | None = setting(
+    resolutions: Annotated[list[PositiveInt], Field(min_length=1)] | None = setting(
         None, "The buckets have these areas, each given as the side of a square, in place of `sizes`."
     )
     aspect_ratios: Annotated[list[Annotated[float, Field(ge=0.01, le=100)]], Field(min_length=1)] | None = setting(
@@ -130,7 +139,7 @@ class DiffusionData(Table):
         'With `"carry"`, a [bucket\'s](media-data.md#buckets) samples that fill no batch go into its next one. The '
         'other choices are `"fill"` and `"drop"`.',
     )
-    frames: Annotated[list[Count], Field(min_length=1)] | None = setting(
+    frames: Annotated[list[PositiveInt], Field(min_length=1)] | None = setting(
         None, "The buckets have these lengths in frames. The length 1 takes images.", if_absent="the model's"
     )
     fps: FrameRate | Literal["source"] | None = setting(
@@ -143,7 +152,7 @@ class DiffusionData(Table):
         '`"resample"` reaches `fps` exactly. `"stride"` takes every n-th frame of a video, for the n that comes '
         "nearest to `fps`.",
     )
-    skip_frames: Natural = setting(0, "This many of a video's own first frames are passed over.")
+    skip_frames: NonNegativeInt = setting(0, "This many of a video's own first frames are passed over.")
     clip_mode: Literal["single_beginning", "single_middle", "multiple_overlapping", "spread"] = setting(
         "single_beginning",
         'Clips are cut from a video as `"single_beginning"`, `"single_middle"`, `"multiple_overlapping"` or '
@@ -154,7 +163,7 @@ class DiffusionData(Table):
         '[A video that fills no bucket](media-data.md#videos) is handled by `"skip"`, `"pad"`, `"shorten"` or '
         '`"spread"`.',
     )
-    max_skipped: Share = setting(0.1, "The job is refused if more than this share of its files is unusable.")
+    max_skipped: Proportion = setting(0.1, "The job is refused if more than this share of its files is unusable.")
 
     _wrap_single_values = field_validator("sizes", "resolutions", "aspect_ratios", "frames", mode="before")(_as_list)
 
@@ -173,7 +182,7 @@ class DiffusionData(Table):
 class Prepare(Table):
     """The `[prepare]` table."""
 
-    batch_size: Count = setting(1, "An encoder takes this many clips or captions per call.")
+    batch_size: PositiveInt = setting(1, "An encoder takes this many clips or captions per call.")
     vae_tiling: bool | None = setting(
         None,
         "With true, the VAE works in overlapping tiles, which need less memory and [change its "
@@ -181,21 +190,23 @@ class Prepare(Table):
         if_absent="untiled where that fits",
     )
     vae_slicing: bool = setting(True, "The VAE takes a batch one clip at a time.")
-    file_timeout_seconds: Positive = setting(120.0, "A file that takes longer than this to decode is skipped.")
+    file_timeout_seconds: PositiveFloat = setting(120.0, "A file that takes longer than this to decode is skipped.")
 
 
 class Diffusion(Table):
     """The `[diffusion]` table."""
 
-    caption_dropout: Share = setting(0.0, "A sample loses its caption with this chance.")
+    caption_dropout: Proportion = setting(0.0, "A sample loses its caption with this chance.")
     dropped_caption: Literal["empty", "zeros"] = setting(
         "empty", 'A sample that has lost its caption gets the embedding of no text with `"empty"`, or gets `"zeros"`.'
     )
     timesteps: Literal["uniform", "logit_normal"] | None = setting(
         None, 'Noise levels are drawn from a `"uniform"` or a `"logit_normal"` distribution.', if_absent="the model's"
     )
-    sigmoid_scale: Positive = setting(1.0, 'The logit of a `"logit_normal"` noise level has this standard deviation.')
-    shift: Positive | None = setting(None, "A shift S moves a noise level t to S t / (1 + (S - 1) t).")
+    sigmoid_scale: PositiveFloat = setting(
+        1.0, 'The logit of a `"logit_normal"` noise level has this standard deviation.'
+    )
+    shift: PositiveFloat | None = setting(None, "A shift S moves a noise level t to S t / (1 + (S - 1) t).")
     resolution_shift: bool = setting(
         False, "With true, the shift follows the image's number of tokens by Flux's rule, unless `shift` is set."
     )
@@ -203,13 +214,13 @@ class Diffusion(Table):
         "sample",
         'With `"sample"`, latents are drawn from the VAE\'s posterior at each use. With `"mean"` they are its mean.',
     )
-    snr_gamma: Positive | None = setting(
+    snr_gamma: PositiveFloat | None = setting(
         None, "A sample's loss is weighted by min(SNR, gamma) / (SNR + 1), as in Min-SNR."
     )
-    noise_offset: NonNegative = setting(
+    noise_offset: NonNegativeFloat = setting(
         0.0, "A constant with this standard deviation is added to each channel's noise."
     )
-    image_dropout: Share = setting(0.0, "The first frame's latents become zeros with this chance.")
+    image_dropout: Proportion = setting(0.0, "The first frame's latents become zeros with this chance.")
     image_noise_draws: Annotated[int, Field(ge=0, le=64)] = setting(
         4, "Each first frame is encoded this many times, with other noise each time. 0 encodes it without noise."
     )
@@ -224,7 +235,7 @@ class GenerationSettings(Table):
         'A sample has this size, as `"WIDTHxHEIGHT"`.',
         if_absent="the first of `data.sizes`, the squarest of the first resolution, or the model's",
     )
-    frames: Count | None = setting(None, "A sample has this many frames.", if_absent="the most of `data.frames`")
+    frames: PositiveInt | None = setting(None, "A sample has this many frames.", if_absent="the most of `data.frames`")
     fps: FrameRate | None = setting(
         None, "A generated video plays at this frame rate.", if_absent="`data.fps`, or else the model's"
     )
@@ -241,9 +252,9 @@ class SampleSettings(GenerationSettings):
     """The `[sample]` table."""
 
     prompts: list[str] = setting([], "A sample is generated for each of these prompts.")
-    images: list[Text] = setting([], "For image-to-video, each prompt starts from one of these first frames.")
-    every_steps: Count | None = setting(None, "Samples are generated after every so many updates.")
-    every_epochs: Positive | None = setting(
+    images: list[NonEmptyStr] = setting([], "For image-to-video, each prompt starts from one of these first frames.")
+    every_steps: PositiveInt | None = setting(None, "Samples are generated after every so many updates.")
+    every_epochs: PositiveFloat | None = setting(
         None, "Samples are generated after every so many epochs. A fraction is allowed."
     )
     at_start: bool = setting(False, "With true, samples are also generated before the first update.")

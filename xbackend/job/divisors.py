@@ -14,7 +14,7 @@ def divisors(number: int) -> list[int]:
     return sorted(found)
 
 
-def nearest(value: int, valid: Iterable[int]) -> str:
+def format_nearest(value: int, valid: Iterable[int]) -> str:
     """Return the valid values just below and just above `value` as text, such as "2 or 4"."""
     options = sorted(valid)
     below = [option for option in options if option < value]
@@ -22,8 +22,8 @@ def nearest(value: int, valid: Iterable[int]) -> str:
     return " or ".join(str(option) for option in below[-1:] + above[:1])
 
 
-def nearest_multiples(value: int, factor: int) -> str:
+def format_nearest_multiples(value: int, factor: int) -> str:
     """Return the positive multiples of `factor` around `value` as text, such as "8 or 12" for 10 and 4."""
     lower = max(value // factor, 1) * factor
     upper = (value // factor + 1) * factor
-    return nearest(value, [lower, upper])
+    return format_nearest(value, [lower, upper])

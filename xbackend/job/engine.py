@@ -17,7 +17,7 @@ def choose_engine(job: Job) -> Job:
     """
     job = resolve_optimizer(job)
     # The engines are in order of preference.
-    unsupported_by_engine = {name: list(engine_spec(name).lacks(job)) for name in engine_names()}
+    unsupported_by_engine = {name: list(engine_spec(name).find_unsupported_settings(job)) for name in engine_names()}
     capable = [name for name, settings in unsupported_by_engine.items() if not settings]
     if not capable:
         reasons = "; ".join(_explain_rejection(name, settings) for name, settings in unsupported_by_engine.items())
@@ -56,7 +56,7 @@ def _note_choice(chosen: str, unsupported_by_engine: dict[str, list[str]]) -> No
 def _drop_ignored_settings(job: Job, spec: EngineSpec) -> Job:
     """Reset the keys of `[parallel]` that the engine ignores to their defaults, and print a note for each."""
     defaults = Parallel()
-    for key in spec.ignores:
+    for key in spec.ignored_parallel_keys:
         default = getattr(defaults, key)
         if getattr(job.parallel, key) != default:
             note(f"dropped parallel.{key}: the {spec.name} engine has no such setting")
@@ -64,12 +64,12 @@ def _drop_ignored_settings(job: Job, spec: EngineSpec) -> Job:
     return job
 
 
-def degrees(job: Job) -> dict[str, int]:
+def parallel_degrees(job: Job) -> dict[str, int]:
     """Return the degree of each parallel axis, and the ZeRO stage. `cluster.devices_per_node` must be set."""
     parallel = job.parallel
     return {"dp": job.dp, "tp": parallel.tp, "pp": parallel.pp, "cp": parallel.cp, "zero": parallel.zero}
 
 
-def degrees_in_words(job: Job) -> str:
+def format_parallel_degrees(job: Job) -> str:
     """Return the layout as a user reads it, such as "dp 2, tp 4, pp 1, cp 1, zero 1"."""
-    return ", ".join(f"{name} {degree}" for name, degree in degrees(job).items())
+    return ", ".join(f"{name} {degree}" for name, degree in parallel_degrees(job).items())

@@ -32,17 +32,17 @@ class EngineSpec(ABC):
     #: The import path of the `Engine` class, as `module:class`.
     runtime: str
     #: Keys of `[parallel]` that affect only speed, and that this engine does not implement. They are reset.
-    ignores: tuple[str, ...] = ()
+    ignored_parallel_keys: tuple[str, ...] = ()
 
     @abstractmethod
-    def lacks(self, job: "Job") -> Iterable[str]:
+    def find_unsupported_settings(self, job: "Job") -> Iterable[str]:
         """Return the job's settings that this engine does not support, on any number of devices.
 
         Each is spelled as in a job file, such as "train.fp32_gradients = false". An empty result accepts the job.
         """
 
     @staticmethod
-    def _offloading(job: "Job") -> Iterator[str]:
+    def _find_offload_settings(job: "Job") -> Iterator[str]:
         """Yield the job's offloading settings, for an engine that must report them as unsupported."""
         if job.memory.offload_optimizer:
             yield "memory.offload_optimizer"
@@ -50,13 +50,13 @@ class EngineSpec(ABC):
             yield "memory.offload_parameters"
 
     @staticmethod
-    def _half_gradients(job: "Job") -> Iterator[str]:
+    def _find_bf16_gradient_settings(job: "Job") -> Iterator[str]:
         """Yield the job's setting for bf16 gradients, for an engine that supports only fp32 gradients."""
         if not job.train.fp32_gradients:
             yield "train.fp32_gradients = false"
 
     @staticmethod
-    def _frozen_storage_with_zero_3(job: "Job") -> Iterator[str]:
+    def _find_zero_3_frozen_weight_settings(job: "Job") -> Iterator[str]:
         """Yield the job's frozen-weight settings if it uses ZeRO-3, for an engine that cannot combine the two."""
         if job.parallel.zero != 3:
             return

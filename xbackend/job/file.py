@@ -19,10 +19,10 @@ import tomlkit
 
 from xbackend.errors import InputError, suggest
 from xbackend.files.documents import DocumentTable, parse_toml, read_document
-from xbackend.job.credentials import REFUSAL, keys_with_credentials
-from xbackend.job.findings import Place
+from xbackend.job.credentials import CREDENTIAL_ERROR, find_keys_with_credentials
+from xbackend.job.findings import SourceLocation
 from xbackend.job.limits import find_limit_violations
-from xbackend.job.overrides import apply_override, echo, set_key
+from xbackend.job.overrides import apply_override, format_override, set_key
 from xbackend.job.problems import Locate, validate
 from xbackend.job.schema import PLANNABLE_KEYS, Job
 from xbackend.job.toml_source import explain_syntax_error, find_key_lines, restore_env_spelling
@@ -52,19 +52,19 @@ class JobFile:
     #: If a script from `xb render` passed the job: that job before options and overrides. Otherwise None.
     script_job: Job | None = None
     #: The file and line of each dotted key. A key that was set on the command line maps to None.
-    places: Mapping[str, Place | None] = field(default_factory=dict)
+    key_locations: Mapping[str, SourceLocation | None] = field(default_factory=dict)
     #: For an imported script, the keys that the importer sets to match the other trainer, and that the script does not
     #: set itself.
-    implied: frozenset[str] = frozenset()
+    importer_default_keys: frozenset[str] = frozenset()
     #: For a script from `xb render`, the keys that it sets only to preserve the defaults that its run started with.
-    kept: frozenset[str] = frozenset()
+    inherited_default_keys: frozenset[str] = frozenset()
     #: Whether the job resumes a run that an earlier release started, in checkpoint format 1. The model's files are then
     #: interpreted as that release did, so that the run continues with the same model.
     began_in_format_1: bool = False
 
-    def find_key_location(self, key: str) -> Place | None:
+    def find_key_location(self, key: str) -> SourceLocation | None:
         """Return the file and line of a dotted key, or of its nearest enclosing table. Return None if it has none."""
-        return self.places.get(_nearest_known_key(key, self.places))
+        return self.key_locations.get(_nearest_known_key(key, self.key_locations))
 
     def path(self, text: str) -> Path:
         """Resolve a path from the job against `root`, and expand a leading `~`."""
@@ -122,7 +122,7 @@ def _open_demo(overrides: Sequence[str], options: Options) -> JobFile:
 def _open_variable(variable: str, overrides: Sequence[str], options: Options) -> JobFile:
     """Load the job whose TOML a rendered script has exported in the environment variable `variable`.
 
-    A second variable, with the suffix `_KEPT`, lists `JobFile.kept`, separated by spaces.
+    A second variable, with the suffix `_KEPT`, lists `JobFile.inherited_default_keys`, separated by spaces.
     """
     if variable not in os.environ:
         raise InputError(f"{ENV_PREFIX}{variable}: the variable {variable} is not set. Export the job's TOML in it.")
@@ -134,8 +134,10 @@ def _open_variable(variable: str, overrides: Sequence[str], options: Options) ->
     script_job = parse_job(text, source)
 
     kept_by_script = frozenset(os.environ.get(f"{variable}_KEPT", "").split())
-    kept = kept_by_script.difference(command_line_places(overrides, {}))
-    return JobFile(job, name="job", root=Path.cwd(), script_job=script_job, kept=kept)
+    inherited_default_keys = kept_by_script.difference(command_line_key_locations(overrides, {}))
+    return JobFile(
+        job, name="job", root=Path.cwd(), script_job=script_job, inherited_default_keys=inherited_default_keys
+    )
 
 
 def _expand_override(assignment: str) -> str:
@@ -158,15 +160,15 @@ def _open_file(path: Path, overrides: Sequence[str], options: Options) -> JobFil
     job = parse_job(text, str(path), overrides, options, root=root)
 
     lines = text.split("\n")
-    places: dict[str, Place | None] = {}
+    key_locations: dict[str, SourceLocation | None] = {}
     for key, number in find_key_lines(text).items():
-        places[key] = Place(str(path), number, source=lines[number - 1])
-    places.update(command_line_places(overrides, options))
-    return JobFile(job, name=path.stem, root=root, places=places)
+        key_locations[key] = SourceLocation(str(path), number, source=lines[number - 1])
+    key_locations.update(command_line_key_locations(overrides, options))
+    return JobFile(job, name=path.stem, root=root, key_locations=key_locations)
 
 
-def command_line_places(overrides: Sequence[str], options: Options) -> dict[str, Place | None]:
-    """Return the entries of `JobFile.places` for the keys that the command line sets. Each maps to None."""
+def command_line_key_locations(overrides: Sequence[str], options: Options) -> dict[str, SourceLocation | None]:
+    """Return the entries of `JobFile.key_locations` for the keys that the command line sets. Each maps to None."""
     overridden_keys = [assignment.partition("=")[0].strip() for assignment in overrides]
     return dict.fromkeys([*options, *overridden_keys])
 
@@ -205,7 +207,7 @@ def validate_job(
     override_by_key = {}
     for assignment in overrides:
         key = apply_override(tables, assignment)
-        override_by_key[key] = echo(assignment)
+        override_by_key[key] = format_override(assignment)
 
     def locate(key: str) -> str:
         for overridden_key, override in override_by_key.items():
@@ -250,7 +252,7 @@ def _require_limits(tables: DocumentTable, locate: Locate) -> None:
 
 def _refuse_credentials(tables: DocumentTable, root: Path, locate: Locate) -> None:
     """Raise InputError if a path or name in the job contains an access token or a login."""
-    messages = [f"{locate(key)}: {key} {REFUSAL}." for key in keys_with_credentials(tables, root)]
+    messages = [f"{locate(key)}: {key} {CREDENTIAL_ERROR}." for key in find_keys_with_credentials(tables, root)]
     if messages:
         raise InputError("\n".join(messages))
 
@@ -266,20 +268,20 @@ def dump_job(job: Job, *, complete: bool = False) -> str:
 
     document = tomlkit.document()
     for name, values in tables.items():
-        written = {key: inline(value) for key, value in values.items() if value != {}}
+        written = {key: to_inline_toml(value) for key, value in values.items() if value != {}}
         if written or name in _FEATURE_TABLES:
             document[name] = written
     return tomlkit.dumps(document)
 
 
-def inline(value: object) -> object:
+def to_inline_toml(value: object) -> object:
     """Return the value in a form that tomlkit writes on one line. TOML has no null, so a table's None is left out."""
     if isinstance(value, dict):
         table = tomlkit.inline_table()
-        table.update({key: inline(item) for key, item in value.items() if item is not None})
+        table.update({key: to_inline_toml(item) for key, item in value.items() if item is not None})
         return table
     if isinstance(value, list):
         array = tomlkit.array()
-        array.extend(inline(item) for item in value)
+        array.extend(to_inline_toml(item) for item in value)
         return array
     return value

@@ -16,7 +16,7 @@ _MAX_QUOTED_LINE_LENGTH = 110
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceLocation:
     """A file, or a line in it."""
 
     file: str
@@ -36,7 +36,7 @@ class Finding:
 
     severity: Severity
     message: str
-    place: Place | None = None
+    location: SourceLocation | None = None
     #: What the user can do about it, if the message does not say.
     fix: str = ""
 
@@ -47,8 +47,8 @@ class Finding:
     def as_json(self) -> dict[str, object]:
         return {
             "severity": self.severity,
-            "file": self.place.file if self.place else None,
-            "line": self.place.line if self.place else None,
+            "file": self.location.file if self.location else None,
+            "line": self.location.line if self.location else None,
             "message": self.message,
             "fix": self.fix,
         }
@@ -58,13 +58,13 @@ class Finding:
         yield f"{self.severity}: {self.message}"
 
         margin = ""
-        if self.place:
-            line_number = str(self.place.line or "")
+        if self.location:
+            line_number = str(self.location.line or "")
             margin = " " * len(line_number)
-            yield f"{margin}--> {self.place}"
-            if self.place.source and self.severity != "note":
-                quoted = printable(_mask_and_truncate(self.place.source.strip()))
-                yield f"{self.place.line} | {quoted[:_MAX_QUOTED_LINE_LENGTH]}"
+            yield f"{margin}--> {self.location}"
+            if self.location.source and self.severity != "note":
+                quoted = replace_control_characters(_mask_and_truncate(self.location.source.strip()))
+                yield f"{self.location.line} | {quoted[:_MAX_QUOTED_LINE_LENGTH]}"
         if self.fix:
             yield f"{margin} = fix: {self.fix}"
 
@@ -76,17 +76,17 @@ def _mask_and_truncate(text: str) -> str:
     return masked[:_MAX_TEXT_LENGTH]
 
 
-def printable(text: str) -> str:
+def replace_control_characters(text: str) -> str:
     """Replace control characters by spaces, so that the text cannot contain line breaks or terminal escape codes."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def in_order(findings: Iterable[Finding]) -> list[Finding]:
+def sort_findings(findings: Iterable[Finding]) -> list[Finding]:
     """Return each finding once, sorted by severity and then by line."""
     distinct = dict.fromkeys(findings)
     return sorted(distinct, key=_sort_key)
 
 
 def _sort_key(finding: Finding) -> tuple[int, int]:
-    line = finding.place.line if finding.place else None
+    line = finding.location.line if finding.location else None
     return _LISTING_ORDER.index(finding.severity), line or 0

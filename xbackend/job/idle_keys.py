@@ -12,7 +12,7 @@ def changed_keys(job: Job, table: str, keys: Iterable[str]) -> list[str]:
     return [f"{table}.{key}" for key in keys if getattr(actual, key) != getattr(defaults, key)]
 
 
-def no_effect(keys: Sequence[str], reason: str) -> Iterator[str]:
+def warn_no_effect(keys: Sequence[str], reason: str) -> Iterator[str]:
     """Yield one warning that names all the `keys`, or nothing if there are none."""
     if len(keys) == 1:
         yield f"{keys[0]} has no effect: {reason}"

@@ -10,19 +10,19 @@ from pydantic import Field, field_validator, model_validator
 from xbackend.files.documents import DocumentTable
 from xbackend.files.text import is_encoding
 from xbackend.job.diffusion_tables import DiffusionData
-from xbackend.spec.table import Count, NonNegative, Positive, Table, Text, setting
+from xbackend.spec.table import NonEmptyStr, NonNegativeFloat, PositiveFloat, PositiveInt, Table, setting
 
 
 class Model(Table):
     """The `[model]` table."""
 
-    family: Text | None = setting(
+    family: NonEmptyStr | None = setting(
         None,
         "The family is [`llama`, `gpt2`](language-models.md), [`cogvideox`, `wan`, `pyramid_flow`, `flux`, "
         "`hidream`](diffusion.md), or a plug-in's.",
         if_absent="from the config",
     )
-    source: Text | None = setting(
+    source: NonEmptyStr | None = setting(
         None,
         "The model is a folder that `save_pretrained` wrote, a hub name or a preset. A diffusion model may also be a "
         "safetensors file. A source [means what `from_pretrained` makes of it](sources.md).",
@@ -36,7 +36,7 @@ class Model(Table):
         {},
         "This table overrides the source's config, in upstream's names. With no source, it describes the whole model.",
     )
-    components: dict[str, Text] = setting(
+    components: dict[str, NonEmptyStr] = setting(
         {},
         "This table gives [other places](diffusion.md#weights) for a diffusion model's `vae`, `text_encoder` and so "
         "on.",
@@ -47,9 +47,9 @@ class Model(Table):
 class WeightedPath(Table):
     """One entry of `data.path`, with its share of a blend or its number of repeats per epoch."""
 
-    path: Text
-    weight: Positive | None = None
-    repeats: Count | None = None
+    path: NonEmptyStr
+    weight: PositiveFloat | None = None
+    repeats: PositiveInt | None = None
 
 
 class Data(DiffusionData):
@@ -61,8 +61,8 @@ class Data(DiffusionData):
         'like `[{ path = "a", weight = 3 }, ...]`. For diffusion it is [a folder, a list or a '
         "manifest](media-data.md#naming-the-files).",
     )
-    seq_len: Count = setting(512, "Each sample has this many tokens.")
-    split: Annotated[list[NonNegative], Field(min_length=1, max_length=3)] = setting(
+    seq_len: PositiveInt = setting(512, "Each sample has this many tokens.")
+    split: Annotated[list[NonNegativeFloat], Field(min_length=1, max_length=3)] = setting(
         [1.0],
         "The data is divided in these shares for training, validation and test, such as `[949, 50, 1]`. A part with "
         "no share comes from [the data set's own split](corpora.md#a-data-sets-splits), if it has one.",
@@ -78,23 +78,23 @@ class Data(DiffusionData):
         "1](resuming.md#what-a-run-keeps).",
     )
     shuffle: bool = setting(True, "Each epoch takes the samples in a new order.")
-    tokenizer: Text | None = setting(
+    tokenizer: NonEmptyStr | None = setting(
         None,
         'The tokenizer is a folder, a hub name or `"bytes"`.',
         if_absent="the one in `lora.adapter`'s folder, the model's, or else `\"bytes\"`",
     )
-    text_key: Text = setting("text", "This key or column of a record holds its text or its caption.")
-    encoding: Text = setting(
+    text_key: NonEmptyStr = setting("text", "This key or column of a record holds its text or its caption.")
+    encoding: NonEmptyStr = setting(
         "utf-8",
         'Text, captions and lists that have no byte-order mark are read in this encoding, such as `"gbk"`, `"big5"` '
         'or `"shift_jis"`.',
     )
-    text_part_characters: Count | None = setting(
+    text_part_characters: PositiveInt | None = setting(
         None,
         "A text file is tokenized in separate parts, each of this many characters and the rest of the line. Without "
         "this key, a file gets the tokens of its whole text.",
     )
-    cache: Text | None = setting(
+    cache: NonEmptyStr | None = setting(
         None, "Tokenized text and encoded media go into this folder.", if_absent="`$XDG_CACHE_HOME/xbackend`"
     )
 
@@ -139,21 +139,23 @@ class Data(DiffusionData):
 class Eval(Table):
     """The `[eval]` table."""
 
-    path: Text | None = setting(
+    path: NonEmptyStr | None = setting(
         None,
         "The validation data is here, in place of a share of `data.split` or the data set's own split. These files "
         "are never trained on.",
     )
-    captions: Text | None = setting(None, "This file lists the validation captions, where `path` is a list of files.")
-    every_steps: Count | None = setting(
+    captions: NonEmptyStr | None = setting(
+        None, "This file lists the validation captions, where `path` is a list of files."
+    )
+    every_steps: PositiveInt | None = setting(
         None,
         "The validation loss is taken after every so many updates. It is also taken at the end, with the test loss.",
     )
-    every_epochs: Positive | None = setting(
+    every_epochs: PositiveFloat | None = setting(
         None, "The validation loss is taken after every so many epochs. A fraction is allowed."
     )
     at_start: bool = setting(False, "With true, the validation loss is also taken before the first update.")
-    max_samples: Count = setting(
+    max_samples: PositiveInt = setting(
         256, "An evaluation takes at most this many samples. They are the same every time, and for every seed."
     )
     noise_levels: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(min_length=1)] = setting(

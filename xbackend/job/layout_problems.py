@@ -7,9 +7,9 @@ suggests the nearest values that would work.
 import math
 from collections.abc import Iterator
 
-from xbackend.job.divisors import divisors, nearest, nearest_multiples
+from xbackend.job.divisors import divisors, format_nearest, format_nearest_multiples
 from xbackend.job.schema import Job, Parallel
-from xbackend.job.task_spec import task_of
+from xbackend.job.task_spec import find_task_spec
 from xbackend.spec.family import ModelSizes
 
 
@@ -34,11 +34,11 @@ def find_device_problems(job: Job, available: int | None = None, sizes: ModelSiz
     parallel = job.parallel
     if job.world_size % parallel.ranks_per_replica == 0:
         return
-    fixes = [f"--devices {nearest_multiples(devices, min_devices_per_node(job))}"]
+    fixes = [f"--devices {format_nearest_multiples(devices, min_devices_per_node(job))}"]
     for axis in ("tp", "pp", "cp"):
         degrees = _find_valid_degrees(job, axis, sizes)
         if degrees:
-            fixes.append(f"parallel.{axis} = {nearest(getattr(parallel, axis), degrees)}")
+            fixes.append(f"parallel.{axis} = {format_nearest(getattr(parallel, axis), degrees)}")
 
     noun = "devices" if job.world_size > 1 else "device"
     yield (
@@ -70,7 +70,7 @@ def find_model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
 
     These checks do not depend on the device count. If `sizes` is None, those that need the model are skipped.
     """
-    task = task_of(job, sizes)
+    task = find_task_spec(job, sizes)
     yield from _find_memory_problems(job, sizes)
     if job.export and job.export.ema and job.ema is None:
         yield "export.ema is set, but the job has no [ema] table. Add one, or leave export.ema out."
@@ -95,7 +95,7 @@ def _find_tensor_parallel_problems(parallel: Parallel, sizes: ModelSizes) -> Ite
         valid_degrees = divisors(math.gcd(*sizes.split_by_tp.values()))
         yield (
             f"parallel.tp = {parallel.tp} does not divide the model's {' or its '.join(undivided)}. "
-            f"Use parallel.tp = {nearest(parallel.tp, valid_degrees)}."
+            f"Use parallel.tp = {format_nearest(parallel.tp, valid_degrees)}."
         )
 
 
@@ -147,9 +147,9 @@ def find_batch_problem(job: Job) -> str | None:
     if batch % samples_per_pass == 0:
         return None
 
-    fix = f"train.global_batch_size = {nearest_multiples(batch, samples_per_pass)}"
+    fix = f"train.global_batch_size = {format_nearest_multiples(batch, samples_per_pass)}"
     if batch % job.dp == 0:
-        fix += f", or train.micro_batch_size = {nearest(micro_batch, divisors(batch // job.dp))}"
+        fix += f", or train.micro_batch_size = {format_nearest(micro_batch, divisors(batch // job.dp))}"
     return (
         f"train.micro_batch_size x data-parallel ranks is {micro_batch} x {job.dp} = {samples_per_pass}, which does "
         f"not divide train.global_batch_size = {batch}. Use {fix}."

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from xbackend.job.plugin_groups import EngineName
-from xbackend.spec.table import Count, Natural, Table, Text, setting
+from xbackend.spec.table import NonEmptyStr, NonNegativeInt, PositiveInt, Table, setting
 
 
 class Parallel(Table):
@@ -16,10 +16,10 @@ class Parallel(Table):
         'The engine is `"megatron"`, `"deepspeed"`, `"mesh"` or a plug-in\'s.',
         if_absent="the first that can run the job",
     )
-    tp: Count = setting(1, "Tensor parallelism splits each layer over this many ranks.")
-    pp: Count = setting(1, "The pipeline has this many ranks.")
-    cp: Count = setting(1, "Context parallelism splits each sequence over this many ranks.")
-    virtual_stages: Count = setting(
+    tp: PositiveInt = setting(1, "Tensor parallelism splits each layer over this many ranks.")
+    pp: PositiveInt = setting(1, "The pipeline has this many ranks.")
+    cp: PositiveInt = setting(1, "Context parallelism splits each sequence over this many ranks.")
+    virtual_stages: PositiveInt = setting(
         1, "Each rank of the pipeline holds this many stages. More than one interleaves the pipeline."
     )
     partition: Literal["uniform", "parameters"] = setting(
@@ -39,7 +39,7 @@ class Parallel(Table):
     overlap_param_gather: bool | None = setting(
         None, "Weights are gathered during the forward pass.", if_absent="on with several replicas"
     )
-    bucket_elements: Count | None = setting(
+    bucket_elements: PositiveInt | None = setting(
         None, "This many gradient elements are reduced at once.", if_absent="the platform's"
     )
 
@@ -56,7 +56,7 @@ class Memory(Table):
         "none",
         'With `"selective"` or `"full"`, activations are [recomputed](parallelism.md#recompute) in the backward pass.',
     )
-    recompute_layers: Count | None = setting(
+    recompute_layers: PositiveInt | None = setting(
         None, "Only the first so many layers of each stage are recomputed.", if_absent="all"
     )
     offload_optimizer: bool = setting(
@@ -68,7 +68,7 @@ class Memory(Table):
     frozen_dtype: Literal["float8"] | None = setting(
         None, 'With `"float8"`, [frozen weights](optimizers-and-memory.md#frozen-weights) are stored in 8 bits.'
     )
-    swap_blocks: Natural = setting(
+    swap_blocks: NonNegativeInt = setting(
         0, "The [frozen weights](optimizers-and-memory.md#frozen-weights) of this many blocks stay on the host."
     )
     text_encoder_4bit: bool = setting(
@@ -81,26 +81,26 @@ class Memory(Table):
 class Cluster(Table):
     """The `[cluster]` table."""
 
-    nodes: Count = setting(
+    nodes: PositiveInt = setting(
         1, "The run spans this many machines. More than one needs a [rendered script](launching.md) or a launcher."
     )
-    devices_per_node: Count | None = setting(
+    devices_per_node: PositiveInt | None = setting(
         None, "The run takes this many devices on each machine.", if_absent="see [`--devices`](commands.md#options)"
     )
-    master_addr: Text | None = setting(None, "A rendered script reaches node 0 at this address.")
+    master_addr: NonEmptyStr | None = setting(None, "A rendered script reaches node 0 at this address.")
     master_port: Annotated[int, Field(ge=1, le=65535)] = setting(29500, "The ranks meet at this port of node 0.")
-    min_nodes: Count | None = setting(
+    min_nodes: PositiveInt | None = setting(
         None,
         "Under `--launcher torchrun-elastic`, the run goes on while at least this many nodes are left.",
         if_absent="`nodes`",
     )
-    max_restarts: Natural | None = setting(
+    max_restarts: NonNegativeInt | None = setting(
         None,
         "After losing a rank, `xb train` or the elastic launcher [starts again](faults.md#restarts) up to this many "
         "times.",
         if_absent="0, or 3 for that launcher",
     )
-    hardware: Text | None = setting(
+    hardware: NonEmptyStr | None = setting(
         None,
         'The [planner](planning.md#hardware) plans for this device, which is a name such as `"h100-80gb"`, or a file.',
         if_absent="this machine's",
@@ -108,12 +108,12 @@ class Cluster(Table):
     resource: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./:-]*$")] | None = setting(
         None, "A device has this name in Slurm's `--gres`, or on Kubernetes.", if_absent="the platform's"
     )
-    image: Text | None = setting(
+    image: NonEmptyStr | None = setting(
         None,
         "On [Kubernetes](launching.md#kubernetes), the pods run this container image.",
         if_absent="`xbackend:VERSION`",
     )
-    volume_claim: Text | None = setting(
+    volume_claim: NonEmptyStr | None = setting(
         None, "On [Kubernetes](launching.md#kubernetes), the pods share the storage of this claim."
     )
 

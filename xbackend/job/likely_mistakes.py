@@ -6,9 +6,9 @@ These values are legal and an experiment may need them, so they cause warnings a
 from collections.abc import Iterator
 
 from xbackend.errors import suggest_negative_exponent
-from xbackend.job.optimizer import ADAMWS
+from xbackend.job.optimizer import ADAMW_OPTIMIZERS
 from xbackend.job.schema import Job
-from xbackend.job.task_spec import task_of
+from xbackend.job.task_spec import find_task_spec
 from xbackend.spec.family import ModelSizes
 
 #: A learning rate from this value up gets a warning under AdamW, which moves every weight by about the learning rate in
@@ -30,7 +30,7 @@ def likely_mistakes(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     yield from _ema_mistakes(job)
     yield from _regularization_mistakes(job)
     yield from _split_mistakes(job)
-    if sizes is not None and task_of(job, sizes).fixed_tokens(job):
+    if sizes is not None and find_task_spec(job, sizes).fixed_tokens(job):
         yield from _batch_in_tokens(job)
 
 
@@ -38,7 +38,7 @@ def _learning_rate_mistakes(job: Job) -> Iterator[str]:
     """Warn about a learning rate that is far too high or far too low."""
     name = job.optimizer.name
     lr = job.optimizer.lr
-    too_high = _HIGHEST_ADAMW_LR if name in ADAMWS else _HIGHEST_LR
+    too_high = _HIGHEST_ADAMW_LR if name in ADAMW_OPTIMIZERS else _HIGHEST_LR
 
     if lr >= too_high:
         advice = suggest_negative_exponent(lr) or "Rates from 1e-6 to 1e-3 are usual."
@@ -58,7 +58,7 @@ def _optimizer_mistakes(job: Job) -> Iterator[str]:
         advice = suggest_negative_exponent(optimizer.weight_decay)
         yield f"optimizer.weight_decay = {optimizer.weight_decay:g} will shrink the weights towards zero. {advice}"
 
-    if optimizer.name not in ADAMWS or optimizer.betas is None:
+    if optimizer.name not in ADAMW_OPTIMIZERS or optimizer.betas is None:
         return
     first, second = optimizer.betas[:2]
     if 0 < second < 0.5:
@@ -87,7 +87,7 @@ def _warmup_mistakes(job: Job) -> Iterator[str]:
 def _decay_mistakes(job: Job) -> Iterator[str]:
     """Warn about decay settings without a `schedule.kind`, and about a rate that is 0 for most of the run."""
     schedule = job.schedule
-    if not job.states("schedule.kind"):
+    if not job.is_set("schedule.kind"):
         for key in ("min_lr", "decay_steps", "decay_epochs"):
             if getattr(schedule, key):
                 yield f'schedule.{key} has no effect on a constant rate. Set schedule.kind to "cosine" or "linear".'

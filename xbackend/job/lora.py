@@ -12,13 +12,13 @@ from xbackend.errors import InputError
 from xbackend.files.documents import DocumentTable
 from xbackend.job.adapter_settings import find_unsupported_peft_settings
 from xbackend.job.adapters import (
-    FORMS,
+    ADAPTER_FORMATS,
     LORA_MATRIX_SUFFIXES,
     PEFT_CONFIG,
-    adapter_tensors,
-    folded_scale,
     is_saved_by_peft,
-    peft_config,
+    read_adapter_tensors,
+    read_folded_scale,
+    read_peft_config,
 )
 from xbackend.job.file import JobFile
 from xbackend.job.hub import fetch, is_hub_name
@@ -109,7 +109,7 @@ def _find_adapter_file(file: JobFile, adapter: str) -> Path:
     if file.path(adapter).exists() or not is_hub_name(adapter):
         location = str(file.path(adapter))
 
-    usual_names = [adapter_format.file for adapter_format in FORMS.values()]
+    usual_names = [adapter_format.file for adapter_format in ADAPTER_FORMATS.values()]
     path = fetch("lora.adapter", location, PEFT_CONFIG, *usual_names, *VOCABULARY_FILES, *_TOKENIZER_SETTINGS)
     if path.is_file():
         return path
@@ -117,8 +117,8 @@ def _find_adapter_file(file: JobFile, adapter: str) -> Path:
         if (path / name).is_file():
             return path / name
     raise InputError(
-        f"lora.adapter: {path} is not a safetensors file, and has no {FORMS['peft'].file} or "
-        f"{FORMS['diffusers'].file}. Name what `xb export`, PEFT or diffusers wrote."
+        f"lora.adapter: {path} is not a safetensors file, and has no {ADAPTER_FORMATS['peft'].file} or "
+        f"{ADAPTER_FORMATS['diffusers'].file}. Name what `xb export`, PEFT or diffusers wrote."
     )
 
 
@@ -153,7 +153,7 @@ def read_adapter(job_key: str, adapter_file: Path) -> LoraSettings:
         InputError: If the adapter is not a plain LoRA, or its scale is ambiguous.
     """
     error_prefix = f"{job_key}: {adapter_file}"
-    config = peft_config(adapter_file)
+    config = read_peft_config(adapter_file)
     summary = _summarize_tensors(error_prefix, adapter_file)
     if summary.some_layers_lack_alpha:
         # A layer without an alpha has the scale 1, as if its alpha were its rank.
@@ -170,7 +170,7 @@ def _read_adapter_as_format_1(job_key: str, adapter_file: Path) -> LoraSettings:
     Unlike `read_adapter`, this does not validate the PEFT config, and a config without `lora_alpha` means the scale 1.
     """
     error_prefix = f"{job_key}: {adapter_file}"
-    config = peft_config(adapter_file, allow_renamed_file=False)
+    config = read_peft_config(adapter_file, allow_renamed_file=False)
     summary = _summarize_tensors(error_prefix, adapter_file)
 
     _require_plain_lora(error_prefix, summary, unsupported_settings=[])
@@ -180,7 +180,7 @@ def _read_adapter_as_format_1(job_key: str, adapter_file: Path) -> LoraSettings:
 def _build_settings(job_key: str, adapter_file: Path, config: DocumentTable, summary: _TensorSummary) -> LoraSettings:
     """Combine a validated adapter's PEFT config and tensors. Raises InputError if its alpha is not a number."""
     # If an export multiplied the scale into the tensors, its metadata has the alpha that the run was trained with.
-    config = config | folded_scale(adapter_file)
+    config = config | read_folded_scale(adapter_file)
 
     alpha: float
     if summary.alphas:
@@ -198,7 +198,7 @@ def _build_settings(job_key: str, adapter_file: Path, config: DocumentTable, sum
 
 def _summarize_tensors(error_prefix: str, adapter_file: Path) -> _TensorSummary:
     """Collect the layers, ranks and alphas of an adapter's tensors. Raises InputError if it adapts a text encoder."""
-    tensors = adapter_tensors(adapter_file)
+    tensors = read_adapter_tensors(adapter_file)
     for name in tensors:
         if name.startswith(_TEXT_ENCODER_PREFIXES):
             raise InputError(

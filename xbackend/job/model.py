@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xbackend.errors import InputError
-from xbackend.job.adapters import FORMS, PEFT_CONFIG, read_base_overrides, require_matching_base_model
+from xbackend.job.adapters import ADAPTER_FORMATS, PEFT_CONFIG, read_base_overrides, require_matching_base_model
 from xbackend.job.diffusion_tables import Diffusion
 from xbackend.job.file import JobFile
 from xbackend.job.hub import is_local, read_json
 from xbackend.job.limits import require_model_limits
 from xbackend.job.lora import VOCABULARY_FILES, LoraSettings, continue_adapter, read_adapter, resolve_lora
-from xbackend.job.model_formats import format_of
+from xbackend.job.model_formats import get_model_format
 from xbackend.job.model_source import cached_config_file, find_family, read_source
 from xbackend.job.stored import stored_weights, unread_files
 from xbackend.job.task_spec import TaskSpec, task_spec
@@ -52,7 +52,7 @@ class ResolvedModel:
     #: Whether the run was started by the earlier release that wrote checkpoint format 1. That release interpreted some
     #: model files differently, and the run keeps the old interpretation so that it resumes with the same model.
     format_1: bool = False
-    #: Whether `with_weights_read` has downloaded and inspected the weights.
+    #: Whether `fetch_and_inspect_weights` has downloaded and inspected the weights.
     weights_inspected: bool = False
     #: The config keys that were changed to match the stored tensors, each with its new value and the reason.
     changed_by_weights: Mapping[str, ConfigChange] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class ResolvedModel:
     def tokenizer_location(self) -> str | None:
         """The location of the tokenizer: the folder of a continued PEFT adapter if it has one, or else the model's."""
         adapter = self.lora.adapter if self.lora else None
-        if adapter is None or self.format_1 or adapter.name != FORMS["peft"].file:
+        if adapter is None or self.format_1 or adapter.name != ADAPTER_FORMATS["peft"].file:
             return self.location
         if any((adapter.parent / name).is_file() for name in VOCABULARY_FILES):
             return str(adapter.parent)
@@ -96,7 +96,7 @@ def resolve_model(file: JobFile) -> ResolvedModel:
     if model.format_1:
         _warn_if_new_run_would_differ(file, model)
         return model
-    weights = weights_on_this_machine(model)
+    weights = find_local_weights(model)
     if weights is None:
         return model
     return _adjust_to_weights(file, model, weights)
@@ -120,7 +120,7 @@ def _resolve_config(file: JobFile, *, download: bool) -> ResolvedModel | None:
 
     family = find_family(source.config, table.config, explicit_family)
     _require_task_supports_family(file.job.train.objective, family)
-    stored = format_of(family).with_components(source, file, download=download)
+    stored = get_model_format(family).with_components(source, file, download=download)
     if stored.location is None and table.init == "pretrained":
         raise InputError(
             f'model.init is "pretrained", but {table.source or "model.config"} has no weights. '
@@ -198,7 +198,7 @@ def _warn_if_new_run_would_differ(file: JobFile, resumed: ResolvedModel) -> None
 
     if new.merged_adapter or new.lora != resumed.lora:
         differences.append("its adapter applied as PEFT applies it")
-    weights = weights_on_this_machine(new)
+    weights = find_local_weights(new)
     if weights and unread_files(weights) != unread_files(weights, format_1=True):
         differences.append(f"the weights that the stock library reads, which are other files of {weights}")
 
@@ -208,10 +208,10 @@ def _warn_if_new_run_would_differ(file: JobFile, resumed: ResolvedModel) -> None
 
 def fetch_weights(family: FamilySpec, location: str) -> Path:
     """Return the folder or file of the trained model's weights, which are downloaded if need be."""
-    return format_of(family).fetch_weights(location)
+    return get_model_format(family).fetch_weights(location)
 
 
-def with_weights_read(file: JobFile, model: ResolvedModel) -> ResolvedModel:
+def fetch_and_inspect_weights(file: JobFile, model: ResolvedModel) -> ResolvedModel:
     """Download the pretrained weights if needed, and return the model adjusted to them. Call this before training."""
     if model.weights_inspected or not model.pretrained or model.location is None:
         return model
@@ -220,7 +220,7 @@ def with_weights_read(file: JobFile, model: ResolvedModel) -> ResolvedModel:
     return replace(model, weights_inspected=True)
 
 
-def weights_on_this_machine(model: ResolvedModel) -> Path | None:
+def find_local_weights(model: ResolvedModel) -> Path | None:
     """Return the local folder or file of the pretrained weights, or None if they are absent or unreadable."""
     if not model.pretrained or model.location is None:
         return None
@@ -256,8 +256,8 @@ def _adjust_to_weights(file: JobFile, model: ResolvedModel, weights: Path) -> Re
         config[key] = change.value
     model = replace(model, config=config, changed_by_weights={**model.changed_by_weights, **changes})
 
-    if format_of(model.family).applies_adapter_beside_weights and (weights / PEFT_CONFIG).is_file():
-        return _with_source_adapter(file, model, weights / FORMS["peft"].file)
+    if get_model_format(model.family).applies_adapter_beside_weights and (weights / PEFT_CONFIG).is_file():
+        return _with_source_adapter(file, model, weights / ADAPTER_FORMATS["peft"].file)
     return model
 
 
@@ -307,7 +307,7 @@ def guess_preset_model(file: JobFile) -> PresetModel | None:
     table = file.job.model
     if not table.family:
         return None
-    preset = format_of(family_spec(table.family)).guess_preset(table)
+    preset = get_model_format(family_spec(table.family)).guess_preset(table)
     if preset is None:
         return None
 

@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from xbackend.errors import InputError
-from xbackend.job.adapters import FORMS, PEFT_CONFIG
+from xbackend.job.adapters import ADAPTER_FORMATS, PEFT_CONFIG
 from xbackend.job.component_configs import (
     read_component_config,
     read_pipeline_config,
     read_single_file_tensors,
     require_supported_format,
 )
-from xbackend.job.components import find_component_locations, locate
+from xbackend.job.components import fetch_component, find_component_locations
 from xbackend.job.file import JobFile
 from xbackend.job.hub import cached_file, fetch, is_local, read_json
-from xbackend.job.presets import preset_for
+from xbackend.job.presets import guess_preset_from_names
 from xbackend.job.schema import Model
 from xbackend.spec.diffusion import RANDOM, TRANSFORMER, DiffusionSpec
 from xbackend.spec.family import Config, FamilySpec
@@ -31,7 +31,7 @@ _TRANSFORMERS_FILES = (
     "model*.index.json",
     "generation_config.json",
     PEFT_CONFIG,
-    FORMS["peft"].file,
+    ADAPTER_FORMATS["peft"].file,
 )
 
 
@@ -127,17 +127,17 @@ class DiffusersPipeline(ModelFormat):
         return StoredModel(config=config, location=transformer, components=locations)
 
     def fetch_weights(self, location: str) -> Path:
-        return locate(self._family, TRANSFORMER, {TRANSFORMER: location})
+        return fetch_component(self._family, TRANSFORMER, {TRANSFORMER: location})
 
     def stored_config(self, location: str) -> Config | None:
         return read_component_config(self._family, TRANSFORMER, location, download=False)
 
     def guess_preset(self, table: Model) -> str | None:
         names = [table.components.get(TRANSFORMER, ""), table.source or ""]
-        return preset_for(self._family, names)
+        return guess_preset_from_names(self._family, names)
 
 
-def format_of(family: FamilySpec) -> ModelFormat:
+def get_model_format(family: FamilySpec) -> ModelFormat:
     """Return the format in which the family's models are stored."""
     if isinstance(family, DiffusionSpec):
         return DiffusersPipeline(family)

@@ -17,7 +17,7 @@ from xbackend.job.hub import cached_file, read_json
 from xbackend.job.model_formats import StoredModel, select_diffusion_families
 from xbackend.spec.diffusion import TRANSFORMER, DiffusionSpec
 from xbackend.spec.family import Config, FamilySpec
-from xbackend.spec.registry import describe_broken_families, family_specs, family_with
+from xbackend.spec.registry import describe_broken_families, family_specs, find_family_by
 
 
 class ModelSourceError(InputError):
@@ -114,7 +114,7 @@ def _find_preset(name: str, explicit_family: FamilySpec | None) -> Config | None
     """Return the preset of that name, from the job's own family before any other."""
     if explicit_family is not None and name in explicit_family.presets:
         return explicit_family.presets[name]
-    family = family_with("presets", name)
+    family = find_family_by("presets", name)
     if family is None:
         return None
     return family.presets[name]
@@ -208,7 +208,7 @@ def find_family(stored: Config, overrides: Config, explicit_family: FamilySpec |
     if explicit_family is not None and model_type in list(explicit_family.model_types):
         return explicit_family
 
-    found = family_with("model_types", model_type)
+    found = find_family_by("model_types", model_type)
     if found is None:
         known = ", ".join(_all_model_types())
         raise InputError(

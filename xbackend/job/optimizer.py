@@ -11,11 +11,11 @@ from xbackend.job.schema import Job, Optimizer
 from xbackend.messages import note
 
 #: The AdamW variants. They update each element independently, so the parallel layout does not change their results.
-ADAMWS = ("adamw", "adamw_optimi", "adamw8bit", "adamw8bit_kahan")
+ADAMW_OPTIMIZERS = ("adamw", "adamw_optimi", "adamw8bit", "adamw8bit_kahan")
 #: These optimizers compensate for bf16 rounding with Kahan summation, and so need no master weights.
 KAHAN_OPTIMIZERS = ("adamw_optimi", "adamw8bit_kahan")
 #: These optimizers keep an average of the weights that they train, and that average is the resulting model.
-AVERAGING = ("schedulefreeadamw", "schedulefreeradam", "schedulefreesgd", "splus")
+AVERAGING_OPTIMIZERS = ("schedulefreeadamw", "schedulefreeradam", "schedulefreesgd", "splus")
 
 _DEFAULT_BETAS = (0.9, 0.95)
 _DEFAULT_EPS = 1e-8
@@ -65,7 +65,7 @@ def resolve_optimizer(job: Job) -> Job:
     Raises InputError if the optimizer cannot work in the job's precision or layout.
     """
     _require_supported_precision(job)
-    if job.optimizer.name in ADAMWS:
+    if job.optimizer.name in ADAMW_OPTIMIZERS:
         job = _with_adamw_defaults(job)
 
     reason = reason_for_unsharded_state(job)
@@ -96,7 +96,7 @@ def _with_adamw_defaults(job: Job) -> Job:
 
 def _with_unsharded_state(job: Job, reason: str) -> Job:
     """Set `parallel.zero` to 0 if the job leaves it at its default. Raises InputError if the job asks for sharding."""
-    if job.parallel.zero and not job.states("parallel.zero"):
+    if job.parallel.zero and not job.is_set("parallel.zero"):
         note(f"parallel.zero is not set: using 0, since with {reason} the optimizer's state cannot be sharded")
         job = job.with_values(parallel={"zero": 0})
 

@@ -2,23 +2,23 @@
 
 from typing import Literal
 
-from xbackend.spec.table import Count, NonNegative, Positive, Table, Text, setting
+from xbackend.spec.table import NonEmptyStr, NonNegativeFloat, PositiveFloat, PositiveInt, Table, setting
 
 
 class Checkpoint(Table):
     """The `[checkpoint]` table."""
 
-    every_steps: Count | None = setting(None, "A checkpoint is written after every so many updates.")
-    every_epochs: Positive | None = setting(
+    every_steps: PositiveInt | None = setting(None, "A checkpoint is written after every so many updates.")
+    every_epochs: PositiveFloat | None = setting(
         None, "A checkpoint is written after every so many epochs. A fraction is allowed."
     )
-    every_minutes: NonNegative | None = setting(
+    every_minutes: NonNegativeFloat | None = setting(
         None,
         "A checkpoint is written this long after the last one. The three intervals combine. Without this key, a "
         "[default timer](checkpoints.md#saving) saves every 30 minutes and keeps at most two checkpoints. 0 turns "
         "that timer off.",
     )
-    keep: Count | None = setting(
+    keep: PositiveInt | None = setting(
         None,
         "Of the checkpoints that the job asks for, only this many of the newest are kept. [A finished run's last "
         "stays, as does the last before the data changed](checkpoints.md#which-checkpoints-stay). Without this key, a "
@@ -31,7 +31,7 @@ class Checkpoint(Table):
         "A run goes on from its newest checkpoint. With false, it [starts "
         "again](checkpoints.md#starting-again-in-the-same-folder) and moves the earlier run to `earlier/N`.",
     )
-    start_from: Text | None = setting(
+    start_from: NonEmptyStr | None = setting(
         None, "While the run has no checkpoint of its own, it goes on from this other run's folder or checkpoint."
     )
 
@@ -39,8 +39,8 @@ class Checkpoint(Table):
 class Export(Table):
     """The `[export]` table."""
 
-    every_steps: Count | None = setting(None, "The model is also exported after every so many updates.")
-    every_epochs: Positive | None = setting(
+    every_steps: PositiveInt | None = setting(None, "The model is also exported after every so many updates.")
+    every_epochs: PositiveFloat | None = setting(
         None, "The model is also exported after every so many epochs. A fraction is allowed."
     )
     dtype: Literal["fp32", "bf16", "fp16"] | None = setting(
@@ -55,10 +55,10 @@ class Export(Table):
 class Output(Table):
     """The `[output]` table."""
 
-    dir: Text | None = setting(
+    dir: NonEmptyStr | None = setting(
         None, "The run writes into [this folder](commands.md#a-runs-folder).", if_absent="`runs/NAME`"
     )
-    log_every_steps: Count = setting(
+    log_every_steps: PositiveInt = setting(
         1, "A log gets a line after every so many updates. `metrics.jsonl` gets every update."
     )
     tensorboard: bool = setting(True, "The run writes [TensorBoard's logs](reports.md#trackers).")

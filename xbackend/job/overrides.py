@@ -9,10 +9,10 @@ import tomllib
 from collections.abc import Mapping
 
 from xbackend.errors import InputError
-from xbackend.files.documents import MAX_NESTING, DocumentTable, DocumentValue, parse_toml, too_deep
+from xbackend.files.documents import MAX_NESTING, DocumentTable, DocumentValue, parse_toml, too_deep_error
 from xbackend.job.problems import known_keys
 from xbackend.job.schema import ALTERNATIVES, Job
-from xbackend.secrets import HIDDEN, is_secret, masked
+from xbackend.secrets import HIDDEN, is_secret, mask_secrets
 
 #: An assignment that is quoted in a message is truncated to this many characters.
 _MAX_SHOWN_LENGTH = 200
@@ -29,9 +29,9 @@ def apply_override(tables: DocumentTable, assignment: str) -> str:
     key, equals_sign, text = assignment.partition("=")
     key = key.strip()
     if not equals_sign or "" in key.split("."):
-        raise InputError(f"{echo(assignment)}: expected key=value, such as --set parallel.tp=2.")
+        raise InputError(f"{format_override(assignment)}: expected key=value, such as --set parallel.tp=2.")
     if key.count(".") >= MAX_NESTING:
-        raise too_deep(echo(assignment))
+        raise too_deep_error(format_override(assignment))
 
     # Spaces can be a part of a variable's value.
     if not key.startswith("env."):
@@ -40,7 +40,7 @@ def apply_override(tables: DocumentTable, assignment: str) -> str:
     return key
 
 
-def echo(assignment: str) -> str:
+def format_override(assignment: str) -> str:
     """Format an assignment for a message, as `--set key=value`, with `env.*` values and possible secrets hidden."""
     stripped = assignment.strip()
     # The assignment may be malformed, with a colon or a space in place of its equals sign.
@@ -51,7 +51,7 @@ def echo(assignment: str) -> str:
     if value and (is_variable or is_secret(f"--{key}", value)):
         assignment = f"{key}={HIDDEN}"
 
-    shown = masked(assignment)
+    shown = mask_secrets(assignment)
     if len(shown) > _MAX_SHOWN_LENGTH:
         shown = f"{shown[:_MAX_SHOWN_LENGTH]}..."
     return f"--set {shown}"
@@ -119,12 +119,12 @@ def _accepts_type(key: str, value_type: type) -> bool:
     return value_type in known_keys(Job).get(key, ())
 
 
-def dotted(tables: Mapping[str, DocumentValue], prefix: str = "") -> DocumentTable:
+def flatten_to_dotted_keys(tables: Mapping[str, DocumentValue], prefix: str = "") -> DocumentTable:
     """Flatten nested tables to dotted keys. For example, `{"train": {"steps": 3}}` gives `{"train.steps": 3}`."""
     flat = {}
     for name, value in tables.items():
         if isinstance(value, dict):
-            flat.update(dotted(value, f"{prefix}{name}."))
+            flat.update(flatten_to_dotted_keys(value, f"{prefix}{name}."))
         else:
             flat[prefix + name] = value
     return flat

@@ -14,7 +14,7 @@ from xbackend.spec.diffusion import DiffusionSpec
 _MAX_NAME_LENGTH = 500
 
 
-def preset_for(spec: DiffusionSpec, names: Sequence[str]) -> str | None:
+def guess_preset_from_names(spec: DiffusionSpec, names: Sequence[str]) -> str | None:
     """Return the preset for the first of `names` that matches one of the family's patterns, ignoring case.
 
     `names` are paths, hub names or values of command-line flags. Returns None if the match is a model without a preset.

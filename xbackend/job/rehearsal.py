@@ -9,13 +9,13 @@ import re
 from dataclasses import replace
 
 from xbackend.errors import InputError
-from xbackend.job.checks import require_settled
+from xbackend.job.checks import require_no_unsettled_keys
 from xbackend.job.divisors import divisors
 from xbackend.job.file import JobFile
 from xbackend.job.layout_problems import find_model_problems
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.schema import Job, Lora, Model, WeightedPath
-from xbackend.job.task_spec import task_of
+from xbackend.job.task_spec import find_task_spec
 from xbackend.messages import note
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import family_spec
@@ -56,7 +56,7 @@ _NETWORK_WORDS = ("SOCKET_", "_IB_", "_RDMA_", "_IF_", "_NET", "_COMM_ID")
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
-def rehearsal(file: JobFile, devices: int | None) -> JobFile:
+def build_rehearsal_job(file: JobFile, devices: int | None) -> JobFile:
     """Return the complete toy job, without looking at how many devices this machine has."""
     toy = toy_job(file)
     return replace(toy, job=with_toy_devices(toy.job, devices, available=None))
@@ -69,7 +69,7 @@ def toy_job(file: JobFile) -> JobFile:
     the model's family is one of them.
     """
     job = file.job
-    require_settled(job, only="model.family")
+    require_no_unsettled_keys(job, only="model.family")
     unsettled = job.unsettled_keys
     if unsettled:
         note(f"the rehearsal ignores these unsettled keys: {', '.join(unsettled)}")
@@ -77,7 +77,7 @@ def toy_job(file: JobFile) -> JobFile:
     toy_model = _toy_model(file)
     family = family_spec(str(toy_model.family))
     toy_sizes = family.sizes(family.merge({}, toy_model.config))
-    job = task_of(job, toy_sizes).with_toy_data(job, toy_sizes)
+    job = find_task_spec(job, toy_sizes).with_toy_data(job, toy_sizes)
     job = _with_toy_run(job)
     job = _without_network_settings(job)
     job = job.model_copy(update={"model": toy_model, "lora": _toy_lora(job.lora), "unsettled": {}})

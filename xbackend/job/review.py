@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from xbackend.errors import InputError
 from xbackend.job.check_records import BucketRecord, CorpusRecord, MediaRecord, SampleRecord
-from xbackend.job.checks import settle_layout
+from xbackend.job.checks import resolve_layout
 from xbackend.job.file import JobFile
-from xbackend.job.findings import Finding, Place, Severity, in_order
+from xbackend.job.findings import Finding, Severity, SourceLocation, sort_findings
 from xbackend.job.schema import Job
 from xbackend.job.warnings import find_long_intervals, job_warnings
 from xbackend.messages import collected_notes
@@ -47,7 +47,7 @@ class CheckReport:
     #: The job that is being checked, in which `add` looks up the lines of keys. The caller sets it for each job.
     file: JobFile | None = None
     #: How many samples to show, as the model will see them.
-    show: int = 0
+    samples_to_show: int = 0
 
     def add(self, severity: Severity, messages: str) -> None:
         """Add one finding for each line of `messages` that is not blank.
@@ -61,12 +61,12 @@ class CheckReport:
                 continue
             leading = _LEADING_LOCATION.match(message)
             if leading and _is_path(leading["file"]):
-                location = Place(leading["file"], int(leading["line"]))
+                location = SourceLocation(leading["file"], int(leading["line"]))
                 self.findings.append(Finding(severity, message[leading.end() :], location))
             else:
                 self.findings.append(Finding(severity, message, self._locate_first_key(message)))
 
-    def _locate_first_key(self, message: str) -> Place | None:
+    def _locate_first_key(self, message: str) -> SourceLocation | None:
         """Return the location of the first key in the message that the job's file contains."""
         if self.file is None:
             return None
@@ -100,7 +100,7 @@ class CheckReport:
     def lines(self) -> list[str]:
         """Return the report as it is printed: the summary, the findings, and their counts."""
         lines = list(self.summary)
-        for finding in in_order(self.findings):
+        for finding in sort_findings(self.findings):
             lines += finding.lines()
         lines.append(f"{self.count('error')} error(s), {self.count('warning')} warning(s)")
         return lines
@@ -119,7 +119,7 @@ def review_layout(file: JobFile, sizes: ModelSizes | None, report: CheckReport) 
     """
     job = None
     with report.step():
-        job = settle_layout(file.job, sizes, warn=False)
+        job = resolve_layout(file.job, sizes, warn=False)
 
     for warning in job_warnings(job or file.job, sizes):
         report.add("warning", warning)

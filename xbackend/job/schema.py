@@ -135,16 +135,16 @@ class Job(Table):
     _auto_keys: tuple[str, ...] = PrivateAttr(())
 
     @property
-    def automatic(self) -> tuple[str, ...]:
+    def auto_keys(self) -> tuple[str, ...]:
         """The keys that are "auto". Until the planner has chosen them, they have their defaults."""
-        return tuple(key for key in self._auto_keys if not self.states(key))
+        return tuple(key for key in self._auto_keys if not self.is_set(key))
 
     @property
     def unsettled_keys(self) -> list[str]:
         """The keys of `[unsettled]` that are still open. The user closes one by deleting it or setting it to false."""
         return [key for key, reason in self.unsettled.items() if reason]
 
-    def states(self, key: str) -> bool:
+    def is_set(self, key: str) -> bool:
         """Return whether the dotted key has been given a value, even its default one."""
         table, name = key.split(".")
         return name in getattr(self, table).model_fields_set

@@ -57,7 +57,7 @@ class StoredTensor:
     span: range
 
 
-def without_prefix(name: str) -> str:
+def strip_comfyui_prefix(name: str) -> str:
     """Strip the prefix that ComfyUI adds to tensor names. For example, `diffusion_model.x.weight` gives `x.weight`."""
     return name.removeprefix("model.diffusion_model.").removeprefix("diffusion_model.")
 
@@ -71,7 +71,7 @@ def read_metadata(file: Path) -> dict[str, str]:
         raise _unreadable_file_error(file, error) from None
 
 
-def tensors_in(file: Path) -> dict[str, StoredTensor]:
+def read_tensor_headers(file: Path) -> dict[str, StoredTensor]:
     """Return the tensors that a safetensors file lists, by their names in it.
 
     The header is parsed here because `safe_open` does not tell where a tensor's bytes lie, which fingerprints need.
@@ -105,11 +105,11 @@ def stored_weights(path: Path, *, format_1: bool = False) -> dict[str, StoredTen
     """
     tensors = {}
     if path.is_file():
-        for name, tensor in tensors_in(path).items():
-            tensors[without_prefix(name)] = tensor
+        for name, tensor in read_tensor_headers(path).items():
+            tensors[strip_comfyui_prefix(name)] = tensor
     else:
         for file in _find_weight_files(path, format_1=format_1):
-            tensors.update(tensors_in(file))
+            tensors.update(read_tensor_headers(file))
 
     for name in tensors:
         if _QUANTIZATION_SCALE.search(name):

@@ -56,7 +56,7 @@ class TaskSpec(ABC):
         """Return the job with a few small, generated samples in place of its data, for `--rehearse`."""
 
     @abstractmethod
-    def most_tokens(self, job: Job, sizes: ModelSizes) -> int:
+    def max_sample_tokens(self, job: Job, sizes: ModelSizes) -> int:
         """Return an upper bound on the tokens of one sample."""
 
     def fixed_tokens(self, job: Job) -> int | None:
@@ -86,7 +86,7 @@ def task_spec(name: str) -> TaskSpec:
     return spec
 
 
-def task_of(job: Job, sizes: ModelSizes | None) -> TaskSpec:
+def find_task_spec(job: Job, sizes: ModelSizes | None) -> TaskSpec:
     """Return the task that the job names, or else its model's default.
 
     `sizes` is None where the model's config is not on this machine. The job's `model.family` then decides.

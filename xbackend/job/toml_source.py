@@ -9,7 +9,7 @@ import tomllib
 import tomlkit
 
 from xbackend.files.documents import DocumentTable, DocumentValue
-from xbackend.secrets import HIDDEN, masked
+from xbackend.secrets import HIDDEN, mask_secrets
 
 #: A line that is quoted in a message is truncated to this many characters.
 _MAX_QUOTED_LINE_LENGTH = 200
@@ -64,7 +64,7 @@ def _quote_line(text: str, number: int) -> str:
     if is_in_env_table or re.match(r"(?:env|export)\b", line):
         name = _VARIABLE_NAME.match(line)
         line = name[0] + HIDDEN if name else HIDDEN
-    return masked(line)[:_MAX_QUOTED_LINE_LENGTH]
+    return mask_secrets(line)[:_MAX_QUOTED_LINE_LENGTH]
 
 
 def restore_env_spelling(tables: DocumentTable, text: str) -> None:

@@ -8,7 +8,17 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from xbackend.files.documents import DocumentTable
-from xbackend.spec.table import BelowOne, Count, Natural, NonNegative, Positive, Share, Table, Text, setting
+from xbackend.spec.table import (
+    NonEmptyStr,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Proportion,
+    ProportionBelowOne,
+    Table,
+    setting,
+)
 
 #: Other trainers' names for our optimizers, in lower case.
 _OPTIMIZER_ALIASES = {"adamw_kahan": "adamw_optimi", "adamw8bitkahan": "adamw8bit_kahan", "adamw_8bit": "adamw8bit"}
@@ -17,33 +27,33 @@ _OPTIMIZER_ALIASES = {"adamw_kahan": "adamw_optimi", "adamw8bitkahan": "adamw8bi
 class Train(Table):
     """The `[train]` table."""
 
-    objective: Text | None = setting(
+    objective: NonEmptyStr | None = setting(
         None,
         'The task says what is learned from the data: `"pretraining"`, `"denoising"` or a plug-in\'s.',
         if_absent="pretraining for a language model, and denoising for a diffusion model",
     )
-    steps: Count | None = setting(None, "The run makes this many updates.", if_absent="100")
-    epochs: Positive | None = setting(
+    steps: PositiveInt | None = setting(None, "The run makes this many updates.", if_absent="100")
+    epochs: PositiveFloat | None = setting(
         None,
         "The run makes this many passes over the data, in place of `steps`. A fraction is allowed, and is rounded up "
         "to whole updates.",
     )
-    max_epochs: Positive | None = setting(
+    max_epochs: PositiveFloat | None = setting(
         None, "The run ends after this many epochs, if they come before its last update."
     )
-    max_minutes: Positive | None = setting(
+    max_minutes: PositiveFloat | None = setting(
         None,
         "The run [stops and saves](faults.md#stopping) at the end of the first update after this time from the "
         "command's start.",
     )
-    micro_batch_size: Count = setting(1, "A forward pass takes this many samples.")
-    global_batch_size: Count | None = setting(
+    micro_batch_size: PositiveInt = setting(1, "A forward pass takes this many samples.")
+    global_batch_size: PositiveInt | None = setting(
         None,
         "An update takes this many samples. If the job states it, the training does not change with the number of "
         "devices.",
         if_absent="one micro-batch per replica, or [on a resume](resuming.md#what-a-run-keeps) the run's",
     )
-    accumulation_steps: Count | None = setting(
+    accumulation_steps: PositiveInt | None = setting(
         None, "Each replica runs this many micro-batches per update, in place of a `global_batch_size`."
     )
     precision: Literal["fp32", "bf16", "fp16"] = setting(
@@ -62,13 +72,17 @@ class Train(Table):
     loss_scale: Annotated[float, Field(ge=1)] = setting(
         65536.0, "A run in fp16 starts with this loss scale. An overflow halves the scale."
     )
-    loss_scale_window: Count = setting(1000, "The loss scale doubles after this many updates without an overflow.")
-    skip_nonfinite: Natural = setting(
+    loss_scale_window: PositiveInt = setting(
+        1000, "The loss scale doubles after this many updates without an overflow."
+    )
+    skip_nonfinite: NonNegativeInt = setting(
         0,
         "This many updates in a row may be [skipped for not being finite](faults.md#updates-that-are-not-finite) "
         "before the run ends.",
     )
-    seed: Natural = setting(42, "The seed decides the random weights, the data's order, the noise and the dropout.")
+    seed: NonNegativeInt = setting(
+        42, "The seed decides the random weights, the data's order, the noise and the dropout."
+    )
 
     @model_validator(mode="after")
     def _reject_steps_with_epochs(self) -> Self:
@@ -80,26 +94,28 @@ class Train(Table):
 class Optimizer(Table):
     """The `[optimizer]` table."""
 
-    name: Text = setting("adamw", "The run uses the [optimizer](optimizers-and-memory.md#optimizers) of this name.")
-    lr: NonNegative = setting(1e-4, "The learning rate peaks at this value.")
-    betas: Annotated[list[BelowOne], Field(min_length=2, max_length=4)] | None = setting(
+    name: NonEmptyStr = setting(
+        "adamw", "The run uses the [optimizer](optimizers-and-memory.md#optimizers) of this name."
+    )
+    lr: NonNegativeFloat = setting(1e-4, "The learning rate peaks at this value.")
+    betas: Annotated[list[ProportionBelowOne], Field(min_length=2, max_length=4)] | None = setting(
         None,
         "The optimizer's moments decay at these rates.",
         if_absent="`[0.9, 0.95]` for an AdamW, or else the optimizer's own",
     )
-    eps: Positive | None = setting(
+    eps: PositiveFloat | None = setting(
         None,
         "The optimizer adds this number to its denominator.",
         if_absent="1e-8 for an AdamW, or else the optimizer's own",
     )
-    weight_decay: NonNegative = setting(0.1, "The optimizer decays the weights by this factor.")
+    weight_decay: NonNegativeFloat = setting(0.1, "The optimizer decays the weights by this factor.")
     decay_1d: bool = setting(False, "With true, biases and norms are decayed too.")
     separate_embeddings: bool = setting(
         True,
         "Muon and its kin update embeddings, the head and other matrices outside the blocks by [AdamW's "
         "rule](optimizers-and-memory.md#embeddings-under-muon). With false, all matrices are treated alike.",
     )
-    clip_grad_norm: NonNegative = setting(
+    clip_grad_norm: NonNegativeFloat = setting(
         1.0, "The gradient is scaled down to at most this norm. 0 turns clipping off."
     )
     options: DocumentTable = setting({}, "The optimizer's class gets these further arguments.")
@@ -113,8 +129,8 @@ class Optimizer(Table):
 class Ema(Table):
     """The `[ema]` table."""
 
-    decay: BelowOne = setting(0.999, "Each update keeps this share of the average.")
-    start_step: Natural = setting(
+    decay: ProportionBelowOne = setting(0.999, "Each update keeps this share of the average.")
+    start_step: NonNegativeInt = setting(
         0, "The average is a copy of the weights up to and including the update after this one."
     )
     warmup: bool = setting(
@@ -129,7 +145,7 @@ class Schedule(Table):
         "constant",
         'After the warm-up, the learning rate is `"constant"`, or decays along a `"linear"` or a `"cosine"` curve.',
     )
-    warmup_steps: Natural | NonNegative | None = setting(
+    warmup_steps: NonNegativeInt | NonNegativeFloat | None = setting(
         None,
         "The warm-up lasts this many updates. A fraction counts updates too. The first update's rate is 0, as in "
         "Megatron and transformers.",
@@ -142,7 +158,7 @@ class Schedule(Table):
         True,
         "The length from `warmup_ratio` is rounded up to whole updates, as transformers does and Megatron does not.",
     )
-    warmup_start: Share = setting(0.0, "The warm-up starts from this share of the peak rate.")
+    warmup_start: Proportion = setting(0.0, "The warm-up starts from this share of the peak rate.")
     warmup_kind: Literal["linear", "log"] = setting(
         "linear", 'The warm-up is `"linear"`, or is `"log"` as DeepSpeed\'s is.'
     )
@@ -151,11 +167,11 @@ class Schedule(Table):
         "With 1, each update takes the next one's rate, as in Paddle. With -1 it takes the previous one's, as in "
         "DeepSpeed.",
     )
-    decay_steps: Count | None = setting(None, "The decay ends at this update.", if_absent="the run's length")
-    decay_epochs: Positive | None = setting(
+    decay_steps: PositiveInt | None = setting(None, "The decay ends at this update.", if_absent="the run's length")
+    decay_epochs: PositiveFloat | None = setting(
         None, "The decay lasts this many epochs from the end of the warm-up, in place of `decay_steps`."
     )
-    min_lr: NonNegative = setting(0.0, "The decay ends at this learning rate.")
+    min_lr: NonNegativeFloat = setting(0.0, "The decay ends at this learning rate.")
 
     @model_validator(mode="after")
     def _reject_two_warmup_lengths(self) -> Self:
@@ -173,10 +189,10 @@ class Schedule(Table):
 class Lora(Table):
     """The `[lora]` table. A key that is None takes the value of `adapter` if that is set, or else its default."""
 
-    rank: Count | None = setting(
+    rank: PositiveInt | None = setting(
         None, "Each adapted layer gets two matrices of this rank.", if_absent="16, or the continued adapter's"
     )
-    alpha: Positive | None = setting(
+    alpha: PositiveFloat | None = setting(
         None, "The adapter's output is multiplied by `alpha / rank`.", if_absent="the rank, or the continued adapter's"
     )
     rslora: bool | None = setting(
@@ -184,13 +200,15 @@ class Lora(Table):
         "With true, the adapter's output is multiplied by `alpha / sqrt(rank)` instead.",
         if_absent="false, or the continued adapter's",
     )
-    dropout: BelowOne = setting(0.0, "Each element of the adapter's input is dropped with this chance.")
-    targets: Annotated[list[Text], Field(min_length=1)] | None = setting(
+    dropout: ProportionBelowOne = setting(0.0, "Each element of the adapter's input is dropped with this chance.")
+    targets: Annotated[list[NonEmptyStr], Field(min_length=1)] | None = setting(
         None,
         'The layers whose names end like these are adapted, such as `["q_proj", "layers.0.mlp.*"]`.',
         if_absent="every linear layer of the blocks, or [the family's](diffusion.md#objectives)",
     )
-    adapter: Text | None = setting(None, "Training goes on from this adapter, which is a folder, a file or a hub name.")
+    adapter: NonEmptyStr | None = setting(
+        None, "Training goes on from this adapter, which is a folder, a file or a hub name."
+    )
 
     @field_validator("targets", mode="before")
     @classmethod

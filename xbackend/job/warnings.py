@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from xbackend.job.likely_mistakes import likely_mistakes
-from xbackend.job.optimizer import ADAMWS, KAHAN_OPTIMIZERS, has_master_weights
+from xbackend.job.optimizer import ADAMW_OPTIMIZERS, KAHAN_OPTIMIZERS, has_master_weights
 from xbackend.job.schema import Job
-from xbackend.job.task_spec import task_of
+from xbackend.job.task_spec import find_task_spec
 from xbackend.spec.family import ModelSizes
 
 #: Optimizers whose names have these prefixes estimate their own learning rate, and only multiply it by `optimizer.lr`.
@@ -17,7 +17,7 @@ def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     """Yield a warning for each setting that is probably unintended. `sizes` is None for an unknown model."""
     yield from likely_mistakes(job, sizes)
     if sizes:
-        yield from task_of(job, sizes).warnings(job, sizes)
+        yield from find_task_spec(job, sizes).warnings(job, sizes)
     yield from _optimizer_warnings(job)
     yield from _schedule_warnings(job)
 
@@ -25,12 +25,12 @@ def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
 def _optimizer_warnings(job: Job) -> Iterator[str]:
     """Warn about an optimizer that does not suit the job's pipeline, precision or learning rate."""
     name = job.optimizer.name
-    if job.parallel.pp > 1 and name not in ADAMWS:
+    if job.parallel.pp > 1 and name not in ADAMW_OPTIMIZERS:
         yield (
             f"each pipeline stage runs its own {name} optimizer, so any statistics that it computes across weights "
             "depend on parallel.pp, and a checkpoint resumes only with the same stages"
         )
-    if name in ADAMWS and name not in KAHAN_OPTIMIZERS and not has_master_weights(job):
+    if name in ADAMW_OPTIMIZERS and name not in KAHAN_OPTIMIZERS and not has_master_weights(job):
         yield (
             f"without master weights, {name} loses updates that are smaller than bf16's rounding. "
             f"Use {' or '.join(KAHAN_OPTIMIZERS)}, which compensate for that with Kahan summation"

@@ -70,8 +70,8 @@ class LiveTensors(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.live = 0
-        self.peak = 0
+        self.live_bytes = 0
+        self.peak_bytes = 0
         self._bytes_by_storage_id: dict[int, int] = {}
 
     def __torch_dispatch__(
@@ -103,12 +103,12 @@ class LiveTensors(TorchDispatchMode):
             finalizer = weakref.finalize(storage, self._on_free, storage_id)
             finalizer.atexit = False
 
-        self.live += storage.nbytes() - self._bytes_by_storage_id.get(storage_id, 0)
+        self.live_bytes += storage.nbytes() - self._bytes_by_storage_id.get(storage_id, 0)
         self._bytes_by_storage_id[storage_id] = storage.nbytes()
-        self.peak = max(self.peak, self.live)
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
     def _on_free(self, storage_id: int) -> None:
-        self.live -= self._bytes_by_storage_id.pop(storage_id)
+        self.live_bytes -= self._bytes_by_storage_id.pop(storage_id)
 
 
 class Tracer(LiveTensors):

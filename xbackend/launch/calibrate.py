@@ -5,10 +5,10 @@ from pathlib import Path
 import tomlkit
 
 from xbackend.errors import InputError
-from xbackend.hardware.table import present_hardware
-from xbackend.job.file import inline
+from xbackend.hardware.table import detect_hardware
+from xbackend.job.file import to_inline_toml
 from xbackend.launch.environment import apply_environment
-from xbackend.launch.machine import available_devices, prepare_workers
+from xbackend.launch.machine import available_devices, preload_worker_modules
 from xbackend.launch.workers import run_workers
 from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.intents import Intents
@@ -28,16 +28,16 @@ def write_calibration(path: Path, spec: BackendSpec, devices: int | None) -> Non
         raise InputError(f"--calibrate {path}: name a new file that ends in .toml, in a folder that exists.")
 
     apply_environment(spec, Request(Intents()))
-    prepare_workers(spec, emulate=False, objects=[_WORKER])
+    preload_worker_modules(spec, emulate=False, objects=[_WORKER])
     ranks = devices or available_devices(spec, Intents(), emulate=False, rank_info=None) or _RANKS_ON_A_CPU
     row = run_workers(ranks, _WORKER, spec.name, timeout=_TIMEOUT_SECONDS)[0]
 
     # If the device is in the built-in table, `like` makes the new row inherit the values that were not measured.
-    known = present_hardware(spec)
+    known = detect_hardware(spec)
     if known:
         row = {"like": known.name, "matches": known.matches} | row
 
-    text = tomlkit.dumps({path.stem: {key: inline(_round_floats(value)) for key, value in row.items()}})
+    text = tomlkit.dumps({path.stem: {key: to_inline_toml(_round_floats(value)) for key, value in row.items()}})
     try:
         path.write_text(text, encoding="utf-8")
     except OSError as error:

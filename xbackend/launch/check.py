@@ -8,27 +8,27 @@ from dataclasses import replace
 
 from xbackend.data.reader import load_reader
 from xbackend.errors import InputError
-from xbackend.job.checks import settle_layout
+from xbackend.job.checks import resolve_layout
 from xbackend.job.file import JobFile
 from xbackend.job.hub import is_local
 from xbackend.job.lora import resolve_lora
 from xbackend.job.model import (
     ResolvedModel,
     fetch_weights,
+    find_local_weights,
     guess_preset_model,
     resolve_model,
     resolve_model_offline,
-    weights_on_this_machine,
 )
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.review import CheckReport, review_layout
 from xbackend.job.schema import Job
 from xbackend.job.stored import stored_weights
 from xbackend.launch.environment import export_job_variables
-from xbackend.launch.fitting import hardware_for, resolve_auto_keys
+from xbackend.launch.fitting import find_target_hardware, resolve_auto_keys
 from xbackend.launch.memory_advice import find_memory_warnings
 from xbackend.launch.resolve import try_optimizer
-from xbackend.rundir.carried import with_carried_settings
+from xbackend.rundir.inherited import with_inherited_settings
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.registry import load_object
 
@@ -46,7 +46,7 @@ def check_job(file: JobFile, report: CheckReport, platform: BackendSpec | None) 
     export_job_variables(file.job)
     with report.step():
         # A job that resumes a run keeps that run's batch size and defaults.
-        file, _ = with_carried_settings(file)
+        file, _ = with_inherited_settings(file)
 
     model = None
     if "model.source" not in unsettled and "model.family" not in unsettled:
@@ -96,13 +96,13 @@ def _check_weights(file: JobFile, model: ResolvedModel, report: CheckReport) -> 
         with report.step():
             stored_weights(fetch_weights(model.family, model.location))
 
-    weights = weights_on_this_machine(model)
+    weights = find_local_weights(model)
     if weights or _needs_model_library(model):
         # This import loads torch and takes seconds, so it happens only if there is something to check.
-        from xbackend.modeling.loading import load_family, report_source
+        from xbackend.modeling.loading import load_family, print_source_warnings
 
         with report.step(notes_are_warnings=True):
-            report_source(model, load_family(model, "fp32"), weights)
+            print_source_warnings(model, load_family(model, "fp32"), weights)
 
     with report.step():
         load_reader(model).check_models(file, model, report)
@@ -142,9 +142,9 @@ def _memory_warnings(file: JobFile, job: Job, model: ResolvedModel, platform: Ba
 
     If the job file sets no device count, the estimate assumes one full node of the target accelerator.
     """
-    hardware = hardware_for(file, platform)
+    hardware = find_target_hardware(file, platform)
     if hardware and not hardware.is_memory_shared and file.job.cluster.devices_per_node is None:
-        job = settle_layout(file.job, model.sizes, hardware.devices_per_node, warn=False)
+        job = resolve_layout(file.job, model.sizes, hardware.devices_per_node, warn=False)
 
     model = replace(model, lora=model.lora or resolve_lora(file))
     return find_memory_warnings(job, model, hardware, _run_in_this_process)

@@ -32,7 +32,7 @@ def job_request(job: Job) -> Request:
     """Collect the settings of a job that its platform's variables depend on. `parallel.engine` must be set."""
     return Request(
         intents=job.backend,
-        given=job.env,
+        job_env=job.env,
         ordered_launches=engine_spec(job.parallel.engine).needs_ordered_launches(job),
         transient_state=job.parallel.zero > 1,
     )
@@ -44,13 +44,13 @@ def plan_environment(spec: BackendSpec, request: Request) -> Environment:
     if request.intents.threads:
         environment.set("OMP_NUM_THREADS", request.intents.threads)
 
-    for name, value in request.given.items():
+    for name, value in request.job_env.items():
         backend_value = environment.variables.get(name, value)
         if backend_value != value:
             environment.notes.append(f"[env] sets {name}={value} in place of {backend_value}")
         environment.variables[name] = value
 
-    environment.unset = [name for name in environment.unset if name not in request.given]
+    environment.unset = [name for name in environment.unset if name not in request.job_env]
     return environment
 
 
@@ -85,7 +85,7 @@ def apply_environment(spec: BackendSpec, request: Request, rendered: Request | N
     differences from it are applied. Returns notes for the user on the values that were replaced, kept or dropped.
     """
     environment = plan_environment(spec, request)
-    custom_names = [name for name, value in request.given.items() if not is_platform_variable(name, value)]
+    custom_names = [name for name, value in request.job_env.items() if not is_platform_variable(name, value)]
     _mark_as_secret(custom_names)
 
     if rendered is not None:
@@ -96,10 +96,10 @@ def apply_environment(spec: BackendSpec, request: Request, rendered: Request | N
         if os.environ.pop(name, None) is not None:
             notes.append(f"dropped the shell's {name}, which conflicts with this job's settings on {spec.name}")
 
-    defaults = spec.environment(replace(request, intents=Intents(), given={})).variables
+    defaults = spec.environment(replace(request, intents=Intents(), job_env={})).variables
     for name, value in environment.variables.items():
         inherited = os.environ.get(name, value)
-        is_only_a_default = defaults.get(name) == value and name not in request.given
+        is_only_a_default = defaults.get(name) == value and name not in request.job_env
         if inherited != value and is_only_a_default and name not in SEARCH_PATHS:
             notes.append(f"kept the shell's {name}={inherited} in place of the default {value}")
             continue

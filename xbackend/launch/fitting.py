@@ -7,8 +7,8 @@ imports torch, so it is loaded only when a key is "auto".
 from dataclasses import replace
 
 from xbackend.errors import InputError
-from xbackend.hardware.table import Hardware, hardware_on, hardware_table, named_hardware
-from xbackend.job.checks import require_settled
+from xbackend.hardware.table import Hardware, choose_platform_hardware, find_hardware_by_name, load_hardware_table
+from xbackend.job.checks import require_no_unsettled_keys
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel, guess_preset_model, resolve_model, resolve_model_offline
 from xbackend.job.model_source import ModelSourceError
@@ -19,7 +19,7 @@ from xbackend.spec.backend import BackendSpec
 from xbackend.spec.registry import family_specs, load_object
 
 
-def hardware_for(file: JobFile, platform: BackendSpec | None) -> Hardware | None:
+def find_target_hardware(file: JobFile, platform: BackendSpec | None) -> Hardware | None:
     """Return the device to plan for, or None if it is unknown.
 
     This is the job's `cluster.hardware` if that belongs to `platform`, and otherwise this machine's device. If
@@ -27,16 +27,16 @@ def hardware_for(file: JobFile, platform: BackendSpec | None) -> Hardware | None
     """
     job_hardware = None
     if file.job.cluster.hardware:
-        job_hardware = named_hardware(file.job.cluster.hardware, file.root)
+        job_hardware = find_hardware_by_name(file.job.cluster.hardware, file.root)
     if platform is None:
         return job_hardware
 
     if job_hardware and job_hardware.platform != platform.name and platform.is_accelerator:
         note(f"cluster.hardware is ignored: {job_hardware.name} is not a device of {platform.name}")
-    return hardware_on(platform, job_hardware, file.job)
+    return choose_platform_hardware(platform, job_hardware, file.job)
 
 
-def model_to_plan(file: JobFile) -> ResolvedModel:
+def resolve_model_for_planning(file: JobFile) -> ResolvedModel:
     """Return the job's model. If `model.source` is unusable, fall back to a built-in config that fits its name."""
     _require_known_size(file.job)
     try:
@@ -65,11 +65,11 @@ def _require_known_size(job: Job) -> None:
     unsettled = job.unsettled_keys
     for key in unsettled:
         if key in size_keys:
-            require_settled(job, only=key)
+            require_no_unsettled_keys(job, only=key)
 
     has_depth_and_width = len(depth_and_width_keys.intersection(job.model.config)) >= 2
     if job.model.source is None and not has_depth_and_width:
-        require_settled(job, only="model.source")
+        require_no_unsettled_keys(job, only="model.source")
 
     if unsettled:
         note(f"the plan ignores these unsettled keys: {', '.join(unsettled)}")
@@ -90,21 +90,21 @@ def resolve_auto_keys(
     Raises:
         InputError: If the device to plan for is unknown, and `is_toy` is false.
     """
-    if not file.job.automatic:
+    if not file.job.auto_keys:
         return file
 
-    hardware = hardware_for(file, None if is_toy else platform)
+    hardware = find_target_hardware(file, None if is_toy else platform)
     if hardware is None and is_toy:
         note('the job has no cluster.hardware, so the keys that are "auto" have their defaults')
         return file
     if hardware is None:
         raise InputError(
-            f'{file.job.automatic[0]} is "auto", but the device to plan for is unknown. Name it, as in '
+            f'{file.job.auto_keys[0]} is "auto", but the device to plan for is unknown. Name it, as in '
             f"--set cluster.hardware={_example_hardware(platform)}, or measure it with `xb plan --calibrate`."
         )
 
     if hardware.is_memory_shared:  # As on a CPU, where the job may still name an accelerator.
-        job_hardware = hardware_for(file, None)
+        job_hardware = find_target_hardware(file, None)
         if job_hardware and job_hardware.platform != hardware.platform:
             advice = f"To plan for {job_hardware.name}, give --platform {job_hardware.platform}"
             note(f'"auto" plans for {hardware.name}. {advice}')
@@ -115,7 +115,7 @@ def resolve_auto_keys(
         file = replace(file, job=file.job.with_values(cluster=cluster))
 
     if model is None:
-        model = model_to_plan(file)
+        model = resolve_model_for_planning(file)
     else:
         _require_known_size(file.job)
     choose_layout = load_object("xbackend.planner.planning:choose_layout")
@@ -124,7 +124,7 @@ def resolve_auto_keys(
 
 def _example_hardware(platform: BackendSpec | None) -> str:
     """Return the name of some device of `platform`, for a message."""
-    for name, hardware in hardware_table().items():
+    for name, hardware in load_hardware_table().items():
         if platform is None or hardware.platform == platform.name:
             return name
     return "FILE"

@@ -13,7 +13,7 @@ from pathlib import PurePath
 import psutil
 
 from xbackend import messages
-from xbackend.faults.stopping import STATUS_FILE_VARIABLE, seconds_to_save
+from xbackend.faults.stopping import STATUS_FILE_VARIABLE, get_save_grace_seconds
 
 _POLL_SECONDS = 0.5
 #: The program and module names of launchers that normally keep running for as long as their workers do.
@@ -109,7 +109,7 @@ def _exit_after_any(launchers: list[psutil.Process]) -> None:
     launcher_end_time = time.monotonic()
 
     time.sleep(_POLL_SECONDS)  # A signal to every process may reach the launcher first.
-    while time.monotonic() - launcher_end_time < seconds_to_save():
+    while time.monotonic() - launcher_end_time < get_save_grace_seconds():
         time.sleep(_POLL_SECONDS)
 
     try:

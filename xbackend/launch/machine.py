@@ -70,14 +70,14 @@ def open_machine(file: JobFile, model: ResolvedModel, options: LaunchOptions, *,
         note(text)
 
     runtimes = [worker, engine_spec(job.parallel.engine).runtime, model.family.runtime, model.task.runtime]
-    prepare_workers(options.platform, options.emulate, runtimes)
+    preload_worker_modules(options.platform, options.emulate, runtimes)
 
     rank_info = launcher_rank_info()
     device_count = available_devices(options.platform, request.intents, options.emulate, rank_info)
     return Machine(worker_function=worker, rank_info=rank_info, visible_device_count=device_count)
 
 
-def prepare_workers(spec: BackendSpec, emulate: bool, objects: list[str]) -> None:
+def preload_worker_modules(spec: BackendSpec, emulate: bool, objects: list[str]) -> None:
     """Register modules to import once in the fork server, so that each worker does not have to import them.
 
     `objects` are `module:name` paths. This does nothing on a real accelerator, whose workers are never forked. Modules

@@ -11,7 +11,7 @@ from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
-from xbackend.launch.fitting import hardware_for
+from xbackend.launch.fitting import find_target_hardware
 from xbackend.spec.backend import BackendSpec
 
 _ESTIMATE_FUNCTION = "xbackend.planner.planning:estimate_warnings"
@@ -48,7 +48,7 @@ def find_out_of_memory_advice(
 ) -> list[str]:
     """Return lines that suggest how to use less memory. They are generic if the device is unknown to the planner."""
     try:
-        hardware = hardware_for(file, platform)
+        hardware = find_target_hardware(file, platform)
         if hardware:
             advice: list[str] = run(_REMEDIES_FUNCTION, file, model, hardware)
             return advice
@@ -71,7 +71,7 @@ def _clearly_fits(job: Job, model: ResolvedModel, hardware: Hardware) -> bool:
     the seconds that the planner needs.
     """
     sizes = model.sizes
-    tokens = model.task.most_tokens(job, sizes)
+    tokens = model.task.max_sample_tokens(job, sizes)
 
     # A standard block has about 12 * width**2 parameters. The factor 100 leaves a wide margin.
     parameters = 100 * sizes.width**2 * sizes.layers + 2 * sizes.vocabulary * sizes.width

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from xbackend.data.reader import DataReader, load_reader
 from xbackend.errors import InputError
-from xbackend.job.checks import require_settled
+from xbackend.job.checks import require_no_unsettled_keys
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel, resolve_model
 from xbackend.job.variables import platform_variables
@@ -18,13 +18,13 @@ from xbackend.launch.machine import open_machine
 from xbackend.launch.options import LaunchOptions
 from xbackend.launch.resolve import adapt_job_to_machine
 from xbackend.ranks import launcher_rank_info
-from xbackend.rundir.carried import with_carried_settings
+from xbackend.rundir.inherited import with_inherited_settings
 
 
 def prepare(file: JobFile, options: LaunchOptions) -> list[str]:
     """Fill the job's cache, and return the lines to print. The job's layout does not matter, and is not checked."""
     apply_job_variables(file)
-    file, _ = with_carried_settings(file)
+    file, _ = with_inherited_settings(file)
     model = resolve_model(file)
     reader = load_reader(model)
 
@@ -41,7 +41,7 @@ def _prepare_on_devices(file: JobFile, model: ResolvedModel, reader: DataReader,
     problems = list(model.task.problems(file.job, model.sizes))
     if problems:
         raise InputError("\n".join(problems))
-    require_settled(file.job)
+    require_no_unsettled_keys(file.job)
 
     job = adapt_job_to_machine(file.job, options, launcher_rank_info())
     file = replace(file, job=job)

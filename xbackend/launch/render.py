@@ -10,17 +10,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 from xbackend.errors import InputError, suggest
-from xbackend.job.checks import require_settled, settle_layout, warn_if_real_layout_is_invalid
+from xbackend.job.checks import require_no_unsettled_keys, resolve_layout, warn_if_real_layout_is_invalid
 from xbackend.job.file import JobFile, dump_job
 from xbackend.job.model import resolve_model_offline
-from xbackend.job.rehearsal import rehearsal
+from xbackend.job.rehearsal import build_rehearsal_job
 from xbackend.job.schema import Job
 from xbackend.launch.environment import SEARCH_PATHS, job_request, plan_environment
 from xbackend.launch.fitting import resolve_auto_keys
 from xbackend.launch.options import LaunchOptions
 from xbackend.launch.templates import launcher_names, open_templates, template_errors_as_input_errors
 from xbackend.messages import note
-from xbackend.rundir.carried import with_carried_settings
+from xbackend.rundir.inherited import with_inherited_settings
 from xbackend.secrets import is_secret
 from xbackend.spec.backend import BackendSpec
 
@@ -68,16 +68,16 @@ def _resolve_for_script(file: JobFile, options: LaunchOptions, launcher: str | N
     if not options.rehearse:
         # Usually the workers read the batch size from the checkpoint when they start. An elastic script and the
         # planner need it now.
-        needs_fixed_batch = launcher == _ELASTIC or bool(file.job.automatic)
-        file, carried = with_carried_settings(file, with_batch=needs_fixed_batch)
-        file = replace(file, kept=frozenset(carried.defaults))
+        needs_fixed_batch = launcher == _ELASTIC or bool(file.job.auto_keys)
+        file, inherited_settings = with_inherited_settings(file, with_batch=needs_fixed_batch)
+        file = replace(file, inherited_default_keys=frozenset(inherited_settings.defaults))
 
     file = resolve_auto_keys(file, options.platform, is_toy=options.is_toy)
 
     if options.rehearse:
         if options.devices is None:
             warn_if_real_layout_is_invalid(file.job)
-        file = rehearsal(file, options.devices)
+        file = build_rehearsal_job(file, options.devices)
     return file
 
 
@@ -87,7 +87,7 @@ def _resolve_layout_offline(file: JobFile, platform: BackendSpec) -> Job:
     This prints a note for each thing that can be checked only at launch.
     """
     job = file.job
-    require_settled(job, only="model.family")
+    require_no_unsettled_keys(job, only="model.family")
     model = resolve_model_offline(file)
     if model is None:
         note(f"the config of {job.model.source} is not on this machine: its sizes are checked when the job starts")
@@ -99,7 +99,7 @@ def _resolve_layout_offline(file: JobFile, platform: BackendSpec) -> Job:
     available = None
     if platform.is_accelerator and job.backend.visible_devices:
         available = len(job.backend.visible_devices)
-    resolved = settle_layout(job, model.sizes if model else None, available)
+    resolved = resolve_layout(job, model.sizes if model else None, available)
     if job.cluster.devices_per_node is None:
         devices = resolved.cluster.devices_per_node
         note(f"the job gives no device count: rendering for {devices} per node (see --devices)")
@@ -156,7 +156,7 @@ def _require_elastic_compatible(job: Job) -> None:
 
     for nodes in range(fewest_nodes, cluster.nodes):
         try:
-            settle_layout(job.with_values(cluster={"nodes": nodes}), None, warn=False)
+            resolve_layout(job.with_values(cluster={"nodes": nodes}), None, warn=False)
         except InputError as error:
             raise InputError(f"cluster.min_nodes allows {nodes} node(s), but then {error}") from None
 
@@ -197,7 +197,7 @@ def _template_context(file: JobFile, job: Job, options: LaunchOptions, launcher:
         "job": job,
         "cluster": job.cluster,
         "job_text": job_text,
-        "kept": sorted(file.kept),
+        "kept": sorted(file.inherited_default_keys),
         "job_end": _heredoc_delimiter(job_text),
         "name": _scheduler_name(file.name),
         "platform": platform.name,

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from xbackend.errors import InputError
-from xbackend.job.checks import require_settled, settle_layout, warn_if_real_layout_is_invalid
+from xbackend.job.checks import require_no_unsettled_keys, resolve_layout, warn_if_real_layout_is_invalid
 from xbackend.job.engine import choose_engine
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel, resolve_model
@@ -57,7 +57,7 @@ def resolve_job(
 
     model = None
     if not options.rehearse:
-        require_settled(file.job)
+        require_no_unsettled_keys(file.job)
         model = resolve_model(file)
 
     file = resolve_auto_keys(file, options.platform, is_toy=options.is_toy, model=model)
@@ -72,7 +72,7 @@ def resolve_job(
 
     machine = open_machine(file, model, options, worker=worker)
     job = _adapt_device_count(file, options, machine)
-    job = settle_layout(job, model.sizes, machine.visible_device_count)
+    job = resolve_layout(job, model.sizes, machine.visible_device_count)
 
     require_trackers(job)
     if reason_for_unsharded_state(job):

@@ -12,7 +12,7 @@ import os
 import sys
 import tomllib
 
-from xbackend.secrets import HIDDEN, long_enough, secret_values
+from xbackend.secrets import HIDDEN, drop_short_values, list_secret_values
 
 _CHUNK_BYTES = 1 << 16
 #: Output that has no line break is passed on once it is this long.
@@ -24,7 +24,7 @@ def find_values_to_hide(recorded_names: list[str]) -> list[str]:
 
     The variables of `[env]` that are in `recorded_names` are left out.
     """
-    values = secret_values(os.environ)
+    values = list_secret_values(os.environ)
 
     with contextlib.suppress(tomllib.TOMLDecodeError):  # The workers report a job that is not valid TOML.
         job = tomllib.loads(os.environ["XB_JOB"])
@@ -70,7 +70,7 @@ def _byte_patterns(values: list[str]) -> list[bytes]:
     lines = []
     for value in values:
         lines += value.splitlines()
-    patterns = {os.fsencode(line) for line in long_enough(lines)}
+    patterns = {os.fsencode(line) for line in drop_short_values(lines)}
     return sorted(patterns, key=len, reverse=True)
 
 

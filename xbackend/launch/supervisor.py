@@ -18,8 +18,8 @@ from xbackend.errors import InputError, Interrupted, OutOfMemory, RankError, Run
 from xbackend.faults.diagnosis import describe_lost_ranks
 from xbackend.faults.heartbeat import Heartbeat, clear_heartbeats, read_heartbeats
 from xbackend.faults.outcome import Outcome, record_failure
-from xbackend.faults.stopping import announce_save, heeded_signals
-from xbackend.job.checks import settle_layout
+from xbackend.faults.stopping import announce_save, list_stop_signals
+from xbackend.job.checks import resolve_layout
 from xbackend.job.schema import Job
 from xbackend.launch.machine import Machine, available_devices
 from xbackend.launch.monitor import WorkerMonitor
@@ -92,7 +92,7 @@ class _SignalForwarder:
         """Handle the signals within the block. Python allows that only in the main thread: elsewhere, do nothing."""
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
-                for number in heeded_signals():
+                for number in list_stop_signals():
                     previous_handler = signal.signal(number, self._handle_signal)
                     stack.callback(signal.signal, number, previous_handler)
             yield
@@ -209,5 +209,5 @@ def _largest_job_that_fits(setup: Setup, available: int) -> Job | None:
     for devices in range(available, 0, -1):
         with contextlib.suppress(InputError), messages.collected_notes():  # Notes on these trials are not shown.
             job = setup.job.with_values(cluster={"devices_per_node": devices})
-            return settle_layout(job, setup.model.sizes, available)
+            return resolve_layout(job, setup.model.sizes, available)
     return None

@@ -16,7 +16,7 @@ import jinja2
 
 from xbackend.errors import InputError
 from xbackend.files.documents import read_document
-from xbackend.job.findings import printable
+from xbackend.job.findings import replace_control_characters
 
 #: `xbackend/NAME` always means the built-in template, so that a user's template of the same name can extend it.
 _BUILT_IN_PREFIX = "xbackend"
@@ -58,7 +58,7 @@ def open_templates(user_folder: Path | None, platform_folder: Path | None = None
     )
     templates.filters.update(
         quote=_quote_for_bash,
-        comment=printable,
+        comment=replace_control_characters,
         yaml=_quote_for_yaml,
         unexpanded=_escape_for_kubernetes,
     )

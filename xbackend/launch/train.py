@@ -18,18 +18,18 @@ from xbackend.faults.heartbeat import clear_heartbeats
 from xbackend.faults.outcome import Outcome, record_failure, report_outcome
 from xbackend.job.file import JobFile
 from xbackend.job.schema import Job
-from xbackend.launch.fitting import hardware_for
+from xbackend.launch.fitting import find_target_hardware
 from xbackend.launch.memory_advice import find_memory_warnings, find_out_of_memory_advice
 from xbackend.launch.options import LaunchOptions
 from xbackend.launch.resolve import ResolvedJob, resolve_job
 from xbackend.launch.supervisor import supervise
 from xbackend.messages import note
 from xbackend.ranks import launcher_rank_info
-from xbackend.rundir.carried import with_carried_settings
 from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.folder_checks import warn_of_renamed_checkpoints
+from xbackend.rundir.inherited import with_inherited_settings
 from xbackend.rundir.lock import lock_run_folder
-from xbackend.rundir.manifest import Carried
+from xbackend.rundir.manifest import InheritedSettings
 from xbackend.runplan import RunPlan, plan_run, plan_setup
 from xbackend.spec.backend import BackendSpec
 
@@ -46,10 +46,10 @@ def train(file: JobFile, options: LaunchOptions, *, profile: bool) -> None:
     """
     started = time.time()
 
-    carried = Carried()
+    inherited_settings = InheritedSettings()
     if not options.rehearse:
         # A job that resumes a run keeps that run's global batch, and the defaults that it began with.
-        file, carried = with_carried_settings(file)
+        file, inherited_settings = with_inherited_settings(file)
     _require_compatible_launcher(file.job, options)
 
     resolved = resolve_job(file, options, worker=_WORKER)
@@ -61,7 +61,12 @@ def train(file: JobFile, options: LaunchOptions, *, profile: bool) -> None:
         _warn_if_memory_is_short(resolved, options.platform)
 
     setup = plan_setup(
-        file, resolved.model, options.platform.name, options.emulate, no_zeros=options.rehearse, carried=carried
+        file,
+        resolved.model,
+        options.platform.name,
+        options.emulate,
+        no_zeros=options.rehearse,
+        inherited_settings=inherited_settings,
     )
     deadline = None
     if file.job.train.max_minutes:
@@ -112,7 +117,7 @@ def _with_rehearsal_folder(resolved: ResolvedJob, output: str | None) -> JobFile
 
 def _warn_if_memory_is_short(resolved: ResolvedJob, platform: BackendSpec) -> None:
     """Have the planner estimate the job's memory, in a worker, so that this process loads no torch."""
-    hardware = hardware_for(resolved.file, platform)
+    hardware = find_target_hardware(resolved.file, platform)
     for text in find_memory_warnings(resolved.file.job, resolved.model, hardware, resolved.machine.run_on_one_rank):
         note(text)
 

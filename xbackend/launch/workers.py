@@ -23,7 +23,7 @@ from typing import Any, TypeAlias
 import psutil
 
 from xbackend.errors import InputError, RankError, RunError
-from xbackend.faults.parent import WorkerFailure, connect_to_parent, tell_parent
+from xbackend.faults.parent import WorkerFailure, connect_to_parent, send_error_to_parent
 from xbackend.faults.stopping import STOP_SIGNALS
 from xbackend.launch.processes import start_process
 from xbackend.libraries.extensions import hide_extensions
@@ -136,7 +136,7 @@ def _collect_results(
                 results[rank] = message
 
     if failures:
-        earliest = min(failures, key=lambda failure: failure.when)
+        earliest = min(failures, key=lambda failure: failure.sent_at)
         raise earliest.error
     if pending:
         raise RunError(f"the workers did not finish within {timeout} s")
@@ -161,7 +161,7 @@ def _receive_message(rank: int, pipe: Connection, process: BaseProcess) -> Worke
     except EOFError:
         # The worker was killed, and the errors of the others only follow from that. So its failure counts as first.
         process.join()
-        return WorkerFailure(when=0.0, error=RankLost(rank, process.exitcode or 0))
+        return WorkerFailure(sent_at=0.0, error=RankLost(rank, process.exitcode or 0))
 
 
 def _kill_workers(processes: Sequence[BaseProcess]) -> None:
@@ -201,9 +201,9 @@ def _worker_main(rank_info: RankInfo, pickled_call: bytes, variables: dict[str, 
         pipe.send(function(rank_info, *arguments))
         return
     except (InputError, RunError) as error:
-        tell_parent(error)
+        send_error_to_parent(error)
     except Exception:
-        tell_parent(RankError(f"rank {rank_info.rank} failed:\n{traceback.format_exc()}"))
+        send_error_to_parent(RankError(f"rank {rank_info.rank} failed:\n{traceback.format_exc()}"))
 
     sys.stderr.flush()
     os._exit(1)  # An orderly exit would wait for collectives that can no longer finish.

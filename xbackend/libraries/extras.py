@@ -12,10 +12,10 @@ from xbackend.errors import InputError
 def require_extra(module: str, extra: str, needed_by: str) -> None:
     """Raise InputError unless `module` is installed, without importing it. `needed_by` is a job key or an option."""
     if find_spec(module) is None:
-        raise InputError(f"{needed_by} needs {module}, which is not installed. {how_to_install(extra)}.")
+        raise InputError(f"{needed_by} needs {module}, which is not installed. {format_install_advice(extra)}.")
 
 
-def how_to_install(extra: str) -> str:
+def format_install_advice(extra: str) -> str:
     """Return advice with a pip command that names where this copy came from, since no package index has xbackend."""
     advice = f"Install xbackend's extra {extra}: pip install"
 

@@ -12,14 +12,14 @@ from packaging.version import Version
 from torch.distributed import distributed_c10d
 
 #: Whether torch is older than the release that xbackend is tested with.
-IS_OLDER = Version(torch.__version__).release < (2, 13)
+IS_OLDER_TORCH = Version(torch.__version__).release < (2, 13)
 _STDOUT_DESCRIPTOR = 1
 
 
 @functools.cache
 def silence_older_torch() -> None:
     """Silence, once per process, the messages and warnings that only an older torch prints."""
-    if not IS_OLDER:
+    if not IS_OLDER_TORCH:
         return
 
     # In torch 2.9, gloo announces each new group on standard output, which is for results.

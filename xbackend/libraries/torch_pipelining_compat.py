@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
-from xbackend.libraries.older_torch import IS_OLDER
+from xbackend.libraries.older_torch import IS_OLDER_TORCH
 
 
 def get_step_options() -> dict[str, Any]:
@@ -33,7 +33,7 @@ def make_schedule(
     loss_function: Callable[[Tensor, Tensor], Tensor] | None,
 ) -> PipelineScheduleSingle:
     """Build a pipeline schedule that does not scale gradients. On torch 2.9, patch it to behave as later ones do."""
-    if not IS_OLDER:
+    if not IS_OLDER_TORCH:
         return schedule_class(stage, micro_batches, loss_function, scale_grads=False)
 
     _patch_handshake_dtype(stage)

@@ -12,7 +12,7 @@ from pathlib import Path
 from torch import Tensor
 
 from xbackend.family import Family
-from xbackend.job.adapters import LORA_MATRIX_SUFFIXES, adapter_tensors, folded_scale
+from xbackend.job.adapters import LORA_MATRIX_SUFFIXES, read_adapter_tensors, read_folded_scale
 from xbackend.job.lora import LoraSettings
 from xbackend.job.stored import StoredTensor, stored_weights
 from xbackend.modeling.stored_tensors import find_in_adapter, find_pretrained, open_tensor
@@ -24,7 +24,7 @@ def fill_merged(pieces: Iterable[Piece], family: Family, path: Path, adapter: Lo
     """Fill pieces with the pretrained weights at `path` plus a stored adapter, added in fp32 as PEFT merges it."""
     assert adapter.adapter is not None
     stored = stored_weights(path)
-    matrices = adapter_tensors(adapter.adapter)
+    matrices = read_adapter_tensors(adapter.adapter)
     down_suffix, up_suffix = LORA_MATRIX_SUFFIXES
 
     for piece in pieces:
@@ -61,9 +61,9 @@ def _compute_lora_delta(piece: Piece, *, down: StoredTensor, up: StoredTensor, i
 
 def fill_adapter(pieces: Iterable[Piece], weights: Path, source: str | None) -> None:
     """Fill the pieces of LoRA's matrices from the adapter file `weights`. `source` names the job's model in errors."""
-    stored = adapter_tensors(weights)
+    stored = read_adapter_tensors(weights)
     # An export may have multiplied the adapter's scale into its matrices, which is undone here.
-    factors = folded_scale(weights)
+    factors = read_folded_scale(weights)
 
     for (name, shape), tensor_pieces in itertools.groupby(pieces, key=lambda piece: (piece.name, piece.full_shape)):
         suffix = next(suffix for suffix in LORA_MATRIX_SUFFIXES if name.endswith(suffix))

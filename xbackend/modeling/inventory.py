@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from xbackend.errors import InputError
 from xbackend.family import Family, named_tensors
-from xbackend.job.adapters import FORMS, adapter_tensors, peft_config
+from xbackend.job.adapters import ADAPTER_FORMATS, read_adapter_tensors, read_peft_config
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
 from xbackend.job.stored import (
@@ -27,7 +27,7 @@ from xbackend.job.stored import (
     unused_tensors_warning,
 )
 from xbackend.libraries.transformers_compat import get_ignored_tensor_patterns
-from xbackend.modeling.lora import LoraFamily, is_adapter
+from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.stored_tensors import find_in_adapter, find_pretrained
 
 #: Patterns of buffers that older libraries saved, and that every model now computes from its config.
@@ -73,7 +73,7 @@ def _collect_file_warnings(model: ResolvedModel, weights: Path) -> list[str]:
     applied_file = applied_lora.adapter if applied_lora else None
 
     warnings = []
-    if applied_file == weights / FORMS["peft"].file:
+    if applied_file == weights / ADAPTER_FORMATS["peft"].file:
         use = "merged into them" if model.merged_adapter else "the one that this job trains on"
         warnings.append(f"{weights} has an adapter beside its weights, which is {use}")
 
@@ -131,16 +131,16 @@ def _check_adapter_shapes(model: ResolvedModel, lora_family: Family, settings: L
     """Refuse a stored adapter unless it has every LoRA matrix of `lora_family`, in the right shape."""
     adapter_file = settings.adapter
     assert adapter_file is not None
-    stored = adapter_tensors(adapter_file)
+    stored = read_adapter_tensors(adapter_file)
 
     meta_model = _build_on_meta_device(lora_family)
     for name, tensor in named_tensors(meta_model, lora_family).items():
-        if is_adapter(name):
+        if is_lora_matrix(name):
             find_in_adapter(name, tuple(tensor.shape), weights=adapter_file, stored=stored, source=model.location)
 
     # A run that was started under checkpoint format 1 trains all the adapter's tensors, whatever its config targets.
     if not model.format_1:
-        _check_adapter_targets(settings, peft_config(adapter_file))
+        _check_adapter_targets(settings, read_peft_config(adapter_file))
 
 
 def _check_adapter_targets(settings: LoraSettings, config: Mapping[str, object]) -> None:

@@ -9,7 +9,7 @@ from xbackend.job.stored import stored_weights
 from xbackend.messages import note
 from xbackend.modeling.adapter_weights import fill_adapter, fill_merged
 from xbackend.modeling.inventory import collect_source_warnings
-from xbackend.modeling.lora import LoraFamily, is_adapter
+from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.weights import fill_pretrained, fill_random
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
@@ -24,7 +24,7 @@ def load_family(model: ResolvedModel, precision: str) -> Family:
     return family
 
 
-def report_source(model: ResolvedModel, family: Family, weights: Path | None) -> None:
+def print_source_warnings(model: ResolvedModel, family: Family, weights: Path | None) -> None:
     """Print warnings about unused files and tensors in `model.source`. Raises InputError for a missing tensor."""
     for warning in collect_source_warnings(model, family, weights):
         note(f"warning: {warning}")
@@ -35,17 +35,17 @@ def fill_initial_weights(pieces: Iterable[Piece], setup: Setup, family: Family, 
 
     The base model's weights are random if `setup.weights` is None. Otherwise they are read from those files, with
     `model.merged_adapter` added if there is one. LoRA matrices come from the job's adapter file if it names one, and
-    are otherwise newly initialised. With `report`, the warnings of `report_source` are printed first.
+    are otherwise newly initialised. With `report`, the warnings of `print_source_warnings` are printed first.
     """
     model = setup.model
     seed = setup.job.train.seed
     if report:
-        report_source(model, family, setup.weights)
+        print_source_warnings(model, family, setup.weights)
 
     base_pieces = []
     adapter_pieces = []
     for piece in pieces:
-        if is_adapter(piece.name):
+        if is_lora_matrix(piece.name):
             adapter_pieces.append(piece)
         else:
             base_pieces.append(piece)

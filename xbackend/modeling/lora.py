@@ -30,7 +30,7 @@ _PEFT_NAME_PARTS = re.compile(r"\.base_layer(?=\.[^.]+$)|(?<=\.lora_[AB])\.defau
 _ALL_LINEAR = "all-linear"
 
 
-def is_adapter(name: str) -> bool:
+def is_lora_matrix(name: str) -> bool:
     """Return whether the tensor `name` is one of a LoRA's two matrices, A or B."""
     return name.endswith(LORA_MATRIX_SUFFIXES)
 
@@ -140,12 +140,12 @@ class LoraFamily(FamilyWrapper):
         if name.endswith(".lora_A.weight"):
             in_features = self._in_features[name.removesuffix(".lora_A.weight")]
             return Initial(std=1 / math.sqrt(3 * in_features), uniform=True)
-        if is_adapter(name):
+        if is_lora_matrix(name):
             return Initial(mean=0.0, std=0.0)
         return self.inner.initial(name)
 
 
-def layers_named(target: str, layers: Iterable[str]) -> list[str]:
+def find_matching_layers(target: str, layers: Iterable[str]) -> list[str]:
     """Return the layers whose dotted names end in `target`, in which `*` stands for anything."""
     return [name for name in layers if fnmatch.fnmatchcase(f".{name}", f"*.{target}")]
 
@@ -183,7 +183,7 @@ def _choose_targets(
 
     chosen: set[str] = set()
     for pattern in patterns:
-        found = candidates if pattern == _ALL_LINEAR else layers_named(pattern, candidates)
+        found = candidates if pattern == _ALL_LINEAR else find_matching_layers(pattern, candidates)
         if not found:
             hint = suggest(pattern, {_get_short_name(name) for name in candidates})
             raise InputError(f"the LoRA target {pattern} matches no linear layer in the model's blocks. {hint}")

@@ -142,4 +142,4 @@ def _format_remedy(remedy: _Remedy, best: Estimate, changed_keys: list[str]) -> 
         flags = f"{remedy.flags} {flags}"
         if changed_keys:
             title += f", with a different {' and '.join(changed_keys)}"
-    return f"{title}, at {best.fullest.total / GIB:.1f} GiB and {best.time.total:.3g} s per update: {flags}"
+    return f"{title}, at {best.peak_memory.total / GIB:.1f} GiB and {best.time.total:.3g} s per update: {flags}"

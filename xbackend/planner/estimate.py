@@ -18,7 +18,7 @@ from xbackend.planner.memory import StageMemory, estimate_stage_memory
 from xbackend.planner.stages import PlannedStage, StageSettings, plan_stages
 from xbackend.planner.timing import StepTime, StepTimeEstimator
 from xbackend.planner.trace import ModelTrace
-from xbackend.planner.workload import count_tokens, largest_sample
+from xbackend.planner.workload import count_tokens, make_largest_sample
 from xbackend.spec.registry import backend_spec
 
 #: A layout that leaves less than this fraction of a device's memory free is within the estimate's error of not fitting.
@@ -39,12 +39,12 @@ class Estimate:
     time_estimator: StepTimeEstimator
 
     @property
-    def stages(self) -> list[StageMemory]:
+    def memory_by_rank(self) -> list[StageMemory]:
         """The peak memory of each pipeline rank."""
         return [self._estimate_memory(rank) for rank in range(len(self.planned_stages))]
 
     @functools.cached_property
-    def fullest(self) -> StageMemory:
+    def peak_memory(self) -> StageMemory:
         """The peak memory of the rank that needs the most."""
         # Among ranks with identical stages, the earliest has the most micro-batches in flight.
         earliest_ranks = [self.planned_stages.index(stage) for stage in self.footprints]
@@ -62,12 +62,12 @@ class Estimate:
     @functools.cached_property
     def fits(self) -> bool:
         """Whether the estimated peak memory of every rank is within `capacity_bytes`."""
-        return self.fullest.total <= self.capacity_bytes
+        return self.peak_memory.total <= self.capacity_bytes
 
     @property
     def barely_fits(self) -> bool:
         """Whether the layout fits, but with less than `MEMORY_MARGIN` of the capacity to spare."""
-        return self.fits and self.fullest.total > (1 - MEMORY_MARGIN) * self.capacity_bytes
+        return self.fits and self.peak_memory.total > (1 - MEMORY_MARGIN) * self.capacity_bytes
 
     @functools.cached_property
     def time(self) -> StepTime:
@@ -101,16 +101,16 @@ class Estimator:
     """Estimates layouts of one job on one kind of device, and reuses its traces of the model between layouts."""
 
     def __init__(self, job: Job, model: ResolvedModel, hardware: Hardware) -> None:
-        self.hardware = hardware.set_for(job)
+        self.hardware = hardware.with_tf32_setting(job)
         self._time_estimator = StepTimeEstimator(self.hardware)
         self._backend_spec = backend_spec(hardware.platform)
         self._family = load_family(model, job.train.precision)
-        self._sample = largest_sample(job, model, self._family)
+        self._sample = make_largest_sample(job, model, self._family)
         self._traced_micro_batch_size = job.train.micro_batch_size
         self._traces: dict[_TraceSettings, ModelTrace] = {}
         self._stages: dict[tuple[ModelTrace, StageSettings], list[PlannedStage]] = {}
         #: The tokens of the job's largest sample.
-        self.tokens = count_tokens(self._family, self._sample)
+        self.tokens_per_sample = count_tokens(self._family, self._sample)
 
     def __call__(self, job: Job) -> Estimate:
         """Estimate `job`, which may differ from the estimator's job only in its layout, devices and memory options."""

@@ -26,7 +26,7 @@ def with_job_values(job: Job, values: Mapping[str, KeyValue]) -> Job:
 
 def find_omitted_keys(job: Job) -> list[str]:
     """Return those of `PLANNABLE_KEYS` that the job omits or sets to "auto"."""
-    return [key for key in PLANNABLE_KEYS if not job.states(key)]
+    return [key for key in PLANNABLE_KEYS if not job.is_set(key)]
 
 
 def format_set_flags(job: Job, keys: Collection[str]) -> str:

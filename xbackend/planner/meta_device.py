@@ -101,7 +101,7 @@ class MetaDeviceBackend(Backend):
             "rotary": self._rotary,
         }
         if job.backend.fused_kernels:
-            fused_names = backend_spec(hardware.platform).fuses
+            fused_names = backend_spec(hardware.platform).fused_kernel_names
             self.fused = FusedKernels(**{name: kernels[name] for name in fused_names})
 
     def _rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -50,7 +50,7 @@ def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, *, only_auto: 
     """
     searched_keys = find_omitted_keys(file.job)
     if only_auto:
-        searched_keys = [key for key in searched_keys if key in file.job.automatic or key == "parallel.engine"]
+        searched_keys = [key for key in searched_keys if key in file.job.auto_keys or key == "parallel.engine"]
 
     job = _with_devices_and_batch(file.job, hardware)
     if reason_for_unsharded_state(job):
@@ -104,7 +104,7 @@ def estimate_warnings(rank_info: RankInfo | None, job: Job, model: ResolvedModel
     if estimate.barely_fits or not estimate.fits:
         verdict = "may not fit" if estimate.fits else "is not expected to fit"
         warnings.append(
-            f"the job {verdict}: an estimated {estimate.fullest.total / GIB:.1f} GiB per rank, where "
+            f"the job {verdict}: an estimated {estimate.peak_memory.total / GIB:.1f} GiB per rank, where "
             f"{hardware.name} has {estimate.capacity_bytes / GIB:.1f}. Run `xb plan` for layouts that fit"
         )
     return warnings

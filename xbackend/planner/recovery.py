@@ -24,7 +24,7 @@ def out_of_memory_advice(
     """
     estimator = Estimator(file.job, model, hardware)
     estimate = estimator(file.job)
-    needed_gib = estimate.fullest.total / GIB
+    needed_gib = estimate.peak_memory.total / GIB
     summary = (
         f"The estimate is {needed_gib:.1f} GiB per rank, where {hardware.name} has {estimate.capacity_bytes / GIB:.1f}."
     )
@@ -43,6 +43,6 @@ def _with_less_memory(hardware: Hardware, failed: Estimate) -> Hardware:
     """Return a device so small that only layouts which need clearly less than `failed` fit on it."""
     # No layout can save the memory that the driver takes, so that part is not scaled down.
     reserved_allowance = (1 - _REMEDY_MEMORY_FRACTION) * hardware.reserved_gib * GIB
-    allowed_bytes = _REMEDY_MEMORY_FRACTION * failed.fullest.total + reserved_allowance
+    allowed_bytes = _REMEDY_MEMORY_FRACTION * failed.peak_memory.total + reserved_allowance
     share_of_device = min(allowed_bytes / failed.capacity_bytes, 1)
     return hardware.model_copy(update={"memory_gib": hardware.memory_gib * share_of_device})

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.schema import PLANNABLE_KEYS, Job
-from xbackend.job.task_spec import task_of
+from xbackend.job.task_spec import find_task_spec
 from xbackend.planner.estimate import MEMORY_MARGIN, Estimate, Estimator
 from xbackend.planner.keys import format_set_flags, get_job_value
 from xbackend.planner.search import Ranking
@@ -33,7 +33,7 @@ _TIME_PART_NAMES = {
 _SECONDS_PER_UNIT = {"d": 86400, "h": 3600, "min": 60}
 
 
-def shown(ranking: Ranking, everything: bool) -> list[Estimate]:
+def select_layouts_to_show(ranking: Ranking, everything: bool) -> list[Estimate]:
     """Return the layouts to display: all of them if `everything` is true, and otherwise the best few.
 
     The short list has only the best layout for each combination of TP, PP, CP, recompute mode and use of ZeRO-3. It
@@ -55,7 +55,7 @@ def shown(ranking: Ranking, everything: bool) -> list[Estimate]:
     return list(best_of_each_kind.values())[:_SHOWN_LAYOUTS]
 
 
-def assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> Iterator[str]:
+def describe_assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> Iterator[str]:
     """Yield a sentence on the devices that were planned for, and one on the size of an update."""
     hardware = estimator.hardware
     precision = job.train.precision
@@ -66,11 +66,11 @@ def assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> Iterator[s
     yield f"{devices}, {hardware.ranks_per_node(job)} to a node, in {precision}. Attention: {attention}."
 
     samples = "samples" if job.global_batch_size > 1 else "sample"
-    sample_size = task_of(job, sizes).describe_sample(job, sizes, estimator.tokens)
+    sample_size = find_task_spec(job, sizes).describe_sample(job, sizes, estimator.tokens_per_sample)
     yield f"An update has {job.global_batch_size} {samples} of {sample_size}."
 
 
-def warnings(job: Job, estimator: Estimator) -> Iterator[str]:
+def list_plan_warnings(job: Job, estimator: Estimator) -> Iterator[str]:
     """Yield a warning for a precision that the device lacks, and for each part of the job that is not estimated."""
     if job.train.precision not in estimator.hardware.tflops:
         yield format_precision_warning(job, estimator.hardware)
@@ -87,7 +87,7 @@ def format_precision_warning(job: Job, hardware: Hardware) -> str:
     return f"{hardware.name} has no {precision}: it is slow, and attention takes quadratic memory. Use {supported}"
 
 
-def as_json(estimate: Estimate, ranking: Ranking, tokens_per_sample: int) -> dict[str, object]:
+def format_layout_json(estimate: Estimate, ranking: Ranking, tokens_per_sample: int) -> dict[str, object]:
     """Describe one layout of `ranking` for `xb plan --json`."""
     job = estimate.job
     step_seconds = estimate.time.total
@@ -99,14 +99,14 @@ def as_json(estimate: Estimate, ranking: Ranking, tokens_per_sample: int) -> dic
         layout[name] = get_job_value(job, key)
 
     stages = []
-    for memory in estimate.stages:
+    for memory in estimate.memory_by_rank:
         stages.append({part: round(size) for part, size in vars(memory).items()})
 
     return {
         **layout,
         "dp": job.dp,
         "global_batch_size": job.global_batch_size,
-        "peak_memory_bytes": round(estimate.fullest.total),
+        "peak_memory_bytes": round(estimate.peak_memory.total),
         "fits": estimate.fits,
         "step_seconds": step_seconds,
         "tokens_per_second": _tokens_per_second(estimate, tokens_per_sample),
@@ -119,7 +119,7 @@ def as_json(estimate: Estimate, ranking: Ranking, tokens_per_sample: int) -> dic
     }
 
 
-def as_text(ranking: Ranking, estimates: list[Estimate], tokens_per_sample: int) -> Iterator[str]:
+def format_ranking_text(ranking: Ranking, estimates: list[Estimate], tokens_per_sample: int) -> Iterator[str]:
     """Yield the lines of a table of `estimates`, then the first layout's details and the flags that apply it."""
     first = ranking.estimates[0]
     yield from _format_layout_table(estimates, first, tokens_per_sample)
@@ -166,7 +166,7 @@ def _format_layout_cells(estimate: Estimate, tokens_per_sample: int) -> dict[str
         "sp": "yes" if job.parallel.sequence_parallel else "no",
         "micro": str(job.train.micro_batch_size),
         "recompute": job.memory.recompute,
-        "GiB": f"{estimate.fullest.total / GIB:.1f}",
+        "GiB": f"{estimate.peak_memory.total / GIB:.1f}",
         "s/update": f"{step_seconds:.3g}",
         "tokens/s": f"{_tokens_per_second(estimate, tokens_per_sample):,.0f}",
         "MFU": f"{estimate.mfu:.0%}",
@@ -176,12 +176,12 @@ def _format_layout_cells(estimate: Estimate, tokens_per_sample: int) -> dict[str
 
 def _format_memory_table(estimate: Estimate) -> Iterator[str]:
     """Yield a heading, and a line with the GiB of each part of a stage's memory."""
-    stages = estimate.stages
+    stages = estimate.memory_by_rank
     shown_ranks = list(range(len(stages)))
     if len(stages) > _SHOWN_STAGES:
-        shown_ranks = sorted({0, stages.index(estimate.fullest), len(stages) - 1})
+        shown_ranks = sorted({0, stages.index(estimate.peak_memory), len(stages) - 1})
 
-    yield "  ".join(["stage", *asdict(estimate.fullest)])
+    yield "  ".join(["stage", *asdict(estimate.peak_memory)])
     for rank in shown_ranks:
         cells = [str(rank).rjust(len("stage"))]
         for part, size in asdict(stages[rank]).items():
@@ -217,7 +217,7 @@ def _explain_rank(estimate: Estimate, first: Estimate) -> str:
     The result is empty for `first` itself, if it fits.
     """
     if not estimate.fits:
-        excess_bytes = estimate.fullest.total - estimate.capacity_bytes
+        excess_bytes = estimate.peak_memory.total - estimate.capacity_bytes
         return f"{excess_bytes / GIB:.1f} GiB too much"
     if estimate is first:
         return ""

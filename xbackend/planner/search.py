@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from xbackend.errors import InputError
-from xbackend.job.checks import settle_layout, with_global_batch
+from xbackend.job.checks import resolve_layout, with_global_batch
 from xbackend.job.divisors import divisors
 from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.job.model import ResolvedModel
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import PLANNABLE_KEYS, Job
-from xbackend.job.task_spec import task_of
+from xbackend.job.task_spec import find_task_spec
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimate, Estimator
 from xbackend.planner.keys import get_job_value
@@ -65,7 +65,7 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, searched_
         estimates = [estimator(layout) for layout in space.enumerate_layouts()]
         if not estimates:
             # If the job's own layout is invalid, this call raises the more precise error.
-            settle_layout(job, model.sizes, warn=False)
+            resolve_layout(job, model.sizes, warn=False)
             raise InputError(
                 "no layout is valid with the parallel settings in the job. Remove some of them to widen the search."
             )
@@ -74,7 +74,7 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, searched_
     fitting = [estimate for estimate in estimates if estimate.fits]
     fitting.sort(key=lambda estimate: estimate.time.total)
     too_large = [estimate for estimate in estimates if not estimate.fits]
-    too_large.sort(key=lambda estimate: estimate.fullest.total)
+    too_large.sort(key=lambda estimate: estimate.peak_memory.total)
     return Ranking(fitting + too_large, searched_keys)
 
 
@@ -102,7 +102,7 @@ class _SearchSpace:
         seen = set()
         for candidate in self._enumerate_candidates():
             try:
-                validated = settle_layout(candidate, self.sizes, warn=False)
+                validated = resolve_layout(candidate, self.sizes, warn=False)
             except InputError:
                 continue
 
@@ -142,7 +142,7 @@ class _SearchSpace:
     def _with_each_engine_setting(self, degrees: _Degrees) -> Iterator[Job]:
         """Yield the job with `degrees` and each engine, ZeRO stage and sequence parallelism that go together."""
         sequence_parallel_choices = [False]
-        if degrees.tp > 1 and task_of(self.job, self.sizes).allows_sequence_parallel:
+        if degrees.tp > 1 and find_task_spec(self.job, self.sizes).allows_sequence_parallel:
             sequence_parallel_choices.append(True)
 
         for engine, zero, sequence_parallel in itertools.product(
@@ -160,7 +160,7 @@ class _SearchSpace:
             }
             candidate = self.job.with_values(parallel=parallel)
             # Rejecting unsupported settings here avoids validating the candidate at every micro-batch size.
-            if engine and any(engine_spec(engine).lacks(candidate)):
+            if engine and any(engine_spec(engine).find_unsupported_settings(candidate)):
                 continue
             yield candidate
 

@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from xbackend.data.samples import Sample
 from xbackend.engines.layout import MeshCoordinates, RankLayout
 from xbackend.engines.stage import UnitModule
-from xbackend.engines.stored import in_float8
+from xbackend.engines.stored import is_stored_in_float8
 from xbackend.family import Batch, Family, Streams
 from xbackend.hardware.table import Hardware
 from xbackend.job.schema import Job, Memory
@@ -150,8 +150,8 @@ class ModelTrace:
         `pass_through_bytes`, and are left out of the saved and peak bytes.
         """
         tracer = self._tracer
-        baseline = tracer.live
-        tracer.peak = baseline
+        baseline = tracer.live_bytes
+        tracer.peak_bytes = baseline
 
         with _discarding_gradients(unit), tracer:
             # The tracer counts only the tensors that are made inside it.
@@ -162,7 +162,7 @@ class ModelTrace:
             with FusedDropout() if self._has_fused_dropout else contextlib.nullcontext():
                 results = unit(inputs, batch, seed=0)
             forward_cost = tracer.cost
-            forward_peak = tracer.peak
+            forward_peak = tracer.peak_bytes
 
             pass_through = [stream for name, stream in inputs.items() if results.get(name) is stream]
             pass_through_bytes = sum(stream.nbytes for stream in pass_through)
@@ -171,13 +171,13 @@ class ModelTrace:
 
             # Without these references, only the streams in `pass_through` and what autograd has saved stay alive.
             del inputs, results
-            live_after_forward = tracer.live
+            live_after_forward = tracer.live_bytes
 
             tracer.cost = OperatorCost()
-            tracer.peak = tracer.live
+            tracer.peak_bytes = tracer.live_bytes
             _run_backward(list(outputs.values()))
             backward_cost = tracer.cost
-            backward_peak = tracer.peak
+            backward_peak = tracer.peak_bytes
 
         # Streams that only pass through belong to the stage, and would otherwise count once for every unit.
         excluded_bytes = baseline + pass_through_bytes
@@ -259,7 +259,7 @@ def _count_weights(job: Job, family: Family, model: nn.Module, units: list[UnitM
 
         frozen_bytes = 0
         for weight in frozen_weights:
-            is_float8 = unit.is_block and in_float8(job, family, names[id(weight)], weight)
+            is_float8 = unit.is_block and is_stored_in_float8(job, family, names[id(weight)], weight)
             frozen_bytes += weight.numel() if is_float8 else weight.nbytes
 
         tied_numel = 0

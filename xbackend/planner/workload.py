@@ -14,7 +14,7 @@ _MAX_SEEDS = 64
 _MIN_SEEDS = 3
 
 
-def largest_sample(job: Job, model: ResolvedModel, family: Family) -> Sample:
+def make_largest_sample(job: Job, model: ResolvedModel, family: Family) -> Sample:
     """Return a sample with the task's largest values, and the seed that gives the largest activations."""
     values = load_task(model).largest_values(job, family)
     samples = []

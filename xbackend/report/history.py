@@ -15,7 +15,7 @@ from xbackend.errors import InputError
 from xbackend.files.documents import parse_json
 from xbackend.files.text import decode
 from xbackend.report.layout import RankLayout, parse_layout
-from xbackend.rundir.redaction import redacted_text
+from xbackend.rundir.redaction import redact_text
 
 #: The kinds of event that end an attempt, each with the state that it leaves the run in.
 _STATE_AFTER_OUTCOME = {"finish": "finished", "stop": "stopped", "failure": "failed"}
@@ -119,7 +119,7 @@ def _parse_event(record: Mapping[str, object], secrets: list[str]) -> Event:
 def _clean_message(message: str, secrets: list[str]) -> str:
     """Remove terminal colours and secrets from a message, and the middle of a very long one."""
     message = _TERMINAL_CODES.sub("", message)
-    message = redacted_text(message, secrets).strip()
+    message = redact_text(message, secrets).strip()
     if len(message) <= _MAX_MESSAGE_LENGTH:
         return message
     half = _MAX_MESSAGE_LENGTH // 2

@@ -10,7 +10,7 @@ import numpy as np
 
 from xbackend.report.charts import Chart, Curve, Scale, draw_chart
 from xbackend.report.runs import ReportedRun
-from xbackend.verify.curves import Series, in_common
+from xbackend.verify.curves import Series, align_series
 
 _GIB = 2**30
 _PERCENT = 0.01
@@ -58,7 +58,7 @@ def draw_difference_charts(runs: Sequence[ReportedRun]) -> list[Chart]:
     for metric in _COMPARED_METRICS:
         curves = []
         for run in runs[1:]:
-            steps, baseline_values, values = in_common(baseline.curves[metric], run.curves[metric])
+            steps, baseline_values, values = align_series(baseline.curves[metric], run.curves[metric])
             curves.append(Curve(run, Series(steps, values - baseline_values)))
 
         title = f"{_STYLE_BY_METRIC[metric].title}, minus that of {baseline.name}"

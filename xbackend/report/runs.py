@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xbackend.errors import InputError
-from xbackend.job.overrides import dotted
+from xbackend.job.overrides import flatten_to_dotted_keys
 from xbackend.report.history import Event, EventLog, read_events
 from xbackend.rundir.folder import RunFolder
-from xbackend.rundir.redaction import known_secrets, redacted_job
+from xbackend.rundir.redaction import collect_secrets, redact_job
 from xbackend.verify.curves import Curves, read_curves
 
 
@@ -95,11 +95,10 @@ def _read_run(path: Path, *, index: int, name: str) -> ReportedRun:
     if folder is None or folder.metrics.exists():
         curves = read_curves(path, forgiving=True)
     else:
-        curves = Curves(name, figures={}, not_finite=[], arithmetic=None, damaged=[])
-    if curves.damaged:
-        notes.append(
-            f"{len(curves.damaged):,} of the metrics' lines could not be read, from line {curves.damaged[0]:,} on."
-        )
+        curves = Curves(name, series_by_metric={}, nonfinite_steps=[], number_format=None, damaged_lines=[])
+    if curves.damaged_lines:
+        damaged = curves.damaged_lines
+        notes.append(f"{len(damaged):,} of the metrics' lines could not be read, from line {damaged[0]:,} on.")
     if folder is None:
         return ReportedRun(index=index, name=name, folder=None, curves=curves, job={}, events=[], notes=notes)
 
@@ -109,8 +108,8 @@ def _read_run(path: Path, *, index: int, name: str) -> ReportedRun:
         job_tables = {}
         notes.append(_describe_job_error(error, folder))
     env = job_tables.get("env")
-    secrets = known_secrets(env if isinstance(env, dict) else {})
-    job = dotted(redacted_job(job_tables, secrets))
+    secrets = collect_secrets(env if isinstance(env, dict) else {})
+    job = flatten_to_dotted_keys(redact_job(job_tables, secrets))
 
     try:
         log = read_events(folder.events, secrets)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from xbackend.secrets import masked, unrecorded_values
+from xbackend.secrets import list_unrecorded_values, mask_secrets
 
 EventKind = Literal["start", "finish", "stop", "failure", "skip", "damage"]
 
@@ -22,7 +22,7 @@ def record_event(path: Path, kind: EventKind, step: int | None, message: str, **
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "event": kind,
         "step": step,
-        "message": masked(message, unrecorded_values()),
+        "message": mask_secrets(message, list_unrecorded_values()),
         **details,
     }
     line = json.dumps(event) + "\n"

@@ -81,7 +81,7 @@ class RunFolder:
         return self.path / "earlier"
 
     @property
-    def holds_a_rehearsal(self) -> bool:
+    def is_rehearsal(self) -> bool:
         """Whether the resolved job is that of a rehearsal, which is a trial of a job at toy size."""
         return self.job.exists() and self.job.read_bytes().startswith(_REHEARSAL_MARK.encode())
 

@@ -21,7 +21,7 @@ def require_usable_folder(folder: RunFolder, *, rehearsal: bool) -> None:
     subfolder is a link to that of another run.
     """
     has_run = folder.job.exists() or list_saved_checkpoints(folder.checkpoints) or list_results(folder)
-    if rehearsal and has_run and not folder.holds_a_rehearsal:
+    if rehearsal and has_run and not folder.is_rehearsal:
         raise InputError(f"{folder.path} holds a real run, which a rehearsal must not replace. Use another --output.")
 
     other_run = _find_run_sharing_checkpoints(folder)

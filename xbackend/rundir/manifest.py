@@ -15,7 +15,7 @@ from xbackend.job.fingerprint import fingerprint, sampled_fingerprint
 from xbackend.job.hub import read_json
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
-from xbackend.job.stored import stored_weights, tensors_in
+from xbackend.job.stored import read_tensor_headers, stored_weights
 from xbackend.rundir.checksums import compute_manifest_checksum
 from xbackend.spec.registry import family_spec
 
@@ -39,7 +39,7 @@ class Position:
     samples: int = 0
 
 
-class Damaged(InputError):
+class DamagedCheckpointError(InputError):
     """A checkpoint's files are missing, or are not as they were written."""
 
     def __init__(self, folder: Path, cause: str) -> None:
@@ -125,7 +125,7 @@ class LossScaleRecord(BaseModel):
     quiet_steps: int
 
 
-class Carried(BaseModel):
+class InheritedSettings(BaseModel):
     """The settings that a resumed run inherits from this one, and that cannot be read from its resolved job."""
 
     #: `train.accumulation_steps` as the user stated it, or None if it was not stated.
@@ -159,7 +159,9 @@ class Manifest(BaseModel):
     model: ModelRecord
     #: The job with every default filled in. It is not validated, so that it can be read after the schema changes.
     job: StoredJob
-    inherited_settings: Carried = Field(default=Carried(), validation_alias="carried", serialization_alias="carried")
+    inherited_settings: InheritedSettings = Field(
+        default=InheritedSettings(), validation_alias="carried", serialization_alias="carried"
+    )
     #: Every other file that belongs to the checkpoint. Only these are ever deleted.
     files: list[str]
     #: The CRC-32 of each of `files`. Empty if the checkpoint has no checksums.
@@ -224,7 +226,7 @@ def record_model(
     if model.lora:
         adapter_fingerprint = None
         if model.lora.adapter:
-            adapter_fingerprint = fingerprint_of(tensors_in(model.lora.adapter))
+            adapter_fingerprint = fingerprint_of(read_tensor_headers(model.lora.adapter))
         lora = LoraRecord.model_validate(asdict(model.lora) | {"adapter": adapter_fingerprint})
 
     weights_fingerprint = None
@@ -249,7 +251,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     try:
         content = read_json(folder / MANIFEST)
     except InputError as error:
-        raise Damaged(folder, str(error).rstrip(".")) from None
+        raise DamagedCheckpointError(folder, str(error).rstrip(".")) from None
 
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -262,16 +264,16 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(str(part) for part in problem["loc"])
-        raise Damaged(folder, f"{key} in {MANIFEST}: {problem['msg']}") from None
+        raise DamagedCheckpointError(folder, f"{key} in {MANIFEST}: {problem['msg']}") from None
 
     if manifest.checksum not in (None, compute_manifest_checksum(content)):
         raise checksum_mismatch_error(folder, MANIFEST)
     for name in manifest.files:
         if not (folder / name).is_file():
-            raise Damaged(folder, f"it has no {name}")
+            raise DamagedCheckpointError(folder, f"it has no {name}")
     return Checkpoint(folder, manifest)
 
 
-def checksum_mismatch_error(folder: Path, name: str) -> Damaged:
+def checksum_mismatch_error(folder: Path, name: str) -> DamagedCheckpointError:
     """Return the error for a checkpoint whose file `name` fails its checksum."""
-    return Damaged(folder, f"{name} is not as it was written")
+    return DamagedCheckpointError(folder, f"{name} is not as it was written")

@@ -10,9 +10,9 @@ The caller drops every key that the resuming job states, so nothing here can ove
 from pydantic import JsonValue
 
 from xbackend.job.file import JobFile
-from xbackend.job.optimizer import ADAMWS
-from xbackend.job.overrides import dotted
-from xbackend.rundir.manifest import Carried, Manifest
+from xbackend.job.optimizer import ADAMW_OPTIMIZERS
+from xbackend.job.overrides import flatten_to_dotted_keys
+from xbackend.rundir.manifest import InheritedSettings, Manifest
 
 #: Prefixes of the job keys that affect what the model learns. The other keys affect only locations and speed.
 _TRAINING_KEY_PREFIXES = (
@@ -30,8 +30,8 @@ _TRAINING_KEY_PREFIXES = (
 _FILE_RULES_OF_FORMAT_1 = 1
 
 
-def read_inherited_settings(manifest: Manifest, file: JobFile) -> Carried:
-    """Return a checkpoint's `Carried` record, which is reconstructed if the checkpoint is of format 1.
+def read_inherited_settings(manifest: Manifest, file: JobFile) -> InheritedSettings:
+    """Return a checkpoint's `InheritedSettings` record, which is reconstructed if the checkpoint is of format 1.
 
     Args:
         manifest: The manifest of the checkpoint to resume.
@@ -39,7 +39,7 @@ def read_inherited_settings(manifest: Manifest, file: JobFile) -> Carried:
     """
     if manifest.format_version > 1:
         return manifest.inherited_settings
-    return Carried(
+    return InheritedSettings(
         accumulation_steps=_derive_accumulation_steps(manifest),
         defaults=_find_old_importer_defaults(manifest, file) | _find_old_job_defaults(manifest),
         began_in_format_1=True,
@@ -60,14 +60,14 @@ def _find_old_importer_defaults(manifest: Manifest, file: JobFile) -> dict[str, 
     """Return the checkpoint's values of the training keys that the importer now fills in differently.
 
     A job may be another trainer's script or config. The importer then adds keys to imitate that trainer, such as
-    `data.subfolders = false` for diffusion-pipe, and `file.implied` lists them. For a native job file it is empty.
+    `data.subfolders = false` for diffusion-pipe, and `file.importer_default_keys` lists them. For a native job file it is empty.
     A value of None in the result means that the checkpoint's job did not have the key.
     """
-    stored_values = dotted(manifest.job)
-    current_values = dotted(file.job.model_dump(mode="json"))
+    stored_values = flatten_to_dotted_keys(manifest.job)
+    current_values = flatten_to_dotted_keys(file.job.model_dump(mode="json"))
 
     defaults: dict[str, JsonValue] = {}
-    for key in sorted(file.implied):
+    for key in sorted(file.importer_default_keys):
         if key.startswith(_TRAINING_KEY_PREFIXES) and stored_values.get(key) != current_values.get(key):
             defaults[key] = stored_values.get(key)
     return defaults
@@ -81,7 +81,7 @@ def _find_old_job_defaults(manifest: Manifest) -> dict[str, JsonValue]:
     defaults["data.file_rules"] = _FILE_RULES_OF_FORMAT_1
 
     optimizer = manifest.job["optimizer"]
-    if optimizer["name"] not in ADAMWS:
+    if optimizer["name"] not in ADAMW_OPTIMIZERS:
         # Optimizers such as Muon used to update the embeddings like any other matrix, and not by AdamW's rule.
         defaults["optimizer.separate_embeddings"] = False
 

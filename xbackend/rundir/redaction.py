@@ -8,12 +8,12 @@ import os
 from collections.abc import Iterable, Mapping
 
 from xbackend.job.variables import is_platform_variable
-from xbackend.secrets import HIDDEN, is_secret, long_enough, masked, secret_values
+from xbackend.secrets import HIDDEN, drop_short_values, is_secret, list_secret_values, mask_secrets
 
 _MAX_LINE_CHARACTERS = 2000
 
 
-def known_secrets(variables: Mapping[str, object]) -> list[str]:
+def collect_secrets(variables: Mapping[str, object]) -> list[str]:
     """Return the values to hide in any text, given a job's `[env]` table.
 
     They are the secrets in this process's environment, and every value in the table that is long enough to be
@@ -23,20 +23,20 @@ def known_secrets(variables: Mapping[str, object]) -> list[str]:
     for name, value in variables.items():
         if not is_platform_variable(name, str(value)):
             job_values.append(str(value))
-    return secret_values(os.environ) + long_enough(job_values)
+    return list_secret_values(os.environ) + drop_short_values(job_values)
 
 
-def redacted_text(text: str, secrets: Iterable[str]) -> str:
+def redact_text(text: str, secrets: Iterable[str]) -> str:
     """Return `text` with the secrets masked and very long lines cut short."""
     lines = []
-    for line in masked(text, secrets).split("\n"):
+    for line in mask_secrets(text, secrets).split("\n"):
         if len(line) > _MAX_LINE_CHARACTERS:
             line = f"{line[:_MAX_LINE_CHARACTERS]}…"
         lines.append(line)
     return "\n".join(lines)
 
 
-def redacted_job(tables: Mapping[str, object], secrets: list[str]) -> dict[str, object]:
+def redact_job(tables: Mapping[str, object], secrets: list[str]) -> dict[str, object]:
     """Return a copy of a job's tables with the secrets masked.
 
     The values in `[env]` are hidden too, since a folder that an earlier release wrote still has them.
@@ -62,7 +62,7 @@ def _redact_env(variables: object) -> object:
 def _redact_value(value: object, secrets: list[str]) -> object:
     """Return a job's value, of any depth, with secrets masked in its text and the values of secret keys hidden."""
     if isinstance(value, str):
-        return redacted_text(value, secrets)
+        return redact_text(value, secrets)
     if isinstance(value, list):
         return [_redact_value(item, secrets) for item in value]
     if not isinstance(value, dict):

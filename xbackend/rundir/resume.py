@@ -9,13 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xbackend.errors import InputError
-from xbackend.job.optimizer import ADAMWS, state_kind
-from xbackend.job.overrides import dotted
+from xbackend.job.optimizer import ADAMW_OPTIMIZERS, state_kind
+from xbackend.job.overrides import flatten_to_dotted_keys
 from xbackend.job.schema import Job
 from xbackend.job.variables import platform_variables
 from xbackend.messages import note
 from xbackend.rundir.checkpoints import find_checkpoint, list_saved_checkpoints, list_unfinished_checkpoints
-from xbackend.rundir.manifest import Carried, Checkpoint, Damaged, ModelRecord, Position, StoredJob, read_checkpoint
+from xbackend.rundir.manifest import (
+    Checkpoint,
+    DamagedCheckpointError,
+    InheritedSettings,
+    ModelRecord,
+    Position,
+    StoredJob,
+    read_checkpoint,
+)
 from xbackend.rundir.model_changes import describe_change, describe_model_changes
 
 #: The tables in which the user chooses the key names. A new key there is the user's change, and not a new release's.
@@ -39,10 +47,10 @@ class ResumePoint:
     #: None for a run that starts from its model's own weights.
     checkpoint: Checkpoint | None = None
     #: The errors for the run's newer checkpoints, which are damaged and so are skipped.
-    damaged: tuple[Damaged, ...] = ()
+    damaged: tuple[DamagedCheckpointError, ...] = ()
 
 
-def find_resume(job: Job, own_root: Path | None, known_damaged: tuple[Damaged, ...] = ()) -> ResumePoint:
+def find_resume(job: Job, own_root: Path | None, known_damaged: tuple[DamagedCheckpointError, ...] = ()) -> ResumePoint:
     """Return the run's newest intact checkpoint, or else that of `checkpoint.start_from`, or else none.
 
     Args:
@@ -71,7 +79,7 @@ def find_resume(job: Job, own_root: Path | None, known_damaged: tuple[Damaged, .
     return ResumePoint(checkpoint=start)
 
 
-def _find_newest_intact(folders: list[Path], known_damaged: tuple[Damaged, ...]) -> ResumePoint:
+def _find_newest_intact(folders: list[Path], known_damaged: tuple[DamagedCheckpointError, ...]) -> ResumePoint:
     """Return the newest usable checkpoint of `folders`, which are oldest first. Raises InputError if there is none."""
     damaged = list(known_damaged)
     known_folders = {damage.folder for damage in known_damaged}
@@ -80,7 +88,7 @@ def _find_newest_intact(folders: list[Path], known_damaged: tuple[Damaged, ...])
             continue
         try:
             checkpoint = read_checkpoint(folder)
-        except Damaged as damage:
+        except DamagedCheckpointError as damage:
             damaged.append(damage)
             continue
 
@@ -95,7 +103,7 @@ def _find_newest_intact(folders: list[Path], known_damaged: tuple[Damaged, ...])
     )
 
 
-def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, inherited: Carried) -> None:
+def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, inherited: InheritedSettings) -> None:
     """Print where the run resumes, and each job key that differs from the checkpoint's.
 
     Raises InputError if the checkpoint is of another model than `model`, or if its optimizer state does not fit the
@@ -118,7 +126,7 @@ def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, inherited
         note(f"changed on resume: {change}")
 
 
-def _describe_job_changes(stored_job: StoredJob, job: Job, inherited: Carried) -> Iterator[str]:
+def _describe_job_changes(stored_job: StoredJob, job: Job, inherited: InheritedSettings) -> Iterator[str]:
     """Yield a clause for each job key that the user has changed since `stored_job` was checkpointed."""
     before = _flatten_for_comparison(stored_job)
     now = _flatten_for_comparison(job.model_dump(mode="json"))
@@ -133,7 +141,7 @@ def _describe_job_changes(stored_job: StoredJob, job: Job, inherited: Carried) -
 def _flatten_for_comparison(job: StoredJob) -> dict[str, object]:
     """Return a job's values by dotted key, in the form in which a change of them is shown."""
     # Checkpoint format 1 recorded all of [env], which may contain secrets that must not be printed.
-    settings: dict[str, object] = dict(dotted(job | {"env": platform_variables(job["env"])}))
+    settings: dict[str, object] = dict(flatten_to_dotted_keys(job | {"env": platform_variables(job["env"])}))
 
     paths = []
     for entry in job["data"]["path"]:
@@ -155,7 +163,7 @@ def _require_compatible_optimizer(checkpoint: Checkpoint, job: Job) -> None:
             f"{_OTHER_OPTIMIZER_ADVICE}"
         )
 
-    if job.optimizer.name in ADAMWS or checkpoint.stages == job.parallel.pp == 1:
+    if job.optimizer.name in ADAMW_OPTIMIZERS or checkpoint.stages == job.parallel.pp == 1:
         return
     stored_partition = checkpoint.manifest.job["parallel"]["partition"]
     if checkpoint.stages != job.parallel.pp or stored_partition != job.parallel.partition:
@@ -166,7 +174,7 @@ def _require_compatible_optimizer(checkpoint: Checkpoint, job: Job) -> None:
         )
 
 
-def require_same_samples(checkpoint: Checkpoint, job: Job, inherited: Carried) -> None:
+def require_same_samples(checkpoint: Checkpoint, job: Job, inherited: InheritedSettings) -> None:
     """Raise InputError if the samples differ from a format 1 checkpoint's, although the data settings are the same.
 
     Call this only once the samples are known to differ. The change is accepted if the user has changed a data key, the
@@ -190,7 +198,9 @@ def require_same_samples(checkpoint: Checkpoint, job: Job, inherited: Carried) -
 
 def _select_sample_settings(job: StoredJob) -> dict[str, object]:
     """Return the settings that determine the samples and their order. Paths are reduced to their file names."""
-    settings: dict[str, object] = {key: value for key, value in dotted(job).items() if key.startswith(_SAMPLE_KEYS)}
+    settings: dict[str, object] = {
+        key: value for key, value in flatten_to_dotted_keys(job).items() if key.startswith(_SAMPLE_KEYS)
+    }
     for key in _DATA_LOCATIONS:
         if settings.get(key):
             settings[key] = Path(str(settings[key])).name
@@ -202,7 +212,7 @@ def _select_sample_settings(job: StoredJob) -> dict[str, object]:
     return settings
 
 
-def start_position(checkpoint: Checkpoint, *, is_same_data: bool, is_own: bool) -> Position:
+def choose_start_position(checkpoint: Checkpoint, *, is_same_data: bool, is_own: bool) -> Position:
     """Return the update and the sample count at which training continues.
 
     Both are the checkpoint's, except that the sample count is 0 for another run's checkpoint with other data.

@@ -1,6 +1,6 @@
 """Detects and masks secrets, to keep them out of generated scripts, job files, logs and messages.
 
-`is_secret` judges one variable or flag, and `masked` hides every secret in a text. They combine four modules:
+`is_secret` judges one variable or flag, and `mask_secrets` hides every secret in a text. They combine four modules:
 
 - `names`: names that imply a secret, such as `HF_TOKEN` or `--api-key`.
 - `patterns`: known formats, such as `hf_...` tokens or a password in a URL.
@@ -61,7 +61,7 @@ def is_secret(name: str, value: str = "") -> bool:
         return True
     if has_secret_value(name, value):
         return True
-    return masked(value) != value
+    return mask_secrets(value) != value
 
 
 def has_credential(text: str) -> bool:
@@ -71,17 +71,17 @@ def has_credential(text: str) -> bool:
     return any(pattern.search(text) for pattern in CREDENTIALS)
 
 
-def masked(text: str, values: Iterable[str] = ()) -> str:
+def mask_secrets(text: str, values: Iterable[str] = ()) -> str:
     """Return the text with `***` in place of every secret that is recognized in it, and of each of `values`."""
-    text = without_values(text, values)
+    text = mask_values(text, values)
     for pattern in (*AFTER_KEYWORDS, *CREDENTIALS, *IN_COMMANDS, *IN_NOTIFICATION_URLS):
         text = pattern.sub(_mask_secret_group, text)
     text = mask_keys_in_urls(text)
     return mask_assigned_secrets(text)
 
 
-def masked_access_tokens(text: str) -> str:
-    """Return prose with `***` in place of each token of a known form. `masked` would hide ordinary words too."""
+def mask_access_tokens(text: str) -> str:
+    """Return prose with `***` in place of each token of a known form. `mask_secrets` would hide ordinary words too."""
     return ACCESS_TOKEN.sub(_mask_secret_group, text)
 
 
@@ -92,7 +92,7 @@ def _mask_secret_group(match: re.Match[str]) -> str:
     return before + HIDDEN + after
 
 
-def without_values(text: str, values: Iterable[str]) -> str:
+def mask_values(text: str, values: Iterable[str]) -> str:
     """Return the text with `***` in place of each of `values`."""
     # The longest goes first, since a shorter value may be a part of it.
     for value in sorted(values, key=len, reverse=True):
@@ -100,18 +100,18 @@ def without_values(text: str, values: Iterable[str]) -> str:
     return text
 
 
-def secret_values(variables: Mapping[str, str]) -> list[str]:
-    """Return the values of the secret variables, for `masked` to find wherever a message repeats them."""
-    return long_enough(value for name, value in variables.items() if is_secret(name, value))
+def list_secret_values(variables: Mapping[str, str]) -> list[str]:
+    """Return the values of the secret variables, for `mask_secrets` to find wherever a message repeats them."""
+    return drop_short_values(value for name, value in variables.items() if is_secret(name, value))
 
 
-def unrecorded_values() -> list[str]:
+def list_unrecorded_values() -> list[str]:
     """Return this process's secrets, and the values of its job's `[env]` that a run's folder must not hold."""
     names = os.environ.get(UNRECORDED_NAMES, "").split()
     job_values = [os.environ.get(name, "") for name in names]
-    return secret_values(os.environ) + long_enough(job_values)
+    return list_secret_values(os.environ) + drop_short_values(job_values)
 
 
-def long_enough(values: Iterable[str]) -> list[str]:
+def drop_short_values(values: Iterable[str]) -> list[str]:
     """Return the values that are long enough to be searched for in a text."""
     return [value for value in values if len(value) >= _MIN_MASKED_VALUE_LENGTH]

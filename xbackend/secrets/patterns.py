@@ -1,4 +1,4 @@
-"""Regular expressions for secrets of known formats, which `xbackend.secrets.masked` applies to a text.
+"""Regular expressions for secrets of known formats, which `xbackend.secrets.mask_secrets` applies to a text.
 
 In each pattern, the group named `secret` is the part to hide. Possessive quantifiers (`++`, `*+`) and bounded repeats
 keep matching linear in the length of the text.

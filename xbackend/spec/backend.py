@@ -31,7 +31,7 @@ class Request:
     intents: Intents
     #: The job's `[env]` table. These variables override the backend's, and its other choices must be consistent with
     #: them.
-    given: Mapping[str, str] = field(default_factory=dict)
+    job_env: Mapping[str, str] = field(default_factory=dict)
     #: Whether the engine relies on a collective starting before the kernels that are queued after it.
     ordered_launches: bool = False
     #: Whether unsharded weights or gradients are allocated and freed layer by layer, as under ZeRO-2 and ZeRO-3.
@@ -106,7 +106,7 @@ def _require_number_in(allowed: range, text: str) -> None:
     raise ValueError(expected)
 
 
-def out_of_range(known: Mapping[str, Variable], variables: Mapping[str, str]) -> Iterator[str]:
+def find_invalid_variables(known: Mapping[str, Variable], variables: Mapping[str, str]) -> Iterator[str]:
     """Yield an error message for each of the `known` variables that has an invalid value in `variables`."""
     for name, variable in known.items():
         value = variables.get(name)
@@ -118,7 +118,7 @@ def out_of_range(known: Mapping[str, Variable], variables: Mapping[str, str]) ->
             yield f"{name}={value} must be {error}"
 
 
-def one_of(key: str, meanings: Mapping[str, object]) -> Callable[[str], IntentValues]:
+def make_choice_parser(key: str, meanings: Mapping[str, object]) -> Callable[[str], IntentValues]:
     """Return a `Variable.read` function that looks a value up in `meanings`, ignoring case, and sets `key`.
 
     For example, `one_of("log_level", {"warn": "warning"})` converts "WARN" to `{"log_level": "warning"}`.
@@ -136,7 +136,7 @@ def one_of(key: str, meanings: Mapping[str, object]) -> Callable[[str], IntentVa
     return read
 
 
-def device_list(text: str) -> IntentValues:
+def parse_visible_devices(text: str) -> IntentValues:
     """Read a value such as "0,1,2" as `backend.visible_devices`. This is a `Variable.read`."""
     if not re.fullmatch(r"[0-9]{1,4}(, ?[0-9]{1,4})*,?", text):
         raise ValueError("device numbers with commas between them")
@@ -183,7 +183,7 @@ class BackendSpec(ABC):
     #: For the planner: the file with the platform's table of devices.
     hardware: Path | None = None
     #: For the planner: the members of `FusedKernels` that the platform has.
-    fuses: tuple[str, ...] = ()
+    fused_kernel_names: tuple[str, ...] = ()
     #: How many gradient elements are best reduced at once. None leaves that to the engine.
     bucket_elements: int | None = None
 
@@ -215,7 +215,7 @@ class BackendSpec(ABC):
 
     def diagnose_variables(self, variables: Mapping[str, str]) -> Iterable[Diagnosis]:
         """For `xb doctor`: return an error for each of the platform's variables that has an invalid value."""
-        problems = out_of_range(self.variables, variables)
+        problems = find_invalid_variables(self.variables, variables)
         return [Diagnosis("error", "variables", problem) for problem in problems]
 
     @abstractmethod

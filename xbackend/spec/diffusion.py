@@ -73,7 +73,7 @@ class DiffusionRules:
     #: Whether the model's positions are a learned table, which fits only the native size.
     size_is_fixed: bool = False
     #: The largest (width, height) that the diffusers pipeline has position embeddings for. None if unlimited.
-    stock_bounds: tuple[int, int] | None = None
+    max_pipeline_size: tuple[int, int] | None = None
     #: The number of channels in the latents.
     channels: int = 16
     #: The number of values per token in a caption's embeddings.
@@ -81,7 +81,7 @@ class DiffusionRules:
     #: The keys of `[diffusion]` that apply to the model's objective.
     objective_keys: Collection[str] = ()
     #: The names of the parts of the objective whose validation losses are reported separately.
-    evaluated_apart: tuple[str, ...] = ()
+    separately_evaluated_parts: tuple[str, ...] = ()
 
     default_task: ClassVar[str] = "denoising"
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Config = Mapping[str, DocumentValue]
 
 
-def without_login(config: Config) -> DocumentTable:
+def drop_paths_with_credentials(config: Config) -> DocumentTable:
     """Return the config without any `*name_or_path` key whose value contains a token or a password."""
     kept = {}
     for key, value in config.items():

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from xbackend.spec.table import Count, Natural, Table, Text, setting
+from xbackend.spec.table import NonEmptyStr, NonNegativeInt, PositiveInt, Table, setting
 
 _DAY_SECONDS = 24 * 60 * 60
 
@@ -15,10 +15,10 @@ _DAY_SECONDS = 24 * 60 * 60
 class Intents(Table):
     """The `[backend]` table. None leaves a setting to the backend."""
 
-    visible_devices: Annotated[list[Natural], Field(min_length=1)] | None = setting(
+    visible_devices: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = setting(
         None, "The run uses only the devices with these numbers.", if_absent="all"
     )
-    threads: Count | None = setting(
+    threads: PositiveInt | None = setting(
         None, "Each worker computes with this many CPU threads.", if_absent="its share of the cores"
     )
     expandable_segments: bool | None = setting(
@@ -26,14 +26,16 @@ class Intents(Table):
         "The allocator grows its segments of memory, which keeps them from fragmenting.",
         if_absent="the platform's",
     )
-    allocator: dict[str, bool | int | float | Text] = setting(
+    allocator: dict[str, bool | int | float | NonEmptyStr] = setting(
         {}, "The platform's allocator gets these further settings, such as `{ max_split_size_mb = 512 }`."
     )
-    interface: Text | None = setting(None, "Collectives use the network interface of this name.")
-    rdma_adapters: Annotated[list[Text], Field(min_length=1, max_length=32)] | None = setting(
+    interface: NonEmptyStr | None = setting(None, "Collectives use the network interface of this name.")
+    rdma_adapters: Annotated[list[NonEmptyStr], Field(min_length=1, max_length=32)] | None = setting(
         None, "Collectives use the RDMA adapters with exactly these names."
     )
-    rdma_gid_index: Natural | None = setting(None, "RDMA uses this index of the adapter's table of global identifiers.")
+    rdma_gid_index: NonNegativeInt | None = setting(
+        None, "RDMA uses this index of the adapter's table of global identifiers."
+    )
     rdma_traffic_class: Annotated[int, Field(ge=0, le=255)] | None = setting(
         None, "RDMA packets have this traffic class."
     )

@@ -279,7 +279,7 @@ def family_specs() -> list["FamilySpec"]:
     return usable_plugins(_FAMILIES)
 
 
-def family_with(member: Literal["model_types", "presets"], value: object) -> "FamilySpec | None":
+def find_family_by(member: Literal["model_types", "presets"], value: object) -> "FamilySpec | None":
     """Return the family that has `value` in its `model_types` or its `presets`, as `member` says.
 
     Returns None if no family has it, and raises InputError if several do.

@@ -13,7 +13,7 @@ from xbackend.seeds import derive_seed
 _UPDATES_AHEAD = 2
 
 
-def micro_batches(
+def build_micro_batches(
     job: Job,
     family: Family,
     dataset: Dataset | Sequence[Sample],

@@ -18,7 +18,7 @@ from xbackend.family import Family
 from xbackend.job.schema import Job
 from xbackend.rundir.manifest import Position
 from xbackend.rundir.metrics import Metrics
-from xbackend.training.batches import micro_batches, prefetch
+from xbackend.training.batches import build_micro_batches, prefetch
 from xbackend.training.finite import NonFiniteGuard
 from xbackend.training.intervals import is_due
 from xbackend.training.profile import Profiler
@@ -171,7 +171,7 @@ class Trainer:
     ) -> Callable[[int], list[MicroBatch]]:
         """Return a function from an update's number to this replica's micro-batches of `dataset`."""
         return functools.partial(
-            micro_batches,
+            build_micro_batches,
             self.job,
             self.family,
             dataset,

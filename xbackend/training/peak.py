@@ -5,7 +5,7 @@ import torch
 from xbackend.backend import Backend
 from xbackend.errors import InputError
 from xbackend.family import DTYPES
-from xbackend.hardware.table import Hardware, hardware_on, named_hardware
+from xbackend.hardware.table import Hardware, choose_platform_hardware, find_hardware_by_name
 from xbackend.kernels.timing import Action, matmul_flops_per_second, seconds_of_each_call
 from xbackend.runplan import Setup
 from xbackend.spec.registry import backend_spec
@@ -23,7 +23,7 @@ def find_peak_flops(setup: Setup, backend: Backend) -> float:
     precision = setup.job.train.precision
     hardware = _look_up_accelerator(setup)
     if hardware is not None:
-        return hardware.set_for(setup.job).peak_flops(precision)
+        return hardware.with_tf32_setting(setup.job).peak_flops(precision)
     return _measure_peak_flops(backend, DTYPES[precision])
 
 
@@ -35,8 +35,8 @@ def _look_up_accelerator(setup: Setup) -> Hardware | None:
 
     name = setup.job.cluster.hardware
     try:
-        named = named_hardware(name) if name else None
-        return hardware_on(spec, named, setup.job)
+        named = find_hardware_by_name(name) if name else None
+        return choose_platform_hardware(spec, named, setup.job)
     except InputError:
         # A table that cannot be read is no reason to stop a run.
         return None

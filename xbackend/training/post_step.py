@@ -81,7 +81,7 @@ class PostStepActions:
         # If only the default timer can trigger a save, the memory is reserved at that save. A short job never needs it.
         settings = self._job.checkpoint
         if settings.background and (settings.every_minutes or self._will_save_before_end()):
-            self._saver.reserve()
+            self._saver.reserve_host_buffers()
 
         # Rank 0 decides, because it has just changed the folder, and other nodes may still see the old contents.
         missing = find_missing_results(self._plan) if self._backend.rank == 0 else MissingResults()
@@ -118,7 +118,7 @@ class PostStepActions:
         if save_reason:
             in_background = self._job.checkpoint.background and not due_export and not is_last
             if in_background:
-                self._saver.reserve()
+                self._saver.reserve_host_buffers()
             self._saver.save(position, blocking=not in_background, save_reason=save_reason)
 
         if due_export:
@@ -221,7 +221,7 @@ def find_missing_results(plan: RunPlan) -> MissingResults:
 
     Nothing counts as missing unless the checkpoint is this folder's own, as opposed to another run's.
     """
-    if not plan.in_place:
+    if not plan.resumes_in_place:
         return MissingResults()
 
     job = plan.setup.job

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 
 from xbackend.backend import Backend
-from xbackend.job.engine import degrees, degrees_in_words
+from xbackend.job.engine import format_parallel_degrees, parallel_degrees
 from xbackend.messages import note
 from xbackend.rundir.events import record_event
 from xbackend.rundir.metrics import Metrics, Recorder, open_metrics_file
@@ -52,7 +52,7 @@ def _print_run_summary(plan: RunPlan, backend: Backend) -> None:
         subject += f" with LoRA of rank {model.lora.rank}"
     note(
         f"training {subject} in {job.train.precision} with {job.parallel.engine} on {job.world_size} x "
-        f"{backend.describe()}: {degrees_in_words(job)}"
+        f"{backend.describe()}: {format_parallel_degrees(job)}"
     )
 
     batches = (
@@ -76,7 +76,7 @@ def _record_start(plan: RunPlan, backend: Backend) -> None:
         "engine": job.parallel.engine,
         "nodes": job.cluster.nodes,
         "devices_per_node": job.cluster.devices_per_node,
-        **degrees(job),
+        **parallel_degrees(job),
     }
     record_event(
         events,

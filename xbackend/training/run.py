@@ -73,7 +73,7 @@ def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
     job = setup.job
     folder = plan.folder
     # A run that starts from another run's checkpoint treats its own folder as a new run does.
-    resumed_step = plan.start.step if plan.in_place else None
+    resumed_step = plan.start.step if plan.resumes_in_place else None
     damaged_folders = [damage.folder for damage in plan.damaged]
 
     long_work = LongWork(backend, watchdog)
@@ -174,7 +174,7 @@ def _build_outcome(plan: RunPlan, last_metrics: Metrics, stopped_by: str | None)
 def _explain_nothing_to_train(plan: RunPlan) -> str:
     subject = plan.resume.folder if plan.resume else "the run"
     advice = "Raise train.steps or train.epochs to go on"
-    if plan.in_place:
+    if plan.resumes_in_place:
         advice += ", or use --set checkpoint.resume=false to start again"
     return f"Nothing to train: {subject} has {plan.start.step} updates already. {advice}."
 
@@ -182,6 +182,6 @@ def _explain_nothing_to_train(plan: RunPlan) -> str:
 def _have_export_settings_changed(plan: RunPlan) -> bool:
     """Return whether the job's `[export]` table differs from the one in the run's own last checkpoint."""
     settings = plan.setup.job.export
-    if not (settings and plan.in_place and plan.resume):
+    if not (settings and plan.resumes_in_place and plan.resume):
         return False
     return bool(settings.model_dump(mode="json") != plan.resume.manifest.job.get("export"))

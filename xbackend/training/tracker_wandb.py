@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from xbackend.job.schema import Job
 from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.metrics import Metrics, Recorder
-from xbackend.rundir.redaction import known_secrets, redacted_job
+from xbackend.rundir.redaction import collect_secrets, redact_job
 from xbackend.training import wandb_relay
 
 #: W&B's settings where the user's environment has none.
@@ -83,7 +83,7 @@ def _build_relay_environment(folder: RunFolder) -> dict[str, str]:
         if not is_empty_setting:
             variables[name] = value
 
-    if folder.holds_a_rehearsal:
+    if folder.is_rehearsal:
         variables.update(run_variables, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
         variables.pop("WANDB_RUN_ID", None)  # Otherwise syncing the rehearsal would add to the real run.
     return variables
@@ -92,7 +92,7 @@ def _build_relay_environment(folder: RunFolder) -> dict[str, str]:
 def _write_config(job: Job, folder: RunFolder) -> None:
     """Write the job, without its secrets, to the file that the relay gives W&B as the run's config."""
     tables = job.without_secrets().model_dump(mode="json", exclude_none=True)
-    config = redacted_job(tables, known_secrets(job.env))
+    config = redact_job(tables, collect_secrets(job.env))
     (folder.wandb / wandb_relay.CONFIG_FILE).write_text(json.dumps(config), encoding="ascii")
 
 

@@ -31,7 +31,7 @@ import psutil
 from xbackend.faults.stopping import STOP_SIGNALS
 from xbackend.messages import note
 from xbackend.rundir.metrics import Metrics
-from xbackend.rundir.redaction import known_secrets, redacted_text
+from xbackend.rundir.redaction import collect_secrets, redact_text
 from xbackend.training.tracker_points import read_tracker_points
 from xbackend.training.wandb_ids import NO_STEP, WandbRunIds
 
@@ -182,7 +182,7 @@ class _Relay:
     def _note(self, text: str) -> None:
         """Write a note, without secrets, to the run's log."""
         with contextlib.suppress(OSError), contextlib.redirect_stderr(self._run_log):
-            note(redacted_text(text, known_secrets({})))
+            note(redact_text(text, collect_secrets({})))
 
     def _exit(self, warning: str | None = None) -> None:
         """End the process and W&B's services. Of two threads that call this, only the first gives its warning."""

@@ -43,18 +43,18 @@ class Curves:
     #: The path that the user gave for the run.
     name: str
     #: The series of each metric, by its key in the log.
-    figures: dict[str, Series]
+    series_by_metric: dict[str, Series]
     #: The steps at which a loss or the gradient norm was ever logged as not finite, in ascending order.
-    not_finite: list[int]
+    nonfinite_steps: list[int]
     #: fp32, tf32, bf16 or fp16, or None for a log that has no job beside it.
-    arithmetic: str | None
+    number_format: str | None
     #: The numbers of the lines that `read_curves(forgiving=True)` skipped as damaged.
-    damaged: list[int]
+    damaged_lines: list[int]
 
     def __getitem__(self, metric: str) -> Series:
         """Return the series of `metric`, which is empty if the run never logged it."""
-        if metric in self.figures:
-            return self.figures[metric]
+        if metric in self.series_by_metric:
+            return self.series_by_metric[metric]
         return Series(steps=np.empty(0, np.int64), values=np.empty(0))
 
     @property
@@ -88,21 +88,21 @@ def read_curves(path: Path, *, forgiving: bool = False) -> Curves:
     if log.damaged_lines and not may_skip_damage:
         raise InputError(f"{file}:{log.damaged_lines[0]}: {log.first_problem}.")
 
-    figures = {}
-    not_finite: set[int] = set()
+    series_by_metric = {}
+    nonfinite_steps: set[int] = set()
     for metric, column in log.columns():
-        figures[metric] = _keep_last_value_per_step(column)
+        series_by_metric[metric] = _keep_last_value_per_step(column)
         if metric == "grad_norm":
-            not_finite.update(_find_nonfinite_steps(column, ignored_lines=log.skipped_update_lines))
+            nonfinite_steps.update(_find_nonfinite_steps(column, ignored_lines=log.skipped_update_lines))
         elif metric in COMPARED_METRICS:
-            not_finite.update(_find_nonfinite_steps(column, ignored_lines=[]))
+            nonfinite_steps.update(_find_nonfinite_steps(column, ignored_lines=[]))
 
     return Curves(
         name=str(path),
-        figures=figures,
-        not_finite=sorted(not_finite),
-        arithmetic=_read_number_format(RunFolder(file.parent)),
-        damaged=log.damaged_lines,
+        series_by_metric=series_by_metric,
+        nonfinite_steps=sorted(nonfinite_steps),
+        number_format=_read_number_format(RunFolder(file.parent)),
+        damaged_lines=log.damaged_lines,
     )
 
 
@@ -135,7 +135,7 @@ def _read_number_format(folder: RunFolder) -> str | None:
     return precision
 
 
-def in_common(first: Series, second: Series) -> AlignedSeries:
+def align_series(first: Series, second: Series) -> AlignedSeries:
     """Return the values of two series at the steps where both are finite."""
     first = first.finite()
     second = second.finite()
@@ -153,7 +153,7 @@ def compare_curves(first: Curves, second: Curves, tolerance: float | None) -> Ve
     if tolerance:
         basis = "as given"
     else:
-        number_formats = {run.arithmetic or "an unknown precision" for run in (first, second)}
+        number_formats = {run.number_format or "an unknown precision" for run in (first, second)}
         basis = "for " + " and ".join(sorted(number_formats))
         tolerance = _FP32_TOLERANCE if number_formats == {"fp32"} else _DEFAULT_TOLERANCE
 
@@ -194,15 +194,15 @@ def _explain_why_not_comparable(first: Curves, second: Curves, common_steps: Ste
             return f"{run.name} has no updates"
 
     for run in (first, second):
-        if run.not_finite:
-            return f"{run.name} is not finite at update {run.not_finite[0]}"
+        if run.nonfinite_steps:
+            return f"{run.name} is not finite at update {run.nonfinite_steps[0]}"
 
         grad_norms = run["grad_norm"]
         skipped_steps = grad_norms.steps[np.isnan(grad_norms.values)]
         if common_steps.size > 0 and np.isin(common_steps, skipped_steps).all():
             return f"{run.name} skipped every update that the runs have in common"
 
-    losses = in_common(first["loss"], second["loss"])
+    losses = align_series(first["loss"], second["loss"])
     if losses.steps.size == 0:
         return "the runs have no update with a loss in common"
     return None
@@ -210,7 +210,7 @@ def _explain_why_not_comparable(first: Curves, second: Curves, common_steps: Ste
 
 def _compute_relative_errors(first: Series, second: Series) -> Series:
     """Return |second - first| / |first| where both are finite. The error is infinite where only `first` is zero."""
-    aligned = in_common(first, second)
+    aligned = align_series(first, second)
     with np.errstate(all="ignore"):
         errors = np.abs(aligned.second_values - aligned.first_values) / np.abs(aligned.first_values)
 

@@ -14,13 +14,13 @@ from xbackend.backend import Backend
 from xbackend.data.samples import Dataset
 from xbackend.engines.base import Engine
 from xbackend.family import Family
-from xbackend.job.engine import degrees_in_words
+from xbackend.job.engine import format_parallel_degrees
 from xbackend.job.schema import Job
 from xbackend.modeling.loading import fill_initial_weights, load_family
 from xbackend.ranks import RankInfo
 from xbackend.runplan import Setup
 from xbackend.spec.registry import backend_spec
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 from xbackend.training.setup import load_data, load_engine
 from xbackend.verify.probe import LayerStatistics, UnitModules, merge_into_layers
 from xbackend.verify.sketch import sketch_trained_weights
@@ -58,7 +58,9 @@ def trace_engine(rank_info: RankInfo, setup: Setup, identity: TrainingIdentity) 
         # The list only gives the gather its length. Every element is replaced.
         rank_traces = [own_trace] * backend.world_size
         dist.all_gather_object(rank_traces, own_trace)
-        produced_by = f"{job.parallel.engine} on {job.world_size} x {backend.describe()} ({degrees_in_words(job)})"
+        produced_by = (
+            f"{job.parallel.engine} on {job.world_size} x {backend.describe()} ({format_parallel_degrees(job)})"
+        )
 
     if rank_info.rank > 0:
         return None
@@ -84,7 +86,7 @@ def _run_updates(
 
     step = 1
     while step <= steps:
-        batches = micro_batches(job, family, samples, engine.dp_rank, step)
+        batches = build_micro_batches(job, family, samples, engine.dp_rank, step)
         if step == 1:
             # An earlier attempt at this update may have overflowed, so its statistics are discarded.
             statistics = LayerStatistics()

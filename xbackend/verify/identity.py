@@ -6,7 +6,7 @@ A `TrainingIdentity` has the model config, the optimizer settings, the seed, and
 from collections.abc import Iterator
 
 from xbackend.errors import InputError
-from xbackend.spec.registry import family_with
+from xbackend.spec.registry import find_family_by
 from xbackend.verify.trace import JsonObject, TrainingIdentity
 
 #: The message for a difference in each digest, by its key in the trace file. The digests would tell a user nothing.
@@ -41,7 +41,7 @@ def _dump_in_current_format(identity: TrainingIdentity) -> JsonObject:
     """Return the identity as it is stored in a trace file, with a format 1 model config converted to current keys."""
     fields = identity.model_dump(by_alias=True)
     model_type = identity.model.get("model_type")
-    family = family_with("model_types", model_type) if model_type else None
+    family = find_family_by("model_types", model_type) if model_type else None
 
     is_format_1 = identity.fingerprints is None
     if is_format_1 and family is not None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic_core import from_json
 
 from xbackend.errors import InputError
-from xbackend.files.text import decode, undecodable
+from xbackend.files.text import decode, make_decode_error
 
 #: The metrics that `xb compare` compares, with their names in its report. Each must be a number or null.
 COMPARED_METRICS = {
@@ -78,7 +78,7 @@ class MetricsLog:
                 yield decode(raw_line, file)
             except InputError:
                 if not self._forgiving:
-                    raise undecodable(f"{file}:{line_number}", "utf-8", has_key=False) from None
+                    raise make_decode_error(f"{file}:{line_number}", "utf-8", has_key=False) from None
                 # This is not a record, so the line is counted as damaged.
                 yield "null\n"
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from xbackend.engines.base import MicroBatch
-from xbackend.engines.stored import FLOAT8, in_float8
+from xbackend.engines.stored import FLOAT8, is_stored_in_float8
 from xbackend.family import DTYPES, Family, named_tensors
 from xbackend.job.optimizer import adamw_arguments
 from xbackend.job.schema import Job
 from xbackend.modeling.loading import load_family
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
-from xbackend.training.batches import micro_batches
+from xbackend.training.batches import build_micro_batches
 from xbackend.verify.probe import LayerStatistics, UnitModules, merge_into_layers
 from xbackend.verify.sketch import sketch_trained_weights
 from xbackend.verify.stock import load_stock_model
@@ -60,7 +60,7 @@ def trace_reference(setup: Setup, identity: TrainingIdentity, units: UnitModules
     losses = []
     grad_norms = []
     for step in range(1, identity.steps + 1):
-        batches = micro_batches(job, working_family, samples, dp_rank=0, step=step)
+        batches = build_micro_batches(job, working_family, samples, dp_rank=0, step=step)
         if step == 1:
             with statistics.recording_activations(working.module, units):
                 loss = working.backward(batches)
@@ -148,7 +148,7 @@ def _round_float8_weights(tensors: Mapping[str, Tensor], *, job: Job, family: Fa
 
     for name, tensor in tensors.items():
         is_in_block = name.startswith(tuple(block_prefixes))
-        if is_in_block and in_float8(job, family, name, tensor):
+        if is_in_block and is_stored_in_float8(job, family, name, tensor):
             tensor.data = tensor.to(FLOAT8).float()
 
 

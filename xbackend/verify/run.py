@@ -15,7 +15,7 @@ from xbackend.errors import InputError
 from xbackend.job.diffusion_tables import SampleSettings
 from xbackend.job.engine import choose_engine
 from xbackend.job.file import JobFile
-from xbackend.job.model import ResolvedModel, weights_on_this_machine, with_weights_read
+from xbackend.job.model import ResolvedModel, fetch_and_inspect_weights, find_local_weights
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import Job
 from xbackend.launch.options import LaunchOptions
@@ -26,7 +26,7 @@ from xbackend.runplan import Setup, plan_setup
 from xbackend.verify.identity import require_same_training
 from xbackend.verify.tolerances import measure_rounding_errors
 from xbackend.verify.trace import RoundingErrors, Trace, TrainingIdentity, read_trace, require_writable, write_trace
-from xbackend.verify.verdict import Verdict, judge
+from xbackend.verify.verdict import Verdict, compare_traces
 
 _DEFAULT_STEPS = 3
 #: Without a warm-up, a higher rate blows rounding differences up within a few updates, and a lower one is lost
@@ -89,7 +89,7 @@ def verify(file: JobFile, launch: LaunchOptions, options: Options) -> Verdict | 
         reference = _run_reference(setup, trace)
         if _needs_rounding_errors(setup.job, trace, reference, options):
             trace.rounding_errors = _run_reference_in_half_precision(setup, trace, reference)
-    verdict = judge(trace, reference, options.slack)
+    verdict = compare_traces(trace, reference, options.slack)
 
     if options.record:
         write_trace(options.record, trace.model_copy(update={"failed_verification": not verdict.passed}))
@@ -131,12 +131,12 @@ def _simplify_training(job: Job, steps: int) -> Job:
 
 def _plan_reduced_job(file: JobFile, model: ResolvedModel, *, launch: LaunchOptions, options: Options) -> Setup:
     """Cut a resolved job's model and batch to a size that one process can repeat, and return the workers' setup."""
-    from xbackend.modeling.loading import load_family, report_source
+    from xbackend.modeling.loading import load_family, print_source_warnings
     from xbackend.verify.scope import shrink_batch, truncate_model
 
-    model = with_weights_read(file, model)
+    model = fetch_and_inspect_weights(file, model)
     # The report on unused weights comes before the cut, since real training does use the layers that are cut here.
-    report_source(model, load_family(model, "fp32"), weights_on_this_machine(model))
+    print_source_warnings(model, load_family(model, "fp32"), find_local_weights(model))
 
     model = truncate_model(file.job, model, options.layers)
     file = replace(file, job=shrink_batch(file.job, options.samples))
@@ -160,7 +160,7 @@ def _needs_rounding_errors(job: Job, trace: Trace, reference: Trace, options: Op
     """
     if job.train.precision == "fp32":
         return False
-    return options.record is not None or not judge(trace, reference, options.slack).passed
+    return options.record is not None or not compare_traces(trace, reference, options.slack).passed
 
 
 def _run_reference_in_half_precision(setup: Setup, trace: Trace, fp32_reference: Trace) -> RoundingErrors | None:

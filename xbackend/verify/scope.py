@@ -16,9 +16,9 @@ from xbackend.job.fingerprint import fingerprint, sampled_fingerprint
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
-from xbackend.job.stored import stored_weights, tensors_in
+from xbackend.job.stored import read_tensor_headers, stored_weights
 from xbackend.messages import note
-from xbackend.modeling.lora import layers_named
+from xbackend.modeling.lora import find_matching_layers
 from xbackend.runplan import Setup
 from xbackend.verify.trace import Fingerprints, JsonObject, TrainingIdentity
 
@@ -75,7 +75,7 @@ def _drop_unmatched_targets(lora: LoraSettings, truncated_family: Family) -> Lor
     module_names = [name for name, _ in model.named_modules()]
 
     targets = lora.targets or ()
-    remaining = tuple(target for target in targets if layers_named(target, module_names))
+    remaining = tuple(target for target in targets if find_matching_layers(target, module_names))
     if not remaining:
         return replace(lora, targets=None, adapter=None)
     return replace(lora, targets=remaining)
@@ -182,5 +182,5 @@ def _fingerprint_inputs(setup: Setup) -> Fingerprints:
 
     lora = setup.model.lora or setup.model.merged_adapter
     if lora is not None and lora.adapter:
-        fingerprints.adapter = fingerprint(tensors_in(lora.adapter))
+        fingerprints.adapter = fingerprint(read_tensor_headers(lora.adapter))
     return fingerprints

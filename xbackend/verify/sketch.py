@@ -36,7 +36,7 @@ def sketch(piece: Piece) -> NDArray[np.float64]:
 
     codes_per_dim = [_draw_index_codes(piece.name, dim, size) for dim, size in enumerate(piece.full_shape)]
     bin_sums = np.zeros(_BIN_COUNT)
-    for part in piece.parts(_PART_ELEMENTS):
+    for part in piece.split_rows(_PART_ELEMENTS):
         # An element's bin is the XOR of the codes of its indices. Each iteration adds one of the part's dimensions.
         bins = np.zeros((), np.uint16)
         for codes, index_range in zip(codes_per_dim, part.slices, strict=True):

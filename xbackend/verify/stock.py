@@ -24,7 +24,7 @@ from xbackend.job.model import ResolvedModel
 from xbackend.libraries.quiet import quiet_transformers
 from xbackend.messages import note
 from xbackend.modeling.loading import fill_initial_weights
-from xbackend.modeling.lora import LoraFamily, is_adapter
+from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
 from xbackend.verify.stock_adapter import DiffusersModel, quiet_diffusers, try_to_load_adapter
@@ -89,7 +89,7 @@ def _fill_with_xbackend_loader(model: nn.Module, setup: Setup, family: Family, *
     """Fill the model's LoRA matrices, or else all its other tensors, with the job's own code for starting weights."""
     pieces = []
     for name, tensor in named_tensors(model, family).items():
-        if is_adapter(name) == adapters:
+        if is_lora_matrix(name) == adapters:
             pieces.append(Piece.unsharded(name, tensor))
     fill_initial_weights(pieces, setup, family, report=False)
 

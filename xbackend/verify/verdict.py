@@ -66,7 +66,7 @@ class _GradientError:
         return self.multiple_of_tolerance > 1
 
 
-def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
+def compare_traces(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
     """Compare `trace` with `reference`, within the tolerances of the coarser number format multiplied by `slack`.
 
     Raises an InputError if the two are not traces of the same training.

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from xbackend.libraries.older_torch import IS_OLDER
+from xbackend.libraries.older_torch import IS_OLDER_TORCH
 from xbackend.libraries.torch_compat import BACKEND_SELECT, DispatchKeySet, arguments_by_name, tree_leaves
 
 from .rules import require
@@ -55,7 +55,7 @@ def install_hccl_checks() -> torch.library.Library:
     for name in (*_OPERATOR_DTYPES, *_MISSING_OPERATORS):
         kernel = functools.partial(_check_and_dispatch, name)
         library.impl(name, kernel, BACKEND_SELECT.name, with_keyset=True)
-    if IS_OLDER:
+    if IS_OLDER_TORCH:
         _check_reductions_in_python()
     return library
 

@@ -62,7 +62,7 @@ def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFil
     if not extensions:
         return ListedSplits()
     # The index finds files by any trailing part of their path, with or without the extension.
-    index = MediaIndex(Path(), [file.path for file in listable], endings=tuple(sorted(extensions)))
+    index = MediaIndex(Path(), [file.path for file in listable], extensions=tuple(sorted(extensions)))
     held_out_by_name = {file.path for file in listable if file.is_named_held_out}
 
     listed = ListedSplits()
@@ -160,7 +160,7 @@ def _names_a_file(line: str, table: Path, index: MediaIndex) -> bool:
 
     words = _WORD_SEPARATOR.split(line)
     if len(words) <= _MAX_WORDS_IN_LINE:
-        names += [word for word in words if word.lower().endswith(index.endings)]
+        names += [word for word in words if word.lower().endswith(index.extensions)]
     return any(index.find(name, near=table) not in ([], [table]) for name in names)
 
 

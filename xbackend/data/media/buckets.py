@@ -11,12 +11,12 @@ from xbackend.data.media.probe import Probe
 from xbackend.data.media.rows import FrameSpan, MediaRow
 from xbackend.job.diffusion_shapes import (
     aspect_distance,
+    explicit_shapes,
     frame_choices,
     frame_rate,
     size_choices,
     sizes_follow_files,
     sizes_within,
-    stated_shapes,
 )
 from xbackend.job.diffusion_tables import PixelSize
 from xbackend.job.schema import Data
@@ -50,7 +50,7 @@ class Clip:
     stretch: bool = False
 
     @property
-    def moments(self) -> list[float]:
+    def frame_positions(self) -> list[float]:
         """The position in the file of each of the clip's frames."""
         return [min(self.start + index * self.step, self.end) for index in range(self.shape.frames)]
 
@@ -95,7 +95,7 @@ class Buckets:
 
         #: The buckets in `data.sizes`, if its entries include a length, as in `256x256x17`. If this is empty, every
         #: size is combined with every length.
-        self._explicit_shapes = stated_shapes(data)
+        self._explicit_shapes = explicit_shapes(data)
         self._lengths = frame_choices(data, rules)
         self._video_lengths = [length for length in self._lengths if length > 1]
 

@@ -16,7 +16,7 @@ from xbackend.data.cache import cache_key
 from xbackend.data.media.buckets import Clip
 from xbackend.errors import InputError
 from xbackend.files.atomic import atomic_write
-from xbackend.job.components import locate
+from xbackend.job.components import fetch_component
 from xbackend.job.diffusion_shapes import encoder_tokens
 from xbackend.job.fingerprint import fingerprint
 from xbackend.job.model import ResolvedModel
@@ -128,14 +128,14 @@ def _hash_or_recall(
 def _hash_tokenizer(name: str, model: ResolvedModel) -> str:
     """Hash the vocabulary and the config of the tokenizer `name`."""
     assert isinstance(model.family, DiffusionSpec)
-    path = locate(model.family, name, model.components)
+    path = fetch_component(model.family, name, model.components)
     return cache_key(_NOT_APPLICABLE, _hash_files(path, _TOKENIZER_FILES))
 
 
 def _hash_encoder(name: str, model: ResolvedModel) -> str:
     """Hash the weights of the VAE, or the weights and the config files of a text encoder."""
     assert isinstance(model.family, DiffusionSpec)
-    path = locate(model.family, name, model.components)
+    path = fetch_component(model.family, name, model.components)
     if name == VAE:
         return cache_key(fingerprint(stored_weights(path, format_1=model.format_1)), _NOT_APPLICABLE)
     return cache_key(fingerprint(stored_weights(path)), _hash_files(path, _ENCODER_FILES))

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from xbackend.errors import InputError
-from xbackend.job.components import locate
+from xbackend.job.components import fetch_component
 from xbackend.job.model import ResolvedModel
 from xbackend.spec.diffusion import RANDOM, DiffusionSpec, TextEncoder
 
@@ -33,7 +33,7 @@ def find_truncated_captions(captions: Collection[str], model: ResolvedModel, tok
         return {caption for caption in candidates if _count_bytes(caption) > tokens}
 
     assert isinstance(model.family, DiffusionSpec)
-    path = locate(model.family, tokenizer_name, model.components, weights=False)
+    path = fetch_component(model.family, tokenizer_name, model.components, weights=False)
 
     from transformers import AutoTokenizer
 

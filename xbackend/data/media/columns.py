@@ -16,7 +16,7 @@ from xbackend.data.media.folder_names import is_held_out
 from xbackend.data.media.formats import IMAGE_EXTENSIONS
 from xbackend.data.media.rows import FileMessages, FrameSpan, MediaRow, TimeSpan
 from xbackend.data.media.tables import METADATA_PREFIXES
-from xbackend.data.split_flags import read_truth_value, split_by_flag
+from xbackend.data.split_flags import parse_boolean, split_by_flag
 from xbackend.data.split_names import (
     TEST,
     TRAIN,
@@ -135,7 +135,7 @@ class ColumnReader:
             self._keys_with_other_values.add(key)
 
         leaf_name = key.rpartition(".")[2]
-        is_ambiguous_flag = _resembles_flag(leaf_name) and read_truth_value(value) is not None
+        is_ambiguous_flag = _resembles_flag(leaf_name) and parse_boolean(value) is not None
         if is_ambiguous_flag or leaf_name in _CERTAIN_SPLIT_KEYS:
             self._ambiguous_cells[key].setdefault(str(value), row.file)
 

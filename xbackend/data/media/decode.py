@@ -29,7 +29,7 @@ def read_clip(clip: Clip, positions: Sequence[float] | None = None) -> NDArray[n
     frame numbers. By default all frames are read.
     """
     if positions is None:
-        positions = clip.moments
+        positions = clip.frame_positions
 
     try:
         if not clip.probe.is_video:

@@ -15,15 +15,15 @@ _PathSuffix = tuple[str, ...]
 
 
 class MediaIndex:
-    """An index of the files below `root` that have one of the lower-case extensions in `endings`.
+    """An index of the files below `root` that have one of the lower-case extensions in `extensions`.
 
     The file `cats/a.png` can be found as `cats/a.png`, `cats/a`, `a.png` or `a`, in any letter case.
     """
 
-    def __init__(self, root: Path, files: Iterable[Path], endings: tuple[str, ...] = MEDIA_EXTENSIONS) -> None:
-        self.endings = endings
+    def __init__(self, root: Path, files: Iterable[Path], extensions: tuple[str, ...] = MEDIA_EXTENSIONS) -> None:
+        self.extensions = extensions
         self._root = root
-        self._files = [file for file in files if file.suffix.lower() in endings]
+        self._files = [file for file in files if file.suffix.lower() in extensions]
 
     def find(self, name: str, *, near: Path, match_folders: bool = False) -> list[Path]:
         """Return the files that the path `name` refers to, or an empty list.

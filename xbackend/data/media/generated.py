@@ -30,7 +30,7 @@ _FRAMES_PER_RADIAN = 4
 _FRAME_RATE = 8
 
 
-def write_generated(cache: Path, *, is_video: bool) -> Path:
+def write_rehearsal_data(cache: Path, *, is_video: bool) -> Path:
     """Return a folder in `cache` with captioned images or videos of orbiting discs. Existing files are reused."""
     folder = cache / ("rehearsal-videos" if is_video else "rehearsal-images")
     try:

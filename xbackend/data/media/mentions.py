@@ -35,9 +35,9 @@ def read_mentions(table: Path, index: MediaIndex, *, match_folders: bool = False
     with_extension = []
     without_extension = []
     candidates_without_extension = 0
-    for candidate in read_name_candidates(table, index.endings):
+    for candidate in read_name_candidates(table, index.extensions):
         files = index.find(candidate.name, near=table, match_folders=match_folders)
-        has_extension = candidate.name.lower().endswith(index.endings)
+        has_extension = candidate.name.lower().endswith(index.extensions)
         if not has_extension:
             candidates_without_extension += 1
         if not files:

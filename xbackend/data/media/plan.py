@@ -16,7 +16,7 @@ from xbackend.data.cache import cache_folder, cache_key
 from xbackend.data.media.buckets import Clip, Example
 from xbackend.data.media.cache import MediaCache, open_cache, read_entry
 from xbackend.data.media.container import describe_error
-from xbackend.data.media.generated import write_generated
+from xbackend.data.media.generated import write_rehearsal_data
 from xbackend.data.media.order import BucketedTrainingDataset, EvaluationDataset, find_dropped_buckets
 from xbackend.data.media.probe import probe_file
 from xbackend.data.media.summary import Survey
@@ -194,7 +194,7 @@ def prepare_media(file: JobFile, model: ResolvedModel, rules: DiffusionRules) ->
     surveyed = survey(file, rules)
     _report_files(surveyed, job)
 
-    problem = surveyed.problem(job, rules)
+    problem = surveyed.find_problem(job, rules)
     if problem:
         raise InputError(problem)
     _report_dropped_buckets(surveyed, job)
@@ -206,7 +206,7 @@ def prepare_media(file: JobFile, model: ResolvedModel, rules: DiffusionRules) ->
         cache=open_cache(cache_folder(file), job, model, caption_tokens=caption_tokens),
         caption_tokens=caption_tokens,
         sample_images=images,
-        objective_parts=rules.evaluated_apart,
+        objective_parts=rules.separately_evaluated_parts,
     )
 
 
@@ -246,7 +246,7 @@ def load_sample_images(file: JobFile, rules: DiffusionRules) -> list[Clip]:
     clips = []
     for written in job.sample.images:
         if written == REHEARSAL:
-            generated = write_generated(cache_folder(file), is_video=False)
+            generated = write_rehearsal_data(cache_folder(file), is_video=False)
             path = min(generated.glob("*.png"))
         else:
             path = file.path(written)

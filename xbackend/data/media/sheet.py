@@ -112,7 +112,7 @@ def _draw_frames(panel: Image.Image, example: Example) -> None:
 def _read_spread_frames(clip: Clip, count: int) -> list[Image.Image]:
     """Return up to `count` frames, evenly spaced from the clip's first to its last."""
     indices = np.linspace(0, clip.shape.frames - 1, min(count, clip.shape.frames))
-    positions = [clip.moments[index] for index in indices.round().astype(int)]
+    positions = [clip.frame_positions[index] for index in indices.round().astype(int)]
     return [Image.fromarray(pixels) for pixels in read_clip(clip, positions)]
 
 

@@ -84,7 +84,7 @@ class Survey:
                 "used unchanged: leave data.fps out to space them evenly"
             )
 
-    def problem(self, job: Job, rules: DiffusionRules) -> str | None:
+    def find_problem(self, job: Job, rules: DiffusionRules) -> str | None:
         """Return why `job` cannot train on these files, or None if it can."""
         if not self.train:
             return f"data.path gives no sample: none of its {self.row_count} images and videos can be used."

@@ -15,7 +15,7 @@ from xbackend.data.cache import cache_folder, cache_key
 from xbackend.data.media.buckets import Buckets, Example, UnusableFileError
 from xbackend.data.media.caption_encoding import looks_garbled
 from xbackend.data.media.file_rules import uses_legacy_rules
-from xbackend.data.media.generated import write_generated
+from xbackend.data.media.generated import write_rehearsal_data
 from xbackend.data.media.index import probe_files
 from xbackend.data.media.listing import MediaLister, Source
 from xbackend.data.media.overlap import find_copies, find_near_duplicates, remove_held_out_rows
@@ -153,7 +153,7 @@ class _Surveyor:
 
     def _list_generated_rows(self, key: str) -> list[MediaRow]:
         """Return the rows of the generated data set for `--rehearse`, which is read with the default settings."""
-        folder = write_generated(self._cache, is_video=self._rules.frame_step is not None)
+        folder = write_rehearsal_data(self._cache, is_video=self._rules.frame_step is not None)
         return MediaLister(Data(), self._excluded_folders).list_rows(Source(key, folder))
 
     def _get_conditioning_image(self, row: MediaRow) -> str | None:
@@ -204,7 +204,7 @@ class _Surveyor:
 
     def _log_warnings(self, rows: Sequence[MediaRow], probes: Mapping[str, Probe]) -> None:
         """Log warnings about captions that seem to be in the wrong encoding, and those that decoding produced."""
-        if not self._job.states("data.encoding"):
+        if not self._job.is_set("data.encoding"):
             for row in rows:
                 if any(map(looks_garbled, row.captions)):
                     self._log.warnings.add(_GARBLED, row.file)

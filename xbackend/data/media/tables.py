@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from xbackend.data.media.caption_encoding import decode_captions
 from xbackend.errors import InputError
-from xbackend.files.text import undecodable
+from xbackend.files.text import make_decode_error
 
 JsonValue = Any
 
@@ -83,7 +83,7 @@ def read_text(path: Path, encoding: str | None) -> str:
     # UTF-16 without a byte-order mark decodes as UTF-8, with a null after each letter.
     if "\0" in text:
         line_number = text.count("\n", 0, text.index("\0")) + 1
-        raise undecodable(f"{path}:{line_number}", encoding or "utf-8")
+        raise make_decode_error(f"{path}:{line_number}", encoding or "utf-8")
 
     return re.sub("\r+\n|\r", "\n", text).rstrip(_DOS_END_OF_FILE)
 

@@ -21,9 +21,9 @@ from xbackend.dialects.shell.integers import (
 )
 from xbackend.dialects.shell.limits import MAX_NESTING
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.values import CannotEvaluate, Fragment, Text
+from xbackend.dialects.shell.values import CannotEvaluate, Fragment, SymbolicText
 from xbackend.dialects.shell.variables import Attribute, Key
-from xbackend.job.findings import Finding, Place
+from xbackend.job.findings import Finding, SourceLocation
 
 #: Matches a subscript with at most one nested pair of brackets, such as `[B[i] + 1]`.
 _SUBSCRIPT = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
@@ -59,7 +59,9 @@ class _Element:
     key: Key | Fragment
 
 
-def evaluate_arithmetic(shell: Shell, expression: Text, location: Place, *, unset_is_zero: bool = False) -> Text:
+def evaluate_arithmetic(
+    shell: Shell, expression: SymbolicText, location: SourceLocation, *, unset_is_zero: bool = False
+) -> SymbolicText:
     """Return the value of an expression, and perform its assignments.
 
     bash treats an unset variable as 0. The reader does so only with `unset_is_zero`. Otherwise the result is unknown,
@@ -86,24 +88,24 @@ def evaluate_arithmetic(shell: Shell, expression: Text, location: Place, *, unse
     return _to_text(result, location)
 
 
-def _to_text(number: _Number, location: Place) -> Text:
+def _to_text(number: _Number, location: SourceLocation) -> SymbolicText:
     """Return a number as text. An unknown number cannot contain flags or shell code, whatever its source."""
     if isinstance(number, Fragment):
         unknown = replace(number.derive_unknown(), flags=(), cannot_be_code=True)
-        return Text((unknown,))
-    return Text.known(number, location)
+        return SymbolicText((unknown,))
+    return SymbolicText.known(number, location)
 
 
-def _report_fraction(shell: Shell, written: str, location: Place) -> None:
+def _report_fraction(shell: Shell, written: str, location: SourceLocation) -> None:
     """Add a warning that bash has no fractions, at most once for each line."""
     message = f"`{written}` fails, since bash's arithmetic has no fractions"
     finding = Finding("warning", message, location, "compute with whole numbers, or with bc or awk")
     findings = shell.analysis.script.findings
-    if all(other.place != location or other.fix != finding.fix for other in findings):
+    if all(other.location != location or other.fix != finding.fix for other in findings):
         findings.append(finding)
 
 
-def evaluate_integer(shell: Shell, expression: Text, location: Place) -> int:
+def evaluate_integer(shell: Shell, expression: SymbolicText, location: SourceLocation) -> int:
     """Return the value of an index or a bound, treating unset variables as 0.
 
     Raises CannotEvaluate if it is unknown.
@@ -112,7 +114,7 @@ def evaluate_integer(shell: Shell, expression: Text, location: Place) -> int:
     return int(value.require_known())
 
 
-def evaluate_subscript(shell: Shell, name: str, subscript: Text, location: Place) -> Key:
+def evaluate_subscript(shell: Shell, name: str, subscript: SymbolicText, location: SourceLocation) -> Key:
     """Return the key that `subscript` selects in the array `name`.
 
     Raises CannotEvaluate if it is unknown or invalid.
@@ -146,7 +148,7 @@ def _mark_assigned_unknown(shell: Shell, expression: str, cause: Fragment) -> No
 class _Evaluator:
     """A recursive-descent parser that evaluates as it parses, as bash does. Each method parses one grammar rule."""
 
-    def __init__(self, shell: Shell, location: Place, *, unset_is_zero: bool) -> None:
+    def __init__(self, shell: Shell, location: SourceLocation, *, unset_is_zero: bool) -> None:
         self._shell = shell
         self._location = location
         self._unset_is_zero = unset_is_zero
@@ -158,12 +160,12 @@ class _Evaluator:
         #: False in an operand that `&&`, `||` or `?:` skips, which is only parsed. None if it may be skipped.
         self._is_evaluated: bool | None = True
 
-    def evaluate(self, expression: Text) -> _Number:
+    def evaluate(self, expression: SymbolicText) -> _Number:
         """Evaluate a whole expression. `_read` calls this again, since a variable's value is an expression too."""
         source = ""
         unknown_part = None
         for fragment in expression.fragments:
-            if not fragment.unknown and not fragment.is_home_folder:
+            if not fragment.unknown_reason and not fragment.is_home_folder:
                 source += fragment.text
             elif not (fragment.is_unset and self._unset_is_zero):
                 source += _UNKNOWN_OPERAND

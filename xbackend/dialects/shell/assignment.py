@@ -10,13 +10,13 @@ from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.values import (
     CannotEvaluate,
-    Text,
+    SymbolicText,
     make_unknown_words,
     require_ascii,
     require_known_word_count,
 )
 from xbackend.dialects.shell.variables import Attribute, Key, Variable
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: Matches `name` or `name[subscript]`, with a group for each.
 _REFERENCE = re.compile(r"([A-Za-z_]\w*)(?:\[(.+)\])?", re.ASCII | re.S)
@@ -27,8 +27,8 @@ _CONVERTING_ATTRIBUTES = Attribute.INTEGER | Attribute.LOWER_CASE | Attribute.UP
 class ArrayItem:
     """An expanded word of an array's list, or `[key]=word`."""
 
-    value: Text
-    key: Text | None = None
+    value: SymbolicText
+    key: SymbolicText | None = None
     appends: bool = False
 
 
@@ -37,17 +37,17 @@ class ExpandedAssignment:
     """An assignment whose words have been expanded."""
 
     name: str
-    location: Place
+    location: SourceLocation
     #: A string, a list of items for `name=(...)`, or None to declare the name without assigning.
-    value: Text | Sequence[ArrayItem] | None = None
+    value: SymbolicText | Sequence[ArrayItem] | None = None
     #: The text between the brackets of `name[subscript]=value`.
-    subscript: Text | None = None
+    subscript: SymbolicText | None = None
     #: True for `+=`.
     appends: bool = False
 
 
 def parse_reference(
-    shell: Shell, reference: str, location: Place, value: Text | Sequence[ArrayItem] | None = None
+    shell: Shell, reference: str, location: SourceLocation, value: SymbolicText | Sequence[ArrayItem] | None = None
 ) -> ExpandedAssignment:
     """Return the binding for a builtin's argument `name` or `name[subscript]`. Raises CannotEvaluate for any other."""
     found = _REFERENCE.fullmatch(reference)
@@ -80,7 +80,7 @@ def try_assign(shell: Shell, assignment: ExpandedAssignment, scope: int | None =
 
     shell.charge_budget((len(old.elements) + len(old.unindexed_tail)) / 100, location)
     try:
-        if isinstance(assignment.value, Text):
+        if isinstance(assignment.value, SymbolicText):
             new = _assign_text(shell, name, old, assignment, assignment.value)
         else:
             new = _assign_list(shell, old, assignment, assignment.value)
@@ -96,7 +96,9 @@ def try_assign(shell: Shell, assignment: ExpandedAssignment, scope: int | None =
     return True
 
 
-def _assign_text(shell: Shell, name: str, old: Variable, assignment: ExpandedAssignment, value: Text) -> Variable:
+def _assign_text(
+    shell: Shell, name: str, old: Variable, assignment: ExpandedAssignment, value: SymbolicText
+) -> Variable:
     """Return the variable after `name=value` or `name[subscript]=value`."""
     key = old.first_key
     if assignment.subscript is not None:
@@ -106,18 +108,18 @@ def _assign_text(shell: Shell, name: str, old: Variable, assignment: ExpandedAss
     return _assign_element(shell, old, key, ArrayItem(value, appends=assignment.appends), assignment.location)
 
 
-def _assign_element(shell: Shell, variable: Variable, key: Key, item: ArrayItem, location: Place) -> Variable:
+def _assign_element(shell: Shell, variable: Variable, key: Key, item: ArrayItem, location: SourceLocation) -> Variable:
     """Return the variable with one element replaced or appended to. An integer variable adds instead."""
     value = item.value.as_one_word()
     if not value.fragments:
-        value = Text.known("", location)
+        value = SymbolicText.known("", location)
     if item.appends:
         try:
-            before = variable.get_element(key) or Text()
+            before = variable.get_element(key) or SymbolicText()
         except CannotEvaluate as error:
-            before = Text((error.to_fragment("", location),))
+            before = SymbolicText((error.to_fragment("", location),))
         if variable.has(Attribute.INTEGER):
-            before = evaluate_arithmetic(shell, before, location) + Text.known("+", location)
+            before = evaluate_arithmetic(shell, before, location) + SymbolicText.known("+", location)
             value = evaluate_arithmetic(shell, value, location)
         value = before + value
         shell.charge_budget(len(value.fragments) / 100, location)
@@ -125,7 +127,7 @@ def _assign_element(shell: Shell, variable: Variable, key: Key, item: ArrayItem,
     return variable.with_element(key, _apply_attributes(shell, variable, value, location))
 
 
-def _apply_attributes(shell: Shell, variable: Variable, value: Text, location: Place) -> Text:
+def _apply_attributes(shell: Shell, variable: Variable, value: SymbolicText, location: SourceLocation) -> SymbolicText:
     """Return a value as an integer, lowercase or uppercase variable stores it."""
     if not variable.has(_CONVERTING_ATTRIBUTES):
         return value
@@ -134,9 +136,9 @@ def _apply_attributes(shell: Shell, variable: Variable, value: Text, location: P
     else:
         change = str.lower if variable.has(Attribute.LOWER_CASE) else str.upper
         try:
-            converted = Text.known(change(require_ascii(value.require_known())), location)
+            converted = SymbolicText.known(change(require_ascii(value.require_known())), location)
         except CannotEvaluate as error:
-            converted = Text((error.to_fragment(str(value), location),))
+            converted = SymbolicText((error.to_fragment(str(value), location),))
 
     if value.has_unknown_word_count and converted.unknown_part:
         return make_unknown_words(converted.unknown_part)
@@ -178,7 +180,7 @@ def _assign_list(shell: Shell, old: Variable, assignment: ExpandedAssignment, it
     return array
 
 
-def _assign_pairs(shell: Shell, array: Variable, items: Sequence[ArrayItem], location: Place) -> Variable:
+def _assign_pairs(shell: Shell, array: Variable, items: Sequence[ArrayItem], location: SourceLocation) -> Variable:
     """Return an associative array with the items `[key]=value` assigned."""
     for item in items:
         shell.charge_budget(len(array.elements) / 100, location)

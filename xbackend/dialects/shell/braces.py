@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell.limits import MAX_BRACE_EXPANSIONS, Budget, make_limit_error
 from xbackend.dialects.shell.syntax import Literal, Opaque, Parameter, Part, Word, get_unquoted_text
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: Matches `1..9` or `a..z` with an optional `..step`. The groups are two numbers, two letters and the step.
 _SEQUENCE = re.compile(r"(?:([-+]?[0-9]+)\.\.([-+]?[0-9]+)|([a-zA-Z])\.\.([a-zA-Z]))(?:\.\.([-+]?[0-9]+))?")
@@ -112,7 +112,7 @@ def _parse_braces(parts: Word, start: int) -> _Braces | None:
     return None
 
 
-def _expand_sequence(inside: Word, location: Place) -> Iterable[Word] | None:
+def _expand_sequence(inside: Word, location: SourceLocation) -> Iterable[Word] | None:
     """Return the words of `first..last..step`, or None if `inside` is no such sequence."""
     written = get_unquoted_text(inside) or ""
     sequence = _SEQUENCE.fullmatch(written)

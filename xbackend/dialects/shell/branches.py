@@ -12,12 +12,12 @@ from xbackend.dialects.shell.state import UNKNOWN_STATUS, UNKNOWN_TARGET, File, 
 from xbackend.dialects.shell.store import get_initial_variable
 from xbackend.dialects.shell.syntax import Node
 from xbackend.dialects.shell.value_merger import ValueMerger
-from xbackend.dialects.shell.values import Text
+from xbackend.dialects.shell.values import SymbolicText
 from xbackend.dialects.shell.variables import Variable
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 
-def merge_states(left: State, right: State, location: Place, *, widen: bool = False) -> State:
+def merge_states(left: State, right: State, location: SourceLocation, *, widen: bool = False) -> State:
     """Return a new state in which only what both branches agree on is known. `location` is where they join.
 
     With `widen`, less is remembered about a value that differs, so that repeated merging in a loop converges.
@@ -94,11 +94,11 @@ def _merge_functions(left: State, right: State) -> dict[str, tuple[Node | None, 
     return functions
 
 
-def _merge_traps(left: State, right: State) -> dict[str, tuple[Text, ...]]:
+def _merge_traps(left: State, right: State) -> dict[str, tuple[SymbolicText, ...]]:
     """Return all the code that each signal may run. Empty code stands for a branch that sets no trap."""
     traps = {}
     for signal in left.traps | right.traps:
-        handlers = left.traps.get(signal, (Text(),)) + right.traps.get(signal, (Text(),))
+        handlers = left.traps.get(signal, (SymbolicText(),)) + right.traps.get(signal, (SymbolicText(),))
         traps[signal] = tuple(dict.fromkeys(handlers))
     return traps
 
@@ -114,11 +114,13 @@ def _merge_files(merger: ValueMerger, left: dict[str, File], right: dict[str, Fi
         else:
             # Messages display the file's path, and not a variable's name.
             unknown = replace(merger.make_unknown(path, texts), text=path)
-            files[path] = File(Text((unknown,)), is_stale=True)
+            files[path] = File(SymbolicText((unknown,)), is_stale=True)
     return files
 
 
-def _merge_source_names(merger: ValueMerger, left: Mapping[str, Text], right: Mapping[str, Text]) -> dict[str, Text]:
+def _merge_source_names(
+    merger: ValueMerger, left: Mapping[str, SymbolicText], right: Mapping[str, SymbolicText]
+) -> dict[str, SymbolicText]:
     """Merge the value that `$BASH_SOURCE` has in each sourced file."""
     names = {**left, **right}
     for file in left.keys() & right.keys():

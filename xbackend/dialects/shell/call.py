@@ -4,8 +4,8 @@ import getopt
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell.assignment import ExpandedAssignment
-from xbackend.dialects.shell.values import CannotEvaluate, Text, require_known_word_count
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import CannotEvaluate, SymbolicText, require_known_word_count
+from xbackend.job.findings import SourceLocation
 
 #: Replaces an unknown word in `Options`. No real word can contain a NUL character.
 UNKNOWN_WORD = "\0"
@@ -39,18 +39,18 @@ class Call:
     """The expanded words of a simple command."""
 
     #: The command's name, then its arguments.
-    words: list[Text]
-    location: Place
+    words: list[SymbolicText]
+    location: SourceLocation
     #: The arguments for `declare`, `export` and the like, in which each `name=value` is already a parsed
     #: `ExpandedAssignment`. Such assignments are not in `words`.
-    declared: tuple[Text | ExpandedAssignment, ...] = ()
+    declared: tuple[SymbolicText | ExpandedAssignment, ...] = ()
 
     @property
     def name(self) -> str:
         return str(self.words[0])
 
     @property
-    def arguments(self) -> list[Text]:
+    def arguments(self) -> list[SymbolicText]:
         return self.words[1:]
 
     def parse_count_argument(self) -> int:

@@ -15,9 +15,9 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.context import Context
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import DEFAULT_OPTIONS, State
-from xbackend.dialects.shell.values import Text, make_unknown_text
+from xbackend.dialects.shell.values import SymbolicText, make_unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: These programs start their command with another environment.
 _ISOLATING_WRAPPERS = ("docker", "podman", "ssh", "su", "sudo", "pdsh")
@@ -69,7 +69,7 @@ def _find_shell(call: Call) -> int | None:
     return None
 
 
-def _inherit_variables(state: State, wrapper: list[Text], location: Place) -> None:
+def _inherit_variables(state: State, wrapper: list[SymbolicText], location: SourceLocation) -> None:
     """Reduce the variables to the exported ones, plus those that the wrapper sets, as `env NAME=value` does."""
     exported = recording.collect_exported_variables(state)
     exported.pop("IFS", None)
@@ -82,15 +82,15 @@ def _inherit_variables(state: State, wrapper: list[Text], location: Place) -> No
     for word in wrapper:
         assignment = re.match(r"(\w+)=", word.known_prefix)
         if assignment:
-            value = word.after(assignment.end()).as_one_word()
+            value = word.drop_prefix(assignment.end()).as_one_word()
             state.scopes[0][assignment[1]] = _make_exported_scalar(value)
 
 
-def _make_exported_scalar(value: Text) -> Variable:
+def _make_exported_scalar(value: SymbolicText) -> Variable:
     return Variable(elements={0: value}, attributes=Attribute.EXPORTED)
 
 
-def _changes_environment(wrapper: list[Text]) -> bool:
+def _changes_environment(wrapper: list[SymbolicText]) -> bool:
     """Whether the wrapper may start the shell without the exported variables, as `ssh` and `env -i` do."""
     words = [str(word) for word in wrapper]
     if any(word in _ISOLATING_WRAPPERS for word in words):
@@ -120,7 +120,7 @@ class _CommandLine:
     option_letters: frozenset[str]
     #: Calls of `set` that have the same effect as the options, such as `set -o pipefail` for `-o pipefail`.
     set_calls: list[Call]
-    operands: list[Text]
+    operands: list[SymbolicText]
 
 
 def _run_child(shell: Shell, call: Call) -> None:
@@ -158,7 +158,7 @@ def _parse_command_line(call: Call) -> _CommandLine:
 
         # `set` accepts the same letters, except for those that say how bash is started.
         set_option = re.sub("[cils]", "", option)
-        set_words = [Text.known("set", call.location), Text.known(set_option, call.location)]
+        set_words = [SymbolicText.known("set", call.location), SymbolicText.known(set_option, call.location)]
         if "o" in option and words:
             set_words.append(words.pop(0))
         set_calls.append(Call(set_words, call.location))

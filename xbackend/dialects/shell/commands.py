@@ -17,9 +17,9 @@ from xbackend.dialects.shell.expansion import expand_fields, expand_text
 from xbackend.dialects.shell.redirections import Redirections, apply_redirections
 from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, RETURN, Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, File, State
-from xbackend.dialects.shell.values import Text, make_unknown_fragment, make_unknown_text
+from xbackend.dialects.shell.values import SymbolicText, make_unknown_fragment, make_unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: The builtins that run the command which follows them.
 _PREFIX_BUILTINS = ("builtin", "command", "exec")
@@ -52,7 +52,7 @@ def run_simple(shell: Shell, node: syntax.Simple) -> None:
 
 def _expand_words(shell: Shell, node: syntax.Simple) -> Call:
     """Expand a command's words. Glob patterns after a `.py` file are matched against this machine's files."""
-    expanded: list[Text | ExpandedAssignment] = []
+    expanded: list[SymbolicText | ExpandedAssignment] = []
     is_launch = False
     for word in node.words:
         if isinstance(word, syntax.Assignment):
@@ -63,9 +63,9 @@ def _expand_words(shell: Shell, node: syntax.Simple) -> Call:
         expanded += fields
 
     # In `$UNSET python x.py`, the command's name is `python`.
-    while expanded and isinstance(expanded[0], Text) and expanded[0].expands_to_nothing:
+    while expanded and isinstance(expanded[0], SymbolicText) and expanded[0].expands_to_nothing:
         del expanded[0]
-    words = [word for word in expanded if isinstance(word, Text)]
+    words = [word for word in expanded if isinstance(word, SymbolicText)]
     return Call(words, node.location, declared=tuple(expanded[1:]))
 
 
@@ -84,7 +84,7 @@ def _expand_declared_assignment(shell: Shell, node: syntax.Assignment) -> list[E
 
 def _expand_assignment(shell: Shell, node: syntax.Assignment) -> ExpandedAssignment:
     """Expand an assignment's value or its list of elements, and its subscript."""
-    value: Text | list[ArrayItem]
+    value: SymbolicText | list[ArrayItem]
     if node.elements is None:
         value = expand_text(shell, node.value, is_assignment=True)
     else:
@@ -154,7 +154,7 @@ def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None
             store.mark_unknown(shell.state, name, make_unknown_fragment(f"${name}", node.location))
 
 
-def _make_temporary_variable(state: State, assignment: syntax.Assignment, location: Place) -> Variable:
+def _make_temporary_variable(state: State, assignment: syntax.Assignment, location: SourceLocation) -> Variable:
     """Return the temporary variable for `NAME=value command`, before its value is assigned.
 
     Only plain strings are modelled. If an array or another attribute is involved, the variable is marked UNKNOWN.
@@ -189,7 +189,7 @@ def _dispatch(shell: Shell, call: Call) -> None:
     shell.run_one_of(actions, call.location)
 
 
-def call_function(shell: Shell, body: syntax.Node, arguments: list[Text], location: Place) -> None:
+def call_function(shell: Shell, body: syntax.Node, arguments: list[SymbolicText], location: SourceLocation) -> None:
     """Simulate a function's body, with a scope and positional parameters of its own."""
     level = len(shell.state.scopes)
     outer_arguments = shell.state.arguments
@@ -273,7 +273,7 @@ def _may_be_shell_code(shell: Shell, call: Call) -> bool:
         return False
 
     unknown = name.unknown_part
-    if unknown is None or name.plain is not None:
+    if unknown is None or name.known_value_with_tilde is not None:
         has_unseen_functions = bool(state.unreadable_code_at) or "command_not_found_handle" in state.functions
         return has_unseen_functions and not programs.is_known_program(call.name) and not call.name.startswith("-")
     if name.known_part:
@@ -284,5 +284,5 @@ def _may_be_shell_code(shell: Shell, call: Call) -> bool:
         return any(command in state.functions or not programs.is_known_program(command) for command in commands)
 
     # Output such as that of `$(which python)` is the name of a program.
-    is_plain_output = unknown.unknown in ("output", "undecodable") and unknown.cannot_be_code
-    return not is_plain_output and unknown.unknown != "placeholder"
+    is_plain_output = unknown.unknown_reason in ("output", "undecodable") and unknown.cannot_be_code
+    return not is_plain_output and unknown.unknown_reason != "placeholder"

@@ -14,9 +14,9 @@ from xbackend.dialects.shell.expansion import expand_pattern, expand_text
 from xbackend.dialects.shell.logic import logical_and, logical_or, negate
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.syntax import Comparison, Logic, Word
-from xbackend.dialects.shell.values import CannotEvaluate, Text
+from xbackend.dialects.shell.values import CannotEvaluate, SymbolicText
 from xbackend.dialects.shell.variables import Variable
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: The comparison for each of `-eq`, `-ne`, `-lt`, `-le`, `-gt` and `-ge`.
 NUMERIC_COMPARISONS: dict[str, Callable[[int, int], bool]] = {
@@ -24,7 +24,9 @@ NUMERIC_COMPARISONS: dict[str, Callable[[int, int], bool]] = {
 }
 
 
-def matches_pattern(shell: Shell, subject: Text, word: Word, location: Place, *, extended: bool = False) -> bool | None:
+def matches_pattern(
+    shell: Shell, subject: SymbolicText, word: Word, location: SourceLocation, *, extended: bool = False
+) -> bool | None:
     """Whether `subject` matches the pattern that `word` expands to."""
     try:
         source = expand_pattern(shell, word, patterns.escape)
@@ -36,7 +38,7 @@ def matches_pattern(shell: Shell, subject: Text, word: Word, location: Place, *,
         return None
 
 
-def evaluate_condition(shell: Shell, condition: Comparison | Logic, location: Place) -> bool | None:
+def evaluate_condition(shell: Shell, condition: Comparison | Logic, location: SourceLocation) -> bool | None:
     """Evaluate a condition in `[[`, with short-circuiting for `&&` and `||`.
 
     After an operand with an unknown result, bash may or may not evaluate the next one. Its side effects, such as
@@ -67,7 +69,7 @@ def evaluate_condition(shell: Shell, condition: Comparison | Logic, location: Pl
     return logical_or(results) if decisive else logical_and(results)
 
 
-def _evaluate_comparison(shell: Shell, comparison: Comparison, location: Place) -> bool | None:
+def _evaluate_comparison(shell: Shell, comparison: Comparison, location: SourceLocation) -> bool | None:
     """Evaluate one test in `[[`, whose right side may be a pattern and whose numbers are arithmetic."""
     symbol = comparison.operator
     left = expand_text(shell, comparison.operands[0])
@@ -91,7 +93,7 @@ def _evaluate_comparison(shell: Shell, comparison: Comparison, location: Place) 
     return None
 
 
-def _match_regex(shell: Shell, subject: Text, word: Word, location: Place) -> bool | None:
+def _match_regex(shell: Shell, subject: SymbolicText, word: Word, location: SourceLocation) -> bool | None:
     """Evaluate `=~`, and store the groups in BASH_REMATCH."""
     try:
         source = expand_pattern(shell, word, regexes.escape)
@@ -107,12 +109,12 @@ def _match_regex(shell: Shell, subject: Text, word: Word, location: Place) -> bo
         return None
 
     groups = found.groups if found else []
-    array = Variable.from_words(Text.known(group, location) for group in groups)
+    array = Variable.from_words(SymbolicText.known(group, location) for group in groups)
     store.set_variable(shell.state, "BASH_REMATCH", array, location)
     return found is not None
 
 
-def evaluate_unary_test(shell: Shell, symbol: str, operand: Text, location: Place) -> bool | None:
+def evaluate_unary_test(shell: Shell, symbol: str, operand: SymbolicText, location: SourceLocation) -> bool | None:
     """Evaluate a test such as `-z` or `-f`. A file is known to exist only if the script itself has written it."""
     if symbol == "-z":
         return operand.is_empty
@@ -133,7 +135,7 @@ def evaluate_unary_test(shell: Shell, symbol: str, operand: Text, location: Plac
     return None
 
 
-def _is_set(shell: Shell, reference: str, location: Place) -> bool:
+def _is_set(shell: Shell, reference: str, location: SourceLocation) -> bool:
     """Evaluate `-v name` or `-v name[subscript]`."""
     if reference.endswith(("[@]", "[*]")):
         raise CannotEvaluate

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from xbackend.dialects.shell.limits import Budget
 from xbackend.dialects.shell.script import Script
-from xbackend.dialects.shell.values import Fragment, Text
+from xbackend.dialects.shell.values import Fragment, SymbolicText
 
 #: The start of the Unicode private-use range from which `Analysis.embed_unknowns` takes its markers.
 _FIRST_PRIVATE_CHARACTER = 0x100000
@@ -21,7 +21,7 @@ class Context:
     """Where in the script the shell is. Unlike the state, this is the same on every path."""
 
     #: The value of `$0`.
-    script_name: Text
+    script_name: SymbolicText
     #: The index in `State.scopes` of the running function's local variables. None outside a function.
     function_scope: int | None = None
     #: True inside a function or a sourced file, where `return` is allowed.
@@ -41,7 +41,7 @@ class Context:
     #: The name of the pipeline's last command, while an earlier one is simulated. Otherwise None.
     piped_into: str | None = None
     #: The words that started this child shell, such as `srun -N2` in `srun -N2 bash -c '...'`.
-    wrapper: tuple[Text, ...] = ()
+    wrapper: tuple[SymbolicText, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Analysis:
     #: The fragments that `embed_unknowns` has replaced, by their marker characters.
     embedded: dict[str, Fragment] = field(default_factory=dict)
 
-    def embed_unknowns(self, text: Text) -> str:
+    def embed_unknowns(self, text: SymbolicText) -> str:
         """Convert partly unknown text to a string that can be parsed as code, as for `eval`.
 
         Each unknown fragment is replaced with a marker character and saved in `embedded`, from where word expansion
@@ -70,10 +70,10 @@ class Analysis:
         """
         code = ""
         for fragment in text.fragments:
-            if not fragment.unknown and not fragment.is_home_folder:
+            if not fragment.unknown_reason and not fragment.is_home_folder:
                 code += fragment.text
             elif not fragment.is_unset or _BEFORE_A_VALUE.search(code[-_MAX_FLAG_LENGTH:]):
-                self.budget.spend(2, fragment.place)
+                self.budget.spend(2, fragment.location)
                 character = chr(_FIRST_PRIVATE_CHARACTER + len(self.embedded))
                 self.embedded[character] = fragment
                 code += character

@@ -6,8 +6,8 @@ import string
 from xbackend.dialects.shell import patterns
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.values import CannotEvaluate, Text, make_home_path, require_ascii
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import CannotEvaluate, SymbolicText, make_home_path, require_ascii
+from xbackend.job.findings import SourceLocation
 
 _CASES = {"^": str.upper, ",": str.lower, "~": str.swapcase}
 #: `${name@U}` is `${name^^}`, and so on.
@@ -17,7 +17,7 @@ _TRANSFORMATIONS = {"U": "^^", "u": "^", "L": ",,"}
 class Edit:
     """One operator with its pattern, which can be applied to each element of an array."""
 
-    def __init__(self, shell: Shell, operator: str, source: str, replacement: str, location: Place) -> None:
+    def __init__(self, shell: Shell, operator: str, source: str, replacement: str, location: SourceLocation) -> None:
         """Compile the glob pattern `source`. For `${name//a*/b}`, the arguments are `//`, `a*` and `b`.
 
         Raises CannotEvaluate for an operator that is not modelled.
@@ -34,7 +34,7 @@ class Edit:
         self._location = location
         self._pattern = patterns.compile_pattern(shell, source, location, may_ignore_case=operator.startswith("/"))
 
-    def apply(self, word: Text) -> Text:
+    def apply(self, word: SymbolicText) -> SymbolicText:
         """Return the edited word. Raises CannotEvaluate if the word is unknown.
 
         The home folder's path is unknown, but `##*/`, `%/` and `%/*` do not depend on it, so they also work on `~/a/b`.
@@ -43,7 +43,7 @@ class Edit:
             return word  # The variable is still one that is not set.
         path = word.path_below_home
         if path and self._operator + self._source == "##*/":
-            return Text.known(self._edit_start(path), self._location)
+            return SymbolicText.known(self._edit_start(path), self._location)
         if path and self._operator + self._source in ("%/", "%/*"):
             return make_home_path(self._edit_end(path), self._location)
 
@@ -57,7 +57,7 @@ class Edit:
             text = self._edit_end(text)
         else:
             text = self._replace_matches(text)
-        return Text.known(text, self._location)
+        return SymbolicText.known(text, self._location)
 
     def _change_case(self, text: str) -> str:
         """Change the case of the first letter, or for a doubled operator of all, where they match the pattern."""

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import Text
+from xbackend.dialects.shell.values import SymbolicText
 from xbackend.dialects.shell.variables import Variable
 
 #: Encloses the description of an unknown fragment in a canonical form.
 UNKNOWN_MARKER = "\0"
 
 
-def to_canonical_form(text: Text) -> str:
+def to_canonical_form(text: SymbolicText) -> str:
     """Return a string that is equal for equivalent texts, however they are divided into fragments.
 
     Known characters stay as they are. Each unknown fragment becomes the `repr` of a tuple of its properties, including
@@ -23,8 +23,8 @@ def to_canonical_form(text: Text) -> str:
     """
     canonical_form = ""
     for fragment in text.fragments:
-        if fragment.unknown or fragment.is_home_folder:
-            kind = (fragment.is_unset, fragment.splits, fragment.cannot_be_code, fragment.is_home_folder)
+        if fragment.unknown_reason or fragment.is_home_folder:
+            kind = (fragment.is_unset, fragment.may_split, fragment.cannot_be_code, fragment.is_home_folder)
             properties = (*kind, fragment.flags, fragment.choices)
             canonical_form += f"{UNKNOWN_MARKER}{properties}{UNKNOWN_MARKER}"
         else:
@@ -32,11 +32,11 @@ def to_canonical_form(text: Text) -> str:
     return canonical_form
 
 
-def are_equivalent_texts(left: Text, right: Text) -> bool:
+def are_equivalent_texts(left: SymbolicText, right: SymbolicText) -> bool:
     return left is right or to_canonical_form(left) == to_canonical_form(right)
 
 
-def are_equivalent_words(left: Sequence[Text], right: Sequence[Text]) -> bool:
+def are_equivalent_words(left: Sequence[SymbolicText], right: Sequence[SymbolicText]) -> bool:
     return len(left) == len(right) and all(map(are_equivalent_texts, left, right))
 
 

@@ -20,8 +20,14 @@ from xbackend.dialects.shell.source import UNDECODABLE
 from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text, split_fields, text_to_chunks
 from xbackend.dialects.shell.substitution import substitute_command, substitute_process
 from xbackend.dialects.shell.syntax import Arithmetic, Literal, Opaque, Parameter, Part, Word, get_unquoted_text
-from xbackend.dialects.shell.values import CannotEvaluate, Fragment, Text, make_unknown_fragment, make_unknown_text
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import (
+    CannotEvaluate,
+    Fragment,
+    SymbolicText,
+    make_unknown_fragment,
+    make_unknown_text,
+)
+from xbackend.job.findings import SourceLocation
 
 #: Matches the characters that stand for undecodable bytes, or for an unknown fragment in code for `eval`.
 _MARKERS = re.compile(f"({UNDECODABLE}+|[\U00100000-\U0010ffff])")
@@ -29,7 +35,7 @@ _MARKERS = re.compile(f"({UNDECODABLE}+|[\U00100000-\U0010ffff])")
 _ASSIGNED_NAME = re.compile(r"[A-Za-z_]\w*\+?=", re.ASCII)
 
 
-def expand_fields(shell: Shell, word: Word, *, lists_files: bool = False) -> list[Text]:
+def expand_fields(shell: Shell, word: Word, *, lists_files: bool = False) -> list[SymbolicText]:
     """Return the words that `word` becomes as a command's argument.
 
     A pattern such as `*.json` becomes unknown, unless `lists_files` asks for the matching files on this machine.
@@ -41,7 +47,7 @@ def expand_fields(shell: Shell, word: Word, *, lists_files: bool = False) -> lis
     return fields
 
 
-def expand_text(shell: Shell, word: Word, *, is_assignment: bool = False) -> Text:
+def expand_text(shell: Shell, word: Word, *, is_assignment: bool = False) -> SymbolicText:
     """Expand a word without splitting it, as in an assignment or between double quotes."""
     chunks = _expand_chunks(shell, word, will_split=False, is_assignment=is_assignment)
     return chunks_to_text(chunks).as_one_word()
@@ -140,7 +146,7 @@ def _expand_part(shell: Shell, part: Part, *, will_split: bool) -> list[Chunk]:
         return ParameterExpansion(shell, part, expand_operand, will_split=will_split).expand()
 
     if isinstance(part, Opaque) and part.is_placeholder:
-        text = Text((Fragment(part.text, part.location, "placeholder"),))
+        text = SymbolicText((Fragment(part.text, part.location, "placeholder"),))
     elif isinstance(part, Opaque):
         text = make_unknown_text(part.text, part.location)
     elif isinstance(part, Arithmetic):
@@ -215,7 +221,7 @@ def _expand_tildes(shell: Shell, part: Literal, positions: list[str], *, ends_wo
     return chunks
 
 
-def _expand_tilde_prefix(shell: Shell, tilde_prefix: str, location: Place) -> Text:
+def _expand_tilde_prefix(shell: Shell, tilde_prefix: str, location: SourceLocation) -> SymbolicText:
     """Return `$HOME` for a plain `~`. Another user's folder, as in `~name`, is unknown."""
     home = store.get_variable(shell.state, "HOME", location).elements.get(0)
     if tilde_prefix != "~" or home is None:

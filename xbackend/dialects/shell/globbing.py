@@ -14,8 +14,8 @@ from xbackend.dialects.shell.limits import MAX_GLOB_MATCHES, MAX_PATTERN_LENGTH
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import Text, make_unknown_fragment, make_unknown_words
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import SymbolicText, make_unknown_fragment, make_unknown_words
+from xbackend.job.findings import SourceLocation
 
 #: A flag, an assignment or a URL is taken to match no file.
 _MATCHES_NO_FILE = re.compile(r"-|\w+://|\w+(?:\[\w+\])?[*+]?=")
@@ -29,7 +29,7 @@ _NO_MATCH_OPTIONS = ("nullglob", "failglob")
 _MATCHING_OPTIONS = ("dotglob", "nocaseglob", "globstar", "extglob", "noglob")
 
 
-def expand_file_names(shell: Shell, field: list[Chunk], *, lists_files: bool) -> list[Text]:
+def expand_file_names(shell: Shell, field: list[Chunk], *, lists_files: bool) -> list[SymbolicText]:
     """Return the words that a field expands to. A field that is not a pattern is returned unchanged.
 
     The script may run on a machine with other files, so a pattern normally gives an unknown list of words. With
@@ -42,7 +42,7 @@ def expand_file_names(shell: Shell, field: list[Chunk], *, lists_files: bool) ->
     if not (has_wildcard or has_brackets) or shell.state.is_option_on("noglob"):
         return [text]
 
-    unknown_names = [make_unknown_words(make_unknown_fragment(str(text), text.place))]
+    unknown_names = [make_unknown_words(make_unknown_fragment(str(text), text.location))]
     if _may_be_on(shell.state, _NO_MATCH_OPTIONS):
         return unknown_names
     if _MATCHES_NO_FILE.match(text.known_prefix):
@@ -52,18 +52,18 @@ def expand_file_names(shell: Shell, field: list[Chunk], *, lists_files: bool) ->
     if text.known_value is None:
         return [text]
 
-    names = _list_matches(shell, field, text.place)
+    names = _list_matches(shell, field, text.location)
     if names == []:
         return [text]
     if names is None or not lists_files or _may_be_on(shell.state, _MATCHING_OPTIONS):
         return unknown_names
-    return [Text.known(name, text.place) for name in names]
+    return [SymbolicText.known(name, text.location) for name in names]
 
 
 def _join_unquoted_text(field: list[Chunk]) -> str:
     characters = ""
     for chunk in field:
-        if chunk.quoting is not Quoting.QUOTED and not chunk.fragment.unknown:
+        if chunk.quoting is not Quoting.QUOTED and not chunk.fragment.unknown_reason:
             characters += chunk.fragment.text
     return characters
 
@@ -72,7 +72,7 @@ def _may_be_on(state: State, options: tuple[str, ...]) -> bool:
     return any(state.option_may_be_on(name) for name in options)
 
 
-def _list_matches(shell: Shell, field: list[Chunk], location: Place) -> list[str] | None:
+def _list_matches(shell: Shell, field: list[Chunk], location: SourceLocation) -> list[str] | None:
     """Return the sorted names on disk that match, or None if bash's result could differ from this list."""
     state = shell.state
     pattern = patterns.build_pattern(field, glob.escape)

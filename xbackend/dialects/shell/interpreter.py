@@ -25,9 +25,9 @@ from xbackend.dialects.shell.scanner import Unparsable
 from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, Shell
 from xbackend.dialects.shell.state import EXTERNAL_TARGET, UNKNOWN_STATUS, File, State, Status, to_exit_status
 from xbackend.dialects.shell.syntax import Node
-from xbackend.dialects.shell.values import Text, make_unknown_fragment, make_unknown_text
+from xbackend.dialects.shell.values import SymbolicText, make_unknown_fragment, make_unknown_text
 from xbackend.dialects.shell.variables import Variable
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: Matches an `=` in arithmetic that is not part of `==`, `!=`, `<=` or `>=`.
 _ASSIGNMENT_SIGN = re.compile("(?<![=!<>])=(?!=)")
@@ -41,7 +41,7 @@ _QUOTE_OR_EXPANSION = re.compile(r"[$`'\"\\]")
 class Interpreter(Shell):
     """A shell that simulates each kind of node in the syntax tree."""
 
-    def run_code(self, code: str, start: Place) -> None:
+    def run_code(self, code: str, start: SourceLocation) -> None:
         """Parse `code` and simulate it line by line. After an expansion error, bash resumes at the next line."""
         with self.using_context(self.make_nested_context(start)):
             parser = Parser(code, start, self.analysis.budget)
@@ -52,10 +52,10 @@ class Interpreter(Shell):
             for line in lines:
                 self.run_to_target(END_OF_LINE, functools.partial(self.run, line), start)
 
-    def expand_code(self, code: str, location: Place) -> Text:
+    def expand_code(self, code: str, location: SourceLocation) -> SymbolicText:
         """Parse `code` as one word, such as an array subscript, and expand it. It is unknown if it does not parse."""
         if not _QUOTE_OR_EXPANSION.search(code):
-            return Text.known(code, location)
+            return SymbolicText.known(code, location)
         try:
             return expand_text(self, Parser(code, location, self.analysis.budget).read_word(""))
         except Unparsable:
@@ -205,12 +205,12 @@ class Interpreter(Shell):
             return UNKNOWN_STATUS
         return last_failure if pipefail else statuses[-1]
 
-    def _store_pipe_statuses(self, statuses: list[Status], location: Place) -> None:
+    def _store_pipe_statuses(self, statuses: list[Status], location: SourceLocation) -> None:
         unknown = make_unknown_text("$PIPESTATUS", location, cannot_be_code=True)
-        words = [unknown if status is UNKNOWN_STATUS else Text.known(status, location) for status in statuses]
+        words = [unknown if status is UNKNOWN_STATUS else SymbolicText.known(status, location) for status in statuses]
         self.state.scopes[0]["PIPESTATUS"] = Variable.from_words(words)
 
-    def _handle_failure(self, status: Status, location: Place) -> None:
+    def _handle_failure(self, status: Status, location: SourceLocation) -> None:
         """Apply the ERR trap and `set -e` after a command whose `status` is non-zero or unknown.
 
         If the status is unknown under `set -e`, one path exits, and the current path continues with the status 0.
@@ -325,7 +325,7 @@ class Interpreter(Shell):
             state.status = UNKNOWN_STATUS if has_run else 0
         self.merge_paths([*final_states, *falling, *testing], node.location)
 
-    def _matches_any(self, subject: Text, patterns: list[syntax.Word], location: Place) -> bool | None:
+    def _matches_any(self, subject: SymbolicText, patterns: list[syntax.Word], location: SourceLocation) -> bool | None:
         """Whether `subject` matches any of an arm's patterns, or None if that is unknown."""
         results = []
         for pattern in patterns:

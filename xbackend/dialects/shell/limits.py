@@ -4,7 +4,7 @@ Exceeding a limit raises InputError, unless its comment says otherwise. docs/she
 """
 
 from xbackend.errors import InputError
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: The largest size of a script, or of a file that it refers to.
 MAX_SCRIPT_BYTES = 1_000_000
@@ -27,7 +27,7 @@ MAX_PATTERN_LENGTH = 2000
 MAX_GLOB_MATCHES = 1000
 
 
-def make_limit_error(location: Place, what: str) -> InputError:
+def make_limit_error(location: SourceLocation, what: str) -> InputError:
     """Return the error for an exceeded limit. `what` describes the excess, as in "more than 40 levels of nesting"."""
     return InputError(f"{location}: the script is too complex to read: {what}. Move the launch to a simpler script.")
 
@@ -38,14 +38,14 @@ class Budget:
     def __init__(self) -> None:
         self._spent = 0.0
 
-    def spend(self, steps: float, location: Place) -> None:
+    def spend(self, steps: float, location: SourceLocation) -> None:
         """Add `steps` to the total. Raises InputError, pointing at `location`, once the total exceeds MAX_STEPS."""
         self._spent += steps
         if self._spent > MAX_STEPS:
             raise make_limit_error(location, f"more than {MAX_STEPS:,} commands and expansions")
 
 
-def check_length(characters: int, location: Place) -> None:
+def check_length(characters: int, location: SourceLocation) -> None:
     """Raise InputError if a word or an output with this many characters exceeds MAX_TEXT_LENGTH."""
     if characters > MAX_TEXT_LENGTH:
         raise make_limit_error(location, f"a word or an output has more than {MAX_TEXT_LENGTH:,} characters")

@@ -19,9 +19,9 @@ from xbackend.dialects.shell.expansion import expand_fields
 from xbackend.dialects.shell.limits import MAX_ITERATIONS, make_limit_error
 from xbackend.dialects.shell.shell import Action, JumpTarget, PathEnded, Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS
-from xbackend.dialects.shell.values import Text, take_words_at_known_positions
+from xbackend.dialects.shell.values import SymbolicText, take_words_at_known_positions
 from xbackend.dialects.shell.variables import Attribute
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: A loop that may exit early, such as a retry loop, is unrolled for this many iterations before states are merged.
 _ITERATIONS_BEFORE_MERGING = 200
@@ -40,7 +40,7 @@ def run_for(shell: Shell, node: syntax.For) -> None:
     if len(known) > MAX_ITERATIONS:
         raise _make_iteration_error(node.location)
 
-    def run_iteration(item: Text) -> None:
+    def run_iteration(item: SymbolicText) -> None:
         variable = store.get_variable(shell.state, node.name, node.location)
         if variable.has(Attribute.NAMEREF):
             store.set_variable(shell.state, node.name, variable.with_element(0, item), node.location)
@@ -51,7 +51,7 @@ def run_for(shell: Shell, node: syntax.For) -> None:
     def run_undecided_iteration(iteration: int) -> bool:
         assert unknown_rest
         shell.record_possible_jump(_get_jump_target(shell, "break"), UNKNOWN_STATUS, node.location)
-        run_iteration(Text((unknown_rest.derive_unknown(),)))
+        run_iteration(SymbolicText((unknown_rest.derive_unknown(),)))
         return False
 
     def run_iterations() -> None:
@@ -98,7 +98,7 @@ def _get_jump_target(shell: Shell, kind: Literal["break", "continue"]) -> JumpTa
     return JumpTarget(kind, shell.context.loop_depth)
 
 
-def _run_in_loop(shell: Shell, action: Action, location: Place) -> None:
+def _run_in_loop(shell: Shell, action: Action, location: SourceLocation) -> None:
     """Simulate `action` one loop deeper, and merge its end with the paths that break out."""
     with shell.using_context(replace(shell.context, loop_depth=shell.context.loop_depth + 1)):
         shell.run_to_target(_get_jump_target(shell, "break"), action, location)
@@ -108,7 +108,7 @@ def _run_body(shell: Shell, node: syntax.For | syntax.While) -> None:
     shell.run_to_target(_get_jump_target(shell, "continue"), lambda: shell.run(node.body), node.location)
 
 
-def _repeat(shell: Shell, run_iteration: Callable[[int], bool], location: Place) -> None:
+def _repeat(shell: Shell, run_iteration: Callable[[int], bool], location: SourceLocation) -> None:
     """Simulate iterations until one jumps out of the loop, or until the state stops changing.
 
     `run_iteration(n)` simulates iteration `n`, counted from 0, and returns whether it certainly happens. If
@@ -131,5 +131,5 @@ def _repeat(shell: Shell, run_iteration: Callable[[int], bool], location: Place)
     raise _make_iteration_error(location)
 
 
-def _make_iteration_error(location: Place) -> Exception:
+def _make_iteration_error(location: SourceLocation) -> Exception:
     return make_limit_error(location, f"a loop of more than {MAX_ITERATIONS:,} iterations")

@@ -19,7 +19,7 @@ from xbackend.dialects.shell.syntax import Literal, Parameter, Word, get_unquote
 from xbackend.dialects.shell.values import (
     CannotEvaluate,
     Fragment,
-    Text,
+    SymbolicText,
     join_words,
     make_unknown_fragment,
     make_unknown_text,
@@ -41,7 +41,7 @@ class _ParameterValue:
     """The words that a parameter stands for, before any operator is applied."""
 
     #: The list is empty if the parameter is not set.
-    words: list[Text]
+    words: list[SymbolicText]
     #: `@` or `*` if the parameter expands to all elements of a list, and otherwise empty.
     list_selector: str = ""
     #: The array that the elements come from. None for a single value and for the positional parameters.
@@ -70,7 +70,7 @@ class ParameterExpansion:
         self._location = part.location
         self._expand = expand
         self._will_split = will_split
-        self._subscript: Text | None = None
+        self._subscript: SymbolicText | None = None
 
     def expand(self) -> list[Chunk]:
         """Look the parameter up, apply its operator, and return the result with its quoting."""
@@ -83,7 +83,7 @@ class ParameterExpansion:
             if not value.words and not value.list_selector:
                 self._apply_nounset()
             if part.prefix == "#":
-                value = _ParameterValue([Text.known(self._compute_length(value), self._location)])
+                value = _ParameterValue([SymbolicText.known(self._compute_length(value), self._location)])
             elif part.operator == ":":
                 value = self._slice(value)
             elif part.operator:
@@ -92,14 +92,14 @@ class ParameterExpansion:
         except CannotEvaluate as error:
             return self._to_chunks(self._make_unknown_value(error, value.list_selector))
 
-    def _expand_operand(self, word: Word) -> Text:
+    def _expand_operand(self, word: Word) -> SymbolicText:
         return chunks_to_text(self._expand(word, will_split=False)).as_one_word()
 
     def _make_unknown_value(self, error: CannotEvaluate, list_selector: str) -> _ParameterValue:
         """Return the value of an expansion that could not be computed. An unknown length is still a single number."""
         fragment = error.to_fragment(f"${{{self._part.name}...}}", self._location)
         if self._part.prefix == "#":
-            return _ParameterValue([Text((replace(fragment, flags=(), cannot_be_code=True),))])
+            return _ParameterValue([SymbolicText((replace(fragment, flags=(), cannot_be_code=True),))])
         return _ParameterValue([make_unknown_words(fragment)], "@" if list_selector == "@" else "")
 
     def _read_value(self) -> _ParameterValue:
@@ -146,7 +146,7 @@ class ParameterExpansion:
         element = variable.get_element(key)
         return _ParameterValue([] if element is None else [element])
 
-    def _hide_associative_order(self, array: Variable, words: list[Text]) -> list[Text]:
+    def _hide_associative_order(self, array: Variable, words: list[SymbolicText]) -> list[SymbolicText]:
         """Return `words`, the array's keys or values. Those of an associative array have an unknown order."""
         if array.kind != "associative" or len(words) < 2:
             return words
@@ -161,9 +161,9 @@ class ParameterExpansion:
         if name in ("@", "*"):
             return _ParameterValue(list(state.arguments), name)
         if name == "#":
-            return _ParameterValue([Text.known(len(require_known_word_count(state.arguments)), self._location)])
+            return _ParameterValue([SymbolicText.known(len(require_known_word_count(state.arguments)), self._location)])
         if name == "?" and state.status is not UNKNOWN_STATUS:
-            return _ParameterValue([Text.known(state.status, self._location)])
+            return _ParameterValue([SymbolicText.known(state.status, self._location)])
         if not name.isdigit():
             raise CannotEvaluate(make_unknown_fragment(f"${name}", self._location, cannot_be_code=True))
 
@@ -180,7 +180,7 @@ class ParameterExpansion:
             raise CannotEvaluate
         name = store.resolve_nameref(self._shell.state, self._part.name, self._location)
         array = store.get_variable(self._shell.state, name, self._location)
-        keys = [Text.known(key, self._location) for key in sorted(array.require_all_elements())]
+        keys = [SymbolicText.known(key, self._location) for key in sorted(array.require_all_elements())]
         return _ParameterValue(self._hide_associative_order(array, keys), list_selector)
 
     def _look_up_indirectly(self) -> _ParameterValue:
@@ -242,7 +242,7 @@ class ParameterExpansion:
             return self._expand_undecided_default(value)
         if kind == "+" and is_missing:
             is_empty_list = value.list_selector and not value.words
-            words = [] if is_empty_list else [Text()]
+            words = [] if is_empty_list else [SymbolicText()]
             return self._to_chunks(_ParameterValue(words, value.list_selector))
         if kind != "+" and not is_missing:
             return self._to_chunks(value)
@@ -309,7 +309,7 @@ class ParameterExpansion:
         length = bounds[1] if len(bounds) > 1 else None
         if not value.list_selector:
             substring = self._slice_string(value.words[0].require_known(), start, length)
-            return _ParameterValue([Text.known(substring, self._location)])
+            return _ParameterValue([SymbolicText.known(substring, self._location)])
         return self._slice_list(value, start, length)
 
     def _slice_list(self, value: _ParameterValue, start: int, length: int | None) -> _ParameterValue:
@@ -380,7 +380,7 @@ class ParameterExpansion:
         text = join_words(words, separator, self._location)
         return text_to_chunks(text, self._location, quoted=quoted)
 
-    def _to_separate_words(self, words: list[Text], quoting: Quoting) -> list[Chunk]:
+    def _to_separate_words(self, words: list[SymbolicText], quoting: Quoting) -> list[Chunk]:
         """Return the words with boundaries between them, so that each stays a word of its own."""
         nothing = Fragment("", self._location)
         chunks: list[Chunk] = []

@@ -23,7 +23,7 @@ from xbackend.dialects.shell.syntax import (
     Word,
     get_unquoted_text,
 )
-from xbackend.job.findings import Finding, Place
+from xbackend.job.findings import Finding, SourceLocation
 
 #: Matches a token that ends a list of commands, such as `fi`, `done` or `)`.
 _CLOSERS = re.compile(rf"(?:then|else|elif|fi|do|done|esac|\}}){KEYWORD_END}|\)|;;|;&")
@@ -40,7 +40,7 @@ _FUNCTION = re.compile(r"function[ \t]+([\w:./+-]+)(?:[ \t]*\([ \t]*\))?|([\w:./
 class Parser(ConditionParser):
     """Parses a script into its syntax tree, by recursive descent."""
 
-    def __init__(self, text: str, start: Place, budget: Budget, depth: int = 0) -> None:
+    def __init__(self, text: str, start: SourceLocation, budget: Budget, depth: int = 0) -> None:
         super().__init__(text, start, budget, depth)
         self._unparsed_lines = 0
 
@@ -68,7 +68,7 @@ class Parser(ConditionParser):
             self._documents = outer_documents + self._documents
         return body
 
-    def parse_backquoted_commands(self, code: str, location: Place) -> list[Node]:
+    def parse_backquoted_commands(self, code: str, location: SourceLocation) -> list[Node]:
         """Parse the code of a backquoted command, as if it were the inside of `$(...)`."""
         inner = Parser(code + "\n)", location, self.budget, self.depth)
         return inner.parse_parenthesized_commands()
@@ -158,7 +158,7 @@ class Parser(ConditionParser):
         redirections = self._parse_redirections()
         return syntax.Redirected(node, redirections, location) if redirections else node
 
-    def _parse_compound(self, location: Place) -> Node | None:
+    def _parse_compound(self, location: SourceLocation) -> Node | None:
         """Parse a compound command, or return None if none begins here."""
         expression = self.read_arithmetic()
         if expression is not None:
@@ -287,7 +287,7 @@ class Parser(ConditionParser):
             case.arms.append(syntax.CaseArm(patterns, body, terminator[0] if terminator else ";;"))
 
 
-def _split_at_semicolons(header: Word, location: Place) -> list[Word]:
+def _split_at_semicolons(header: Word, location: SourceLocation) -> list[Word]:
     """Split the header of a C-style `for`, such as `i=0; i<$N; i++`, into its clauses."""
     clauses: list[Word] = [[]]
     for part in header:

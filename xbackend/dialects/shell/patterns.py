@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from xbackend.dialects.shell.limits import MAX_NESTING, MAX_PATTERN_LENGTH
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.splitting import Chunk, Quoting
-from xbackend.dialects.shell.values import CannotEvaluate, Text, require_ascii
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import CannotEvaluate, SymbolicText, require_ascii
+from xbackend.job.findings import SourceLocation
 
 #: The ASCII members of each POSIX character class, such as `[:digit:]`.
 POSIX_CLASSES = {
@@ -68,13 +68,13 @@ def build_pattern(chunks: list[Chunk], escape: Callable[[str], str]) -> str:
     """Join chunks into a pattern, with `escape` applied to the quoted ones. Raises CannotEvaluate if any is unknown."""
     source = ""
     for chunk in chunks:
-        text = Text((chunk.fragment,)).require_known()
+        text = SymbolicText((chunk.fragment,)).require_known()
         source += escape(text) if chunk.quoting is Quoting.QUOTED else text
     return source
 
 
 def compile_pattern(
-    shell: Shell, source: str, location: Place, *, may_ignore_case: bool, extended: bool = False
+    shell: Shell, source: str, location: SourceLocation, *, may_ignore_case: bool, extended: bool = False
 ) -> "Pattern":
     """Compile a pattern under the shell's options. Raises CannotEvaluate if a relevant option's value is unknown.
 

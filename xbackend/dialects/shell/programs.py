@@ -15,7 +15,7 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, DiskChanges, State
 from xbackend.dialects.shell.tools import awk, bc, cut, expr, matching, option_parser, paths, seq, text, tr
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
-from xbackend.dialects.shell.values import CannotEvaluate, Fragment, Text, make_unknown_fragment, name_set
+from xbackend.dialects.shell.values import CannotEvaluate, Fragment, SymbolicText, make_unknown_fragment, name_set
 
 #: The model of each program whose output can be computed.
 _MODELLED_PROGRAMS: dict[str, Callable[[Invocation], Output]] = {
@@ -97,7 +97,7 @@ def run_program(shell: Shell, call: Call) -> None:
         _mark_changed_files_unknown(shell, name, call)
         output = _make_unknown_output(name, call, error.fragment)
 
-    printed = output.text if isinstance(output.text, Text) else Text.known(output.text, call.location)
+    printed = output.text if isinstance(output.text, SymbolicText) else SymbolicText.known(output.text, call.location)
     streams.write(shell, printed, call.location)
     if output.status is UNKNOWN_STATUS:
         streams.write_error(shell, call.location)
@@ -125,13 +125,13 @@ def _make_unknown_output(name: str, call: Call, unknown_input: Fragment | None) 
 
     If `unknown_input` has a more specific reason, such as an unset variable, messages display that input instead.
     """
-    if unknown_input and unknown_input.unknown != "output":
+    if unknown_input and unknown_input.unknown_reason != "output":
         fragment = unknown_input.derive_unknown()
     else:
         command = " ".join(str(word) for word in call.words[:_MAX_SHOWN_WORDS])
         fragment = make_unknown_fragment(f"$({command[:_MAX_SHOWN_LENGTH]})", call.location)
     fragment = replace(fragment, cannot_be_code=name in _PROGRAMS_PRINTING_NO_CODE)
-    return Output(Text((fragment,)), status=UNKNOWN_STATUS)
+    return Output(SymbolicText((fragment,)), status=UNKNOWN_STATUS)
 
 
 def _mark_changed_files_unknown(shell: Shell, name: str, call: Call) -> None:
@@ -158,7 +158,7 @@ def _mark_changed_files_unknown(shell: Shell, name: str, call: Call) -> None:
         state.disk_changes = DiskChanges.NEW_LINKS
 
 
-def _list_operands(call: Call) -> list[Text]:
+def _list_operands(call: Call) -> list[SymbolicText]:
     """Return the arguments that do not start with a dash."""
     return [word for word in call.arguments if not word.known_prefix.startswith("-")]
 
@@ -168,7 +168,7 @@ def _has_option(call: Call, pattern: str) -> bool:
     return any(re.match(pattern, word.known_prefix) for word in call.arguments)
 
 
-def _list_changed_files(state: State, name: str, call: Call) -> list[Text]:
+def _list_changed_files(state: State, name: str, call: Call) -> list[SymbolicText]:
     """Return the files that the program `name` changes and that its arguments name, such as `b` in `cp a b`."""
     operands = _list_operands(call)
     if name == "touch":
@@ -188,17 +188,19 @@ def _copies_unnamed_files(name: str, call: Call) -> bool:
     if name not in _COPY_PROGRAMS:
         return False
     sources = _list_operands(call)[:-1]
-    return _has_option(call, "-[a-zA-Z]*t|--t") or any(source.plain is None for source in sources)
+    return _has_option(call, "-[a-zA-Z]*t|--t") or any(source.known_value_with_tilde is None for source in sources)
 
 
-def _exists(state: State, name: Text) -> bool:
+def _exists(state: State, name: SymbolicText) -> bool:
     """Whether the file `name` is on disk or has been written by the script."""
     path = streams.resolve_path(state, name) or ""
     return path in state.virtual_files or os.path.exists(path)
 
 
-def _list_copy_targets(sources: list[Text], destination: Text, call: Call) -> list[Text]:
+def _list_copy_targets(sources: list[SymbolicText], destination: SymbolicText, call: Call) -> list[SymbolicText]:
     """Return the files that a copy may create. For `cp src/a out`, that is `out/a`, and `out` unless it is a folder."""
-    inside = [destination + Text.known(f"/{os.path.basename(str(source))}", call.location) for source in sources]
+    inside = [
+        destination + SymbolicText.known(f"/{os.path.basename(str(source))}", call.location) for source in sources
+    ]
     is_folder = str(destination).endswith("/") or os.path.isdir(str(destination))
     return inside if is_folder else [destination, *inside]

@@ -25,9 +25,9 @@ from xbackend.dialects.shell.script import Script
 from xbackend.dialects.shell.shell import PathEnded
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import Text, join_words, make_unknown_text
+from xbackend.dialects.shell.values import SymbolicText, join_words, make_unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
-from xbackend.job.findings import Finding, Place
+from xbackend.job.findings import Finding, SourceLocation
 
 
 class Effort(enum.Enum):
@@ -46,7 +46,7 @@ def read_script(
     arguments: Sequence[str] = (),
     *,
     effort: Effort = Effort.AS_CALLED,
-    variables: Mapping[str, Text] | None = None,
+    variables: Mapping[str, SymbolicText] | None = None,
     encoding: str | None = None,
 ) -> Script:
     """Return the commands that the script at `path` would run if it were called with `arguments`.
@@ -55,10 +55,10 @@ def read_script(
     InputError if the file cannot be read or exceeds one of the reader's limits.
     """
     script = Script(read_source(path, encoding, is_script=True))
-    command_line = Place("the command line")
-    start = Place(str(path), 1)
+    command_line = SourceLocation("the command line")
+    start = SourceLocation(str(path), 1)
     global_scope = {name: Variable(elements={0: text}) for name, text in (variables or {}).items()}
-    positional_parameters = tuple(Text.known(argument, command_line) for argument in arguments)
+    positional_parameters = tuple(SymbolicText.known(argument, command_line) for argument in arguments)
     state = State([global_scope], positional_parameters)
     analysis = Analysis(
         script,
@@ -67,26 +67,26 @@ def read_script(
         ignores_exits=effort != Effort.AS_CALLED,
         mentions_pipe_status="PIPESTATUS" in script.text,
     )
-    shell = Interpreter(analysis, state, Context(script_name=Text.known(path, command_line)))
+    shell = Interpreter(analysis, state, Context(script_name=SymbolicText.known(path, command_line)))
     try:
         with contextlib.suppress(PathEnded):
             shell.run_code(script.text, start)
         if effort == Effort.EVERY_FUNCTION:
             _call_every_function(shell, start)
     except RecursionError:
-        raise make_limit_error(Place(str(path)), f"more than {MAX_NESTING} levels of nesting") from None
+        raise make_limit_error(SourceLocation(str(path)), f"more than {MAX_NESTING} levels of nesting") from None
     _record_final_state(script, shell.state, analysis, start)
     return script
 
 
-def _call_every_function(shell: Interpreter, location: Place) -> None:
+def _call_every_function(shell: Interpreter, location: SourceLocation) -> None:
     """Simulate each of the script's functions without arguments, in a subshell of its own."""
     for bodies in list(shell.state.functions.values()):
         for body in filter(None, bodies):
             shell.run_in_subshell(functools.partial(call_function, shell, body, [], location), location)
 
 
-def _record_final_state(script: Script, state: State, analysis: Analysis, start: Place) -> None:
+def _record_final_state(script: Script, state: State, analysis: Analysis, start: SourceLocation) -> None:
     """Record the script's final variables, and warn if an unsupported feature has made them all unknown."""
     for name, variable in state.scopes[0].items():
         if not variable.words:
@@ -95,7 +95,7 @@ def _record_final_state(script: Script, state: State, analysis: Analysis, start:
         if state.all_unknown_since:
             script.variables[name] = make_unknown_text(f"${name}", state.all_unknown_since)
         if name not in analysis.used_variables and not variable.has(Attribute.EXPORTED):
-            script.never_used.append(name)
+            script.unused_variables.append(name)
 
     if state.all_unknown_since:
         message = "this line changes how bash behaves in a way that is not supported, so every later value is unknown"

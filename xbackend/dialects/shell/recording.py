@@ -7,7 +7,7 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.script import Command
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import Text, make_unknown_text
+from xbackend.dialects.shell.values import SymbolicText, make_unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Finding
 
@@ -17,7 +17,7 @@ def runs_python(call: Call) -> bool:
     return any(str(word).endswith(".py") or word.known_value == "-m" for word in call.arguments)
 
 
-def collect_exported_variables(state: State) -> dict[str, Text]:
+def collect_exported_variables(state: State) -> dict[str, SymbolicText]:
     """Return the environment that a program would get."""
     visible: dict[str, Variable] = {}
     for scope in state.scopes:
@@ -45,11 +45,11 @@ def record_command(shell: Shell, call: Call) -> None:
     keeps_status = state.is_option_on("pipefail") or shell.analysis.mentions_pipe_status
     command = Command(
         words=[*shell.context.wrapper, *call.words],
-        place=call.location,
+        location=call.location,
         exported=collect_exported_variables(state),
         folder=state.folder.path,
-        hidden_by=None if keeps_status else shell.context.piped_into,
-        written=_collect_written_files(state),
+        status_hidden_by=None if keeps_status else shell.context.piped_into,
+        written_files=_collect_written_files(state),
     )
     script.commands.append(command)
     if runs_python(call) and state.folder.certainty == "unknown":
@@ -57,14 +57,14 @@ def record_command(shell: Shell, call: Call) -> None:
         script.findings.append(Finding("warning", message, call.location, "give the paths in full"))
 
 
-def _collect_written_files(state: State) -> dict[str, Text]:
+def _collect_written_files(state: State) -> dict[str, SymbolicText]:
     """Return the text of each written file under its absolute path, its relative path and its path from `~`."""
-    written: dict[str, Text] = {}
+    written_files: dict[str, SymbolicText] = {}
     for path, file in state.virtual_files.items():
         if streams.is_pipe(path):
             continue
         relative_path = os.path.relpath(path, state.absolute_path(""))
         path_from_home = os.path.join("~", os.path.relpath(path, os.path.expanduser("~")))
         for name in (path, relative_path, path_from_home):
-            written[name] = file.text
-    return written
+            written_files[name] = file.text
+    return written_files

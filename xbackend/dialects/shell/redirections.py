@@ -13,7 +13,7 @@ from xbackend.dialects.shell.expansion import expand_fields, expand_text
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import EXTERNAL_TARGET, UNKNOWN_TARGET, File, State
 from xbackend.dialects.shell.syntax import Redirection
-from xbackend.dialects.shell.values import Text, make_unknown_fragment, make_unknown_text
+from xbackend.dialects.shell.values import SymbolicText, make_unknown_fragment, make_unknown_text
 
 #: Matches a descriptor after `>&` or `<&`: `2` duplicates it, `2-` moves it, and `-` closes. Other words name files.
 _DESCRIPTOR = re.compile("-|[0-9]+-*")
@@ -45,7 +45,7 @@ class Redirections:
         """Give the descriptors in `state` their earlier targets back."""
         state.descriptors |= self._previous_targets
 
-    def _expand_target(self, redirection: Redirection) -> Text:
+    def _expand_target(self, redirection: Redirection) -> SymbolicText:
         """Expand what follows the operator. A file's name is unknown unless it becomes exactly one word."""
         if redirection.operator.startswith("<<"):
             return expand_text(self._shell, redirection.target)
@@ -54,7 +54,7 @@ class Redirections:
             return make_unknown_text(" ".join(map(str, fields)), redirection.location)
         return fields[0].as_one_word()
 
-    def _redirect(self, redirection: Redirection, target: Text) -> None:
+    def _redirect(self, redirection: Redirection, target: SymbolicText) -> None:
         """Apply one redirection, whose `target` has been expanded."""
         operator = redirection.operator
         default = 0 if operator.startswith("<") else 1
@@ -80,7 +80,7 @@ class Redirections:
         self._previous_targets.setdefault(descriptor, descriptors.get(descriptor, EXTERNAL_TARGET))
         descriptors[descriptor] = path
 
-    def _duplicate(self, target: Text) -> str:
+    def _duplicate(self, target: SymbolicText) -> str:
         """Return the target of descriptor N, for `>&N` or `<&N`.
 
         Closing a descriptor with `>&-` gives EXTERNAL_TARGET.
@@ -95,13 +95,13 @@ class Redirections:
             self.may_fail = True
         return self._shell.state.descriptors.get(source, EXTERNAL_TARGET)
 
-    def _open_for_reading(self, redirection: Redirection, target: Text) -> str:
+    def _open_for_reading(self, redirection: Redirection, target: SymbolicText) -> str:
         """Create a pipe with the text of the file, here-document or here-string, and return the pipe's name."""
         state = self._shell.state
         text = target
         pipe = self._shell.allocate_pipe()
         if redirection.operator == "<<<":
-            text += Text.known("\n", redirection.location)
+            text += SymbolicText.known("\n", redirection.location)
         elif redirection.operator == "<":
             path = streams.resolve_path(state, target)
             if path and streams.is_pipe(path):
@@ -113,7 +113,7 @@ class Redirections:
         state.virtual_files[pipe] = File(text)
         return pipe
 
-    def _open_for_writing(self, redirection: Redirection, target: Text) -> str:
+    def _open_for_writing(self, redirection: Redirection, target: SymbolicText) -> str:
         """Create or empty the file, unless the operator appends, and return its path."""
         state = self._shell.state
         path = streams.resolve_path(state, target)
@@ -127,11 +127,11 @@ class Redirections:
         if not streams.is_writable(self._shell, path):
             self.may_fail = True
         if redirection.operator.endswith(">>"):
-            streams.append(self._shell, path, Text(), redirection.location)
+            streams.append(self._shell, path, SymbolicText(), redirection.location)
         elif state.is_option_on("noclobber") is False or redirection.operator == ">|":
             streams.invalidate_readers(state, path, redirection.location)
             # Two descriptors of one file each keep their own position, and overwrite each other's text.
-            state.virtual_files[path] = File(Text(), is_stale=path in state.descriptors.values())
+            state.virtual_files[path] = File(SymbolicText(), is_stale=path in state.descriptors.values())
         else:
             streams.mark_file_unknown(state, target, make_unknown_fragment(str(target), redirection.location))
             self.may_fail = True

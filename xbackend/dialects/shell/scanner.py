@@ -14,7 +14,7 @@ from xbackend.dialects.shell import escapes
 from xbackend.dialects.shell.limits import MAX_NESTING, Budget, make_limit_error
 from xbackend.dialects.shell.syntax import Arithmetic, Literal, Node, Opaque, Parameter, Part, Substitution, Word
 from xbackend.dialects.shell.values import CannotEvaluate
-from xbackend.job.findings import Finding, Place
+from xbackend.job.findings import Finding, SourceLocation
 
 #: The characters that end an unquoted word.
 METACHARACTERS = " \t\n;&|()<>"
@@ -46,7 +46,7 @@ class Unparsable(Exception):
 class Scanner(abc.ABC):
     """A position in a script's text, and the methods that read one word from there. A subclass reads commands."""
 
-    def __init__(self, text: str, start: Place, budget: Budget, depth: int = 0) -> None:
+    def __init__(self, text: str, start: SourceLocation, budget: Budget, depth: int = 0) -> None:
         """Prepare to read `text`, whose first line is at `start` in its file.
 
         `budget` counts the work against the reader's limit. `depth` is the nesting level of the code that contains
@@ -66,17 +66,17 @@ class Scanner(abc.ABC):
         """Parse commands from after an opening parenthesis, up to and past the closing one."""
 
     @abc.abstractmethod
-    def parse_backquoted_commands(self, code: str, location: Place) -> list[Node]:
+    def parse_backquoted_commands(self, code: str, location: SourceLocation) -> list[Node]:
         """Parse code that was written between backquotes."""
 
     @property
-    def location(self) -> Place:
+    def location(self) -> SourceLocation:
         """The file and line of the current position."""
         return self._find_location(self.position)
 
-    def _find_location(self, position: int) -> Place:
+    def _find_location(self, position: int) -> SourceLocation:
         index = bisect.bisect_left(self._line_ends, position)
-        return Place(self._start.file, (self._start.line or 1) + index, self._lines[index][:200])
+        return SourceLocation(self._start.file, (self._start.line or 1) + index, self._lines[index][:200])
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:
@@ -176,7 +176,7 @@ class Scanner(abc.ABC):
             raise Unparsable(f"the closing {end} is missing")
         return found[1]
 
-    def _read_single_quoted(self, location: Place) -> Word:
+    def _read_single_quoted(self, location: SourceLocation) -> Word:
         """Read the rest of `'...'`, with a part for each line."""
         position = self.position
         parts: Word = []
@@ -186,20 +186,20 @@ class Scanner(abc.ABC):
             position += len(line)
         return parts or [Literal("", location, quoted=True)]
 
-    def _read_backquoted(self, location: Place, *, quoted: bool) -> Substitution:
+    def _read_backquoted(self, location: SourceLocation, *, quoted: bool) -> Substitution:
         """Read the rest of a command in backquotes, and parse it after removing one level of backslashes."""
         written = self._take_up_to(_BACKQUOTED, "`")
         escaped = r'\\([$`\\"])' if quoted else r"\\([$`\\])"
         body = self.parse_backquoted_commands(re.sub(escaped, r"\1", written), location)
         return Substitution(body, _abbreviate(f"`{written}`"), location, quoted)
 
-    def _read_substitution(self, kind: str, location: Place, *, quoted: bool) -> Substitution:
+    def _read_substitution(self, kind: str, location: SourceLocation, *, quoted: bool) -> Substitution:
         """Read the rest of `$(...)`, `<(...)` or `>(...)`, whose first character is `kind`."""
         start = self.position - 2
         body = self.parse_parenthesized_commands()
         return Substitution(body, _abbreviate(self.text[start : self.position]), location, quoted, kind)
 
-    def _read_escape(self, location: Place, escapable: str, *, quoted: bool) -> Word:
+    def _read_escape(self, location: SourceLocation, escapable: str, *, quoted: bool) -> Word:
         """Read what follows a backslash. Between double quotes, only `escapable` and a few others are escaped."""
         if self.is_next(r"[ \t]+\n"):
             cause = "a space follows the backslash, so it does not continue the line"
@@ -212,7 +212,7 @@ class Scanner(abc.ABC):
             return []
         return [Literal(following, location, quoted=True)]
 
-    def _read_dollar(self, location: Place, *, quoted: bool) -> Word:
+    def _read_dollar(self, location: SourceLocation, *, quoted: bool) -> Word:
         """Read what follows a dollar sign."""
         with self.nested():
             expression = self.read_arithmetic()
@@ -235,7 +235,7 @@ class Scanner(abc.ABC):
             return [Parameter(name[0], location, quoted)]
         return [Literal("$", location, quoted)]
 
-    def _read_ansi_string(self, location: Place) -> Part:
+    def _read_ansi_string(self, location: SourceLocation) -> Part:
         """Read the rest of `$'...'`."""
         written = self._take_up_to(_ANSI_STRING, "'")
         try:
@@ -268,7 +268,7 @@ class Scanner(abc.ABC):
             parts.append(Literal(self.text[self.position], self.location, quoted))
             self.position += 1
 
-    def _read_braced_parameter(self, location: Place, *, quoted: bool) -> Parameter:
+    def _read_braced_parameter(self, location: SourceLocation, *, quoted: bool) -> Parameter:
         """Read the rest of `${...}`."""
         head = self.take(_BRACED)
         if not head:

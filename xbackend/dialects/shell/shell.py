@@ -21,8 +21,8 @@ from xbackend.dialects.shell.context import Analysis, Context
 from xbackend.dialects.shell.limits import MAX_NESTING, make_limit_error
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, State, Status
 from xbackend.dialects.shell.syntax import Node
-from xbackend.dialects.shell.values import Text
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import SymbolicText
+from xbackend.job.findings import SourceLocation
 
 #: A callback that simulates some commands, and changes `Shell.state` as it goes.
 Action = Callable[[], object]
@@ -73,11 +73,11 @@ class Shell(abc.ABC):
         """Simulate the commands. The status of the last is then in the state."""
 
     @abc.abstractmethod
-    def run_code(self, code: str, start: Place) -> None:
+    def run_code(self, code: str, start: SourceLocation) -> None:
         """Parse `code`, which begins at `start`, and simulate it."""
 
     @abc.abstractmethod
-    def expand_code(self, code: str, location: Place) -> Text:
+    def expand_code(self, code: str, location: SourceLocation) -> SymbolicText:
         """Parse `code` as one word, and expand that without splitting."""
 
     @property
@@ -85,11 +85,11 @@ class Shell(abc.ABC):
         """How many paths have jumped, and have not been joined again."""
         return len(self._jumps) + self._exits
 
-    def charge_budget(self, steps: float, location: Place) -> None:
+    def charge_budget(self, steps: float, location: SourceLocation) -> None:
         """Count work against the script's budget, in steps of about a command or a word."""
         self.analysis.budget.spend(steps, location)
 
-    def snapshot(self, location: Place) -> State:
+    def snapshot(self, location: SourceLocation) -> State:
         """Return a copy of the current state, at which another path can start."""
         self.charge_budget(self.state.size / 200, location)
         return self.state.copy()
@@ -108,7 +108,7 @@ class Shell(abc.ABC):
         finally:
             self.context = outer
 
-    def make_nested_context(self, location: Place) -> Context:
+    def make_nested_context(self, location: SourceLocation) -> Context:
         """Return the context for a function or a sourced file. Raises InputError if that nests too deeply."""
         if self.context.depth >= MAX_NESTING:
             raise make_limit_error(location, f"more than {MAX_NESTING} levels of functions and sourced files")
@@ -125,7 +125,7 @@ class Shell(abc.ABC):
                 undo(jump.state)
             undo(self.state)
 
-    def record_possible_jump(self, target: JumpTarget, status: Status, location: Place) -> None:
+    def record_possible_jump(self, target: JumpTarget, status: Status, location: SourceLocation) -> None:
         """Record that the script may jump to `target` here with `status`. The current path continues as well."""
         if target == EXIT and not self.context.in_subshell:
             self._exits += 1
@@ -134,7 +134,7 @@ class Shell(abc.ABC):
         state.status = status
         self._jumps.append(_Jump(target, state))
 
-    def jump(self, target: JumpTarget, status: Status, location: Place) -> None:
+    def jump(self, target: JumpTarget, status: Status, location: SourceLocation) -> None:
         """Jump to `target` with `status`, and end the current path by raising PathEnded.
 
         With `analysis.ignores_exits`, a jump to EXIT is ignored, unless it only ends a substitution or a subshell whose
@@ -146,7 +146,7 @@ class Shell(abc.ABC):
         self.record_possible_jump(target, status, location)
         raise PathEnded
 
-    def record_possible_error(self, location: Place) -> None:
+    def record_possible_error(self, location: SourceLocation) -> None:
         """Record that an expansion may fail here, which makes bash skip the rest of the line or exit."""
         self.record_possible_jump(END_OF_LINE, UNKNOWN_STATUS, location)
         self.record_possible_jump(EXIT, UNKNOWN_STATUS, location)
@@ -160,7 +160,7 @@ class Shell(abc.ABC):
             return None
         return self.state
 
-    def merge_paths(self, states: Iterable[State | None], location: Place) -> None:
+    def merge_paths(self, states: Iterable[State | None], location: SourceLocation) -> None:
         """Make the merge of `states` the current state. None entries are paths that jumped away.
 
         Raises PathEnded if no path is left.
@@ -173,18 +173,18 @@ class Shell(abc.ABC):
             self.charge_budget(1 + other.size / 20, location)
             self.state = merge_states(self.state, other, location)
 
-    def run_one_of(self, actions: Sequence[Action], location: Place) -> None:
+    def run_one_of(self, actions: Sequence[Action], location: SourceLocation) -> None:
         """Simulate each action from the current state, since it is unknown which happens, and merge the results."""
         starts = [self.snapshot(location) for _ in actions[1:]]
         starts.append(self.state)
         final_states = [self.run_path(start, action) for start, action in zip(starts, actions, strict=True)]
         self.merge_paths(final_states, location)
 
-    def run_or_skip(self, action: Action, location: Place) -> None:
+    def run_or_skip(self, action: Action, location: SourceLocation) -> None:
         """Simulate an action that may or may not happen, and merge both outcomes."""
         self.run_one_of([action, lambda: None], location)
 
-    def branch(self, is_true: bool | None, then: Action, otherwise: Action, location: Place) -> None:
+    def branch(self, is_true: bool | None, then: Action, otherwise: Action, location: SourceLocation) -> None:
         """Simulate `then` if `is_true` is True, `otherwise` if it is False, and both if it is None (unknown)."""
         if is_true is None:
             self.run_one_of([then, otherwise], location)
@@ -193,7 +193,7 @@ class Shell(abc.ABC):
         else:
             otherwise()
 
-    def run_to_target(self, target: JumpTarget | None, action: Action, location: Place) -> None:
+    def run_to_target(self, target: JumpTarget | None, action: Action, location: SourceLocation) -> None:
         """Simulate `action`, and merge its final state with the paths inside it that jumped to `target`.
 
         For example, a function's body runs with the target RETURN. A `target` of None collects every jump, as the end
@@ -211,13 +211,13 @@ class Shell(abc.ABC):
         self._jumps[first_jump:] = still_waiting
         self.merge_paths(arrived, location)
 
-    def run_in_subshell(self, action: Action, location: Place) -> None:
+    def run_in_subshell(self, action: Action, location: SourceLocation) -> None:
         """Simulate `action` in a subshell. Only its exit status and its effects on files and pipes are kept."""
         outer = self.state
         self.state = self.snapshot(location)
         self.state.traps = {}
         if "ERR" in outer.traps and outer.option_may_be_on("errtrace"):
-            self.state.traps["ERR"] = (*outer.traps["ERR"], Text())
+            self.state.traps["ERR"] = (*outer.traps["ERR"], SymbolicText())
 
         context = replace(self.context, in_subshell=True, loop_depth_at_subshell=self.context.loop_depth)
         with self.using_context(context):
@@ -229,16 +229,16 @@ class Shell(abc.ABC):
         outer.status = UNKNOWN_STATUS if self.state.all_unknown_since else self.state.status
         self.state = outer
 
-    def _run_exit_trap(self, location: Place) -> None:
+    def _run_exit_trap(self, location: SourceLocation) -> None:
         if "EXIT" in self.state.traps:
             self.run_to_target(None, lambda: self.run_trap("EXIT", location), location)
 
-    def run_trap(self, signal: str, location: Place) -> None:
+    def run_trap(self, signal: str, location: SourceLocation) -> None:
         """Simulate the code that `trap` has set for a signal, and keep the status."""
         if self.context.in_trap or signal not in self.state.traps:
             return
 
-        def run(action: Text) -> None:
+        def run(action: SymbolicText) -> None:
             status = self.state.status
             self.run_code(self.analysis.embed_unknowns(action), location)
             self.state.status = status

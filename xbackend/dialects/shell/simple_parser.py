@@ -18,7 +18,7 @@ from xbackend.dialects.shell.syntax import (
     Word,
     get_unquoted_text,
 )
-from xbackend.job.findings import Finding, Place
+from xbackend.job.findings import Finding, SourceLocation
 
 #: The builtins whose arguments are parsed as assignments.
 DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
@@ -51,7 +51,7 @@ class _Document:
 class SimpleCommandParser(Scanner):
     """The part of the parser that reads simple commands, and moves from line to line."""
 
-    def __init__(self, text: str, start: Place, budget: Budget, depth: int = 0) -> None:
+    def __init__(self, text: str, start: SourceLocation, budget: Budget, depth: int = 0) -> None:
         super().__init__(text, start, budget, depth)
         budget.spend(len(text) / 50, start)
         self._documents: list[_Document] = []

@@ -7,12 +7,12 @@ import webencodings
 
 from xbackend.dialects.shell.limits import MAX_SCRIPT_BYTES, make_limit_error
 from xbackend.errors import InputError
-from xbackend.job.findings import Place
-from xbackend.virtual_files.text import decode, undecodable
+from xbackend.files.text import decode, make_decode_error
+from xbackend.job.findings import SourceLocation
 
-#: The character that replaces undecodable bytes in a script's text.
+#: The character that replaces make_decode_error bytes in a script's text.
 UNDECODABLE = "\ufffd"
-#: Matches what the `surrogateescape` error handler produces for an undecodable byte.
+#: Matches what the `surrogateescape` error handler produces for an make_decode_error byte.
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _BEYOND_ASCII = re.compile("[^\0-\x7f]")
 
@@ -29,7 +29,7 @@ def read_source(path: Path, encoding: str | None = None, *, is_script: bool = Fa
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     if len(content) > MAX_SCRIPT_BYTES:
-        raise make_limit_error(Place(str(path)), f"more than {MAX_SCRIPT_BYTES:,} bytes")
+        raise make_limit_error(SourceLocation(str(path)), f"more than {MAX_SCRIPT_BYTES:,} bytes")
     decoder = _decode_script if is_script else decode
     text = decoder(content, path, encoding or "utf-8")
     return re.sub("\r+\n?", "\n", text).replace("\0", "")
@@ -40,7 +40,7 @@ def _decode_script(content: bytes, path: Path, encoding: str) -> str:
     try:
         text: str = webencodings.decode(content, encoding, errors="surrogateescape")[0]
     except UnicodeDecodeError as error:  # Damaged UTF-16 has no bytes to escape.
-        raise undecodable(str(path), error.encoding) from None
+        raise make_decode_error(str(path), error.encoding) from None
     if _ESCAPED_BYTE.search(text):
         # The file has another encoding, so what did decode did so by chance: GBK's bytes are often valid UTF-8.
         return _BEYOND_ASCII.sub(UNDECODABLE, text)

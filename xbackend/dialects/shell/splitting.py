@@ -8,8 +8,8 @@ import enum
 import re
 from dataclasses import dataclass, replace
 
-from xbackend.dialects.shell.values import WHITE_SPACE, Fragment, Text
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import WHITE_SPACE, Fragment, SymbolicText
+from xbackend.job.findings import SourceLocation
 
 
 class Quoting(enum.Enum):
@@ -33,11 +33,11 @@ class Chunk:
     quoting: Quoting
 
 
-def chunks_to_text(chunks: list[Chunk]) -> Text:
-    return Text(tuple(chunk.fragment for chunk in chunks))
+def chunks_to_text(chunks: list[Chunk]) -> SymbolicText:
+    return SymbolicText(tuple(chunk.fragment for chunk in chunks))
 
 
-def text_to_chunks(text: Text, location: Place, *, quoted: bool) -> list[Chunk]:
+def text_to_chunks(text: SymbolicText, location: SourceLocation, *, quoted: bool) -> list[Chunk]:
     """Return the result of an expansion as chunks. Between quotes it makes a word even if it is empty."""
     if quoted:
         return [Chunk(fragment, Quoting.QUOTED) for fragment in (Fragment("", location), *text.fragments)]
@@ -54,12 +54,14 @@ def split_fields(chunks: list[Chunk], separators: str | None) -> list[list[Chunk
         fragment = chunk.fragment
         if chunk.quoting is Quoting.BOUNDARY:
             splitter.end_field()
-        elif chunk.quoting is not Quoting.EXPANDED or fragment.is_home_folder or fragment.unknown == "undecodable":
+        elif (
+            chunk.quoting is not Quoting.EXPANDED or fragment.is_home_folder or fragment.unknown_reason == "undecodable"
+        ):
             splitter.add(chunk)
-        elif fragment.unknown:
-            splitter.add(replace(chunk, fragment=replace(fragment, splits=True)))
+        elif fragment.unknown_reason:
+            splitter.add(replace(chunk, fragment=replace(fragment, may_split=True)))
         elif separators is None:
-            splitter.add(replace(chunk, fragment=Fragment("$IFS", fragment.place, "output", splits=True)))
+            splitter.add(replace(chunk, fragment=Fragment("$IFS", fragment.location, "output", may_split=True)))
         else:
             splitter.add_split(fragment, separators)
     splitter.end_field()
@@ -95,11 +97,11 @@ class _Splitter:
         for index, part in enumerate(parts):
             is_separator = index % 2 == 1
             if is_separator:
-                self._separate(part, fragment.place)
+                self._separate(part, fragment.location)
             elif part:
-                self.add(Chunk(Fragment(part, fragment.place), Quoting.EXPANDED))
+                self.add(Chunk(Fragment(part, fragment.location), Quoting.EXPANDED))
 
-    def _separate(self, separator: str, location: Place) -> None:
+    def _separate(self, separator: str, location: SourceLocation) -> None:
         """End a field. Runs of white space count as one separator, but two commas enclose an empty field."""
         has_ended_field = self.end_field()
         if separator in WHITE_SPACE:

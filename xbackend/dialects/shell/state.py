@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import Final, Literal
 
 from xbackend.dialects.shell.syntax import Node
-from xbackend.dialects.shell.values import Text
+from xbackend.dialects.shell.values import SymbolicText
 from xbackend.dialects.shell.variables import Variable
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: A command's exit status, or UNKNOWN_STATUS if only running the script would reveal it.
 Status = int | None
@@ -29,7 +29,7 @@ DEFAULT_OPTIONS: dict[str, bool | None] = {"braceexpand": True}
 class File:
     """A file that the script wrote, or a pipe."""
 
-    text: Text
+    text: SymbolicText
     #: True if `text` may be out of date, for example because a program that is not modelled has run since.
     is_stale: bool = False
 
@@ -64,14 +64,14 @@ class State:
     #: The global variables, then those of each running function or command.
     scopes: list[dict[str, Variable]]
     #: The positional parameters, from `$1`.
-    arguments: tuple[Text, ...]
+    arguments: tuple[SymbolicText, ...]
     status: Status = 0
     #: The options of `set` and `shopt`. An absent option is off, and None is unknown.
     options: dict[str, bool | None] = field(default_factory=DEFAULT_OPTIONS.copy)
     #: The possible bodies of each function, one per merged path. None means that a path did not define it.
     functions: dict[str, tuple[Node | None, ...]] = field(default_factory=dict)
     #: The possible trap code for each signal name, one per merged path. Empty code means no trap.
-    traps: dict[str, tuple[Text, ...]] = field(default_factory=dict)
+    traps: dict[str, tuple[SymbolicText, ...]] = field(default_factory=dict)
     folder: Folder = field(default_factory=Folder)
     #: The folders that `pushd` has saved, with the newest last. None if the stack is unknown.
     folder_stack: tuple[Folder, ...] | None = ()
@@ -81,16 +81,16 @@ class State:
     created_folders: frozenset[str] = frozenset()
     disk_changes: DiskChanges = DiskChanges.NONE
     #: The value of `BASH_SOURCE` in each file that has been sourced or run, by path.
-    source_names: Mapping[str, Text] = field(default_factory=dict)
+    source_names: Mapping[str, SymbolicText] = field(default_factory=dict)
     #: The target of each open file descriptor: a key of `virtual_files`, `/dev/null`, EXTERNAL_TARGET or
     #: UNKNOWN_TARGET.
     descriptors: dict[int, str] = field(default_factory=lambda: dict.fromkeys((0, 1, 2), EXTERNAL_TARGET))
     #: How far `getopts` is into a word such as `-abc`.
     getopts_offset: int = 0
     #: Where code ran that the reader could not see, or None. That code may have defined any variable or function.
-    unreadable_code_at: Place | None = None
+    unreadable_code_at: SourceLocation | None = None
     #: Where the script changed bash's own rules, as `set -o posix` does, or None. Every later expansion is unknown.
-    all_unknown_since: Place | None = None
+    all_unknown_since: SourceLocation | None = None
 
     def copy(self) -> "State":
         """Return a state that can be changed without changing this one."""

@@ -7,7 +7,13 @@
 from dataclasses import replace
 
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import CannotEvaluate, Fragment, Text, make_unknown_fragment, make_unknown_words
+from xbackend.dialects.shell.values import (
+    CannotEvaluate,
+    Fragment,
+    SymbolicText,
+    make_unknown_fragment,
+    make_unknown_words,
+)
 from xbackend.dialects.shell.variables import (
     COMPUTED_BY_BASH,
     LANGUAGE_SWITCHES,
@@ -15,32 +21,32 @@ from xbackend.dialects.shell.variables import (
     Attribute,
     Variable,
 )
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: The longest chain of namerefs that is followed.
 _MAX_NAMEREFS = 8
 #: The location of a value that bash sets itself.
-_BASH = Place("bash")
+_BASH = SourceLocation("bash")
 #: The values that bash gives these variables at start-up.
 _DEFAULTS = {"IFS": " \t\n", "OPTIND": "1", "OPTERR": "1"}
 
 
-def get_initial_variable(state: State, name: str, location: Place = _BASH) -> Variable:
+def get_initial_variable(state: State, name: str, location: SourceLocation = _BASH) -> Variable:
     """Return the variable `name` as it is before the script assigns it.
 
     bash's own variables have their start-up values, or unknown values if they depend on the machine. Any other variable
     is unset, unless code that the reader could not see may have set it.
     """
     if name in _DEFAULTS:
-        return Variable(elements={0: Text.known(_DEFAULTS[name], location)})
+        return Variable(elements={0: SymbolicText.known(_DEFAULTS[name], location)})
     if name == "HOME":
-        return Variable(elements={0: Text((Fragment("~", location, is_home_folder=True),))})
+        return Variable(elements={0: SymbolicText((Fragment("~", location, is_home_folder=True),))})
     if name == "BASH_SOURCE":
         callers = make_unknown_words(make_unknown_fragment("$BASH_SOURCE", location))
-        own_name = state.source_names.get(location.file, Text.known(location.file, location))
+        own_name = state.source_names.get(location.file, SymbolicText.known(location.file, location))
         return Variable(elements={0: own_name}, unindexed_tail=(callers,), kind="indexed")
     if name == "PWD" and state.folder.certainty == "certain":
-        return Variable(elements={0: Text.known(state.absolute_path(""), location)})
+        return Variable(elements={0: SymbolicText.known(state.absolute_path(""), location)})
     if name == "PWD" or name in SET_BY_ENVIRONMENT or name in COMPUTED_BY_BASH:
         return Variable().with_unknown_value(make_unknown_fragment(f"${name}", location, cannot_be_code=True))
     if state.unreadable_code_at:
@@ -56,7 +62,7 @@ def find_scope(state: State, name: str) -> dict[str, Variable]:
     return state.scopes[0]
 
 
-def get_variable(state: State, name: str, location: Place) -> Variable:
+def get_variable(state: State, name: str, location: SourceLocation) -> Variable:
     """Return the variable `name` without following namerefs. A name that is not set gives an empty `Variable`."""
     if state.all_unknown_since:
         return Variable().with_unknown_value(make_unknown_fragment(f"${name}", state.all_unknown_since))
@@ -66,7 +72,7 @@ def get_variable(state: State, name: str, location: Place) -> Variable:
     return get_initial_variable(state, name, location)
 
 
-def resolve_nameref(state: State, name: str, location: Place) -> str:
+def resolve_nameref(state: State, name: str, location: SourceLocation) -> str:
     """Follow namerefs from `name`, and return the final name. After `declare -n ref=X`, `ref` resolves to `X`.
 
     Raises CannotEvaluate if a target is unknown or an array element, or if the chain is too long.
@@ -85,7 +91,7 @@ def resolve_nameref(state: State, name: str, location: Place) -> str:
 
 
 def set_variable(
-    state: State, name: str, variable: Variable, location: Place, scope: dict[str, Variable] | None = None
+    state: State, name: str, variable: Variable, location: SourceLocation, scope: dict[str, Variable] | None = None
 ) -> None:
     """Store a variable in `scope`, which defaults to `find_scope(state, name)`.
 
@@ -110,19 +116,19 @@ def mark_unknown(state: State, name: str, cause: Fragment, *, may_be_array: bool
     Read-only variables keep their values. If `name` is a nameref with an unknown target, all variables become unknown.
     """
     try:
-        name = resolve_nameref(state, name, cause.place)
+        name = resolve_nameref(state, name, cause.location)
     except CannotEvaluate:
-        mark_all_unknown(state, cause.place)
+        mark_all_unknown(state, cause.location)
         return
-    variable = get_variable(state, name, cause.place)
+    variable = get_variable(state, name, cause.location)
     if variable.has(Attribute.READONLY):
         return
     if may_be_array and variable.kind == "scalar":
         variable = replace(variable, kind="indexed")
-    set_variable(state, name, variable.with_unknown_value(cause), cause.place)
+    set_variable(state, name, variable.with_unknown_value(cause), cause.location)
 
 
-def mark_all_unknown(state: State, location: Place) -> None:
+def mark_all_unknown(state: State, location: SourceLocation) -> None:
     """Make every variable unknown, since something that is not modelled may have assigned or unset any.
 
     IFS is assumed to be unchanged, since otherwise no later word could be split.
@@ -134,7 +140,7 @@ def mark_all_unknown(state: State, location: Place) -> None:
                 scope[name] = variable.with_unknown_value(make_unknown_fragment(f"${name}", location))
 
 
-def get_ifs(state: State, location: Place) -> str:
+def get_ifs(state: State, location: SourceLocation) -> str:
     """Return the characters of IFS. Raises CannotEvaluate if they are unknown."""
     value = get_variable(state, "IFS", location).get_element(0)
     return _DEFAULTS["IFS"] if value is None else value.require_known()

@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Action, Shell
 from xbackend.dialects.shell.state import EXTERNAL_TARGET, UNKNOWN_TARGET, DiskChanges, File, State
-from xbackend.dialects.shell.values import Fragment, Text, make_unknown_fragment, make_unknown_text
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import Fragment, SymbolicText, make_unknown_fragment, make_unknown_text
+from xbackend.job.findings import SourceLocation
 
 NULL = "/dev/null"
 #: The descriptor that each device file refers to.
@@ -34,12 +34,12 @@ def is_pipe(path: str) -> bool:
     return path.startswith("/dev/fd/")
 
 
-def resolve_path(state: State, name: Text) -> str | None:
+def resolve_path(state: State, name: SymbolicText) -> str | None:
     """Return the absolute path for a file name, or None if the name or the working folder is unknown.
 
     A device such as `/dev/stdout` resolves to the current target of its descriptor.
     """
-    path = name.plain
+    path = name.known_value_with_tilde
     if not path:
         return None
     if path in _DEVICES:
@@ -51,24 +51,24 @@ def resolve_path(state: State, name: Text) -> str | None:
     return state.absolute_path(path)
 
 
-def read_file(state: State, name: Text, location: Place) -> Text:
+def read_file(state: State, name: SymbolicText, location: SourceLocation) -> SymbolicText:
     """Return a file's text, which is known only if the script itself wrote it. Reading a pipe empties it."""
     path = resolve_path(state, name)
     if path == NULL:
-        return Text()
+        return SymbolicText()
     file = state.virtual_files.get(path or "")
     if path is None or file is None or file.is_stale:
         return make_unknown_text(str(name), location)
 
     if is_pipe(path):
-        state.virtual_files[path] = File(Text())
+        state.virtual_files[path] = File(SymbolicText())
     elif state.disk_changes == DiskChanges.NEW_LINKS or path == state.descriptors[1]:
         # The file may have been written under another name, or it grows while it is read.
         return make_unknown_text(str(name), location)
     return file.text
 
 
-def read_all(state: State, location: Place, descriptor: int = 0) -> Text:
+def read_all(state: State, location: SourceLocation, descriptor: int = 0) -> SymbolicText:
     """Consume and return all unread text on a descriptor. The caller can return the unused part with `put_back`."""
     path = state.descriptors.get(descriptor, EXTERNAL_TARGET)
     if path == UNKNOWN_TARGET:
@@ -76,24 +76,24 @@ def read_all(state: State, location: Place, descriptor: int = 0) -> Text:
     if not is_pipe(path) or path not in state.virtual_files:
         return make_unknown_text("the input", location)
     text = state.virtual_files[path].text
-    state.virtual_files[path] = File(Text())
+    state.virtual_files[path] = File(SymbolicText())
     return text
 
 
-def put_back(state: State, text: Text, descriptor: int = 0) -> None:
+def put_back(state: State, text: SymbolicText, descriptor: int = 0) -> None:
     """Replace the unread text on a descriptor with `text`."""
     path = state.descriptors.get(descriptor, EXTERNAL_TARGET)
     if is_pipe(path):
         state.virtual_files[path] = File(text)
 
 
-def mark_input_unknown(state: State, location: Place, descriptor: int = 0) -> None:
+def mark_input_unknown(state: State, location: SourceLocation, descriptor: int = 0) -> None:
     """Make the unread text on a descriptor unknown, because a command may have consumed any part of it."""
     if read_all(state, location, descriptor).known_value != "":
         put_back(state, make_unknown_text("the input", location), descriptor)
 
 
-def write(shell: Shell, text: Text, location: Place, descriptor: int = 1) -> None:
+def write(shell: Shell, text: SymbolicText, location: SourceLocation, descriptor: int = 1) -> None:
     """Write to a descriptor. Text that leaves the script, as to the terminal, is not kept."""
     state = shell.state
     path = state.descriptors.get(descriptor, EXTERNAL_TARGET)
@@ -105,45 +105,45 @@ def write(shell: Shell, text: Text, location: Place, descriptor: int = 1) -> Non
         append(shell, path, text, location)
 
 
-def append(shell: Shell, path: str, text: Text, location: Place) -> None:
+def append(shell: Shell, path: str, text: SymbolicText, location: SourceLocation) -> None:
     """Append text to a file or a pipe. If the file already exists on disk, its earlier content is unknown."""
     invalidate_readers(shell.state, path, location)
     old = shell.state.virtual_files.get(path)
     if old is None and os.path.exists(path):
         old = File(make_unknown_text(os.path.basename(path), location))
     if old is None:
-        old = File(Text(), is_stale=shell.state.disk_changes >= DiskChanges.NEW_FILES)
+        old = File(SymbolicText(), is_stale=shell.state.disk_changes >= DiskChanges.NEW_FILES)
     combined = old.text + text
     shell.charge_budget(len(combined.fragments) / 200, location)
     check_length(sum(len(fragment.text) for fragment in combined.fragments), location)
     shell.state.virtual_files[path] = File(combined, old.is_stale)
 
 
-def invalidate_readers(state: State, path: str, location: Place) -> None:
+def invalidate_readers(state: State, path: str, location: SourceLocation) -> None:
     """Make the unread text unknown on every descriptor that is reading the file `path`, which is being changed."""
     for pipe in state.descriptors.values():
         if is_pipe(pipe) and pipe != path and pipe.endswith(path):
             state.virtual_files[pipe] = File(make_unknown_text(path, location))
 
 
-def write_error(shell: Shell, location: Place) -> None:
+def write_error(shell: Shell, location: SourceLocation) -> None:
     """Write an unknown message to standard error, which the script may have redirected into a value."""
     write(shell, make_unknown_text("an error message", location), location, descriptor=2)
 
 
-def mark_file_unknown(state: State, name: Text, cause: Fragment) -> None:
+def mark_file_unknown(state: State, name: SymbolicText, cause: Fragment) -> None:
     """Make the content of the file or folder `name` unknown, because a command may have changed or removed it."""
     path = resolve_path(state, name)
     if path in (NULL, EXTERNAL_TARGET, UNKNOWN_TARGET):
         return
     if path is not None:
-        invalidate_readers(state, path, cause.place)
-        state.virtual_files[path] = File(Text((cause,)), is_stale=True)
+        invalidate_readers(state, path, cause.location)
+        state.virtual_files[path] = File(SymbolicText((cause,)), is_stale=True)
         _mark_matching_unknown(state, f"{glob.escape(path)}/*", cause)
         return
 
     # The name is partly unknown, so any file whose name has the same known ending may be meant.
-    parts = ["*" if fragment.unknown else glob.escape(fragment.text) for fragment in name.fragments]
+    parts = ["*" if fragment.unknown_reason else glob.escape(fragment.text) for fragment in name.fragments]
     pattern = "*" + os.path.basename("".join(parts)).rpartition("*")[2]
     for path, file in state.virtual_files.items():
         if not is_pipe(path) and fnmatch.fnmatchcase(path, pattern):
@@ -153,13 +153,13 @@ def mark_file_unknown(state: State, name: Text, cause: Fragment) -> None:
 def _mark_matching_unknown(state: State, pattern: str, cause: Fragment) -> None:
     """Make the content of every written file unknown whose path matches the glob `pattern`."""
     for path in fnmatch.filter(state.virtual_files, pattern):
-        state.virtual_files[path] = File(Text((cause,)), is_stale=True)
+        state.virtual_files[path] = File(SymbolicText((cause,)), is_stale=True)
 
 
-def capture_output(shell: Shell, action: Action, location: Place) -> Text:
+def capture_output(shell: Shell, action: Action, location: SourceLocation) -> SymbolicText:
     """Simulate `action` in a subshell, and return what it prints."""
     pipe = shell.allocate_pipe()
-    shell.state.virtual_files[pipe] = File(Text())
+    shell.state.virtual_files[pipe] = File(SymbolicText())
 
     def run() -> None:
         shell.state.descriptors[1] = pipe

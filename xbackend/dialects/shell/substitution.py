@@ -11,10 +11,10 @@ from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, File, State
 from xbackend.dialects.shell.syntax import Chain, Node, Simple, Substitution, Word
-from xbackend.dialects.shell.values import Text
+from xbackend.dialects.shell.values import SymbolicText
 
 
-def substitute_command(shell: Shell, part: Substitution, expand_word: Callable[[Word], Text]) -> Text:
+def substitute_command(shell: Shell, part: Substitution, expand_word: Callable[[Word], SymbolicText]) -> SymbolicText:
     """Return the output of `$(...)`, without NULs and trailing newlines. `expand_word` expands `file` in `$(<file)`."""
 
     def run_commands() -> None:
@@ -34,11 +34,11 @@ def substitute_command(shell: Shell, part: Substitution, expand_word: Callable[[
     shell.substitution_count += 1
 
     fragments = output.strip_end("\n").fragments
-    if len(fragments) == 1 and fragments[0].unknown in ("output", "branch"):
+    if len(fragments) == 1 and fragments[0].unknown_reason in ("output", "branch"):
         # Messages then name the substitution as it was written, and not a program inside it.
-        fragments = (replace(fragments[0], text=part.text, place=part.location),)
+        fragments = (replace(fragments[0], text=part.text, location=part.location),)
     without_nuls = [replace(fragment, text=fragment.text.replace("\0", "")) for fragment in fragments]
-    return Text(tuple(without_nuls))
+    return SymbolicText(tuple(without_nuls))
 
 
 def _inherit_errexit(state: State) -> None:
@@ -62,7 +62,7 @@ def _find_input_file(body: list[Node]) -> Word | None:
     return None
 
 
-def substitute_process(shell: Shell, part: Substitution) -> Text:
+def substitute_process(shell: Shell, part: Substitution) -> SymbolicText:
     """Simulate `<(...)` or `>(...)`, and return the name of the simulated pipe, such as `/dev/fd/1000`."""
     status = shell.state.status
     pipe = shell.allocate_pipe()
@@ -83,4 +83,4 @@ def substitute_process(shell: Shell, part: Substitution) -> Text:
             shell.run_or_skip(lambda: shell.run_in_subshell(consume, part.location), part.location)
 
     shell.state.status = status
-    return Text.known(pipe, part.location)
+    return SymbolicText.known(pipe, part.location)

@@ -6,7 +6,7 @@ field says whether it was written inside quotes, and `location` is always the fi
 
 from dataclasses import dataclass, field
 
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 
 @dataclass
@@ -14,7 +14,7 @@ class Literal:
     """Characters that stand for themselves."""
 
     text: str
-    location: Place
+    location: SourceLocation
     quoted: bool
 
 
@@ -23,7 +23,7 @@ class Opaque:
     """A part whose value is unknown: a placeholder such as `<your path>`, or syntax that is not modelled."""
 
     text: str
-    location: Place
+    location: SourceLocation
     quoted: bool
     is_placeholder: bool = False
 
@@ -35,7 +35,7 @@ class Substitution:
     body: "list[Node]"
     #: As it was written, for messages.
     text: str
-    location: Place
+    location: SourceLocation
     quoted: bool
     #: `$`, `<` or `>`.
     kind: str = "$"
@@ -46,7 +46,7 @@ class Arithmetic:
     """`$((...))` in a word, or `((...))` as a command."""
 
     expression: "Word"
-    location: Place
+    location: SourceLocation
     quoted: bool
 
 
@@ -55,7 +55,7 @@ class Parameter:
     """`$name`, or `${name[index] operator operands}`."""
 
     name: str
-    location: Place
+    location: SourceLocation
     quoted: bool
     #: `#` in `${#name}`, `!` in `${!name}` and `${!array[@]}`, and otherwise empty.
     prefix: str = ""
@@ -95,7 +95,7 @@ class Assignment:
     value: Word
     #: The list in `name=(...)`, in which case `value` is empty. None for any other assignment.
     elements: list[Element] | None
-    location: Place
+    location: SourceLocation
 
 
 @dataclass
@@ -107,14 +107,14 @@ class Redirection:
     operator: str
     #: The word after the operator. For a here-document, its body, which the parser fills in after the line ends.
     target: Word
-    location: Place
+    location: SourceLocation
 
 
 @dataclass
 class Simple:
     """A simple command: assignments, then words, with redirections anywhere among them."""
 
-    location: Place
+    location: SourceLocation
     assignments: list[Assignment] = field(default_factory=list)
     #: The command's name and arguments. After `export`, `declare` and the like, an argument may be an assignment.
     words: list[Word | Assignment] = field(default_factory=list)
@@ -127,7 +127,7 @@ class Redirected:
 
     command: "Node"
     redirections: list[Redirection]
-    location: Place
+    location: SourceLocation
 
 
 @dataclass
@@ -138,7 +138,7 @@ class Pipeline:
     is_negated: bool
     #: The `&&` or `||` before this pipeline. Empty for the first pipeline of a chain.
     operator: str
-    location: Place
+    location: SourceLocation
     is_timed: bool = False
 
 
@@ -147,7 +147,7 @@ class Chain:
     """Pipelines that are joined by `&&` and `||`."""
 
     pipelines: list[Pipeline]
-    location: Place
+    location: SourceLocation
     in_background: bool = False
 
 
@@ -159,7 +159,7 @@ class If:
     body: "list[Node]"
     #: The commands after `else`. An `elif` is stored here as a single nested `If`.
     otherwise: "list[Node]"
-    location: Place
+    location: SourceLocation
 
 
 @dataclass
@@ -178,7 +178,7 @@ class Case:
 
     subject: Word
     arms: list[CaseArm]
-    location: Place
+    location: SourceLocation
 
 
 @dataclass
@@ -188,7 +188,7 @@ class For:
     name: str
     items: list[Word]
     body: "list[Node]"
-    location: Place
+    location: SourceLocation
 
 
 @dataclass
@@ -197,7 +197,7 @@ class While:
 
     condition: "list[Node]"
     body: "list[Node]"
-    location: Place
+    location: SourceLocation
     until: bool = False
     #: The first and the last clause of `for ((start; condition; step))`.
     start: Arithmetic | None = None
@@ -209,7 +209,7 @@ class Group:
     """Commands in braces, or in parentheses as a subshell."""
 
     body: "list[Node]"
-    location: Place
+    location: SourceLocation
     is_subshell: bool = False
 
 
@@ -219,7 +219,7 @@ class Function:
 
     name: str
     body: "Node"
-    location: Place
+    location: SourceLocation
 
 
 @dataclass
@@ -243,7 +243,7 @@ class Test:
     """`[[ ... ]]`"""
 
     condition: Comparison | Logic
-    location: Place
+    location: SourceLocation
 
 
 @dataclass
@@ -251,7 +251,7 @@ class Unparsed:
     """A line that could not be parsed."""
 
     text: str
-    location: Place
+    location: SourceLocation
     #: Whether the line seems to open a block, so that the following lines may be conditional or repeated.
     opens_block: bool
 

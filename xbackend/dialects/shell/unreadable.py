@@ -11,8 +11,14 @@ from dataclasses import replace
 from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.shell import EXIT, Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS
-from xbackend.dialects.shell.values import Text, make_unknown_fragment, make_unknown_text, make_unknown_words, name_set
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import (
+    SymbolicText,
+    make_unknown_fragment,
+    make_unknown_text,
+    make_unknown_words,
+    name_set,
+)
+from xbackend.job.findings import SourceLocation
 
 #: Matches the path of a file that only sets up the machine's environment.
 _SETUP_FILE = re.compile(
@@ -35,7 +41,7 @@ _SETUP_VARIABLES = name_set(
 )
 
 
-def is_setup_file(name: Text) -> bool:
+def is_setup_file(name: SymbolicText) -> bool:
     """Whether `name` is the path of a set-up file. If it has several possible values, all of them must be."""
     unknown_part = name.unknown_part
     if unknown_part and unknown_part.choices and not name.known_part:
@@ -48,33 +54,33 @@ def is_project_setup_file(path: str) -> bool:
     return os.path.basename(path).startswith("set") and not os.path.relpath(path).startswith(os.pardir)
 
 
-def is_setup_code(code: Text) -> bool:
+def is_setup_code(code: SymbolicText) -> bool:
     """Whether code for `eval` activates an environment, as `$(conda shell.bash hook)` does."""
     return not code.known_part.strip() and bool(_SETUP_COMMAND.search(str(code)[:_MAX_SEARCHED_LENGTH]))
 
 
-def run_setup_code(shell: Shell, location: Place) -> None:
+def run_setup_code(shell: Shell, location: SourceLocation) -> None:
     """Apply the effect of set-up code: the variables in _SETUP_VARIABLES, the output and the status become unknown."""
     for name in _SETUP_VARIABLES:
         store.mark_unknown(shell.state, name, make_unknown_fragment(f"${name}", location, cannot_be_code=True))
     mark_result_unknown(shell, location)
 
 
-def mark_result_unknown(shell: Shell, location: Place) -> None:
+def mark_result_unknown(shell: Shell, location: SourceLocation) -> None:
     """Give the current command an unknown output and an unknown status."""
     streams.write(shell, make_unknown_text("the output", location), location)
     streams.write_error(shell, location)
     shell.state.status = UNKNOWN_STATUS
 
 
-def run_missing_file(shell: Shell, location: Place) -> None:
+def run_missing_file(shell: Shell, location: SourceLocation) -> None:
     """Simulate `source` of a missing file, which may set any variable or exit."""
     store.mark_all_unknown(shell.state, location)
     shell.record_possible_jump(EXIT, UNKNOWN_STATUS, location)
     mark_result_unknown(shell, location)
 
 
-def run_unknown_code(shell: Shell, location: Place) -> None:
+def run_unknown_code(shell: Shell, location: SourceLocation) -> None:
     """Apply the effect of arbitrary code, which may also change the arguments, the folder, files and the input."""
     state = shell.state
     state.arguments = (make_unknown_arguments(location),)
@@ -86,6 +92,6 @@ def run_unknown_code(shell: Shell, location: Place) -> None:
     run_missing_file(shell, location)
 
 
-def make_unknown_arguments(location: Place) -> Text:
+def make_unknown_arguments(location: SourceLocation) -> SymbolicText:
     """Return a word that represents any number of unknown positional parameters."""
     return make_unknown_words(make_unknown_fragment("$@", location))

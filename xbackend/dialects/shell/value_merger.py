@@ -15,9 +15,9 @@ from xbackend.dialects.shell.equivalence import (
     are_equivalent_words,
     to_canonical_form,
 )
-from xbackend.dialects.shell.values import Fragment, Text, make_unknown_words
+from xbackend.dialects.shell.values import Fragment, SymbolicText, make_unknown_words
 from xbackend.dialects.shell.variables import Attribute, Variable
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: Matches a long command-line flag, such as `--use-flash-attn`.
 _FLAG = re.compile(r"(?<!\S)--[a-zA-Z][\w-]*")
@@ -32,7 +32,7 @@ class ValueMerger:
     """Keeps what two values share, and makes the rest unknown. In every method, `name` is the variable's name."""
 
     #: Where the two branches join.
-    location: Place
+    location: SourceLocation
     #: If True, a value that differs keeps neither its choices nor its shared flags. Loops need this widening, so that
     #: repeated merging reaches a fixed point.
     widen: bool
@@ -73,12 +73,14 @@ class ValueMerger:
         array = Variable.from_words(self.merge_words(name, left.words, right.words))
         return replace(array, attributes=attributes)
 
-    def merge_words(self, name: str, left: Sequence[Text], right: Sequence[Text]) -> tuple[Text, ...]:
+    def merge_words(
+        self, name: str, left: Sequence[SymbolicText], right: Sequence[SymbolicText]
+    ) -> tuple[SymbolicText, ...]:
         """Return the words that both lists begin with, and one unknown word for the rest."""
         if left is right or are_equivalent_words(left, right):
             return tuple(left)
 
-        shared: list[Text] = []
+        shared: list[SymbolicText] = []
         for left_word, right_word in zip(left, right, strict=False):
             if not are_equivalent_texts(left_word, right_word):
                 break
@@ -89,7 +91,7 @@ class ValueMerger:
         rest = [*left[len(shared) :], *right[len(shared) :]]
         return (*shared, make_unknown_words(self.make_unknown(name, rest)))
 
-    def merge_text(self, name: str, left: Text, right: Text) -> Text:
+    def merge_text(self, name: str, left: SymbolicText, right: SymbolicText) -> SymbolicText:
         """Return the text if both branches have it. Otherwise it is unknown, with its choices if they are few."""
         if are_equivalent_texts(left, right):
             return left
@@ -100,9 +102,9 @@ class ValueMerger:
         choices = sorted({*left_choices, *right_choices})
         if left_choices and right_choices and len(choices) <= _MAX_CHOICES and not self.widen:
             fragment = replace(fragment, choices=tuple(choices))
-        return Text((fragment,))
+        return SymbolicText((fragment,))
 
-    def make_unknown(self, name: str, candidates: Sequence[Text]) -> Fragment:
+    def make_unknown(self, name: str, candidates: Sequence[SymbolicText]) -> Fragment:
         """Return the unknown fragment for a variable whose value is one of `candidates`.
 
         The fragment lists every flag in the candidates. Its reason is `branch`, unless a candidate has undecodable
@@ -121,15 +123,15 @@ class ValueMerger:
 
         causes = [text.unknown_part for text in candidates if text.unknown_part]
         for cause in causes:
-            if cause.unknown == "undecodable":
-                return replace(merged, place=cause.place, unknown="undecodable")
+            if cause.unknown_reason == "undecodable":
+                return replace(merged, location=cause.location, unknown_reason="undecodable")
         for cause in causes:
             # An arithmetic error creates the second branch by itself, so there is no condition to report.
-            if cause.unknown in ("fraction", "invalid"):
-                return replace(merged, text=cause.text, place=cause.place, unknown=cause.unknown)
+            if cause.unknown_reason in ("fraction", "invalid"):
+                return replace(merged, text=cause.text, location=cause.location, unknown_reason=cause.unknown_reason)
         return merged
 
-    def _merge_scalar(self, name: str, left: Text, right: Text) -> Text:
+    def _merge_scalar(self, name: str, left: SymbolicText, right: SymbolicText) -> SymbolicText:
         """Merge two strings. If one only adds flags around the flags of the other, the shared flags stay known.
 
         For example, `--lr 1` and `--lr 1 --fp16` merge into `--lr 1` and an unknown fragment that may be `--fp16`.
@@ -142,16 +144,16 @@ class ValueMerger:
         if additions is None:
             return self.merge_text(name, left, right)
 
-        space = Text.known(" ", self.location)
+        space = SymbolicText.known(" ", self.location)
         unknown = self.make_unknown(name, [longer])
         merged = shorter + space
         if additions.before:
             unknown_before = replace(unknown, flags=_list_flags(additions.before))
-            merged = Text((unknown_before,)) + space + merged
+            merged = SymbolicText((unknown_before,)) + space + merged
         # If the strings differ only in white space, the result still gets one unknown fragment.
         if additions.after or not additions.before:
             unknown_after = replace(unknown, flags=_list_flags(additions.after))
-            merged += Text((unknown_after,)) + space
+            merged += SymbolicText((unknown_after,)) + space
         return merged
 
 
@@ -163,7 +165,7 @@ class _Additions:
     after: str
 
 
-def _find_added_flags(shorter: Text, longer: Text) -> _Additions | None:
+def _find_added_flags(shorter: SymbolicText, longer: SymbolicText) -> _Additions | None:
     """Return the flags that `longer` adds around the flags in `shorter`, or None if they differ in any other way."""
     shared = to_canonical_form(shorter).strip()
     # The spaces make the search match whole words only.
@@ -184,17 +186,17 @@ def _list_flags(canonical_form: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_FLAG.findall(without_quotes)))
 
 
-def _list_choices(text: Text) -> tuple[str, ...]:
+def _list_choices(text: SymbolicText) -> tuple[str, ...]:
     """Return every string that a text may be, or an empty tuple if they cannot be listed."""
-    if text.plain is not None:
-        return (text.plain,)
+    if text.known_value_with_tilde is not None:
+        return (text.known_value_with_tilde,)
     fragments = [fragment for fragment in text.fragments if fragment.text]
     return fragments[0].choices if len(fragments) == 1 else ()
 
 
-def _cannot_run_code(text: Text) -> bool:
+def _cannot_run_code(text: SymbolicText) -> bool:
     """Whether `eval` of the text certainly runs no further code."""
     for fragment in text.fragments:
-        if fragment.unknown and not (fragment.cannot_be_code or fragment.is_unset):
+        if fragment.unknown_reason and not (fragment.cannot_be_code or fragment.is_unset):
             return False
     return not _SHELL_SYNTAX.search(text.known_part)

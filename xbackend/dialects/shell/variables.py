@@ -8,7 +8,7 @@ from typing import Literal
 from xbackend.dialects.shell.values import (
     CannotEvaluate,
     Fragment,
-    Text,
+    SymbolicText,
     make_unknown_words,
     name_set,
     require_known_word_count,
@@ -57,14 +57,14 @@ class Variable:
     is unknown. A variable about which nothing is known has only a tail, of one unknown word.
     """
 
-    elements: Mapping[Key, Text] = field(default_factory=dict)
+    elements: Mapping[Key, SymbolicText] = field(default_factory=dict)
     #: The words after `elements` whose indices are uncertain, because the first may expand to none or several.
-    unindexed_tail: tuple[Text, ...] = ()
+    unindexed_tail: tuple[SymbolicText, ...] = ()
     kind: Literal["scalar", "indexed", "associative"] = "scalar"
     attributes: Attribute = Attribute.NONE
 
     @classmethod
-    def from_words(cls, words: Iterable[Text]) -> "Variable":
+    def from_words(cls, words: Iterable[SymbolicText]) -> "Variable":
         """Return an indexed array of these words."""
         return cls(kind="indexed").with_appended(words)
 
@@ -72,7 +72,7 @@ class Variable:
         return bool(self.attributes & attribute)
 
     @property
-    def words(self) -> list[Text]:
+    def words(self) -> list[SymbolicText]:
         """All values, in the order of their keys."""
         return [self.elements[key] for key in sorted(self.elements)] + list(self.unindexed_tail)
 
@@ -87,24 +87,26 @@ class Variable:
         indices = [key for key in self.elements if isinstance(key, int)]
         return max(indices, default=-1) + 1
 
-    def require_all_elements(self) -> dict[Key, Text]:
+    def require_all_elements(self) -> dict[Key, SymbolicText]:
         """Return the elements and the tail by key. Raises CannotEvaluate if the tail's length is unknown."""
         elements = dict(self.elements)
         elements.update(enumerate(require_known_word_count(self.unindexed_tail), start=self.next_index))
         return elements
 
-    def get_element(self, key: Key) -> Text | None:
+    def get_element(self, key: Key) -> SymbolicText | None:
         """Return an element, or None if it is not set. Raises CannotEvaluate if even that is unknown."""
         if key in self.elements:
             return self.elements[key]
         if not self.unindexed_tail:
             return None
-        leading: dict[Key, Text] = dict(enumerate(take_words_at_known_positions(self.unindexed_tail), self.next_index))
+        leading: dict[Key, SymbolicText] = dict(
+            enumerate(take_words_at_known_positions(self.unindexed_tail), self.next_index)
+        )
         if key in leading:
             return leading[key]
         return self.require_all_elements().get(key)
 
-    def with_element(self, key: Key, value: Text) -> "Variable":
+    def with_element(self, key: Key, value: SymbolicText) -> "Variable":
         """Return the variable with one element assigned. A scalar becomes an array for any key but 0."""
         if self.kind == "scalar" and key == 0:
             return replace(self, elements={0: value}, unindexed_tail=())
@@ -120,7 +122,7 @@ class Variable:
             unknown_array = array.with_unknown_value(error.fragment.derive_unknown())
             return replace(unknown_array, elements={0: value}) if key == 0 else unknown_array
 
-    def with_appended(self, words: Iterable[Text]) -> "Variable":
+    def with_appended(self, words: Iterable[SymbolicText]) -> "Variable":
         """Return an indexed array with `words` appended.
 
         Words whose indices are uncertain go to the `unindexed_tail`.

@@ -27,7 +27,7 @@ from xbackend.engines.stage import UnitModule
 from xbackend.family import Family
 from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
-from xbackend.pieces import Kind
+from xbackend.pieces import StateKind
 
 
 class DeepSpeedEngine(Engine):
@@ -88,7 +88,7 @@ class DeepSpeedEngine(Engine):
         else:
             self._zero_state.copy_masters_to_model()
 
-    def _find_library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+    def _find_library_shard(self, local: LocalTensor, kind: StateKind) -> FlatShard | None:
         """Return a flat view of this rank's part of a weight, gradient or Adam moment, or None if it has no part.
 
         For a trained tensor, "weight" means the master weight that the optimizer updates.

@@ -14,9 +14,9 @@ class DeepSpeedSpec(EngineSpec):
     name = "deepspeed"
     preference = 2
     runtime = "xbackend.engines.deepspeed.engine:DeepSpeedEngine"
-    ignores = ("virtual_stages", "overlap_param_gather")
+    ignored_parallel_keys = ("virtual_stages", "overlap_param_gather")
 
-    def lacks(self, job: Job) -> Iterator[str]:
+    def find_unsupported_settings(self, job: Job) -> Iterator[str]:
         """Yield the job's settings that this engine cannot run on any devices."""
         parallel = job.parallel
         if parallel.tp > 1:
@@ -29,8 +29,8 @@ class DeepSpeedSpec(EngineSpec):
             yield "memory.offload_optimizer without parallel.zero = 1, 2 or 3"
         if job.memory.offload_parameters and parallel.zero != 3:
             yield "memory.offload_parameters without parallel.zero = 3"
-        yield from self._frozen_storage_with_zero_3(job)
-        yield from self._half_gradients(job)
+        yield from self._find_zero_3_frozen_weight_settings(job)
+        yield from self._find_bf16_gradient_settings(job)
 
     def adjust(self, job: Job) -> Job:
         """Turn ZeRO 1 on for a half-precision job with AdamW, because only ZeRO accumulates gradients in fp32."""

@@ -30,7 +30,7 @@ from xbackend.engines.megatron.optimizer import MegatronAdamW, wrap_in_data_para
 from xbackend.engines.megatron.stage import ModelChunk
 from xbackend.family import Batch, Family
 from xbackend.job.schema import Job, Parallel
-from xbackend.pieces import Kind
+from xbackend.pieces import StateKind
 
 #: What megatron-core expects of a loss function: the loss, a count of tokens, and metrics.
 _LossResult = tuple[Tensor, Tensor, dict[str, Tensor]]
@@ -78,7 +78,7 @@ class MegatronEngine(Engine):
     def weights_changed(self) -> None:
         self._megatron_optimizer.copy_masters_to_model()
 
-    def _find_library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+    def _find_library_shard(self, local: LocalTensor, kind: StateKind) -> FlatShard | None:
         if not local.is_trained:
             return FlatShard(local.tensor.view(-1))
         return self._megatron_optimizer.shard(local.tensor, kind)

@@ -19,7 +19,7 @@ from xbackend.engines.optimizers.adamw import allocate_adam_state, is_decayed, s
 from xbackend.family import DTYPES
 from xbackend.job.optimizer import adamw_arguments
 from xbackend.job.schema import Job
-from xbackend.pieces import Kind
+from xbackend.pieces import StateKind
 
 
 def wrap_in_data_parallel(job: Job, backend: Backend, chunks: Sequence[ModelChunk]) -> list[compat.DataParallelChunk]:
@@ -111,7 +111,7 @@ class MegatronAdamW:
         scale_gradients(self._inner.get_parameters(), gradient_factor)
         self._inner.step_with_ready_grads()
 
-    def shard(self, parameter: Tensor, kind: Kind) -> FlatShard | None:
+    def shard(self, parameter: Tensor, kind: StateKind) -> FlatShard | None:
         """Return this rank's shard of a trained parameter's master, gradient or moment, or None if it has none.
 
         The shard is a flat view of the live tensor. Its `start` is None without ZeRO, where every rank has all of it.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from xbackend.job.divisors import nearest_multiples
+from xbackend.job.divisors import format_nearest_multiples
 from xbackend.job.engine_spec import EngineSpec
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import Job
@@ -15,14 +15,14 @@ class MegatronSpec(EngineSpec):
     preference = 1
     runtime = "xbackend.engines.megatron.engine:MegatronEngine"
 
-    def lacks(self, job: Job) -> Iterator[str]:
+    def find_unsupported_settings(self, job: Job) -> Iterator[str]:
         """Yield the job's settings that this engine cannot run on any devices."""
         if job.parallel.zero > 1:
             yield f"parallel.zero = {job.parallel.zero}"
         unsharded_setting = reason_for_unsharded_state(job)
         if unsharded_setting:
             yield unsharded_setting
-        yield from self._offloading(job)
+        yield from self._find_offload_settings(job)
 
     def batch_problems(self, job: Job) -> Iterator[str]:
         """Yield a message if an interleaved pipeline cannot run the job's number of micro-batches."""
@@ -32,7 +32,7 @@ class MegatronSpec(EngineSpec):
             yield (
                 f"interleaving needs the micro-batches of an update, {job.micro_batches}, to be a multiple of "
                 f"parallel.pp = {parallel.pp}. Use train.global_batch_size = "
-                f"{nearest_multiples(job.global_batch_size, batch_multiple)}, or parallel.virtual_stages = 1."
+                f"{format_nearest_multiples(job.global_batch_size, batch_multiple)}, or parallel.virtual_stages = 1."
             )
 
     def needs_ordered_launches(self, job: Job) -> bool:

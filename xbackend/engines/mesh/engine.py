@@ -27,7 +27,7 @@ from xbackend.engines.stage import UnitModule
 from xbackend.family import Family
 from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
-from xbackend.pieces import Kind
+from xbackend.pieces import StateKind
 
 
 class MeshEngine(Engine):
@@ -107,7 +107,7 @@ class MeshEngine(Engine):
     def weights_changed(self) -> None:
         """Do nothing, because the masters are the only weights that last between updates."""
 
-    def _find_library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+    def _find_library_shard(self, local: LocalTensor, kind: StateKind) -> FlatShard | None:
         """Return a flat view of this rank's part of a weight, gradient or Adam moment, or None if that is empty."""
         if kind == "weight":
             state = _plain_tensor(local.tensor)

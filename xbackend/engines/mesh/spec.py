@@ -13,18 +13,18 @@ class MeshSpec(EngineSpec):
     name = "mesh"
     preference = 3
     runtime = "xbackend.engines.mesh.engine:MeshEngine"
-    ignores = ("virtual_stages", "overlap_grad_reduce", "overlap_param_gather", "bucket_elements")
+    ignored_parallel_keys = ("virtual_stages", "overlap_grad_reduce", "overlap_param_gather", "bucket_elements")
 
-    def lacks(self, job: Job) -> Iterator[str]:
+    def find_unsupported_settings(self, job: Job) -> Iterator[str]:
         """Yield the job's settings that this engine cannot run on any devices."""
         if job.parallel.cp > 1:
             yield f"parallel.cp = {job.parallel.cp}"
         unsharded_setting = reason_for_unsharded_state(job)
         if unsharded_setting and job.parallel.pp > 1:
             yield f"{unsharded_setting} together with parallel.pp = {job.parallel.pp}"
-        yield from self._offloading(job)
-        yield from self._frozen_storage_with_zero_3(job)
-        yield from self._half_gradients(job)
+        yield from self._find_offload_settings(job)
+        yield from self._find_zero_3_frozen_weight_settings(job)
+        yield from self._find_bf16_gradient_settings(job)
 
 
 SPEC = MeshSpec()

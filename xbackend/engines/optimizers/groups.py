@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from xbackend.engines.layout import RankLayout
 from xbackend.engines.optimizers.adamw import is_decayed
-from xbackend.engines.optimizers.library import optimizer_class
+from xbackend.engines.optimizers.library import find_optimizer_class
 from xbackend.family import ShardingPlan
 from xbackend.job.schema import Optimizer
 
@@ -51,7 +51,7 @@ def classify_weights(layout: RankLayout, plan: ShardingPlan) -> dict[str, Role]:
     return roles
 
 
-def parameter_groups(
+def build_parameter_groups(
     weights: Mapping[str, Tensor], roles: Mapping[str, Role], settings: Optimizer
 ) -> dict[str, ParameterGroup]:
     """Return the non-empty parameter groups, by name.
@@ -93,7 +93,7 @@ def _roles_in_embedding_group(settings: Optimizer) -> tuple[Role, ...]:
         return ()
 
     # Muon and its relatives have an AdamW inside, for everything but the hidden layers.
-    accepted_options = inspect.signature(optimizer_class(settings.name)).parameters
+    accepted_options = inspect.signature(find_optimizer_class(settings.name)).parameters
     if "adamw_lr" in accepted_options:
         return ("embedding", "other")
     if settings.name in _SCION_NAMES and "norm_type" not in settings.options:

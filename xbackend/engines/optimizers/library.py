@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from xbackend.errors import InputError, suggest
-from xbackend.job.optimizer import ADAMWS
+from xbackend.job.optimizer import ADAMW_OPTIMIZERS
 from xbackend.job.schema import Optimizer
 
 #: An optimizer of one of those libraries. They are untyped, and some have methods beyond torch's, such as `eval`.
@@ -32,7 +32,7 @@ class _JobOption(NamedTuple):
     job_key: str
 
 
-def optimizer_class(name: str) -> OptimizerClass:
+def find_optimizer_class(name: str) -> OptimizerClass:
     """Return the class for `optimizer.name`, importing only the libraries needed. Raises InputError if none has it.
 
     "adamw" is torch's, and "adamw8bit" and "adamw8bit_kahan" are bitsandbytes'. A name such as "lion_optimi" is
@@ -41,7 +41,7 @@ def optimizer_class(name: str) -> OptimizerClass:
     if name == "adamw":
         return torch.optim.AdamW
 
-    if name.startswith("adamw8bit") and name in ADAMWS:
+    if name.startswith("adamw8bit") and name in ADAMW_OPTIMIZERS:
         from bitsandbytes.optim.adamw import AdamW8bit
 
         if name.endswith("kahan"):
@@ -55,11 +55,11 @@ def optimizer_class(name: str) -> OptimizerClass:
 
         classes.update(pytorch_optimizer.optimizer.OPTIMIZERS)
     if name not in classes:
-        raise InputError(f"unknown optimizer.name {name!r}. {suggest(name, {*ADAMWS, *classes})}")
+        raise InputError(f"unknown optimizer.name {name!r}. {suggest(name, {*ADAMW_OPTIMIZERS, *classes})}")
     return classes[name]
 
 
-def optimizer_arguments(settings: Optimizer, constructor: OptimizerClass) -> dict[str, Any]:
+def build_optimizer_arguments(settings: Optimizer, constructor: OptimizerClass) -> dict[str, Any]:
     """Return the keywords with which to call `constructor`. Arguments that the job omits keep their defaults.
 
     Raises InputError if the job sets something that the optimizer does not take.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from xbackend.engines.optimizers.groups import Role
 from xbackend.engines.optimizers.seeding import seed_global_generators
-from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, load_state
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, load_exported_state
 from xbackend.errors import InputError
 from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
@@ -93,7 +93,7 @@ def _resumes_exactly(job: Job) -> bool:
 
     resumed_weights = {name: weight.clone() for name, weight in weights.items()}
     resumed = UnshardedOptimizer(resumed_weights, job, _ROLES)
-    resumed.import_state([load_state(saved)])
+    resumed.import_state([load_exported_state(saved)])
 
     remaining_updates = range(_UPDATES_BEFORE_SAVING, _UPDATES)
     _run_updates(original, weights, remaining_updates)

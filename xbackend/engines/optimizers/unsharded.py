@@ -16,8 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from xbackend.engines.optimizers.adamw import scale_gradients
-from xbackend.engines.optimizers.groups import EMBEDDINGS, ParameterGroup, Role, learning_rate_factor, parameter_groups
-from xbackend.engines.optimizers.library import LibraryOptimizer, optimizer_arguments, optimizer_class
+from xbackend.engines.optimizers.groups import (
+    EMBEDDINGS,
+    ParameterGroup,
+    Role,
+    build_parameter_groups,
+    learning_rate_factor,
+)
+from xbackend.engines.optimizers.library import LibraryOptimizer, build_optimizer_arguments, find_optimizer_class
 from xbackend.errors import InputError
 from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
@@ -178,13 +184,13 @@ class UnshardedOptimizer(torch.optim.Optimizer):
     def _inner(self) -> LibraryOptimizer:
         """The real optimizer. It is built on first use, because some optimizers copy the weights as they are built."""
         masters = {name: self.master(name) for name in self._masters}
-        groups = parameter_groups(masters, self._roles, self._settings)
+        groups = build_parameter_groups(masters, self._roles, self._settings)
         self._group_names: dict[Tensor, str] = {}
         for group_name, group in groups.items():
             self._group_names.update(dict.fromkeys(group["params"], group_name))
 
-        constructor = optimizer_class(self._settings.name)
-        inner = constructor(list(groups.values()), **optimizer_arguments(self._settings, constructor))
+        constructor = find_optimizer_class(self._settings.name)
+        inner = constructor(list(groups.values()), **build_optimizer_arguments(self._settings, constructor))
         if hasattr(inner, "train"):
             inner.train()
         self._initial_shared_state = copy.deepcopy(self._collect_shared_state(inner))
@@ -219,7 +225,7 @@ def _may_have_changed(value: object, initial: object) -> bool:
     return type(value) is not type(initial) or value != initial
 
 
-def load_state(source: Path | IO[bytes], *, mmap: bool | None = None) -> ExportedState:
+def load_exported_state(source: Path | IO[bytes], *, mmap: bool | None = None) -> ExportedState:
     """Load onto the host what `torch.save` wrote of `export_state`, without running any code from the file."""
     with torch.serialization.safe_globals([collections.deque, collections.defaultdict, dict]):
         state: ExportedState = torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)

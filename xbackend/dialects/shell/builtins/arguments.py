@@ -9,7 +9,7 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
 from xbackend.dialects.shell.values import (
     CannotEvaluate,
-    Text,
+    SymbolicText,
     make_unknown_words,
     require_known_word_count,
     take_words_at_known_positions,
@@ -46,7 +46,7 @@ class _Option:
     #: The option's letter, `?` or `:` for an error, or None if there are no more options.
     letter: str | None
     #: The new value of OPTARG, or None to unset it.
-    value: Text | None
+    value: SymbolicText | None
     #: The new value of OPTIND: the position of the next argument to examine, counted from 1.
     index: int
     #: The index of the next letter inside a group such as `-abc`, or 0 to start a new argument.
@@ -64,7 +64,7 @@ def simulate_getopts(shell: Shell, call: Call) -> Status:
     name = words[1].require_known()
     location = call.location
     try:
-        index = store.get_variable(shell.state, "OPTIND", location).get_element(0) or Text()
+        index = store.get_variable(shell.state, "OPTIND", location).get_element(0) or SymbolicText()
         arguments = require_known_word_count(call.arguments[2:]) or require_known_word_count(shell.state.arguments)
         shell.charge_budget(len(arguments) / 50, location)
         position = parse_count(index.require_known() or "1")
@@ -74,21 +74,21 @@ def simulate_getopts(shell: Shell, call: Call) -> Status:
             store.mark_unknown(shell.state, changed, error.to_fragment(f"${changed}", location))
         return UNKNOWN_STATUS
 
-    if not try_assign(shell, ExpandedAssignment(name, location, Text.known(found.letter or "?", location))):
+    if not try_assign(shell, ExpandedAssignment(name, location, SymbolicText.known(found.letter or "?", location))):
         raise CannotEvaluate
     if found.value is None:
         store.set_variable(shell.state, "OPTARG", Variable(), location)
     else:
         try_assign(shell, ExpandedAssignment("OPTARG", location, found.value))
 
-    try_assign(shell, ExpandedAssignment("OPTIND", location, Text.known(found.index, location)))
+    try_assign(shell, ExpandedAssignment("OPTIND", location, SymbolicText.known(found.index, location)))
     shell.state.getopts_offset = found.offset
     if found.letter == "?":
         streams.write_error(shell, location)
     return 0 if found.letter else 1
 
 
-def _parse_next_option(shell: Shell, call: Call, arguments: list[Text], index: int) -> _Option:
+def _parse_next_option(shell: Shell, call: Call, arguments: list[SymbolicText], index: int) -> _Option:
     """Parse the next option from the argument at `index`, which is counted from 1.
 
     With the letters `n:v`, both `-n4` and `-n 4` give the letter `n` with the value `4`. A letter that is not listed,
@@ -111,11 +111,11 @@ def _parse_next_option(shell: Shell, call: Call, arguments: list[Text], index: i
     rest = word[offset + 1 :]
     is_listed = letter != ":" and letter in letters
     # If the letters start with a colon, getopts reports an error by storing the offending letter in OPTARG.
-    reported_letter = Text.known(letter, call.location) if letters.startswith(":") else None
+    reported_letter = SymbolicText.known(letter, call.location) if letters.startswith(":") else None
     takes_value = is_listed and letters.partition(letter)[2].startswith(":")
     if takes_value:
         if rest:
-            return _Option(letter, Text.known(rest, call.location), index + 1)
+            return _Option(letter, SymbolicText.known(rest, call.location), index + 1)
         if index < len(arguments):
             return _Option(letter, arguments[index], index + 2)
         return _Option(":" if reported_letter else "?", reported_letter, index + 1)

@@ -13,12 +13,12 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status, to_exit_status
 from xbackend.dialects.shell.values import (
     CannotEvaluate,
-    Text,
+    SymbolicText,
     make_unknown_fragment,
     require_ascii,
     require_known_word_count,
 )
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: The operators of `test` that take two operands.
 _BINARY = (*NUMERIC_COMPARISONS, "=", "==", "!=", "<", ">", "-nt", "-ot", "-ef")
@@ -42,7 +42,7 @@ def simulate_test(shell: Shell, call: Call) -> Status:
     return _compute_status(shell, words, call.location)
 
 
-def _compute_status(shell: Shell, words: Sequence[Text], location: Place) -> Status:
+def _compute_status(shell: Shell, words: Sequence[SymbolicText], location: SourceLocation) -> Status:
     """Return the status of `test` with these arguments."""
     try:
         operands = require_known_word_count(words)
@@ -58,12 +58,12 @@ def _compute_status(shell: Shell, words: Sequence[Text], location: Place) -> Sta
 class _Evaluator:
     """Evaluates the arguments of `test` by recursive descent."""
 
-    def __init__(self, shell: Shell, location: Place) -> None:
+    def __init__(self, shell: Shell, location: SourceLocation) -> None:
         self._shell = shell
         self._location = location
-        self._remaining: list[Text] = []
+        self._remaining: list[SymbolicText] = []
 
-    def evaluate(self, words: list[Text]) -> bool | None:
+    def evaluate(self, words: list[SymbolicText]) -> bool | None:
         """Evaluate a list of arguments. Raises _UsageError if they are malformed.
 
         For up to four arguments, POSIX decides the meaning by their number: `test -n` tests the string `-n`, and
@@ -135,7 +135,7 @@ class _Evaluator:
         return self.evaluate(term)
 
 
-def _evaluate_binary_test(left: Text, symbol: str, right: Text) -> bool | None:
+def _evaluate_binary_test(left: SymbolicText, symbol: str, right: SymbolicText) -> bool | None:
     """Compare two operands as `test` does, with no patterns and no arithmetic."""
     if symbol in NUMERIC_COMPARISONS:
         return NUMERIC_COMPARISONS[symbol](_parse_integer(left), _parse_integer(right))
@@ -149,7 +149,7 @@ def _evaluate_binary_test(left: Text, symbol: str, right: Text) -> bool | None:
     return None
 
 
-def _are_equal(left: Text, right: Text) -> bool | None:
+def _are_equal(left: SymbolicText, right: SymbolicText) -> bool | None:
     """Compare two strings. If either is partly unknown, the only known result is that empty differs from non-empty."""
     if left.known_value is not None and right.known_value is not None:
         return left.known_value == right.known_value
@@ -158,7 +158,7 @@ def _are_equal(left: Text, right: Text) -> bool | None:
     return None
 
 
-def _parse_integer(operand: Text) -> int:
+def _parse_integer(operand: SymbolicText) -> int:
     """Parse an operand of a numeric comparison such as `-eq`, which `test` always reads as decimal."""
     text = operand.require_known()
     if len(text) > 18 or "\n" in text:

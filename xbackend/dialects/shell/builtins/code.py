@@ -10,8 +10,8 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import RETURN, Shell
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.state import State, Status
-from xbackend.dialects.shell.values import CannotEvaluate, Text, join_words, make_unknown_text
-from xbackend.job.findings import Finding, Place
+from xbackend.dialects.shell.values import CannotEvaluate, SymbolicText, join_words, make_unknown_text
+from xbackend.job.findings import Finding, SourceLocation
 
 
 def simulate_eval(shell: Shell, call: Call) -> Status:
@@ -20,7 +20,7 @@ def simulate_eval(shell: Shell, call: Call) -> Status:
     if words and words[0].known_value == "--":
         words = words[1:]
     code_words = []
-    for before, word in itertools.pairwise([Text(), *words]):
+    for before, word in itertools.pairwise([SymbolicText(), *words]):
         # After a flag, as in `--lr $LR`, an unset variable is kept as a word, so that it can be reported.
         code_words.append(word.as_one_word() if before.known_prefix.startswith("--") else word)
 
@@ -32,24 +32,26 @@ def simulate_eval(shell: Shell, call: Call) -> Status:
     return shell.state.status
 
 
-def run_text(shell: Shell, code: Text, location: Place) -> None:
+def run_text(shell: Shell, code: SymbolicText, location: SourceLocation) -> None:
     """Simulate code that may contain unknown parts, such as `python train.py $(cat flags)` after expansion.
 
     Each unknown part is parsed as a piece of a word. Unless it is plain data, it could also contain whole commands, so
     everything that such commands could change becomes unknown afterwards.
     """
-    shell.run_code(shell.analysis.embed_unknowns(code), code.fragments[0].place if code.fragments else location)
-    if any(fragment.unknown and not (fragment.is_unset or fragment.cannot_be_code) for fragment in code.fragments):
+    shell.run_code(shell.analysis.embed_unknowns(code), code.fragments[0].location if code.fragments else location)
+    if any(
+        fragment.unknown_reason and not (fragment.is_unset or fragment.cannot_be_code) for fragment in code.fragments
+    ):
         unreadable.run_unknown_code(shell, location)
 
 
-def run_text_as_file(shell: Shell, code: Text, location: Place) -> None:
+def run_text_as_file(shell: Shell, code: SymbolicText, location: SourceLocation) -> None:
     """Simulate code that bash treats as a separate file, such as a generated script or the argument of `bash -c`.
 
     The code's lines are located in the script that generated it, so `$BASH_SOURCE` is made unknown if the code uses it.
     """
     if "BASH_SOURCE" in code.known_part:
-        generating_file = code.fragments[0].place.file
+        generating_file = code.fragments[0].location.file
         shell.state.source_names = {
             **shell.state.source_names,
             generating_file: make_unknown_text("$BASH_SOURCE", location),
@@ -80,7 +82,7 @@ def simulate_source(shell: Shell, call: Call) -> Status:
     return shell.state.status
 
 
-def _source_file(shell: Shell, name: Text, location: Place) -> None:
+def _source_file(shell: Shell, name: SymbolicText, location: SourceLocation) -> None:
     """Simulate a sourced file, or apply the effects that it may have if it cannot be read.
 
     An environment set-up file such as `venv/bin/activate` is not read, unless the script wrote it or it belongs to the
@@ -96,7 +98,7 @@ def _source_file(shell: Shell, name: Text, location: Place) -> None:
         unreadable.run_missing_file(shell, location)
 
 
-def run_file(shell: Shell, name: Text, location: Place) -> bool:
+def run_file(shell: Shell, name: SymbolicText, location: SourceLocation) -> bool:
     """Simulate a file that the script wrote or that is on disk. If it is missing, add a note and return False."""
     if streams.resolve_path(shell.state, name) in shell.state.virtual_files:
         run_text_as_file(shell, streams.read_file(shell.state, name, location), location)
@@ -109,14 +111,16 @@ def run_file(shell: Shell, name: Text, location: Place) -> bool:
 
     found_in_working_folder = path == Path(shell.state.folder.path, os.path.expanduser(name.known_part))
     source_name = (
-        name if found_in_working_folder else Text.known(os.path.relpath(path, shell.state.folder.path), location)
+        name
+        if found_in_working_folder
+        else SymbolicText.known(os.path.relpath(path, shell.state.folder.path), location)
     )
     shell.state.source_names = {**shell.state.source_names, str(path): source_name}
-    shell.run_code(read_source(path, shell.analysis.encoding, is_script=True), Place(str(path), 1))
+    shell.run_code(read_source(path, shell.analysis.encoding, is_script=True), SourceLocation(str(path), 1))
     return True
 
 
-def find_script(shell: Shell, name: Text) -> Path | None:
+def find_script(shell: Shell, name: SymbolicText) -> Path | None:
     """Return the path of the file `name`, or None if the name is unknown or the file is missing.
 
     The script's working folder is searched first, and then the folder that contains the script.

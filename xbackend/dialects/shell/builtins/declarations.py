@@ -8,9 +8,9 @@ from xbackend.dialects.shell.assignment import ExpandedAssignment, parse_referen
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
-from xbackend.dialects.shell.values import CannotEvaluate, Text, make_unknown_fragment, make_unknown_text
+from xbackend.dialects.shell.values import CannotEvaluate, SymbolicText, make_unknown_fragment, make_unknown_text
 from xbackend.dialects.shell.variables import Attribute, Key, Variable
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 #: The attribute that each option letter of `declare` sets. UNKNOWN marks the letters that are not modelled.
 _ATTRIBUTES = {
@@ -47,7 +47,7 @@ class _CommandLine:
 
     letters_on: str
     letters_off: str
-    operands: list[Text | ExpandedAssignment]
+    operands: list[SymbolicText | ExpandedAssignment]
 
 
 def simulate_declare(shell: Shell, call: Call) -> Status:
@@ -86,7 +86,7 @@ def _parse_command_line(shell: Shell, call: Call) -> _CommandLine:
     valid_letters = set(_VALID_LETTERS.get(call.name, _DECLARE_LETTERS))
 
     letters = {"-": "", "+": ""}
-    while words and isinstance(words[0], Text) and words[0].known_prefix.startswith(("-", "+")):
+    while words and isinstance(words[0], SymbolicText) and words[0].known_prefix.startswith(("-", "+")):
         option = words[0].require_known()
         del words[0]
         if option == "--":
@@ -108,7 +108,7 @@ def _make_request(shell: Shell, command: str, on: str, off: str) -> _Request:
     return _Request(on, off, is_local=shell.context.function_scope is not None and "g" not in on)
 
 
-def _parse_argument(shell: Shell, word: Text, location: Place) -> ExpandedAssignment | None:
+def _parse_argument(shell: Shell, word: SymbolicText, location: SourceLocation) -> ExpandedAssignment | None:
     """Parse an argument that the parser did not see as an assignment, such as `"$pair"` or a bare name.
 
     Returns None if the argument is not a valid variable name. Raises CannotEvaluate if the name is unknown.
@@ -117,7 +117,7 @@ def _parse_argument(shell: Shell, word: Text, location: Place) -> ExpandedAssign
         raise CannotEvaluate(word.unknown_part)
     found = _ASSIGNMENT.match(word.known_prefix)
     if found:
-        assignment = parse_reference(shell, found[1], location, word.after(found.end()))
+        assignment = parse_reference(shell, found[1], location, word.drop_prefix(found.end()))
         return replace(assignment, appends=bool(found[2]))
     name = word.require_known()
     if "[" in name or word.unknown_part:
@@ -176,7 +176,7 @@ def _store_and_assign(shell: Shell, variable: Variable, assignment: ExpandedAssi
     scope = shell.state.scopes[level]
     store.set_variable(shell.state, name, variable, location, scope)
 
-    may_be_list = isinstance(assignment.value, Text) and str(assignment.value).startswith(("(", "$", "`"))
+    may_be_list = isinstance(assignment.value, SymbolicText) and str(assignment.value).startswith(("(", "$", "`"))
     if may_be_list and variable.kind != "scalar":
         # bash parses the string again as a list of elements, as in `declare -a A="(x y)"`.
         unknown = variable.with_unknown_value(make_unknown_fragment(f"${name}", location))
@@ -214,7 +214,7 @@ def _with_attributes(variable: Variable, request: _Request) -> Variable:
 
     variable = replace(variable, attributes=attributes)
     if "A" in request.letters_on and variable.kind != "associative":
-        elements: dict[Key, Text] = {str(key): text for key, text in variable.elements.items()}
+        elements: dict[Key, SymbolicText] = {str(key): text for key, text in variable.elements.items()}
         return replace(variable, kind="associative", elements=elements)
     if "a" in request.letters_on and variable.kind == "scalar":
         return replace(variable, kind="indexed")

@@ -17,13 +17,13 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Folder, Status
 from xbackend.dialects.shell.values import (
     CannotEvaluate,
-    Text,
+    SymbolicText,
     make_unknown_fragment,
     make_unknown_text,
     require_known_word_count,
 )
 from xbackend.dialects.shell.variables import Variable
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class _Arguments:
 
     #: True for `-P`, which resolves symbolic links, and False for `-L`, the default, which keeps them in the path.
     is_physical: bool
-    operands: list[Text]
+    operands: list[SymbolicText]
 
 
-def _parse_arguments(words: list[Text]) -> _Arguments:
+def _parse_arguments(words: list[SymbolicText]) -> _Arguments:
     """Separate the options `-L` and `-P` from the operands. The last option wins, and `--` ends the options.
 
     For example, `-P -L data` is not physical, and in `-- -P` the operand is `-P`. Raises CannotEvaluate for any other
@@ -68,7 +68,7 @@ def simulate_cd(shell: Shell, call: Call) -> Status:
     return UNKNOWN_STATUS
 
 
-def _find_target(shell: Shell, operands: list[Text], location: Place) -> Text:
+def _find_target(shell: Shell, operands: list[SymbolicText], location: SourceLocation) -> SymbolicText:
     """Return the path that `cd` goes to: its operand, `$HOME` if it has none, or `$OLDPWD` for `cd -`.
 
     Raises CannotEvaluate if there are several operands, if the path is unknown, or if the script uses CDPATH.
@@ -87,7 +87,7 @@ def _find_target(shell: Shell, operands: list[Text], location: Place) -> Text:
     return target
 
 
-def _resolve_folder(shell: Shell, target: Text, *, is_physical: bool) -> Folder:
+def _resolve_folder(shell: Shell, target: SymbolicText, *, is_physical: bool) -> Folder:
     """Return the folder that `cd target` leads to, and how certain it is that `cd` gets there.
 
     If `link` points to `outer/inner`, then `cd link/..` stays where it is, but `cd -P link/..` goes to `outer`.
@@ -115,7 +115,7 @@ def _resolve_folder(shell: Shell, target: Text, *, is_physical: bool) -> Folder:
     return Folder(logical_path, "presumed")
 
 
-def _change_folder(shell: Shell, folder: Folder, location: Place) -> None:
+def _change_folder(shell: Shell, folder: Folder, location: SourceLocation) -> None:
     """Make `folder` the working folder, and update PWD and OLDPWD."""
     state = shell.state
     state.scopes[0].pop("PWD", None)
@@ -125,7 +125,7 @@ def _change_folder(shell: Shell, folder: Folder, location: Place) -> None:
     state.folder = folder
 
 
-def mark_folder_unknown(shell: Shell, location: Place) -> None:
+def mark_folder_unknown(shell: Shell, location: SourceLocation) -> None:
     """Make the working folder and the stack of `pushd` unknown."""
     _change_folder(shell, replace(shell.state.folder, certainty="unknown"), location)
     shell.state.folder_stack = None
@@ -174,11 +174,11 @@ def simulate_pwd(shell: Shell, call: Call) -> Status:
     folder = make_unknown_text("$(pwd)", call.location, cannot_be_code=True)
     if shell.state.folder.certainty == "certain":
         path = shell.state.absolute_path("")
-        folder = Text.known(os.path.realpath(path) if arguments.is_physical else path, call.location)
-    streams.write(shell, folder + Text.known("\n", call.location), call.location)
+        folder = SymbolicText.known(os.path.realpath(path) if arguments.is_physical else path, call.location)
+    streams.write(shell, folder + SymbolicText.known("\n", call.location), call.location)
     return 0
 
 
-def mark_stack_unknown(shell: Shell, location: Place) -> None:
+def mark_stack_unknown(shell: Shell, location: SourceLocation) -> None:
     """Make the saved folders unknown. This is the fallback for `dirs`, which can clear them."""
     shell.state.folder_stack = None

@@ -11,8 +11,8 @@ from xbackend.dialects.shell.assignment import ArrayItem, ExpandedAssignment, pa
 from xbackend.dialects.shell.call import Call, Options
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
-from xbackend.dialects.shell.values import WHITE_SPACE, CannotEvaluate, Text, require_ascii
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import WHITE_SPACE, CannotEvaluate, SymbolicText, require_ascii
+from xbackend.job.findings import SourceLocation
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,14 @@ def _mark_targets_unknown(
     """Make the target variables and the remaining input unknown, and return the status of that unknown read."""
     for target in targets:
         cause = error.to_fragment(f"${target.name}", target.location)
-        if cause.unknown == "output":
-            cause = replace(cause, text=f"${target.name}", place=target.location)
+        if cause.unknown_reason == "output":
+            cause = replace(cause, text=f"${target.name}", location=target.location)
         store.mark_unknown(shell.state, target.name, cause, may_be_array=may_be_array or target.subscript is not None)
-        streams.put_back(shell.state, Text((cause,)), descriptor)
+        streams.put_back(shell.state, SymbolicText((cause,)), descriptor)
     return UNKNOWN_STATUS
 
 
-def _reads_whole_document(options: Options, available: Text) -> bool:
+def _reads_whole_document(options: Options, available: SymbolicText) -> bool:
     """Whether this is the idiom `read -r -d '' NAME <<END`, which reads a whole here-document.
 
     No delimiter has to be found in that case, so the document may contain unknown parts.
@@ -81,27 +81,27 @@ def _reads_whole_document(options: Options, available: Text) -> bool:
 
     known = available.known_part
     has_escapes = "r" not in options and "\\" in known
-    ends_like_document = known.endswith("\n") and not available.fragments[-1].unknown
+    ends_like_document = known.endswith("\n") and not available.fragments[-1].unknown_reason
     return ends_like_document and not has_escapes and "\0" not in known
 
 
-def _trim(text: Text, separators: str) -> Text:
+def _trim(text: SymbolicText, separators: str) -> SymbolicText:
     """Remove IFS's white space from both ends. Raises CannotEvaluate if IFS has other characters."""
     if separators.strip(WHITE_SPACE):
         raise CannotEvaluate
     return text.strip_start(separators).strip_end(separators)
 
 
-def _get_known_input(available: Text) -> str:
+def _get_known_input(available: SymbolicText) -> str:
     """Return the input up to its first unknown part."""
     return available.known_prefix if available.known_value is None else available.known_value
 
 
-def _drop_consumed_input(available: Text, length: int, location: Place) -> Text:
+def _drop_consumed_input(available: SymbolicText, length: int, location: SourceLocation) -> SymbolicText:
     """Return the input that is left after `length` characters."""
     if available.known_value is None:
-        return available.after(length)
-    return Text.known(available.known_value[length:], location)
+        return available.drop_prefix(length)
+    return SymbolicText.known(available.known_value[length:], location)
 
 
 def _get_delimiter(options: Options) -> str:
@@ -110,7 +110,7 @@ def _get_delimiter(options: Options) -> str:
     return written[:1] or "\0"
 
 
-def _read_line(options: Options, available: Text) -> _Line:
+def _read_line(options: Options, available: SymbolicText) -> _Line:
     """Read one line as `read` does: up to the delimiter, or up to the character count of `-n` or `-N`.
 
     Without `-r`, a backslash escapes the next character, and a backslash before a newline joins two lines. Raises
@@ -148,21 +148,23 @@ def _read_line(options: Options, available: Text) -> _Line:
     return _Line("".join(text), "".join(mask), position, is_complete=len(text) == max_length)
 
 
-def _split_line(shell: Shell, options: Options, line: _Line, location: Place) -> list[Text | list[ArrayItem]]:
+def _split_line(
+    shell: Shell, options: Options, line: _Line, location: SourceLocation
+) -> list[SymbolicText | list[ArrayItem]]:
     """Split a line at the characters of IFS, and return one value for each target of `read`.
 
     The last variable gets the rest of the line: `read a b` on `1 2 3` gives `1` and `2 3`. With `-a`, the single value
     is the list of all fields. Without a target, the line stays whole, for REPLY.
     """
     if "a" not in options and not options.operands:
-        return [Text.known(line.text, location)]
+        return [SymbolicText.known(line.text, location)]
     separators = "" if "N" in options else require_ascii(store.get_ifs(shell.state, location))
     white_space = "".join(character for character in separators if character in WHITE_SPACE)
     spans = _find_field_spans(line.mask, separators, white_space)
     fields = [line.text[start:end] for start, end in spans]
     shell.charge_budget(len(fields) / 10, location)
     if "a" in options:
-        return [[ArrayItem(Text.known(field, location)) for field in fields]]
+        return [[ArrayItem(SymbolicText.known(field, location)) for field in fields]]
 
     count = len(options.operands)
     if len(fields) > count:
@@ -172,7 +174,7 @@ def _split_line(shell: Shell, options: Options, line: _Line, location: Place) ->
             raise CannotEvaluate  # bash strips some escaped spaces too.
         fields[count - 1 :] = [line.text[start:end]]
     fields += [""] * (count - len(fields))
-    return [Text.known(field, location) for field in fields]
+    return [SymbolicText.known(field, location) for field in fields]
 
 
 def _find_field_spans(mask: str, separators: str, white_space: str) -> list[tuple[int, int]]:
@@ -215,13 +217,13 @@ def simulate_mapfile(shell: Shell, call: Call) -> Status:
         return _mark_targets_unknown(shell, [target], error, descriptor, may_be_array=True)
 
     shell.charge_budget(len(lines) / 10, call.location)
-    streams.put_back(shell.state, Text.known("".join(lines[end:]), call.location), descriptor)
+    streams.put_back(shell.state, SymbolicText.known("".join(lines[end:]), call.location), descriptor)
     items = []
     for index, line in enumerate(lines[skipped:end], origin):
         text = line.removesuffix(delimiter) if "t" in options else line
-        key = Text.known(index, call.location) if "O" in options else None
+        key = SymbolicText.known(index, call.location) if "O" in options else None
         up_to_nul = text.partition("\0")[0]
-        items.append(ArrayItem(Text.known(up_to_nul, call.location), key))
+        items.append(ArrayItem(SymbolicText.known(up_to_nul, call.location), key))
 
     is_assigned = try_assign(shell, replace(target, value=items, appends="O" in options))
     return 0 if is_assigned else 1

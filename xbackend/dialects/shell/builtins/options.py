@@ -11,8 +11,14 @@ from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
-from xbackend.dialects.shell.values import CannotEvaluate, Text, make_unknown_text, name_set, require_known_word_count
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import (
+    CannotEvaluate,
+    SymbolicText,
+    make_unknown_text,
+    name_set,
+    require_known_word_count,
+)
+from xbackend.job.findings import SourceLocation
 
 #: The long name of each one-letter option of `set`. For example, `set -e` is `set -o errexit`.
 _LONG_NAMES = {
@@ -54,7 +60,9 @@ _USAGE_ERROR_STATUS = 2
 _SAFE_TO_TURN_OFF = name_set("history keyword noexec onecmd physical posix xpg_echo extdebug k n t P")
 
 
-def _switch_option(shell: Shell, name: str, supported: frozenset[str], location: Place, *, is_on: bool) -> None:
+def _switch_option(
+    shell: Shell, name: str, supported: frozenset[str], location: SourceLocation, *, is_on: bool
+) -> None:
     """Turn the option `name` on or off. An unsupported option makes every later expansion unknown."""
     if name in supported:
         shell.state.options[name] = is_on
@@ -97,7 +105,7 @@ def simulate_set(shell: Shell, call: Call) -> Status:
     return 0
 
 
-def _get_arguments_after(call: Call, marker: str) -> tuple[Text, ...]:
+def _get_arguments_after(call: Call, marker: str) -> tuple[SymbolicText, ...]:
     """Return the arguments after the first `marker`. Unset variables are included, so that they can be reported."""
     texts = [word.known_value for word in call.arguments]
     return tuple(call.arguments[texts.index(marker) + 1 :])
@@ -142,14 +150,14 @@ def simulate_trap(shell: Shell, call: Call) -> Status:
     return _set_traps(shell, words[1:], code=words[0])
 
 
-def _set_traps(shell: Shell, signals: list[Text], code: Text | None) -> Status:
+def _set_traps(shell: Shell, signals: list[SymbolicText], code: SymbolicText | None) -> Status:
     """Make `code` the trap of each valid signal, or reset the traps if it is None. Return the status of `trap`."""
     names = [_parse_signal(word.require_known()) for word in signals]
     valid_names = [name for name in names if name is not None]
     for name in valid_names:
         if code is not None and name in _UNMODELLED_TRAPS:
             raise CannotEvaluate
-        shell.state.traps[name] = (Text() if code is None else code,)
+        shell.state.traps[name] = (SymbolicText() if code is None else code,)
 
     if len(valid_names) < len(names):
         return 1

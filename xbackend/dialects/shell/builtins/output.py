@@ -12,8 +12,14 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
-from xbackend.dialects.shell.values import CannotEvaluate, Text, join_words, require_ascii, require_known_word_count
-from xbackend.job.findings import Place
+from xbackend.dialects.shell.values import (
+    CannotEvaluate,
+    SymbolicText,
+    join_words,
+    require_ascii,
+    require_known_word_count,
+)
+from xbackend.job.findings import SourceLocation
 
 #: Matches one conversion, such as `%-5.2f`. The groups are its flags, width, precision and type letter.
 _CONVERSION = re.compile(r"%([-+ 0#]*)(\*|\d{0,4})(?:\.(\*|\d{0,2}))?(.?)", re.S | re.ASCII)
@@ -40,12 +46,12 @@ def simulate_echo(shell: Shell, call: Call) -> Status:
     interprets_escapes = letters.rfind("e") > letters.rfind("E")
     if interprets_escapes and "\\" in text.known_part:
         try:
-            text = Text.known(escapes.unescape(text.require_known(), escapes.IN_ECHO), call.location)
+            text = SymbolicText.known(escapes.unescape(text.require_known(), escapes.IN_ECHO), call.location)
         except CannotEvaluate as error:
-            text = Text((error.to_fragment("echo -e", call.location),))
+            text = SymbolicText((error.to_fragment("echo -e", call.location),))
 
     if "n" not in letters:
-        text += Text.known("\n", call.location)
+        text += SymbolicText.known("\n", call.location)
     streams.write(shell, text, call.location)
     return 0
 
@@ -71,7 +77,7 @@ def simulate_printf(shell: Shell, call: Call) -> Status:
     try:
         text = _Formatter(shell, require_known_word_count(words), call.location).format()
     except CannotEvaluate as error:
-        text = Text((error.to_fragment("printf", call.location),))
+        text = SymbolicText((error.to_fragment("printf", call.location),))
         streams.write_error(shell, call.location)
 
     if text.known_value is None:
@@ -86,7 +92,7 @@ def simulate_printf(shell: Shell, call: Call) -> Status:
 class _Formatter:
     """Computes the output of `printf`. The first of `words` is the format, and the others are its arguments."""
 
-    def __init__(self, shell: Shell, words: list[Text], location: Place) -> None:
+    def __init__(self, shell: Shell, words: list[SymbolicText], location: SourceLocation) -> None:
         if not words:
             raise CannotEvaluate
         self._shell = shell
@@ -96,11 +102,11 @@ class _Formatter:
         self._arguments = list(reversed(words[1:]))
         self._location = location
 
-    def format(self) -> Text:
+    def format(self) -> SymbolicText:
         """Return the output. The format is used again for as long as arguments are left."""
         if not re.search(r"[%\\]", self._format):
             return self._format_word
-        parts: list[Text] = []
+        parts: list[SymbolicText] = []
         size = 0
         while True:
             count = len(self._arguments)
@@ -118,13 +124,13 @@ class _Formatter:
             # A format that consumes no argument is used only once.
             if not self._arguments or len(self._arguments) == count:
                 fragments = itertools.chain.from_iterable(part.fragments for part in parts)
-                return Text(tuple(fragments))
+                return SymbolicText(tuple(fragments))
 
-    def _unescape_literal(self, text: str) -> Text:
-        return Text.known(escapes.unescape(text, escapes.IN_FORMAT), self._location)
+    def _unescape_literal(self, text: str) -> SymbolicText:
+        return SymbolicText.known(escapes.unescape(text, escapes.IN_FORMAT), self._location)
 
-    def _take_argument(self) -> Text:
-        return self._arguments.pop() if self._arguments else Text()
+    def _take_argument(self) -> SymbolicText:
+        return self._arguments.pop() if self._arguments else SymbolicText()
 
     def _parse_size(self, written: str | None) -> int | None:
         """Return a conversion's width or precision, or None if it has none. A `*` takes it from the next argument."""
@@ -134,11 +140,11 @@ class _Formatter:
                 raise CannotEvaluate
         return None if written is None else int(written or 0)
 
-    def _convert(self, conversion: re.Match[str]) -> Text:
+    def _convert(self, conversion: re.Match[str]) -> SymbolicText:
         """Format the next argument by one conversion, such as `%5.2f`. Only a plain `%s` keeps unknown parts."""
         flags, written_width, written_precision, kind = conversion.groups()
         if conversion[0] == "%%":
-            return Text.known("%", self._location)
+            return SymbolicText.known("%", self._location)
         width = self._parse_size(written_width)
         precision = self._parse_size(written_precision)
         argument = self._take_argument()
@@ -153,13 +159,13 @@ class _Formatter:
             specification += f".{precision}"
 
         if kind in _INTEGER_CONVERSIONS and precision is None and "#" not in flags:
-            return Text.known(_format_integer(specification + kind, text or "0"), self._location)
+            return SymbolicText.known(_format_integer(specification + kind, text or "0"), self._location)
         if kind in _DECIMAL_CONVERSIONS:
-            return Text.known(_format_decimal(specification + kind, text or "0"), self._location)
+            return SymbolicText.known(_format_decimal(specification + kind, text or "0"), self._location)
 
         if width or precision is not None:
             require_ascii(text)
-        return Text.known(f"{specification}s" % _format_string(kind, text), self._location)
+        return SymbolicText.known(f"{specification}s" % _format_string(kind, text), self._location)
 
 
 def _format_string(kind: str, text: str) -> str:

@@ -21,16 +21,16 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
 from xbackend.dialects.shell.values import CannotEvaluate, require_known_word_count
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 
-def _mark_variables_unknown(shell: Shell, location: Place) -> None:
+def _mark_variables_unknown(shell: Shell, location: SourceLocation) -> None:
     """Make every variable and the pending standard input unknown."""
     store.mark_all_unknown(shell.state, location)
     streams.mark_input_unknown(shell.state, location)
 
 
-def _mark_definitions_unknown(shell: Shell, location: Place) -> None:
+def _mark_definitions_unknown(shell: Shell, location: SourceLocation) -> None:
     """Make every variable unknown, and add None, which means undefined, to each function's possible bodies."""
     _mark_variables_unknown(shell, location)
     for name, bodies in shell.state.functions.items():
@@ -38,12 +38,12 @@ def _mark_definitions_unknown(shell: Shell, location: Place) -> None:
             shell.state.functions[name] = (*bodies, None)
 
 
-def _mark_everything_unknown(shell: Shell, location: Place) -> None:
+def _mark_everything_unknown(shell: Shell, location: SourceLocation) -> None:
     """Make every later expansion unknown."""
     shell.state.all_unknown_since = location
 
 
-def _keep_state(shell: Shell, location: Place) -> None:
+def _keep_state(shell: Shell, location: SourceLocation) -> None:
     """Do nothing, for a builtin that changes only its output and its status."""
 
 
@@ -55,7 +55,7 @@ class Builtin:
     #: compute.
     model: Callable[[Shell, Call], Status]
     #: Marks whatever the builtin could have changed as unknown. `run` does so for the output and the exit status.
-    fallback: Callable[[Shell, Place], None] = _mark_everything_unknown
+    fallback: Callable[[Shell, SourceLocation], None] = _mark_everything_unknown
 
     def run(self, shell: Shell, call: Call) -> None:
         """Apply the model and store its exit status, or apply the fallback if the model raises CannotEvaluate."""

@@ -8,9 +8,9 @@ from xbackend.dialects.shell.assignment import ExpandedAssignment, parse_referen
 from xbackend.dialects.shell.call import UNKNOWN_WORD, Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Status
-from xbackend.dialects.shell.values import CannotEvaluate, Text
+from xbackend.dialects.shell.values import CannotEvaluate, SymbolicText
 from xbackend.dialects.shell.variables import Attribute, Variable
-from xbackend.job.findings import Place
+from xbackend.job.findings import SourceLocation
 
 
 def simulate_unset(shell: Shell, call: Call) -> Status:
@@ -59,7 +59,7 @@ def _try_unset(shell: Shell, assignment: ExpandedAssignment, *, follows_nameref:
     return True
 
 
-def _unset_element(shell: Shell, name: str, subscript: Text, location: Place) -> None:
+def _unset_element(shell: Shell, name: str, subscript: SymbolicText, location: SourceLocation) -> None:
     """Remove one element of an array. If it is unknown which, the whole array becomes unknown."""
     try:
         if subscript.require_known() in ("@", "*"):

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from xbackend.dialects.shell import regexes, streams
 from xbackend.dialects.shell.call import Call, Options
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.values import CannotEvaluate, Text
+from xbackend.dialects.shell.values import CannotEvaluate, SymbolicText
 
 
 @dataclass(frozen=True)
 class Output:
     """What a program prints, and its exit status."""
 
-    text: str | Text
+    text: str | SymbolicText
     status: int | None = 0
 
 
@@ -58,7 +58,9 @@ class Invocation:
         if is_standard_input(files):
             text = _require_set_and_known(streams.read_all(self.shell.state, location))
         else:
-            text = _require_set_and_known(streams.read_file(self.shell.state, Text.known(files[0], location), location))
+            text = _require_set_and_known(
+                streams.read_file(self.shell.state, SymbolicText.known(files[0], location), location)
+            )
         self.charge_budget(len(text) / 50 + text.count("\n") / 5)
         return text
 
@@ -83,7 +85,7 @@ def is_standard_input(files: list[str]) -> bool:
     return files in ([], ["-"])
 
 
-def _require_set_and_known(text: Text) -> str:
+def _require_set_and_known(text: SymbolicText) -> str:
     """Return the text as a string, or raise CannotEvaluate.
 
     An unset variable also raises CannotEvaluate. Otherwise `echo $GPUS | wc -w` would give 0, as if the script had

@@ -5,7 +5,7 @@ import os
 from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.state import UNKNOWN_STATUS
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, make_line_output
-from xbackend.dialects.shell.values import CannotEvaluate, Text, make_home_path
+from xbackend.dialects.shell.values import CannotEvaluate, SymbolicText, make_home_path
 
 #: The most characters in a path for `mkdir`.
 _MAX_PATH_LENGTH = 1000
@@ -92,7 +92,7 @@ def simulate_mkdir(invocation: Invocation) -> Output:
     # Without `-p`, mkdir fails where the folder exists already.
     surely_succeeds = makes_parents and bool(options.operands)
     for name in options.operands:
-        path = streams.resolve_path(state, Text.known(name, invocation.call.location))
+        path = streams.resolve_path(state, SymbolicText.known(name, invocation.call.location))
         if path is None or len(path) > _MAX_PATH_LENGTH:
             raise CannotEvaluate
 

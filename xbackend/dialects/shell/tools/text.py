@@ -11,7 +11,7 @@ from xbackend.dialects.shell.state import UNKNOWN_STATUS, File
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, is_standard_input, make_line_output
 from xbackend.dialects.shell.values import (
     CannotEvaluate,
-    Text,
+    SymbolicText,
     make_unknown_text,
     require_ascii,
     require_known_word_count,
@@ -31,8 +31,10 @@ _MAX_XARGS_INPUT = 10_000
 def simulate_cat(invocation: Invocation) -> Output:
     """Print files or the input, with their unknown parts in place."""
     state = invocation.shell.state
-    text = Text()
-    for name in require_known_word_count(invocation.call.arguments) or [Text.known("-", invocation.call.location)]:
+    text = SymbolicText()
+    for name in require_known_word_count(invocation.call.arguments) or [
+        SymbolicText.known("-", invocation.call.location)
+    ]:
         if name.known_value == "-":
             text += streams.read_all(state, invocation.call.location)
         elif name.known_prefix.startswith("-"):
@@ -50,7 +52,7 @@ def simulate_tee(invocation: Invocation) -> Output:
 
     paths = []
     for name in options.operands:
-        path = streams.resolve_path(state, Text.known(name, location))
+        path = streams.resolve_path(state, SymbolicText.known(name, location))
         is_regular_file = path and path.startswith("/") and not path.startswith("/dev/")
         if path is None or not is_regular_file:
             raise CannotEvaluate
@@ -60,7 +62,7 @@ def simulate_tee(invocation: Invocation) -> Output:
     are_writable = all(streams.is_writable(invocation.shell, path) for path in paths)
     for path in paths:
         if "a" not in options:
-            state.virtual_files[path] = File(Text(), is_stale=not are_writable)
+            state.virtual_files[path] = File(SymbolicText(), is_stale=not are_writable)
         streams.append(invocation.shell, path, text, location)
     return Output(text, 0 if are_writable else UNKNOWN_STATUS)
 

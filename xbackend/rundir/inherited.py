@@ -18,12 +18,12 @@ from pydantic import JsonValue
 
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
-from xbackend.job.overrides import dotted
+from xbackend.job.overrides import flatten_to_dotted_keys
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.rundir.checkpoints import CHECKPOINTS, find_checkpoint, list_saved_checkpoints
 from xbackend.rundir.folder import RunFolder
-from xbackend.rundir.manifest import Carried, Checkpoint, read_checkpoint
+from xbackend.rundir.manifest import Checkpoint, InheritedSettings, read_checkpoint
 from xbackend.rundir.migration import read_inherited_settings
 
 #: Maps a key to its alternatives. If the user states an alternative, the key's inherited default is dropped.
@@ -31,7 +31,7 @@ _REPLACED_BY = {"data.sizes": ("data.resolutions", "data.aspect_ratios"), "data.
 _DATA_KEY_PREFIXES = ("data.", "prepare.")
 
 
-def with_carried_settings(file: JobFile, *, with_batch: bool = True) -> tuple[JobFile, Carried]:
+def with_inherited_settings(file: JobFile, *, with_batch: bool = True) -> tuple[JobFile, InheritedSettings]:
     """Apply the inherited settings of the checkpoint that the job will resume, and print a note about them.
 
     Args:
@@ -45,16 +45,16 @@ def with_carried_settings(file: JobFile, *, with_batch: bool = True) -> tuple[Jo
     accumulation_steps = file.job.train.accumulation_steps
     checkpoint = _find_checkpoint_to_resume(file)
     if checkpoint is None:
-        return file, Carried(accumulation_steps=accumulation_steps)
+        return file, InheritedSettings(accumulation_steps=accumulation_steps)
 
     earlier = read_inherited_settings(checkpoint.manifest, file)
     defaults = _select_defaults(file, checkpoint, earlier.defaults)
     job = _with_defaults(file.job, defaults)
-    defaults |= _read_defaults_stated_by_script(job, file.kept)
+    defaults |= _read_defaults_stated_by_script(job, file.inherited_default_keys)
 
     if with_batch:
         job = _with_global_batch(job, checkpoint, earlier)
-    inherited = Carried(
+    inherited = InheritedSettings(
         accumulation_steps=accumulation_steps, defaults=defaults, began_in_format_1=earlier.began_in_format_1
     )
     return replace(file, job=job, began_in_format_1=earlier.began_in_format_1), inherited
@@ -75,7 +75,7 @@ def _read_defaults_stated_by_script(job: Job, keys: Collection[str]) -> dict[str
     They must remain inherited defaults in the next checkpoint, and not become the user's choices. A key that the job
     does not state gets None, unless the job states an alternative to it.
     """
-    stated = dotted(job.model_dump(mode="json", exclude_unset=True))
+    stated = flatten_to_dotted_keys(job.model_dump(mode="json", exclude_unset=True))
     defaults: dict[str, JsonValue] = {}
     for key in sorted(keys):
         if key in stated or not _has_replacement(stated, key):
@@ -91,7 +91,7 @@ def _find_checkpoint_to_resume(file: JobFile) -> Checkpoint | None:
     """
     folder = RunFolder(file.path(file.output))
     settings = file.job.checkpoint
-    if settings.resume and not folder.holds_a_rehearsal:
+    if settings.resume and not folder.is_rehearsal:
         for path in reversed(list_saved_checkpoints(folder.checkpoints)):
             with contextlib.suppress(InputError):
                 return read_checkpoint(path)
@@ -105,9 +105,9 @@ def _find_checkpoint_to_resume(file: JobFile) -> Checkpoint | None:
 def _is_users_choice(file: JobFile, key: str) -> bool:
     """Return whether the user states `key`, or an alternative to it.
 
-    The keys that the importer added to imitate another trainer (`file.implied`) do not count.
+    The keys that the importer added to imitate another trainer (`file.importer_default_keys`) do not count.
     """
-    stated = dotted(file.job.model_dump(exclude_unset=True)).keys() - file.implied
+    stated = flatten_to_dotted_keys(file.job.model_dump(exclude_unset=True)).keys() - file.importer_default_keys
     return key in stated or _has_replacement(stated, key)
 
 
@@ -151,7 +151,7 @@ def _with_defaults(job: Job, defaults: Mapping[str, JsonValue]) -> Job:
     return job.model_copy(update={name: getattr(validated, name) for name in changed_tables})
 
 
-def _with_global_batch(job: Job, checkpoint: Checkpoint, earlier: Carried) -> Job:
+def _with_global_batch(job: Job, checkpoint: Checkpoint, earlier: InheritedSettings) -> Job:
     """Return the job with the checkpoint's global batch size, unless the user has asked for another batch.
 
     The user does so by stating `train.global_batch_size` or by changing the accumulation. A different number of devices
