@@ -60,8 +60,8 @@ def _find_old_importer_defaults(manifest: Manifest, file: JobFile) -> dict[str, 
     """Return the checkpoint's values of the training keys that the importer now fills in differently.
 
     A job may be another trainer's script or config. The importer then adds keys to imitate that trainer, such as
-    `data.subfolders = false` for diffusion-pipe, and `file.importer_default_keys` lists them. For a native job file it is empty.
-    A value of None in the result means that the checkpoint's job did not have the key.
+    `data.subfolders = false` for diffusion-pipe, and `file.importer_default_keys` lists them. For a native job file it
+    is empty. A value of None in the result means that the checkpoint's job did not have the key.
     """
     stored_values = flatten_to_dotted_keys(manifest.job)
     current_values = flatten_to_dotted_keys(file.job.model_dump(mode="json"))
