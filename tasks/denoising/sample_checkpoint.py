@@ -167,15 +167,13 @@ class _Generator:
     def _load_transformer(self, advance: Callable[[int], None]) -> Predict:
         """Load the trained transformer onto the device, and return a function that runs it on one batch.
 
-        The model is built as in training, including any adapter and float8 weights, but as a single pipeline stage
+        The model is built as in training, including any adapter and quantized weights, but as a single pipeline stage
         without sharding. The returned function calls `advance(1)` each time, for the progress bar.
         """
         unsharded_job = self.job.model_copy(update={"parallel": Parallel()})
         layout = RankLayout(unsharded_job, self.trained.family, self.backend, MeshCoordinates())
         for name, local in layout.tensors.items():
-            # A frozen weight that is kept in float8, or on the host, has its values in `stored`.
-            target = local.tensor if local.stored is None else local.stored
-            target.copy_(self.trained.read(name, merged=False))
+            local.write(self.trained.read(name, merged=False))
         stage = layout.stages[0].eval()
 
         def predict(batch: Batch, shape: Sequence[int]) -> Tensor:

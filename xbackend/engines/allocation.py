@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from xbackend.backend import Backend
+from xbackend.engines.nf4 import Nf4Matrix, require_nf4_kernels, require_unsplit_blocks
 from xbackend.engines.partition import select_swapped_blocks
 from xbackend.engines.pinned import allocate_pinned_tensors
 from xbackend.engines.sharding import ModelSharding
-from xbackend.engines.stored import FLOAT8, StoredWeights, is_stored_in_float8
+from xbackend.engines.stored import FLOAT8, StoredWeights, is_quantized
 from xbackend.family import Family, Unit
 from xbackend.job.schema import Job
 from xbackend.pieces import ShardSpec
@@ -39,15 +40,24 @@ class LocalTensor:
     tied_across_stages: bool
     #: Whether a lower tensor-parallel rank or an earlier stage has the same values.
     is_replica: bool
-    #: For a frozen weight that is kept in float8 or on the host, the memory that keeps it. It is copied into `tensor`
+    #: For a frozen weight that is quantized or on the host, the memory that keeps it. It is copied into `tensor`
     #: only while its block runs, and is hidden from ZeRO and FSDP. None for any other tensor.
     stored: Tensor | None = None
+    #: How to read and write `stored`, if it is NF4's bytes. Such a weight has no pieces, which are views of values.
+    nf4: Nf4Matrix | None = None
 
     @property
     def tensor(self) -> Tensor:
         """The tensor itself. It is looked up each time, because a library may replace a parameter with its own."""
         tensor: Tensor = getattr(self.module, self.attribute)
         return tensor
+
+    def write(self, values: Tensor) -> None:
+        """Set the values of a tensor that data parallelism has not sharded, wherever they are kept."""
+        if self.nf4 is not None:
+            values = self.nf4.quantize(values)
+        target = self.tensor if self.stored is None else self.stored
+        target.copy_(values)
 
 
 def named_unit_tensors(model: nn.Module, unit: Unit) -> Iterator[tuple[str, Tensor]]:
@@ -88,6 +98,9 @@ class WeightAllocator:
         self.tensors: dict[str, LocalTensor] = {}
         self.stored_weights = StoredWeights()
 
+        if job.memory.frozen_dtype == "nf4":
+            require_nf4_kernels(backend, family.dtype)
+
     def reserve_host_memory(self, unit_indices: Sequence[int]) -> None:
         """Allocate pinned memory for the frozen weights of those units that `memory.swap_blocks` keeps on the host.
 
@@ -101,8 +114,7 @@ class WeightAllocator:
                 continue
             for name, meta in named_unit_tensors(self._model, self._units[unit_index]):
                 if _is_frozen_parameter(meta):
-                    dtype = self._storage_dtype(name, meta)
-                    templates[name] = torch.empty(_local_shape(meta), dtype=dtype, device="meta")
+                    templates[name] = self._build_storage_template(name, meta, unit_index)
 
         memory = allocate_pinned_tensors(self._backend, list(templates.values()))
         self._host_memory = dict(zip(templates, memory, strict=True))
@@ -117,7 +129,7 @@ class WeightAllocator:
         """Replace the model's meta tensor `name` with zeros on the device, and record it in `self.tensors`.
 
         A DTensor stays a DTensor, and a parameter stays a parameter, with two exceptions. The second name of a tied
-        weight reuses the first one's tensor, and a weight that is kept in float8 or on the host becomes a plain
+        weight reuses the first one's tensor, and a weight that is quantized or on the host becomes a plain
         attribute of its module.
         """
         module_name, _, attribute = name.rpartition(".")
@@ -132,7 +144,8 @@ class WeightAllocator:
         # The memory must start as zeros, because nothing fills the vocabulary's padding.
         shape = _local_shape(meta)
         local = torch.zeros(shape, dtype=self._working_dtype(meta), device=self._backend.device)
-        stored = self._get_separate_storage(name, meta, local, unit_index)
+        stored = self._get_separate_storage(name, meta, unit_index)
+        nf4 = self._find_nf4_matrix(name, meta, unit_index)
 
         tensor = local
         if isinstance(meta, DTensor):
@@ -140,7 +153,7 @@ class WeightAllocator:
 
         if stored is not None:
             # The weight becomes a plain attribute, because data parallelism would shard or broadcast a parameter.
-            self.stored_weights.add(unit_index, local, stored)
+            self.stored_weights.add(unit_index, local, stored, nf4)
             delattr(module, attribute)
         elif isinstance(meta, nn.Parameter):
             tensor = nn.Parameter(tensor, meta.requires_grad)
@@ -160,6 +173,7 @@ class WeightAllocator:
             tied_across_stages=is_trained and is_tied,
             is_replica=is_tp_replica or is_last_stage_copy,
             stored=stored,
+            nf4=nf4,
         )
 
     def _is_tied_across_stages(self, spec: ShardSpec) -> bool:
@@ -189,20 +203,37 @@ class WeightAllocator:
             return self._family.dtype
         return meta.dtype
 
-    def _storage_dtype(self, name: str, meta: Tensor) -> torch.dtype:
-        """Return the dtype in which a block's frozen weight is kept between its uses."""
-        if is_stored_in_float8(self._job, self._family, name, meta):
-            return FLOAT8
-        return self._family.dtype
+    def _is_quantized(self, name: str, meta: Tensor, unit_index: int) -> bool:
+        return self._is_block(unit_index) and is_quantized(self._job, self._family, name, meta)
 
-    def _get_separate_storage(self, name: str, meta: Tensor, local: Tensor, unit_index: int) -> Tensor | None:
-        """Return the host or float8 memory that keeps a frozen weight, or None if `local` itself keeps it."""
+    def _find_nf4_matrix(self, name: str, meta: Tensor, unit_index: int) -> Nf4Matrix | None:
+        """Return the form of this rank's shard of a weight in NF4, or None if the weight is not stored so."""
+        if self._job.memory.frozen_dtype != "nf4" or not self._is_quantized(name, meta, unit_index):
+            return None
+        spec = self._sharding.specs[name]
+        require_unsplit_blocks(spec, _local_shape(meta))
+
+        # A tensor-parallel layer has turned its weight to (out_features, in_features) already.
+        is_transposed_upstream = self._family.base.plan.is_transposed(spec.name.removesuffix(".weight"))
+        return Nf4Matrix(_local_shape(meta), is_transposed=is_transposed_upstream and not spec.transposed)
+
+    def _build_storage_template(self, name: str, meta: Tensor, unit_index: int) -> Tensor:
+        """Return a meta tensor with the shape and dtype in which a block's frozen weight is kept between its uses."""
+        nf4 = self._find_nf4_matrix(name, meta, unit_index)
+        if nf4 is not None:
+            return torch.empty(nf4.nbytes, dtype=torch.uint8, device="meta")
+        dtype = FLOAT8 if self._is_quantized(name, meta, unit_index) else self._family.dtype
+        return torch.empty(_local_shape(meta), dtype=dtype, device="meta")
+
+    def _get_separate_storage(self, name: str, meta: Tensor, unit_index: int) -> Tensor | None:
+        """Return the host or quantized memory that keeps a frozen weight, or None if the model's tensor keeps it."""
         if not _is_frozen_parameter(meta):
             return None
         if name in self._host_memory:
             return self._host_memory[name]
-        if self._is_block(unit_index) and self._storage_dtype(name, meta) == FLOAT8:
-            return torch.empty_like(local, dtype=FLOAT8)
+        if self._is_quantized(name, meta, unit_index):
+            template = self._build_storage_template(name, meta, unit_index)
+            return torch.empty_like(template, device=self._backend.device)
         return None
 
     def _is_block(self, unit_index: int) -> bool:

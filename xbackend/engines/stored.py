@@ -1,4 +1,4 @@
-"""Frozen weights that are stored in float8 or on the host, and are loaded onto the device only while they are used.
+"""Frozen weights that are quantized or kept on the host, and are loaded onto the device only while they are used.
 
 This implements `memory.frozen_dtype` and `memory.swap_blocks`. Only transformer blocks have such weights.
 """
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from xbackend.engines.nf4 import Nf4Matrix
 from xbackend.engines.stage import UnitForward
 from xbackend.family import Batch, Family, Streams
 from xbackend.job.schema import Job
@@ -16,8 +17,8 @@ from xbackend.job.schema import Job
 FLOAT8 = torch.float8_e4m3fn
 
 
-def is_stored_in_float8(job: Job, family: Family, name: str, tensor: Tensor) -> bool:
-    """Return whether a block's tensor `name` is stored in float8.
+def is_quantized(job: Job, family: Family, name: str, tensor: Tensor) -> bool:
+    """Return whether a block's tensor `name` is stored in float8 or NF4.
 
     That requires `memory.frozen_dtype`, a frozen 2-D parameter, and a name that contains none of the substrings in
     `family.plan.precise`.
@@ -29,14 +30,34 @@ def is_stored_in_float8(job: Job, family: Family, name: str, tensor: Tensor) -> 
     return is_frozen_matrix and not is_exempt
 
 
+def count_stored_bytes(job: Job, family: Family, name: str, tensor: Tensor) -> int:
+    """Return the bytes in which a block's frozen tensor `name` is kept between its uses."""
+    if not is_quantized(job, family, name, tensor):
+        return tensor.nbytes
+    if job.memory.frozen_dtype == "nf4":
+        return Nf4Matrix(tuple(tensor.shape)).nbytes
+    return tensor.numel() * FLOAT8.itemsize
+
+
 @dataclass(frozen=True)
 class _StoredWeight:
     """A frozen weight's permanent storage, and the device tensor into which it is loaded."""
 
     #: The tensor that the model computes with. It has memory only while its block is loaded.
     working: Tensor
-    #: The values, in float8 or on the host.
+    #: The values, which are quantized, or on the host, or both.
     stored: Tensor
+    #: How to read `stored`, if it is NF4's bytes.
+    nf4: Nf4Matrix | None
+
+    def load(self) -> None:
+        """Give the working tensor its memory and its values."""
+        self.working.untyped_storage().resize_(self.working.nbytes)
+        # Moving and converting are separate steps, so that the values cross the bus in the narrower format.
+        values = self.stored.to(self.working.device, non_blocking=True)
+        if self.nf4 is not None:
+            values = self.nf4.dequantize(values, self.working.dtype)
+        self.working.copy_(values)
 
 
 class StoredWeights:
@@ -50,11 +71,11 @@ class StoredWeights:
         self._weights_by_block: dict[int, list[_StoredWeight]] = defaultdict(list)
         self._loaded_block: int | None = None
 
-    def add(self, block_index: int, working: Tensor, stored: Tensor) -> None:
+    def add(self, block_index: int, working: Tensor, stored: Tensor, nf4: Nf4Matrix | None) -> None:
         """Free the memory of `working`, and refill it from `stored` whenever the block runs."""
         working.untyped_storage().resize_(0)
         # Writing through `data` leaves the version counter alone, so autograd does not reject the saved tensor.
-        self._weights_by_block[block_index].append(_StoredWeight(working.data, stored))
+        self._weights_by_block[block_index].append(_StoredWeight(working.data, stored, nf4))
 
     def with_weights_loaded(self, block_index: int, forward: UnitForward) -> UnitForward:
         """Wrap a block's forward, so that its stored weights are loaded for both the forward and the backward pass."""
@@ -84,7 +105,10 @@ class StoredWeights:
                 weight.working.untyped_storage().resize_(0)
 
         for weight in self._weights_by_block[block_index]:
-            weight.working.untyped_storage().resize_(weight.working.nbytes)
-            # Moving and converting are separate steps, so that the values cross the bus in the narrower dtype.
-            weight.working.copy_(weight.stored.to(weight.working.device, non_blocking=True))
+            weight.load()
         self._loaded_block = block_index
+
+
+def is_stored_in_float8(job: Job, family: Family, name: str, tensor: Tensor) -> bool:
+    """Return whether a block's tensor `name` is stored in float8."""
+    return job.memory.frozen_dtype == "float8" and is_quantized(job, family, name, tensor)

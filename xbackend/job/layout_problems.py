@@ -12,6 +12,9 @@ from xbackend.job.schema import Job, Parallel
 from xbackend.job.task_spec import find_task_spec
 from xbackend.spec.family import ModelSizes
 
+#: NF4 gives one scale to this many consecutive elements of a matrix. transformers uses no other number.
+NF4_BLOCK_ELEMENTS = 64
+
 
 def min_devices_per_node(job: Job) -> int:
     """Return the smallest device count per node that makes the world size a multiple of `tp * pp * cp`."""
@@ -85,6 +88,7 @@ def find_model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     yield from task.layout_problems(job)
     if sizes:
         yield from _find_tensor_parallel_problems(job.parallel, sizes)
+        yield from find_nf4_problems(job, sizes)
         yield from _find_pipeline_problems(job.parallel, sizes)
 
 
@@ -97,6 +101,28 @@ def _find_tensor_parallel_problems(parallel: Parallel, sizes: ModelSizes) -> Ite
             f"parallel.tp = {parallel.tp} does not divide the model's {' or its '.join(undivided)}. "
             f"Use parallel.tp = {format_nearest(parallel.tp, valid_degrees)}."
         )
+
+
+def find_nf4_problems(job: Job, sizes: ModelSizes) -> Iterator[str]:
+    """Yield an error message if tensor parallelism would split blocks of NF4, and so change the frozen weights."""
+    tp = job.parallel.tp
+    if job.memory.frozen_dtype != "nf4" or tp == 1:
+        return
+
+    inputs = sizes.row_parallel_inputs
+    undivided = [f"{count} {name}" for name, count in inputs.items() if count % (tp * NF4_BLOCK_ELEMENTS)]
+    if not undivided:
+        return
+
+    valid_degrees = [1]
+    for degree in divisors(math.gcd(*sizes.split_by_tp.values())):
+        if degree > 1 and math.gcd(*inputs.values()) % (degree * NF4_BLOCK_ELEMENTS) == 0:
+            valid_degrees.append(degree)
+    yield (
+        f'memory.frozen_dtype = "nf4" quantizes blocks of {NF4_BLOCK_ELEMENTS} elements, and parallel.tp = {tp} does '
+        f"not split the model's {' or its '.join(undivided)} into whole blocks, so the frozen weights would differ "
+        f"from those of other layouts. Use parallel.tp = {format_nearest(tp, valid_degrees)}."
+    )
 
 
 def _find_pipeline_problems(parallel: Parallel, sizes: ModelSizes) -> Iterator[str]:

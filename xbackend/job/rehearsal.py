@@ -12,11 +12,12 @@ from xbackend.errors import InputError
 from xbackend.job.checks import require_no_unsettled_keys
 from xbackend.job.divisors import divisors
 from xbackend.job.file import JobFile
-from xbackend.job.layout_problems import find_model_problems
+from xbackend.job.layout_problems import NF4_BLOCK_ELEMENTS, find_model_problems, find_nf4_problems
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.schema import Job, Lora, Model, WeightedPath
 from xbackend.job.task_spec import find_task_spec
 from xbackend.messages import note
+from xbackend.spec.family import Config, FamilySpec
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import family_spec
 
@@ -196,5 +197,16 @@ def _toy_model(file: JobFile) -> Model:
         )
 
     layers = max(_LAYERS, job.parallel.pp * job.parallel.virtual_stages)
-    toy_config = family.toy(config, layers, math.lcm(_HEADS, job.parallel.tp))
+    heads = math.lcm(_HEADS, job.parallel.tp)
+    toy_config = family.toy(config, layers, heads)
+
+    # Under NF4, the toy must be wide enough to give each tensor-parallel rank whole blocks.
+    while heads < NF4_BLOCK_ELEMENTS * job.parallel.tp and _splits_nf4_blocks(job, family, toy_config):
+        heads *= 2
+        toy_config = family.toy(config, layers, heads)
     return Model(family=family.name, init="random", config=dict(toy_config), components=family.toy_components())
+
+
+def _splits_nf4_blocks(job: Job, family: FamilySpec, toy_config: Config) -> bool:
+    sizes = family.sizes(family.merge({}, toy_config))
+    return any(find_nf4_problems(job, sizes))

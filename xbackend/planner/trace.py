@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from xbackend.data.samples import Sample
 from xbackend.engines.layout import MeshCoordinates, RankLayout
 from xbackend.engines.stage import UnitModule
-from xbackend.engines.stored import is_stored_in_float8
+from xbackend.engines.stored import count_stored_bytes
 from xbackend.family import Batch, Family, Streams
 from xbackend.hardware.table import Hardware
 from xbackend.job.schema import Job, Memory
@@ -259,8 +259,10 @@ def _count_weights(job: Job, family: Family, model: nn.Module, units: list[UnitM
 
         frozen_bytes = 0
         for weight in frozen_weights:
-            is_float8 = unit.is_block and is_stored_in_float8(job, family, names[id(weight)], weight)
-            frozen_bytes += weight.numel() if is_float8 else weight.nbytes
+            if unit.is_block:
+                frozen_bytes += count_stored_bytes(job, family, names[id(weight)], weight)
+            else:
+                frozen_bytes += weight.nbytes
 
         tied_numel = 0
         if unit is not input_unit:

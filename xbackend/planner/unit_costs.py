@@ -68,7 +68,7 @@ class WeightCounts:
 
     trainable_numel: int
     frozen_numel: int
-    #: The size of the frozen weights as they are stored between uses, which may be in float8.
+    #: The size of the frozen weights as they are stored between uses, which may be in float8 or NF4.
     frozen_bytes: int
     buffer_bytes: int
     #: The elements that the unit shares with the input unit, such as a tied embedding. They are also counted above.
