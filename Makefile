@@ -3,6 +3,7 @@ BIN := .venv/bin
 LAUNCHERS := .venv-launchers
 PADDLE := .venv-paddle
 TRANSFORMERS4 := .venv-transformers4
+TRL := .venv-trl
 
 .PHONY: install demo docs test test-exhaustive test-launchers test-browser gpu-wheels lint benchmark learns campaign endurance
 
@@ -33,10 +34,15 @@ $(TRANSFORMERS4)/.installed: | install
 	  transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	touch $@
 
-test: install .wheels/.downloaded $(TRANSFORMERS4)/.installed
+# Tests read the chat templates in TRL's wheel, and compare losses with its trainers'. It is kept out of .venv.
+$(TRL)/.installed: | install
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(TRL)/packages trl==1.21.0
+	touch $@
+
+test: install .wheels/.downloaded $(TRANSFORMERS4)/.installed $(TRL)/.installed
 	$(BIN)/python -m pytest -q -n 2 -rfEs
 
-test-exhaustive: install $(TRANSFORMERS4)/.installed
+test-exhaustive: install $(TRANSFORMERS4)/.installed $(TRL)/.installed
 	$(BIN)/python -m pytest -q -n 2 -m 'exhaustive and not launchers'
 
 # mindspore is several gigabytes, and only its msrun is wanted, so it gets an environment of its own.

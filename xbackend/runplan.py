@@ -264,6 +264,7 @@ def _make_self_contained(file: JobFile, model: ResolvedModel) -> Job:
         data={
             "path": [entry.model_copy(update={"path": absolute(entry.path)}) for entry in job.data.path or ()],
             "tokenizer": absolute_if_local(job.data.tokenizer),
+            "chat_template": absolute_if_local(job.data.chat_template),
             "cache": absolute(job.data.cache),
             "captions": absolute(job.data.captions),
             "images": absolute(job.data.images),

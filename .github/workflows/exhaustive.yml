@@ -21,6 +21,7 @@ jobs:
       # Without these, tests whose tools are missing would be skipped.
       XB_REQUIRE_SIMULATOR: "1"
       XB_REQUIRE_TRANSFORMERS4: "1"
+      XB_REQUIRE_TRL: "1"
     steps:
       - uses: actions/checkout@v5
         with:

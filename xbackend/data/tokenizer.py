@@ -3,7 +3,7 @@
 import codecs
 import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -203,15 +203,20 @@ def ensure_end_token(tokenizer: Tokenizer, model: ResolvedModel) -> None:
     )
 
 
-def stock_byte_tokenizer() -> StockTokenizer:
-    """Build a transformers tokenizer that gives the same tokens as `ByteTokenizer`, to be saved with a model."""
+def stock_byte_tokenizer(special_tokens: Mapping[int, str] | None = None) -> StockTokenizer:
+    """Build a transformers tokenizer that gives the same tokens as `ByteTokenizer`, to be saved with a model.
+
+    `special_tokens` gives the text of special tokens, by the byte whose id each takes. UTF-8 must not use those bytes.
+    """
     import tokenizers
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    text_by_byte = {**bytes_to_unicode(), 0: _END_TOKEN_TEXT}
+    special_tokens = special_tokens or {}
+    text_by_byte = {**bytes_to_unicode(), **special_tokens, 0: _END_TOKEN_TEXT}
     vocabulary = {text: byte for byte, text in text_by_byte.items()}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special_tokens.values()))
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END_TOKEN_TEXT)

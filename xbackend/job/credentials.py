@@ -16,7 +16,7 @@ CREDENTIAL_ERROR = "has a token or a login in it, which a job must not hold. Pas
 _PATH_AND_HOST_KEYS = (
     *("model.source", "model.components", "lora.adapter", "checkpoint.start_from", "output.dir", "sample.images"),
     *("data.path", "data.tokenizer", "data.cache", "data.captions", "data.images", "data.folder"),
-    *("eval.path", "eval.captions"),
+    *("data.chat_template", "eval.path", "eval.captions"),
     *("cluster.master_addr", "cluster.hardware", "cluster.image", "cluster.volume_claim"),
 )
 

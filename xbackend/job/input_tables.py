@@ -83,6 +83,12 @@ class Data(DiffusionData):
         'The tokenizer is a folder, a hub name or `"bytes"`.',
         if_absent="the one in `lora.adapter`'s folder, the model's, or else `\"bytes\"`",
     )
+    chat_template: NonEmptyStr | None = setting(
+        None,
+        "Conversations are written with this [chat template](chat-templates.md#giving-a-model-a-template): a `.jinja` "
+        'file, the folder or hub name of another tokenizer, or `"chatml"`.',
+        if_absent="the tokenizer's own",
+    )
     text_key: NonEmptyStr = setting("text", "This key or column of a record holds its text or its caption.")
     encoding: NonEmptyStr = setting(
         "utf-8",

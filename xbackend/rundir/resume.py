@@ -31,7 +31,7 @@ _OPEN_TABLES = ("env.", "model.config.", "model.components.", "optimizer.options
 #: Prefixes of the keys that determine the samples and their order.
 _SAMPLE_KEYS = ("data.", "train.seed", "train.global_batch_size")
 #: The keys beside `data.path` that name a file or folder of the data.
-_DATA_LOCATIONS = ("data.tokenizer", "data.captions", "data.images", "data.folder")
+_DATA_LOCATIONS = ("data.tokenizer", "data.chat_template", "data.captions", "data.images", "data.folder")
 #: A change in these keys is expected on a resume, and is not reported.
 _UNREPORTED_KEYS = ("output.dir", "checkpoint.resume", "checkpoint.start_from")
 
