@@ -11,6 +11,7 @@ class ChatSpec(LanguageSpec):
     name = "chat"
     data_reader = "xbackend.tasks.chat.reader:ChatReader"
     runtime = "xbackend.tasks.chat.task:ChatTask"
+    sample_options = (*LanguageSpec.sample_options, "system")
 
     def can_train(self, family: FamilySpec) -> bool:
         return super().can_train(family) and family.separates_documents

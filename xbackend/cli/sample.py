@@ -31,8 +31,11 @@ _FOR_MEDIA = "For images and videos. "
 
 def sample(
     run: RunArgument,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue, or to depict.")],
-    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help=f"{_FOR_TEXT}Default: 100.")] = None,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue, to answer or to depict.")],
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="For a chat model. The system prompt.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help=f"{_FOR_TEXT}Default: 100, or 1024 for a chat model.")
+    ] = None,
     temperature: Annotated[
         float | None, typer.Option(min=0, metavar="X", help=f"{_FOR_TEXT}Default: 0, the likeliest token.")
     ] = None,
@@ -68,12 +71,14 @@ def sample(
     """Generate text, an image or a video from a run."""
     from xbackend.rundir.checkpoints import find_checkpoint
 
-    _require_valid_encoding(prompt)
-    _require_valid_encoding(negative_prompt or "")
+    require_valid_encoding(prompt)
+    require_valid_encoding(system or "")
+    require_valid_encoding(negative_prompt or "")
     checkpoint = find_checkpoint(run, step)
     model = checkpoint.manifest.resolved_model(absolute_if_local(base))
 
     all_options = {
+        "system": system,
         "max_tokens": max_tokens,
         "temperature": temperature,
         "top_p": top_p,
@@ -103,11 +108,13 @@ def sample(
 def _require_supported_options(option_names: Iterable[str], task: "TaskSpec") -> None:
     """Raise InputError for an option that the task's sampling does not take, such as `--frames` for text."""
     for name in option_names:
+        if name == "system" and name not in task.sample_options:
+            raise InputError(f"--system is for a chat model, but the run's task is {task.name}. Leave it out.")
         if name not in task.sample_options:
             raise InputError(f"--{name.replace('_', '-')} is not for a {task.model_kind} model. Leave it out.")
 
 
-def _require_valid_encoding(text: str) -> None:
+def require_valid_encoding(text: str) -> None:
     """Raise InputError if a command-line argument had bytes that are not valid in the locale's encoding.
 
     Python represents such bytes as lone surrogates (Unicode category "Cs"), which tokenizers reject.
