@@ -5,6 +5,8 @@ then falls back to plain torch. The module `torch_npu` is passed as an argument,
 """
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -20,6 +22,8 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MAX_ATTENTION_HEADS = 256
 _MAX_ATTENTION_HEAD_SIZE = 768
 _MAX_ATTENTION_TOKENS = 2**20
+#: The documentation allows "1K" documents in a call. This is the smaller reading of that.
+_MAX_ATTENTION_DOCUMENTS = 1000
 #: The causal modes take a square mask of this side, whatever the length of the sequence.
 _MASK_SIDE = 2048
 # The values of `sparse_mode`: causal from the first key, causal from the last key, and a sliding window.
@@ -66,26 +70,78 @@ def attention(
     With `window`, a query sees itself and the `window - 1` keys before it. `window` is ignored unless `causal` is true.
     A `scale` of None means 1 / sqrt(head size).
     """
-    _batch, heads, query_count, head_size = query.shape
-    key_count = key.shape[2]
-    if heads > _MAX_ATTENTION_HEADS or head_size > _MAX_ATTENTION_HEAD_SIZE:
-        return None
-    if max(query_count, key_count) > _MAX_ATTENTION_TOKENS or value.shape != key.shape:
-        return None
-    if dropout >= 1 or not _are_supported(query, key, value):
+    if not _fits_attention(query, key, value, dropout):
         return None
 
-    # The operator's own default is a scale of 1.
-    if scale is None:
-        scale = head_size**-0.5
-    options: dict[str, object] = {"scale": scale, "keep_prob": 1 - dropout}
+    _batch, heads, query_count, head_size = query.shape
+    options = _make_scaling_options(head_size, scale, dropout)
     if causal:
         # Without a mask, the operator would ignore the mode and attend to every key.
         options["atten_mask"] = _causal_mask(query.device)
-        options |= _choose_sparse_mode(query_count, key_count, window)
+        options |= _choose_sparse_mode(query_count, key.shape[2], window)
 
     output: Tensor = torch_npu.npu_fusion_attention(query, key, value, heads, "BNSD", **options)[0]
     return output
+
+
+def document_attention(
+    torch_npu: TorchNpu,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    document_lengths: Sequence[int],
+    window: int | None,
+    scale: float | None,
+    dropout: float,
+) -> Tensor | None:
+    """Compute causal attention within each of several joined documents, over (1, heads, tokens, head size).
+
+    One call takes up to `_MAX_ATTENTION_DOCUMENTS` documents, in the layout TND: (tokens, heads, head size). The
+    operator reads their boundaries from a list on the host, so nothing is copied to the device.
+    """
+    if not _fits_attention(query, key, value, dropout):
+        return None
+
+    _batch, heads, _tokens, head_size = query.shape
+    longest = max(document_lengths)
+    options = _make_scaling_options(head_size, scale, dropout)
+    options["atten_mask"] = _causal_mask(query.device)
+    options |= _choose_sparse_mode(longest, longest, window)
+
+    outputs = []
+    start = 0
+    for first_document in range(0, len(document_lengths), _MAX_ATTENTION_DOCUMENTS):
+        lengths = document_lengths[first_document : first_document + _MAX_ATTENTION_DOCUMENTS]
+        ends = list(itertools.accumulate(lengths))
+        stop = start + ends[-1]
+        states = [tensor.squeeze(0).transpose(0, 1)[start:stop] for tensor in (query, key, value)]
+        results = torch_npu.npu_fusion_attention(
+            *states, heads, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends, **options
+        )
+        outputs.append(results[0])
+        start = stop
+
+    output: Tensor = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    return output.transpose(0, 1).unsqueeze(0)
+
+
+def _fits_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+    """Return whether the attention operator takes these tensors of shape (batch, heads, sequence, head size)."""
+    _batch, heads, query_count, head_size = query.shape
+    if heads > _MAX_ATTENTION_HEADS or head_size > _MAX_ATTENTION_HEAD_SIZE:
+        return False
+    if max(query_count, key.shape[2]) > _MAX_ATTENTION_TOKENS or value.shape != key.shape:
+        return False
+    return dropout < 1 and _are_supported(query, key, value)
+
+
+def _make_scaling_options(head_size: int, scale: float | None, dropout: float) -> dict[str, object]:
+    """Return the attention operator's keywords for the scale of the scores and for dropout."""
+    # The operator's own default is a scale of 1.
+    if scale is None:
+        scale = head_size**-0.5
+    return {"scale": scale, "keep_prob": 1 - dropout}
 
 
 def _choose_sparse_mode(query_count: int, key_count: int, window: int | None) -> dict[str, int]:

@@ -5,6 +5,7 @@ This module never imports torch_npu's `transfer_to_npu`, which would redirect `t
 
 import functools
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from importlib.util import find_spec
@@ -68,6 +69,31 @@ class AscendBackend(AcceleratorBackend):
             return None
         return kernels.attention(
             self._torch_npu, query, key, value, causal=causal, window=window, scale=scale, dropout=dropout
+        )
+
+    def _own_document_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        document_lengths: Sequence[int],
+        window: int | None,
+        scale: float | None,
+        dropout: float,
+    ) -> Tensor | None:
+        """Attend within all documents with torch_npu's fused operator, or return None to make a call for each."""
+        if not self.intents.fused_kernels:
+            return None
+        return kernels.document_attention(
+            self._torch_npu,
+            query,
+            key,
+            value,
+            document_lengths=document_lengths,
+            window=window,
+            scale=scale,
+            dropout=dropout,
         )
 
     def _mask_dtype(self, query_dtype: torch.dtype) -> torch.dtype:

@@ -1,5 +1,7 @@
 """The CUDA backend. Its `self._api` is `torch.cuda`, or an emulator of that module under `--emulate`."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -57,9 +59,30 @@ class CudaBackend(AcceleratorBackend):
         # Only a sliding window needs a kernel of our choosing. For all else, torch picks a fused one by itself.
         if window is None or window >= key.shape[2]:
             return None
-        if dropout or not self.intents.fused_kernels or not self._is_ampere_or_later():
+        if not self._may_call_flash_attention(dropout):
             return None
         return kernels.windowed_attention(query, key, value, window=window, scale=scale)
+
+    def _own_document_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        document_lengths: Sequence[int],
+        window: int | None,
+        scale: float | None,
+        dropout: float,
+    ) -> Tensor | None:
+        """Attend within all documents in one FlashAttention call, or return None to make a call for each."""
+        if not self._may_call_flash_attention(dropout):
+            return None
+        return kernels.document_attention(
+            query, key, value, document_lengths=document_lengths, window=window, scale=scale
+        )
+
+    def _may_call_flash_attention(self, dropout: float) -> bool:
+        return not dropout and self.intents.fused_kernels and self._is_ampere_or_later()
 
     def _fuses_grouped_heads(self, dtype: torch.dtype, masked: bool) -> bool:
         """Return whether torch's attention stays on a fused kernel when keys have fewer heads than queries."""

@@ -1,6 +1,7 @@
 """What the tests of backends share: loading one, and references to compare its kernels with."""
 
 import torch
+from torch.nn import functional
 
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
@@ -33,3 +34,13 @@ def assert_same_output_and_gradients(actual, expected, inputs):
     actual_gradients = torch.autograd.grad(actual.square().sum(), inputs)
     expected_gradients = torch.autograd.grad(expected.square().sum(), inputs)
     torch.testing.assert_close(actual_gradients, expected_gradients)
+
+
+def attend_to_each_document(query, key, value, lengths, *, window=None, scale=None):
+    """Run torch's causal attention on each of the joined documents alone, over (1, heads, tokens, head size)."""
+    parts = [tensor.split(lengths, dim=2) for tensor in (query, key, value)]
+    outputs = []
+    for length, *states in zip(lengths, *parts, strict=True):
+        is_visible = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
+        outputs.append(functional.scaled_dot_product_attention(*states, is_visible, scale=scale, enable_gqa=True))
+    return torch.cat(outputs, dim=2)

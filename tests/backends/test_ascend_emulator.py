@@ -63,6 +63,11 @@ def npu_attention(query=STATES, key=None, heads=None, layout="BNSD", **options):
     return operators.npu_fusion_attention(query, key, key, heads or query.shape[1], layout, **options)[0]
 
 
+def joined_npu_attention(ends, tokens=4, **options):
+    both_ends = {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}
+    return npu_attention(torch.ones(tokens, 1, 1), layout="TND", **both_ends | options)
+
+
 def npu_rotary(states=STATES, table=None, **options):
     if table is None:
         table = states[:1, :1]
@@ -88,7 +93,17 @@ REFUSED_CALLS = [
     ("4 does not divide", lambda: torch_attention(STATES[..., :6])),
     ("one of fp16, bf16 and fp32", lambda: npu_attention(key=STATES.half())),
     ("no empty tensor", lambda: operators.npu_swiglu(STATES[:0])),
-    ("only the layout BNSD", lambda: npu_attention(layout="BSH")),
+    ("only the layouts BNSD and TND", lambda: npu_attention(layout="BSH")),
+    ("a dimension for each letter", lambda: npu_attention(layout="TND")),
+    ("only TND takes the ends", lambda: npu_attention(actual_seq_qlen=[4])),
+    ("as lists on the host", lambda: joined_npu_attention(None)),
+    ("as lists on the host", lambda: joined_npu_attention(torch.tensor([1, 4]))),
+    ("cumulative", lambda: joined_npu_attention([1, 3])),
+    ("no leading zero", lambda: joined_npu_attention([0, 1, 4])),
+    ("up to 1024 sequences", lambda: joined_npu_attention(list(range(1, 1026)), tokens=1025)),
+    ("tokens in all", lambda: joined_npu_attention([1, 2**20 + 1], tokens=2**20 + 1)),
+    ("equally many", lambda: joined_npu_attention([1, 4], actual_seq_kvlen=[4])),
+    ("only the compressed mask", lambda: joined_npu_attention([4], atten_mask=~VISIBLE)),
     ("up to 256 heads", lambda: npu_attention(torch.ones(1, 257, 1, 4))),
     ("up to 256 heads", lambda: npu_attention(heads=1)),
     ("768 features", lambda: npu_attention(torch.ones(1, 1, 1, 769))),

@@ -13,7 +13,12 @@ from xbackend.backends.ascend import runtime
 from xbackend.backends.ascend.emulator import operators
 
 import xbackend
-from tests.backends.helpers import assert_same_output_and_gradients, load_backend, spelled_out_attention
+from tests.backends.helpers import (
+    assert_same_output_and_gradients,
+    attend_to_each_document,
+    load_backend,
+    spelled_out_attention,
+)
 from tests.harness import run_trace, spawn, wrap
 from tests.jobs import layout
 from tests.reference import assert_parity, samples_for
@@ -101,6 +106,68 @@ def test_attention_drops_out_at_the_rate_asked():
 
     assert (output == 0).float().mean() == pytest.approx(0.25, abs=0.08)
     assert output.max() == pytest.approx(1 / 0.75)
+
+
+@pytest.fixture
+def attention_layouts(monkeypatch):
+    """Return a list that gets the layout of each call to the attention operator."""
+    layouts = []
+    operator = operators.npu_fusion_attention
+
+    def record(query, key, value, head_num, input_layout, **options):
+        layouts.append(input_layout)
+        return operator(query, key, value, head_num, input_layout, **options)
+
+    monkeypatch.setattr(operators, "npu_fusion_attention", record)
+    return layouts
+
+
+@pytest.mark.parametrize(
+    ("lengths", "window", "scale", "calls"),
+    [
+        ((7, 1, 12, 3), None, None, 1),
+        ((7, 1, 12, 3), 4, 0.2, 1),
+        ((7, 1, 12, 3), 12, None, 1),
+        ((1, 2) * 520, None, None, 2),
+    ],
+    ids=["causal", "window", "wide window", "more documents than a call takes"],
+)
+def test_joined_documents_share_a_call_and_agree_with_each_alone(attention_layouts, lengths, window, scale, calls):
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, sum(lengths), 8, requires_grad=True) for heads in (4, 2, 2)]
+
+    actual = load_backend("ascend").attention(
+        *inputs, causal=True, window=window, scale=scale, document_lengths=lengths
+    )
+
+    assert attention_layouts == ["TND"] * calls
+    expected = attend_to_each_document(*inputs, lengths, window=window, scale=scale)
+    assert_same_output_and_gradients(actual, expected, inputs)
+
+
+def test_joined_documents_drop_out_at_the_rate_asked(attention_layouts):
+    ones = torch.ones(1, 8, 64, 4)
+
+    output = load_backend("ascend").attention(ones, ones, ones, causal=True, dropout=0.25, document_lengths=(1,) * 64)
+
+    assert attention_layouts == ["TND"]
+    assert (output == 0).float().mean() == pytest.approx(0.25, abs=0.08)
+
+
+def test_joined_documents_have_their_gradients_under_selective_recompute():
+    torch.manual_seed(0)
+    backend = load_backend("ascend")
+    lengths = (7, 1, 12)
+    inputs = [torch.randn(1, heads, sum(lengths), 8, requires_grad=True) for heads in (4, 2, 2)]
+
+    def block(query, key, value):
+        return backend.attention(query.sin(), key, value, window=4, document_lengths=lengths).tanh()
+
+    actual = backend.recompute(block, "selective")(*inputs)
+
+    query, key, value = inputs
+    expected = attend_to_each_document(query.sin(), key, value, lengths, window=4).tanh()
+    assert_same_output_and_gradients(actual, expected, inputs)
 
 
 def count_operator_calls():

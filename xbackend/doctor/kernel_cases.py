@@ -22,6 +22,8 @@ _STATES_SHAPE = (_BATCH_SIZE, _HEADS, _SEQ_LEN, _HEAD_DIM)
 _GROUPED_KV_SHAPE = (_BATCH_SIZE, _HEADS // 2, _SEQ_LEN, _HEAD_DIM)
 #: The shape of queries that cover only the last positions, as when generating with a key/value cache.
 _DECODING_QUERY_SHAPE = (_BATCH_SIZE, _HEADS, 16, _HEAD_DIM)
+#: Joined documents, of which one has a single token and one is longer than a kernel's tile of 128.
+_DOCUMENT_LENGTHS = (23, 1, 131, 5)
 #: This epsilon is large enough that a kernel which ignores it fails the check.
 _NORM_EPSILON = 1e-2
 
@@ -38,7 +40,7 @@ class KernelCase:
 
 
 def make_attention_cases(backend: Backend) -> list[KernelCase]:
-    """Return cases for full, causal grouped-query, sliding-window, and key/value-cached attention."""
+    """Return cases for full, causal grouped-query, sliding-window, key/value-cached and per-document attention."""
 
     def make_case(
         name: str,
@@ -60,7 +62,27 @@ def make_attention_cases(backend: Backend) -> list[KernelCase]:
         make_case("causal attention", causal=True, kv_shape=_GROUPED_KV_SHAPE),
         make_case("windowed attention", causal=True, window=5),
         make_case("cached attention", causal=True, query_shape=_DECODING_QUERY_SHAPE),
+        _make_document_case(backend, "document attention", window=None),
+        _make_document_case(backend, "windowed documents", window=5),
     ]
+
+
+def _make_document_case(backend: Backend, name: str, *, window: int | None) -> KernelCase:
+    """Return a case of causal grouped-query attention over joined documents, which must not see each other."""
+
+    def attend_to_each_document(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        parts = [tensor.split(list(_DOCUMENT_LENGTHS), dim=2) for tensor in (query, key, value)]
+        outputs = [_reference_attention(*states, causal=True, window=window) for states in zip(*parts, strict=True)]
+        return torch.cat(outputs, dim=2)
+
+    tokens = sum(_DOCUMENT_LENGTHS)
+    kv_shape = (1, _HEADS // 2, tokens, _HEAD_DIM)
+    return KernelCase(
+        name=name,
+        kernel=functools.partial(backend.attention, causal=True, window=window, document_lengths=_DOCUMENT_LENGTHS),
+        reference=attend_to_each_document,
+        input_shapes=[(1, _HEADS, tokens, _HEAD_DIM), kv_shape, kv_shape],
+    )
 
 
 def make_fused_cases(backend: Backend) -> list[KernelCase]:

@@ -172,6 +172,35 @@ def flash_attention_in_window(query: Tensor, key: Tensor, value: Tensor, *, wind
     return output.transpose(1, 2)
 
 
+def flash_attention_in_documents(
+    query: Tensor, key: Tensor, value: Tensor, *, offsets: Tensor, longest: int, window: int | None, scale: float | None
+) -> Tensor:
+    """Run causal FlashAttention within each of several joined documents, over (1, heads, tokens, head size).
+
+    `offsets` is FlashAttention's `cu_seqlens`: int32 on the device, with each document's first token and then the
+    number of tokens. `longest` is the length of the longest document.
+
+    `torch.nn.attention.varlen.varlen_attn` wraps the same operator, but torch 2.9 does not have it.
+    """
+    results = torch.ops.aten._flash_attention_forward(
+        query.squeeze(0).transpose(0, 1),
+        key.squeeze(0).transpose(0, 1),
+        value.squeeze(0).transpose(0, 1),
+        cum_seq_q=offsets,
+        cum_seq_k=offsets,
+        max_q=longest,
+        max_k=longest,
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=None if window is None else window - 1,
+        window_size_right=None if window is None else 0,
+    )
+    output: Tensor = results[0]
+    return output.transpose(0, 1).unsqueeze(0)
+
+
 #: The context of a `torch.autograd.Function`. It takes arbitrary attributes, so torch gives it no useful type.
 AutogradContext = Any
 

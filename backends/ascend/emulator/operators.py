@@ -4,8 +4,13 @@ The functions keep torch_npu's argument names, and have only the arguments that 
 backend does not read, such as a softmax statistic, is None. The limits are stated here a second time on purpose, so
 that a wrong limit in the backend fails under emulation.
 
-In the names of layouts, B is the batch, N the heads, S the sequence, and D the head size.
+In the names of layouts, B is the batch, N the heads, S the sequence, and D the head size. T is the tokens of
+several sequences that are joined end to end.
 """
+
+import functools
+import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -49,39 +54,91 @@ def npu_fusion_attention(
     keep_prob: float = 1.0,
     pre_tockens: int = _UNBOUNDED,
     next_tockens: int = _UNBOUNDED,
+    actual_seq_qlen: Sequence[int] | None = None,
+    actual_seq_kvlen: Sequence[int] | None = None,
     sparse_mode: int = _MASK_WITHIN_BAND,
 ) -> tuple[Tensor | None, ...]:
-    """Compute attention in the layout BNSD, which is (batch, heads, sequence, head size).
+    """Compute attention in the layout BNSD, or within each of several joined sequences in the layout TND.
 
     `atten_mask` is true where a key is hidden. `pre_tockens` and `next_tockens` are how many keys before and after
-    its own position a query sees.
+    its own position a query sees. For TND, `actual_seq_qlen` and `actual_seq_kvlen` say where each sequence ends.
     """
     _require_one_dtype("npu_fusion_attention", query, key, value)
-    require(input_layout == "BNSD" and query.ndim == 4, "the emulator's attention has only the layout BNSD")
-    _batch, heads, query_count, head_size = query.shape
-    _batch, key_heads, key_count, _head_size = key.shape
+    require(input_layout in ("BNSD", "TND"), "the emulator's attention has only the layouts BNSD and TND")
+    require(query.ndim == len(input_layout), "attention takes tensors with a dimension for each letter of the layout")
+    heads = query.shape[1]
     require(head_num == heads <= 256, "attention takes up to 256 heads, and head_num must be the query's head count")
-    require(heads % key_heads == 0, "the query's head count must be a multiple of the key's")
-    require(head_size <= 768, "attention takes heads of up to 768 features")
-    require(max(query_count, key_count) <= 2**20, "attention takes sequences of up to 2**20 tokens")
+    require(heads % key.shape[1] == 0, "the query's head count must be a multiple of the key's")
+    require(query.shape[-1] <= 768, "attention takes heads of up to 768 features")
     require(0 < keep_prob <= 1, "keep_prob must be above 0 and at most 1")
 
+    attend = functools.partial(
+        _attend,
+        mask=atten_mask,
+        mode=sparse_mode,
+        before=pre_tockens,
+        after=next_tockens,
+        scale=scale,
+        dropout=1 - keep_prob,
+    )
+    unread = (None,) * _ATTENTION_EXTRA_RESULTS
+    if input_layout == "BNSD":
+        require(actual_seq_qlen is None and actual_seq_kvlen is None, "only TND takes the ends of sequences")
+        return (attend(query, key, value), *unread)
+
+    takes_whole_mask = atten_mask is not None and sparse_mode in (_MASK_WITHIN_BAND, _MASK_ONLY)
+    require(not takes_whole_mask, "the emulator's TND has only the compressed mask")
+    queries = _split_sequences(query, actual_seq_qlen)
+    keys = _split_sequences(key, actual_seq_kvlen)
+    values = _split_sequences(value, actual_seq_kvlen)
+    require(len(queries) == len(keys), "actual_seq_qlen and actual_seq_kvlen must list equally many sequences")
+    outputs = [attend(*states) for states in zip(queries, keys, values, strict=True)]
+    joined = torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs])
+    return (joined, *unread)
+
+
+def _split_sequences(states: Tensor, ends: Sequence[int] | None) -> Sequence[Tensor]:
+    """Check the ends of the sequences in a TND tensor, and return each sequence as BNSD with a batch of one."""
+    require(isinstance(ends, list | tuple), "TND takes actual_seq_qlen and actual_seq_kvlen, as lists on the host")
+    assert ends is not None
+    require(1 <= len(ends) <= 1024, "TND takes up to 1024 sequences")
+    require(len(states) <= 2**20, "TND takes up to 2**20 tokens in all")
+
+    lengths = [end - start for start, end in itertools.pairwise([0, *ends])]
+    require(ends[-1] == len(states), "the lengths of TND are cumulative, so the last is the number of tokens")
+    # The real operator would take a leading zero for an empty sequence.
+    require(min(lengths) > 0, "the emulator's TND has no empty sequences, so its lengths have no leading zero")
+    return states.transpose(0, 1).unsqueeze(0).split(lengths, dim=2)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Tensor | None,
+    mode: int,
+    before: int,
+    after: int,
+    scale: float,
+    dropout: float,
+) -> Tensor:
+    """Compute attention in the layout BNSD. `_compute_visible_keys` explains the arguments that choose the keys."""
+    key_count = key.shape[2]
+    require(max(query.shape[2], key_count) <= 2**20, "attention takes sequences of up to 2**20 tokens")
+
     is_visible = None
-    if atten_mask is None:
-        require(sparse_mode == _MASK_WITHIN_BAND, "without atten_mask, sparse_mode is ignored and attention is full")
+    if mask is None:
+        require(mode == _MASK_WITHIN_BAND, "without atten_mask, sparse_mode is ignored and attention is full")
     else:
-        is_visible = _compute_visible_keys(
-            atten_mask, query.shape, key_count, mode=sparse_mode, before=pre_tockens, after=next_tockens
-        )
-        require(bool(is_visible.any(dim=-1).all()), "a query that sees no key needs inner_precise=2")
+        is_visible = _compute_visible_keys(mask, query.shape, key_count, mode=mode, before=before, after=after)
+        require(bool(is_visible.any(dim=-1).all()), "a query that sees no key needs inner_precise=2, which TND lacks")
 
     # The emulator's rules for torch's own attention do not apply to this operator.
     with disable_function_modes():
-        output = functional.scaled_dot_product_attention(
-            query, key, value, attn_mask=is_visible, dropout_p=1 - keep_prob, scale=scale, enable_gqa=True
+        return functional.scaled_dot_product_attention(
+            query, key, value, attn_mask=is_visible, dropout_p=dropout, scale=scale, enable_gqa=True
         )
-    unread = (None,) * _ATTENTION_EXTRA_RESULTS
-    return (output, *unread)
 
 
 def _compute_visible_keys(

@@ -62,3 +62,22 @@ def test_flash_attention_has_its_limits(dtype, head_size, rule):
     states = device_ones(1, 4, 2, head_size, dtype=dtype)
     with pytest.raises(RuntimeError, match=rule):
         flash_attention(states, states, states)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "options", "longest", "rule"),
+    [
+        ([0, 1, 4], {"device": "cpu"}, 3, "on the device"),
+        ([0, 1, 4], {"dtype": torch.int64}, 3, "int32"),
+        ([1, 4], {}, 3, "from 0"),
+        ([0, 1, 3], {}, 3, "number of tokens"),
+        ([0, 1, 4], {}, 2, "longest sequence"),
+    ],
+)
+def test_flash_attention_checks_the_offsets_of_joined_sequences(offsets, options, longest, rule):
+    states = device_ones(4, 2, 8, dtype=torch.float16)
+    offsets = torch.tensor(offsets, **{"device": "cuda", "dtype": torch.int32} | options)
+    with pytest.raises(RuntimeError, match=rule):
+        torch.ops.aten._flash_attention_forward(
+            states, states, states, offsets, offsets, longest, longest, 0.0, is_causal=True, return_debug_mask=False
+        )

@@ -1,10 +1,12 @@
 """torch's FlashAttention operators on the simulated GPU, computed from their documented contract.
 
-Tensors are (batch, sequence, heads, head size). torch's own autograd formula leads from the forward operator to the
-backward one.
+Tensors are (batch, sequence, heads, head size), or (tokens, heads, head size) for sequences that are joined end to end.
+torch's own autograd formula leads from the forward operator to the backward one.
 
 `scaled_dot_product_attention` uses the CPU's fused kernel where possible, so it saves as little as on a GPU.
 """
+
+import itertools
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -83,6 +85,35 @@ def _scale_or_default(query, scale):
     return scale
 
 
+def _split_sequences(states, offsets, longest):
+    """Check the offsets of joined sequences, and return each sequence as a batch of one.
+
+    Without offsets, `states` is a batch already.
+    """
+    if offsets is None:
+        _require(states.ndim == 4, "needs 4 dimensions for a batch")
+        return [states]
+
+    _require(states.ndim == 3, "needs 3 dimensions for joined sequences")
+    _require(offsets.device == states.device, "needs cu_seqlens on the device")
+    _require(offsets.dtype == torch.int32 and offsets.is_contiguous(), "needs contiguous cu_seqlens of int32")
+    # The real kernel reads the offsets on the device, so reading them here must not count as a wait of the host.
+    bounds = torch.ops.simulator.host_alias(offsets).tolist()
+    lengths = [end - start for start, end in itertools.pairwise(bounds)]
+
+    # The real kernel does not check these two, and leaves some rows of its result unset.
+    _require(bounds[0] == 0 and bounds[-1] == len(states), "needs cu_seqlens that go from 0 to the number of tokens")
+    _require(max(lengths) <= longest, "needs the length of the longest sequence")
+    return states.unsqueeze(0).split(lengths, dim=1)
+
+
+def _join_sequences(sequences, offsets):
+    """Undo `_split_sequences`."""
+    if offsets is None:
+        return sequences[0]
+    return torch.cat([sequence.squeeze(0) for sequence in sequences])
+
+
 def _forward(query, key, value, starts_q, starts_k, max_q, max_k, dropout, is_causal, debug, *, scale=None, **window):
     """Compute `_flash_attention_forward`, after refusing the inputs that the real kernel refuses."""
     head_size = query.shape[-1]
@@ -90,24 +121,46 @@ def _forward(query, key, value, starts_q, starts_k, max_q, max_k, dropout, is_ca
     _require(query.dtype in (torch.float16, torch.bfloat16), "only supports fp16 and bf16")
     _require(query.dtype == key.dtype == value.dtype, "needs one type for query, key and value")
     _require(head_size % 8 == 0 and head_size <= 256, "needs a head size of up to 256 that 8 divides")
-    _require(key.shape == value.shape and query.shape[2] % key.shape[2] == 0, "needs matching heads")
+    _require(key.shape == value.shape and query.shape[-2] % key.shape[-2] == 0, "needs matching heads")
     _require(all(tensor.stride(-1) == 1 for tensor in (query, key, value)), "needs a contiguous last dimension")
-    _require(starts_q is None and not dropout, "is simulated without joined sequences and without dropout")
+    _require((starts_q is None) == (starts_k is None), "needs cu_seqlens for both queries and keys, or for neither")
+    _require(not dropout, "is simulated without dropout")
 
-    scale = _scale_or_default(query, scale)
-    probabilities = _compute_probabilities(query, key, is_causal=is_causal, scale=scale, **window)
-    output = torch.einsum("bhqk,bkhd->bqhd", probabilities, _repeat_per_query_head(value, query))
+    options = {"is_causal": is_causal, "scale": _scale_or_default(query, scale), **window}
+    queries = _split_sequences(query, starts_q, max_q)
+    keys = _split_sequences(key, starts_k, max_k)
+    values = _split_sequences(value, starts_k, max_k)
+    outputs = [_attend(*states, **options) for states in zip(queries, keys, values, strict=True)]
 
     # The real kernel returns four more tensors, which the simulated backward pass does not need.
     unused_results = [query.new_empty(0) for _ in range(4)]
-    return output.to(query.dtype), *unused_results
+    return _join_sequences(outputs, starts_q), *unused_results
+
+
+def _attend(query, key, value, **options):
+    probabilities = _compute_probabilities(query, key, **options)
+    output = torch.einsum("bhqk,bkhd->bqhd", probabilities, _repeat_per_query_head(value, query))
+    return output.to(query.dtype)
 
 
 def _backward(grad_output, query, key, value, output, logsumexp, *settings, scale=None, **window):
     """Compute `_flash_attention_backward`: the gradients of the query, the key and the value."""
-    _starts_q, _starts_k, _max_q, _max_k, _dropout, is_causal, _random_state, _unused = settings
-    scale = _scale_or_default(query, scale)
-    probabilities = _compute_probabilities(query, key, is_causal=is_causal, scale=scale, **window)
+    starts_q, starts_k, max_q, max_k, _dropout, is_causal, _random_state, _unused = settings
+    options = {"is_causal": is_causal, "scale": _scale_or_default(query, scale), **window}
+    sequences = zip(
+        _split_sequences(grad_output, starts_q, max_q),
+        _split_sequences(query, starts_q, max_q),
+        _split_sequences(key, starts_k, max_k),
+        _split_sequences(value, starts_k, max_k),
+        strict=True,
+    )
+    gradients_by_sequence = [_differentiate(*tensors, **options) for tensors in sequences]
+    return tuple(_join_sequences(gradients, starts_q) for gradients in zip(*gradients_by_sequence, strict=True))
+
+
+def _differentiate(grad_output, query, key, value, *, scale, **options):
+    """Return the gradients of `_attend` for the query, the key and the value."""
+    probabilities = _compute_probabilities(query, key, scale=scale, **options)
 
     grad_probabilities = torch.einsum("bqhd,bkhd->bhqk", grad_output.float(), _repeat_per_query_head(value, query))
     # This is the derivative of the softmax.
