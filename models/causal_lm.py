@@ -8,6 +8,7 @@ the engine's function.
 """
 
 import copy
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -23,20 +24,19 @@ from transformers import (
     AutoTokenizer,
 )
 
-from xbackend.data.samples import Sample
+from xbackend.data.samples import IGNORED_LABEL, Sample
 from xbackend.errors import InputError
-from xbackend.family import Attention, Batch, Sampling, StockModel, TextFamily
+from xbackend.family import Attention, Batch, Kernels, Sampling, StockModel, TextFamily
 from xbackend.job.hub import read_json
 from xbackend.libraries.portable_config import write_portable_config
 from xbackend.spec.family import Config
 
+from . import joined_batches
 from .captions import Tokenizer
 
 #: A config of transformers, whose attributes depend on the model type.
 StockConfig: TypeAlias = Any
 
-#: The label of a position that adds nothing to the loss.
-IGNORED_LABEL = -100
 #: The name under which transformers knows the attention function below.
 _ATTENTION_IMPLEMENTATION = "xbackend"
 
@@ -74,6 +74,8 @@ class CausalLM(TextFamily):
     #: The prefix of the base model's tensors, which a file that was saved without the head leaves out.
     base_prefix: str
     peft_task = "CAUSAL_LM"
+    #: Whether a token's activations are the same in every document that begins with the same tokens.
+    can_share_prefixes = True
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
@@ -123,14 +125,45 @@ class CausalLM(TextFamily):
             names += [candidate, candidate.removeprefix(self.base_prefix), self.base_prefix + candidate]
         return names
 
-    def make_batch(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        """Return `tokens` and `labels`, each (batch, sequence), and `positions`, which is (1, sequence)."""
+    def make_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        """Return `tokens` and `labels`, each (batch, sequence), and `positions`, which is (1, sequence).
+
+        Samples that consist of documents are joined into one row, and the batch then also has `documents`.
+        """
+        if joined_batches.needs_joining(samples):
+            return dict(joined_batches.join_samples(samples, share_prefixes=self.can_share_prefixes))
+
         tokens = np.stack([sample.values["tokens"] for sample in samples])
         labels = np.stack([sample.values["labels"] for sample in samples])
         is_padding = [sample.is_padding for sample in samples]
         labels[is_padding] = IGNORED_LABEL
         positions = torch.arange(tokens.shape[1]).unsqueeze(0)
         return {"tokens": torch.from_numpy(tokens), "labels": torch.from_numpy(labels), "positions": positions}
+
+    def pad_batch(self, batch: Batch, multiple: int) -> Batch:
+        if "documents" not in batch:
+            return batch
+        return joined_batches.pad_to_multiple(batch, multiple, self.plan.sequence)
+
+    def finish_local_batch(self, batch: Batch) -> Batch:
+        """Add `labelled_rows` to a joined batch. Finding them on the device would make the host wait."""
+        if "documents" not in batch:
+            return batch
+        return {**batch, "labelled_rows": joined_batches.find_labelled_rows(batch["labels"])}
+
+    def bind_attention(self, kernels: Kernels, batch: Batch) -> Attention:
+        """Return the attention function for a block, which keeps the batch's documents apart if it has any."""
+        if "documents" not in batch:
+            return kernels.attention
+        return functools.partial(kernels.attention, documents=batch["documents"])
+
+    def compute_loss(self, kernels: Kernels, head: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
+        """Return the cross-entropy of the final hidden states. For a joined batch, only labelled tokens get logits."""
+        labels = batch["labels"]
+        if "labelled_rows" in batch:
+            hidden = hidden.index_select(1, batch["labelled_rows"])
+            labels = labels.index_select(1, batch["labelled_rows"])
+        return kernels.cross_entropy(head, hidden, labels)
 
     def loss_weight(self, batch: Batch) -> float:
         """Return the number of labels that count in the loss, by which the summed loss is later divided."""
@@ -141,6 +174,9 @@ class CausalLM(TextFamily):
 
     def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
         """Return the summed cross-entropy from the stock model's own `forward`, as the reference for `xb verify`."""
+        if "documents" in batch:
+            return joined_batches.compute_plain_losses(model, batch).sum()
+
         logits = model(batch["tokens"], use_cache=False).logits
         # Use fp64: over a large vocabulary, the CPU's fp32 softmax has more error than `xb verify` tolerates.
         logits = logits.flatten(0, 1).double()

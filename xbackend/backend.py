@@ -13,7 +13,7 @@ import os
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
+from xbackend.kernels.documents import attend_to_each_document
 from xbackend.kernels.recompute import selective_recompute_contexts
 from xbackend.kernels.sliding_window import attend_in_window
 from xbackend.libraries.older_torch import silence_older_torch
@@ -306,12 +307,25 @@ class Backend(ABC):
         window: int | None = None,
         scale: float | None = None,
         dropout: float = 0.0,
+        document_lengths: Sequence[int] = (),
     ) -> Tensor:
         """Compute fused attention over (batch, heads, sequence, head size). Keys and values may have fewer heads.
 
         With `window`, a position sees itself and the `window - 1` positions before it. If there are fewer queries
         than keys, the queries are the last positions, as they are with a key/value cache.
+
+        With `document_lengths`, the batch is one row of documents with those lengths. Attention is then causal, and
+        stays within each document.
         """
+        if document_lengths:
+            output = self._own_document_attention(
+                query, key, value, document_lengths=document_lengths, window=window, scale=scale, dropout=dropout
+            )
+            if output is not None:
+                return output
+            attend = functools.partial(self.attention, causal=True, window=window, scale=scale, dropout=dropout)
+            return attend_to_each_document(attend, query, key, value, lengths=document_lengths)
+
         causal = causal or window is not None
         if causal and query.shape[2] > key.shape[2]:
             raise InputError(f"causal attention has {query.shape[2]} queries, but only {key.shape[2]} keys.")
@@ -333,6 +347,20 @@ class Backend(ABC):
         dropout: float,
     ) -> Tensor | None:
         """Compute `attention` with an operator of the platform's own, or return None to leave it to torch."""
+        return None
+
+    def _own_document_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        document_lengths: Sequence[int],
+        window: int | None,
+        scale: float | None,
+        dropout: float,
+    ) -> Tensor | None:
+        """Attend within all the documents in one variable-length call, or return None to make one call for each."""
         return None
 
     def _torch_attention(

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from xbackend.data.samples import Sample
 from xbackend.fused import FusedKernels, fuse_rms_norm
 from xbackend.kernels.attention import Timeline
+from xbackend.kernels.documents import Document
 from xbackend.spec.family import Config
 
 #: The type of each value of `train.precision`.
@@ -39,7 +40,8 @@ class Unit:
     """One step of the model: the input, a block, or the output.
 
     The input unit gets no streams. The output unit returns the stream `loss`, which is the sum over the micro-batch, in
-    fp32. For a batch that has no targets, it may add `prediction`: (batch, sequence, ...).
+    fp32. For a batch that has no targets, it may add `prediction`: (batch, sequence, ...). A family that has
+    `metric_names` or a `score_count` also returns `metrics`, (names,), or `scores`, (samples, score count).
     """
 
     #: The upstream names of the modules whose weights the unit uses.
@@ -56,6 +58,7 @@ class Attention(Protocol):
       The ranks need not divide them evenly, and the order of the tokens is then not kept.
     - `times` lets a token see only the tokens of its own time step and of earlier ones.
     - `whole_keys` is for cross-attention to another sequence, of which every rank holds all.
+    - `documents` says that the batch is one row of documents, and that causal attention stays within each of them.
     """
 
     def __call__(
@@ -71,6 +74,7 @@ class Attention(Protocol):
         parts: Sequence[int] = (),
         times: Timeline | None = None,
         whole_keys: bool = False,
+        documents: Sequence[Document] = (),
     ) -> Tensor: ...
 
 
@@ -82,6 +86,12 @@ class Kernels:
     #: Fused linear cross-entropy. It takes the plan's `head` module, hidden states (batch, sequence, width) and labels
     #: (batch, sequence), and returns the summed loss. Negative labels do not count.
     cross_entropy: Callable[[nn.Module, Tensor, Tensor], Tensor]
+    #: Like `cross_entropy`, but it returns each token's loss, as (batch, sequence).
+    token_cross_entropy: Callable[[nn.Module, Tensor, Tensor], Tensor] | None = None
+    #: Sums a tensor over the context-parallel ranks. Each rank's term gets the gradient of that rank's sum.
+    sum_over_sequence_ranks: Callable[[Tensor], Tensor] = torch.clone
+    #: Whether this is the first of the context-parallel ranks, or the only one.
+    has_sequence_start: bool = True
 
 
 @dataclass(frozen=True)
@@ -182,6 +192,11 @@ class Family(ABC):
     peft_task: str | None = None
     #: The default of `lora.targets`. None stands for every linear layer that tensor parallelism splits.
     lora_targets: tuple[str, ...] | None = None
+    #: The names of the output unit's `metrics`. Like the loss, each is a sum that is divided by the total weight.
+    metric_names: tuple[str, ...] = ()
+    #: How many `scores` the output unit gives each sample. If there are any, each sample also gets those of the run's
+    #: starting model, as its value `starting_scores`.
+    score_count: int = 0
 
     def __init__(self, config: Config, precision: str) -> None:
         self.dtype = DTYPES[precision]
@@ -223,6 +238,14 @@ class Family(ABC):
     def make_batch(self, samples: Sequence[Sample]) -> Batch:
         """Return the samples' inputs and targets, on the host. Padding samples must add nothing to the loss."""
 
+    def pad_batch(self, batch: Batch, multiple: int) -> Batch:
+        """Lengthen a batch of uneven samples, so that the `multiple` ranks that share its sequence get equal parts."""
+        return batch
+
+    def finish_local_batch(self, batch: Batch) -> Batch:
+        """Add, on the host, the entries that depend on which part of the sequence this rank has."""
+        return batch
+
     @abstractmethod
     def loss_weight(self, batch: Batch) -> float:
         """Return the weight of this batch's summed loss in the mean, such as its number of labels."""
@@ -238,6 +261,10 @@ class Family(ABC):
     @abstractmethod
     def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
         """Return the summed loss by the model's own `forward`. The model is one that `build_plain` made."""
+
+    def plain_scores(self, model: StockModel, batch: Batch) -> Tensor:
+        """Return the samples' scores, (samples, `score_count`), by the model's own `forward`."""
+        raise NotImplementedError(f"{type(self).__name__} has no scores")
 
     @abstractmethod
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
@@ -261,6 +288,8 @@ class FamilyWrapper(Family):
         self.plan = inner.plan
         self.peft_task = inner.peft_task
         self.lora_targets = inner.lora_targets
+        self.metric_names = inner.metric_names
+        self.score_count = inner.score_count
 
     @property
     def base(self) -> Family:
@@ -287,6 +316,12 @@ class FamilyWrapper(Family):
     def make_batch(self, samples: Sequence[Sample]) -> Batch:
         return self.inner.make_batch(samples)
 
+    def pad_batch(self, batch: Batch, multiple: int) -> Batch:
+        return self.inner.pad_batch(batch, multiple)
+
+    def finish_local_batch(self, batch: Batch) -> Batch:
+        return self.inner.finish_local_batch(batch)
+
     def loss_weight(self, batch: Batch) -> float:
         return self.inner.loss_weight(batch)
 
@@ -295,6 +330,9 @@ class FamilyWrapper(Family):
 
     def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
         return self.inner.plain_loss(model, batch)
+
+    def plain_scores(self, model: StockModel, batch: Batch) -> Tensor:
+        return self.inner.plain_scores(model, batch)
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         self.inner.write_config(folder, dtype)

@@ -11,6 +11,7 @@ from pathlib import Path
 from xbackend.data import builtin
 from xbackend.data.reader import load_reader
 from xbackend.data.samples import PreparedData
+from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel, fetch_and_inspect_weights, fetch_weights
 from xbackend.job.schema import Job
@@ -79,6 +80,12 @@ class RunPlan:
     profile: bool = False
     #: When to stop and save, as `time.time()` counts.
     deadline: float | None = None
+
+    @property
+    def final_sample_count(self) -> int:
+        """The number of samples that the run will have drawn after its last update."""
+        remaining_steps = max(self.steps - self.start.step, 0)
+        return self.start.samples + remaining_steps * self.setup.job.global_batch_size
 
 
 def plan_setup(
@@ -201,6 +208,7 @@ def _find_resume_position(setup: Setup, resume: Checkpoint, record: ModelRecord,
     manifest = resume.manifest
     if manifest.format_version != FORMAT_VERSION:
         record = _record_model(setup, manifest.format_version)
+    _require_same_reference(setup, resume)
     check_resume(resume, setup.job, record, setup.inherited_settings)
 
     is_same_data = manifest.has_data(digest=setup.data_digest, fingerprint=setup.data_fingerprint)
@@ -277,3 +285,18 @@ def _make_self_contained(file: JobFile, model: ResolvedModel) -> Job:
         checkpoint={"start_from": absolute(job.checkpoint.start_from)},
         output={"dir": str(file.path(file.output))},
     )
+
+
+def _require_same_reference(setup: Setup, resume: Checkpoint) -> None:
+    """Raise InputError if a task such as DPO would continue another task's checkpoint.
+
+    Its reference would be the model that the other task began with, and so lack all that the other task taught.
+    """
+    task = setup.model.task
+    earlier_task = resume.manifest.resolved_model().task
+    if task.compares_with_starting_model and earlier_task.name != task.name:
+        raise InputError(
+            f"{resume.folder} was trained with {earlier_task.name}, and a {task.name} run must begin at its own "
+            "reference model. Run `xb export` on it, name the export as lora.adapter or model.source, and train into "
+            "another --output without checkpoint.start_from."
+        )

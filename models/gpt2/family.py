@@ -11,6 +11,7 @@ from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPla
 from xbackend.spec.family import Config
 
 from ..causal_lm import CausalLM
+from ..joined_batches import SEQUENCE_KEYS
 
 _ATTENTION = "transformer.h.*.attn"
 _MLP = "transformer.h.*.mlp"
@@ -35,7 +36,7 @@ class Gpt2Family(CausalLM):
             divided={_ATTENTION: ("split_size", "num_heads")},
             tied=self.tied,
             # Context parallelism splits these tensors along the sequence.
-            sequence=frozenset({"hidden", "tokens", "labels", "positions"}),
+            sequence=SEQUENCE_KEYS | {"hidden"},
         )
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
@@ -47,11 +48,11 @@ class Gpt2Family(CausalLM):
             return {"hidden": body.drop(embedded)}
 
         def run_block(index: int, streams: Streams, batch: Batch) -> Streams:
-            return {"hidden": body.h[index](streams["hidden"], attention=kernels.attention)}
+            return {"hidden": body.h[index](streams["hidden"], attention=self.bind_attention(kernels, batch))}
 
         def run_output(streams: Streams, batch: Batch) -> Streams:
             hidden = body.ln_f(streams["hidden"])
-            return {"loss": kernels.cross_entropy(model.lm_head, hidden, batch["labels"])}
+            return {"loss": self.compute_loss(kernels, model.lm_head, hidden, batch)}
 
         units = [Unit((self.embedding, "transformer.wpe", "transformer.drop"), run_input)]
         for index in range(self.config.n_layer):

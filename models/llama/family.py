@@ -4,8 +4,10 @@ The model is cut into units (the input layers, each block, and the output layers
 pipeline stages.
 """
 
+import copy
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +18,12 @@ from xbackend.fused import FusedKernels, fuse_rms_norm, fuse_rotary, fuse_swiglu
 from xbackend.spec.family import Config
 
 from ..causal_lm import CausalLM
+from ..joined_batches import SEQUENCE_KEYS, split_into_documents
 
 _ATTENTION = "model.layers.*.self_attn"
 _MLP = "model.layers.*.mlp"
+#: The kinds of rope scaling whose frequencies depend on the length of the sequence.
+_LENGTH_DEPENDENT_ROPE_TYPES = ("dynamic", "longrope")
 
 
 class LlamaFamily(CausalLM):
@@ -36,6 +41,8 @@ class LlamaFamily(CausalLM):
         rotary_class = type(meta_model.model.rotary_emb)
         self._rotary_embedding = rotary_class(self.config)
         self._rotary_tables = functools.lru_cache(maxsize=1)(self._make_rotary_tables)
+        self._rope_depends_on_length = self._rotary_embedding.rope_type in _LENGTH_DEPENDENT_ROPE_TYPES
+        self.can_share_prefixes = not self._rope_depends_on_length
 
     def _make_sharding_plan(self) -> ShardingPlan:
         """Return the plan for tensor and context parallelism, as patterns over module names."""
@@ -58,7 +65,7 @@ class LlamaFamily(CausalLM):
             summed=per_head_norms,
             tied=self.tied,
             # Context parallelism splits these tensors along the sequence.
-            sequence=frozenset({"hidden", "tokens", "labels", "cos", "sin"}),
+            sequence=SEQUENCE_KEYS | {"hidden", "cos", "sin"},
         )
 
     def _make_rotary_tables(self, length: int) -> tuple[Tensor, Tensor]:
@@ -72,11 +79,30 @@ class LlamaFamily(CausalLM):
         cos, sin = self._rotary_embedding(dtype_example, positions)
         return cos, sin
 
-    def make_batch(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        """Return `tokens` and `labels`, each (batch, sequence), and `cos` and `sin`, each (1, sequence, head size)."""
+    def _make_joined_rotary_tables(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the cosines and the sines for a joined batch, as each of its documents would have them alone."""
+        dtype_example = torch.empty(0, dtype=self.dtype)
+        if not self._rope_depends_on_length:
+            cos, sin = self._rotary_embedding(dtype_example, batch["positions"])
+            return cos, sin
+
+        cosines = []
+        sines = []
+        for document in split_into_documents(batch):
+            # The module remembers the longest sequence that it has seen, so each document gets a new copy.
+            cos, sin = copy.deepcopy(self._rotary_embedding)(dtype_example, document.positions)
+            cosines.append(cos)
+            sines.append(sin)
+        return torch.cat(cosines, dim=1), torch.cat(sines, dim=1)
+
+    def make_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        """Return the base class's batch with the rotary tables `cos` and `sin`, each (1, sequence, head size)."""
         batch = super().make_batch(samples)
-        positions = batch.pop("positions")
-        cos, sin = self._rotary_tables(positions.shape[1])
+        if "documents" in batch:
+            cos, sin = self._make_joined_rotary_tables(batch)
+        else:
+            positions = batch.pop("positions")
+            cos, sin = self._rotary_tables(positions.shape[1])
         return batch | {"cos": cos, "sin": sin}
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
@@ -89,12 +115,12 @@ class LlamaFamily(CausalLM):
         def run_block(index: int, streams: Streams, batch: Batch) -> Streams:
             # Each rank of a context-parallel group rotates its own positions before attention joins them.
             rotary = (batch["cos"], batch["sin"])
-            hidden = body.layers[index](streams["hidden"], position_embeddings=rotary, attention=kernels.attention)
-            return {"hidden": hidden}
+            attention = self.bind_attention(kernels, batch)
+            return {"hidden": body.layers[index](streams["hidden"], position_embeddings=rotary, attention=attention)}
 
         def run_output(streams: Streams, batch: Batch) -> Streams:
             hidden = body.norm(streams["hidden"])
-            return {"loss": kernels.cross_entropy(model.lm_head, hidden, batch["labels"])}
+            return {"loss": self.compute_loss(kernels, model.lm_head, hidden, batch)}
 
         units = [Unit((self.embedding,), run_input)]
         for index in range(self.config.num_hidden_layers):

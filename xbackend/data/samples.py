@@ -21,6 +21,9 @@ Values = Mapping[str, Any]
 #: A data set gives `Values`, or a ready `Sample` with a seed of its own.
 DatasetItem = Any
 
+#: The label of a position that adds nothing to a language model's loss.
+IGNORED_LABEL = -100
+
 _FEISTEL_ROUNDS = 6
 _MIN_HALF_BITS = 2
 

@@ -64,6 +64,17 @@ class Evaluation(NamedTuple):
 
     summed_loss: Tensor
     total_weight: Tensor
+    #: The sum for each of the family's `metric_names`.
+    summed_metrics: Tensor
+
+
+class _BatchSums(NamedTuple):
+    """What one global batch adds up to over all ranks."""
+
+    loss: Tensor
+    flops: Tensor
+    tokens: Tensor
+    metrics: Tensor
 
 
 @dataclass(frozen=True)
@@ -89,6 +100,10 @@ class Engine(ABC):
     optimizer: torch.optim.Optimizer
     #: The model's FLOPs in the latest `backward`, summed over all ranks.
     flops: Tensor
+    #: The number of tokens in the latest `backward`'s global batch.
+    tokens: Tensor
+    #: The latest `backward`'s mean for each of the family's `metric_names`.
+    metrics: Tensor
     #: The mean loss of the latest `backward`.
     _loss: Tensor
     #: The library divides the gradients by this as it reduces them.
@@ -182,14 +197,32 @@ class Engine(ABC):
         total_weight = torch.where(total_weight > 0, total_weight, 1.0)
 
         self.layout.loss_factor = self._loss_scale_value() / total_weight
-        self._loss = self._run_batch(micro_batches, training=True) / total_weight
+        sums = self._run_batch(micro_batches, training=True)
+        self._loss = sums.loss / total_weight
+        self.metrics = sums.metrics / total_weight
+        self.flops = sums.flops
+        self.tokens = sums.tokens
         return self._loss
 
     def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Evaluation:
         """Compute the loss of one global batch, without dropout or gradients."""
         with torch.no_grad():
-            summed_loss = self._run_batch(micro_batches, training=False)
-            return Evaluation(summed_loss, self._total_weight(micro_batches))
+            sums = self._run_batch(micro_batches, training=False)
+            return Evaluation(sums.loss, self._total_weight(micro_batches), sums.metrics)
+
+    def score(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        """Return the family's scores for every sample of one global batch, as (samples, score count), on all ranks."""
+        with torch.no_grad():
+            self._run_batch(micro_batches, training=False)
+
+        # One rank of each replica writes its part into zeros, so the sum over all ranks gathers the parts.
+        job = self._job
+        coordinates = self.layout.coordinates
+        scores = torch.zeros(job.global_batch_size, self._family.score_count, device=self._backend.device)
+        local_scores = self.layout.stages[-1].scores
+        if local_scores and coordinates.tp == 0 and coordinates.cp == 0:
+            scores.chunk(job.dp)[coordinates.dp].copy_(torch.cat(local_scores))
+        return self._backend.all_reduce(scores)
 
     def predict(self, batch: Batch, shape: Sequence[int], replicas: int) -> Tensor:
         """Return the model's prediction for this replica's batch, in fp32, on every rank of the replica.
@@ -284,25 +317,32 @@ class Engine(ABC):
             squared_norm += chunk_norms.square().sum().to(squared_norm.device)
         return math.sqrt(self._backend.all_reduce(squared_norm).item())
 
+    @property
+    def _is_first_rank_of_replica(self) -> bool:
+        """Every rank of a replica has the same micro-batches, so only this one counts their weights and tokens."""
+        coordinates = self.layout.coordinates
+        return coordinates.pp == 0 and coordinates.cp == 0 and coordinates.tp == 0
+
     def _total_weight(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """Return the sum of the loss weights of the global batch."""
-        coordinates = self.layout.coordinates
-        # Every rank of a replica has the same micro-batches, so only the first one counts them.
         local_weight = 0.0
-        if coordinates.pp == 0 and coordinates.cp == 0 and coordinates.tp == 0:
+        if self._is_first_rank_of_replica:
             local_weight = sum(micro_batch.loss_weight for micro_batch in micro_batches)
 
         weight = self._backend.to_device(torch.tensor([local_weight], dtype=torch.float32))
         return self._backend.all_reduce(weight)[0]
 
-    def _run_batch(self, micro_batches: Sequence[MicroBatch], *, training: bool) -> Tensor:
-        """Run one global batch through the stages, set `flops`, and return the loss summed over all replicas."""
-        queued_batches = []
-        for micro_batch in micro_batches:
-            local_batch = self._shard_batch(micro_batch.batch)
-            queued_batches.append(
-                QueuedBatch(local_batch, micro_batch.seed, self.layout.local_stream_shapes(local_batch))
-            )
+    def _prepare_local_batch(self, micro_batch: MicroBatch) -> QueuedBatch:
+        """Return this rank's part of a micro-batch, ready for the stages."""
+        parallel = self._job.parallel
+        sequence_ranks = parallel.cp * parallel.tp if parallel.sequence_parallel else parallel.cp
+        padded = self._family.pad_batch(micro_batch.batch, sequence_ranks)
+        local_batch = self._family.finish_local_batch(self._shard_batch(padded))
+        return QueuedBatch(local_batch, micro_batch.seed, self.layout.local_stream_shapes(local_batch))
+
+    def _run_batch(self, micro_batches: Sequence[MicroBatch], *, training: bool) -> _BatchSums:
+        """Run one global batch through the stages, and return its sums over all replicas."""
+        queued_batches = [self._prepare_local_batch(micro_batch) for micro_batch in micro_batches]
 
         # Every stage can compute every shape, so none is exchanged. All micro-batches travel at the largest's size.
         packed_elements = max(count_packed_elements(queued.shapes) for queued in queued_batches)
@@ -314,15 +354,33 @@ class Engine(ABC):
 
         with self._backend.computing():
             self._run_schedule(len(queued_batches), packed_elements, training=training)
+        return self._sum_over_ranks(micro_batches)
 
-        # The loss and the FLOPs share one collective. Tensor-parallel ranks have the same loss, so only one adds it.
-        totals = self._backend.to_device(torch.tensor([0.0, self.layout.flops.total]))
-        losses = self.layout.stages[-1].losses
-        if losses and self.layout.coordinates.tp == 0:
-            totals[0] += torch.stack(losses).sum()
-        totals = self._backend.all_reduce(totals)
-        self.flops = totals[1]
-        return totals[0]
+    def _sum_over_ranks(self, micro_batches: Sequence[MicroBatch]) -> _BatchSums:
+        """Add up the results of the batch that has just run, in one collective."""
+        tokens = 0
+        if self._is_first_rank_of_replica:
+            tokens = sum(self._count_tokens(micro_batch.batch) for micro_batch in micro_batches)
+
+        metric_zeros = [0.0] * len(self._family.metric_names)
+        totals = self._backend.to_device(torch.tensor([0.0, self.layout.flops.total, tokens, *metric_zeros]))
+        sums = _BatchSums(loss=totals[0], flops=totals[1], tokens=totals[2], metrics=totals[3:])
+
+        # Tensor-parallel ranks have the same loss and metrics, so only one of them adds those.
+        last_stage = self.layout.stages[-1]
+        if last_stage.losses and self.layout.coordinates.tp == 0:
+            sums.loss.add_(torch.stack(last_stage.losses).sum())
+            if last_stage.metrics:
+                sums.metrics.add_(torch.stack(last_stage.metrics).sum(dim=0))
+
+        # The fields of `sums` are views of `totals`, which is reduced in place.
+        self._backend.all_reduce(totals)
+        return sums
+
+    def _count_tokens(self, batch: Batch) -> int:
+        """Count a micro-batch's tokens, from the first tensor that passes between blocks: (batch, tokens, ...)."""
+        first_shape = next(iter(self._family.stream_shapes(batch).values()))
+        return first_shape[0] * first_shape[1]
 
     def _iterate_shards(self, kind: StateKind) -> Iterator[tuple[LocalTensor, FlatShard]]:
         """Yield each tensor of which this rank has some state of the given kind, with its shard of that state."""

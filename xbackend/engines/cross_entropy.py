@@ -40,8 +40,11 @@ class LinearCrossEntropy(nn.Module):
         self.weight = nn.Parameter(torch.empty(rows, width, dtype=dtype))
         self.vocabulary = vocabulary
 
-    def forward(self, hidden: Tensor, labels: Tensor, expected_gradient: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, labels: Tensor, expected_gradient: Tensor | None) -> Tensor:
+        """Return the summed loss as `linear_cross_entropy` does, or without `expected_gradient` each token's loss."""
         weight = self.weight.to_local() if isinstance(self.weight, DTensor) else self.weight
+        if expected_gradient is None:
+            return token_cross_entropy(hidden, weight, labels, vocabulary=self.vocabulary)
         return linear_cross_entropy(
             hidden, weight, labels, vocabulary=self.vocabulary, expected_gradient=expected_gradient
         )
@@ -92,11 +95,9 @@ class _LinearCrossEntropyFunction(torch.autograd.Function):
         hidden_grad = None if gradient_scale is None else hidden.new_empty(hidden.shape)
         weight_grad: Tensor | None = None
 
-        chunk_tokens = _chunk_tokens(len(labels))
-        for start in range(0, len(labels), chunk_tokens):
-            chunk = slice(start, start + chunk_tokens)
+        for chunk in _split_into_chunks(len(labels)):
             logits = (hidden[chunk] @ weight.t()).float()
-            loss += _chunk_loss(logits, labels[chunk], vocabulary, gradient_scale)
+            loss += _compute_token_losses(logits, labels[chunk], vocabulary, gradient_scale).sum()
 
             if hidden_grad is not None:
                 # The logits now hold their own gradient. Reusing the name frees the fp32 copy.
@@ -129,10 +130,83 @@ class _LinearCrossEntropyFunction(torch.autograd.Function):
         return hidden_grad, weight_grad, None, None, None
 
 
-def _chunk_tokens(tokens: int) -> int:
-    """Return the number of tokens whose logits are computed at a time."""
+def token_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor, *, vocabulary: VocabularyShard) -> Tensor:
+    """Return each token's cross-entropy in fp32, in the shape of `labels`. A negative label has the loss 0.
+
+    The arguments are those of `linear_cross_entropy`. Each token's loss may get a gradient of its own.
+    """
+    # With a frozen head, a token's gradient is needed only for its own hidden state, and can be scaled afterwards.
+    precomputes_gradient = torch.is_grad_enabled() and hidden.requires_grad and not weight.requires_grad
+    losses: Tensor = _TokenCrossEntropyFunction.apply(  # type: ignore[no-untyped-call]
+        hidden.flatten(0, -2), weight, labels.flatten(), vocabulary, precomputes_gradient
+    )
+    return losses.view(labels.shape)
+
+
+class _TokenCrossEntropyFunction(torch.autograd.Function):
+    """Computes each token's loss. `hidden` is (tokens, width) and `labels` is (tokens,).
+
+    With `precomputes_gradient`, the forward pass saves the gradient of each token's loss with respect to its hidden
+    state. Otherwise the backward pass computes the logits again, since the weight's gradient needs each token's factor.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: AutogradContext,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        vocabulary: VocabularyShard,
+        precomputes_gradient: bool,
+    ) -> Tensor:
+        losses = hidden.new_empty(len(labels), dtype=torch.float32)
+        unit_scale = losses.new_ones(()) if precomputes_gradient else None
+        unscaled_grad = hidden.new_empty(hidden.shape) if precomputes_gradient else None
+
+        for chunk in _split_into_chunks(len(labels)):
+            logits = (hidden[chunk] @ weight.t()).float()
+            losses[chunk] = _compute_token_losses(logits, labels[chunk], vocabulary, unit_scale)
+            if unscaled_grad is not None:
+                unscaled_grad[chunk] = logits.to(hidden.dtype) @ weight
+            del logits
+
+        ctx.vocabulary = vocabulary
+        ctx.unscaled_grad = unscaled_grad
+        if unscaled_grad is None:
+            ctx.save_for_backward(hidden, weight, labels)
+        return losses
+
+    @staticmethod
+    def backward(ctx: AutogradContext, losses_grad: Tensor) -> tuple[Tensor | None, ...]:
+        token_scales = losses_grad.unsqueeze(1)
+        weight_grad: Tensor | None = None
+
+        if ctx.unscaled_grad is not None:
+            hidden_grad = ctx.unscaled_grad.mul_(token_scales)
+            ctx.unscaled_grad = None
+        else:
+            hidden, weight, labels = ctx.saved_tensors
+            hidden_grad = hidden.new_empty(hidden.shape)
+            for chunk in _split_into_chunks(len(labels)):
+                logits = (hidden[chunk] @ weight.t()).float()
+                _compute_token_losses(logits, labels[chunk], ctx.vocabulary, token_scales[chunk])
+                logits = logits.to(hidden.dtype)
+                hidden_grad[chunk] = logits @ weight
+                weight_grad = _add_product(weight_grad, logits.t(), hidden[chunk])
+                del logits
+
+        if ctx.vocabulary.group is not None:
+            dist.all_reduce(hidden_grad, group=ctx.vocabulary.group)
+        if weight_grad is not None:
+            weight_grad = weight_grad.to(hidden_grad.dtype)
+        return hidden_grad, weight_grad, None, None, None
+
+
+def _split_into_chunks(tokens: int) -> list[slice]:
+    """Return the ranges of tokens whose logits are computed at a time."""
     preferred = math.ceil(tokens / _PREFERRED_CHUNKS)
-    return min(max(preferred, _MIN_CHUNK_TOKENS), _MAX_CHUNK_TOKENS)
+    size = min(max(preferred, _MIN_CHUNK_TOKENS), _MAX_CHUNK_TOKENS)
+    return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -144,10 +218,13 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return total.add_(left @ right)
 
 
-def _chunk_loss(logits: Tensor, labels: Tensor, vocabulary: VocabularyShard, gradient_scale: Tensor | None) -> Tensor:
-    """Return the summed loss of one chunk, and overwrite `logits`, which is (tokens, local vocabulary) in fp32.
+def _compute_token_losses(
+    logits: Tensor, labels: Tensor, vocabulary: VocabularyShard, gradient_scale: Tensor | None
+) -> Tensor:
+    """Return the loss of each token of a chunk, and overwrite `logits`, which is (tokens, local vocabulary) in fp32.
 
-    With a `gradient_scale`, `logits` ends up as the gradient of the scaled loss with respect to the logits.
+    With a `gradient_scale`, a scalar or (tokens, 1), `logits` ends up as the gradient of the scaled losses with respect
+    to the logits.
     """
     logits[:, vocabulary.size :] = -torch.inf
 
@@ -169,11 +246,11 @@ def _chunk_loss(logits: Tensor, labels: Tensor, vocabulary: VocabularyShard, gra
     if vocabulary.group is not None:
         dist.all_reduce(sums, group=vocabulary.group)
     exponential_sum, label_logit = sums
-    loss = torch.where(is_counted, exponential_sum.log() - label_logit, 0.0).sum()
+    losses = torch.where(is_counted, exponential_sum.log() - label_logit, 0.0)
 
     if gradient_scale is not None:
         # The gradient is the softmax minus the one-hot label.
         token_scale = is_counted * gradient_scale
         exponentials.mul_(token_scale / exponential_sum)
         exponentials.scatter_add_(1, label_column, -token_scale * is_label_local)
-    return loss
+    return losses.squeeze(1)

@@ -6,7 +6,7 @@ The count comes from the shapes of the layers that actually run, so no model nee
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -69,12 +69,18 @@ class FlopCounter:
         finally:
             self._is_counting = False
 
-    def count_attention(self, query: Tensor, key: Tensor, *, causal: bool, window: int | None) -> None:
+    def count_attention(
+        self, query: Tensor, key: Tensor, *, causal: bool, window: int | None, document_lengths: Sequence[int] = ()
+    ) -> None:
         """Count one attention call. `query` and `key` are (batch, heads, sequence, head size)."""
         if not self._is_counting:
             return
         passes = _ATTENTION_PASSES_IN_TRAINING if query.requires_grad else 1
-        self.total += count_attention_flops(query, key, causal=causal, window=window) * passes
+        if not document_lengths:
+            self.total += count_attention_flops(query, key, causal=causal, window=window) * passes
+            return
+        for document in query.detach().split(list(document_lengths), dim=2):
+            self.total += count_attention_flops(document, document, causal=True, window=window) * passes
 
     def _count_layer(self, weight: _CountedWeight, module: nn.Module, args: tuple[object, ...], output: Tensor) -> None:
         """The forward hook that counts one call of the layer that has `weight`."""

@@ -28,6 +28,7 @@ from xbackend.errors import InputError
 from xbackend.family import Attention, Batch, Family, Kernels, Streams, Unit
 from xbackend.job.schema import Job
 from xbackend.kernels.attention import Timeline, attend_in_time
+from xbackend.kernels.documents import Document, drop_shared_prefixes, expand_shared_prefixes
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class RankLayout:
         tensor_parallel: The parallel layers and collectives of the engine's library, or None without tensor
             parallelism.
         wrap_attention: Wraps the attention kernel. Context parallelism uses this to attend over all of the sequence.
+        sum_over_sequence_ranks: Sums a tensor over the context-parallel ranks.
         trained_dtype: The dtype of the trained parameters, if it is not the family's.
         on_unit_allocated: Is called with each unit as soon as the unit has memory. ZeRO 3 and FSDP shard the unit
             there, so that a rank never has the unsharded weights of all its units.
@@ -61,6 +63,7 @@ class RankLayout:
         tensor_parallel: TensorParallel | None = None,
         *,
         wrap_attention: Callable[[Attention], Attention] = lambda attention: attention,
+        sum_over_sequence_ranks: Callable[[Tensor], Tensor] = torch.clone,
         trained_dtype: torch.dtype | None = None,
         on_unit_allocated: Callable[[UnitModule], None] = lambda unit: None,
     ) -> None:
@@ -79,7 +82,13 @@ class RankLayout:
         family.base.fuse(self.model, backend.fused)
         self.flops = FlopCounter(self.model, self._sharding.specs, job.parallel.tp)
 
-        kernels = Kernels(wrap_attention(self._run_attention), self._run_cross_entropy)
+        kernels = Kernels(
+            attention=wrap_attention(self._run_attention),
+            cross_entropy=self._run_cross_entropy,
+            token_cross_entropy=self._run_token_cross_entropy,
+            sum_over_sequence_ranks=sum_over_sequence_ranks,
+            has_sequence_start=coordinates.cp == 0,
+        )
         #: Every unit of the model, also those that other ranks run.
         self.units = family.units(self.model, kernels)
 
@@ -204,6 +213,7 @@ class RankLayout:
         parts: Sequence[int] = (),
         times: Timeline | None = None,
         whole_keys: bool = False,
+        documents: Sequence[Document] = (),
         **options: Any,
     ) -> Tensor:
         """Run the backend's attention on (batch, heads, sequence, head size), count its FLOPs and seed its dropout.
@@ -216,7 +226,22 @@ class RankLayout:
             plain_attention = functools.partial(self._run_attention, **options)
             return attend_in_time(plain_attention, query, key, value, times)
 
-        self.flops.count_attention(query, key, causal=options.get("causal", False), window=options.get("window"))
+        if documents:
+            # Only attention sees a shared prefix twice. The layers around it compute the prefix once.
+            query = expand_shared_prefixes(query, documents)
+            key = expand_shared_prefixes(key, documents)
+            value = expand_shared_prefixes(value, documents)
+            lengths = [document.full_length for document in documents]
+            output = self._run_attention(query, key, value, document_lengths=lengths, **options)
+            return drop_shared_prefixes(output, documents)
+
+        self.flops.count_attention(
+            query,
+            key,
+            causal=options.get("causal", False),
+            window=options.get("window"),
+            document_lengths=options.get("document_lengths", ()),
+        )
         if not options.get("dropout"):
             return self._backend.attention(query, key, value, **options)
         with self._dropout.for_attention():
@@ -226,3 +251,8 @@ class RankLayout:
         """Return the summed loss from the model's head, which sharding has made a fused linear cross-entropy."""
         loss: Tensor = head(hidden, labels, self.loss_factor)
         return loss
+
+    def _run_token_cross_entropy(self, head: nn.Module, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Return each token's loss from the model's head."""
+        losses: Tensor = head(hidden, labels, None)
+        return losses

@@ -1,7 +1,7 @@
 """A pipeline stage: consecutive units of a model as one module, which any library's pipeline schedule can drive.
 
 A unit is the model's input, one transformer block, or its output. Units exchange streams, which are named tensors such
-as the hidden states. The output unit returns the stream "loss", and optionally "prediction".
+as the hidden states. The output unit returns the stream "loss", and optionally "prediction", "metrics" and "scores".
 """
 
 import math
@@ -84,6 +84,9 @@ class Stage(nn.Module):
         self._loss_factor = loss_factor
         #: On the last stage, the summed loss of each micro-batch that has run.
         self.losses: list[Tensor] = []
+        #: On the last stage, each micro-batch's `metrics` and `scores`, if the output unit makes them.
+        self.metrics: list[Tensor] = []
+        self.scores: list[Tensor] = []
         #: On the last stage, the latest micro-batch's prediction, if the output unit makes one.
         self.prediction: Tensor | None = None
 
@@ -107,6 +110,10 @@ class Stage(nn.Module):
             return _pack(streams, queued.shapes, self._packed_elements)
 
         self.losses.append(streams["loss"].detach())
+        if "metrics" in streams:
+            self.metrics.append(streams["metrics"])
+        if "scores" in streams:
+            self.scores.append(streams["scores"])
         self.prediction = streams.get("prediction")
         return streams["loss"] * self._loss_factor
 

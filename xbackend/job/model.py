@@ -24,6 +24,7 @@ from xbackend.job.model_formats import get_model_format
 from xbackend.job.model_source import cached_config_file, find_family, read_source
 from xbackend.job.stored import stored_weights, unread_files
 from xbackend.job.task_spec import TaskSpec, task_spec
+from xbackend.job.training_tables import Dpo
 from xbackend.messages import note
 from xbackend.spec.family import Config, ConfigChange, FamilySpec, ModelSizes
 from xbackend.spec.registry import family_spec
@@ -47,6 +48,8 @@ class ResolvedModel:
     components: Mapping[str, str] = field(default_factory=dict)
     #: The job's `[diffusion]` table.
     objective: Diffusion = field(default_factory=Diffusion)
+    #: The job's `[dpo]` table.
+    dpo: Dpo = field(default_factory=Dpo)
     #: The job's `model.config`, as the user wrote it.
     overrides: Config = field(default_factory=dict)
     #: Whether the run was started by the earlier release that wrote checkpoint format 1. That release interpreted some
@@ -141,6 +144,7 @@ def _resolve_config(file: JobFile, *, download: bool) -> ResolvedModel | None:
         source=source.location,
         components=stored.components,
         objective=file.job.diffusion,
+        dpo=file.job.dpo,
         overrides=table.config,
         format_1=file.began_in_format_1,
         task_name=file.job.train.objective,

@@ -13,7 +13,7 @@ from xbackend.job.diffusion_tables import Diffusion, Prepare, SampleSettings
 from xbackend.job.input_tables import Data, Eval, Model, WeightedPath
 from xbackend.job.layout_tables import Cluster, Memory, Parallel
 from xbackend.job.output_tables import Checkpoint, Export, Output
-from xbackend.job.training_tables import Ema, Lora, Optimizer, Schedule, Train
+from xbackend.job.training_tables import Dpo, Ema, Lora, Optimizer, Schedule, Train
 from xbackend.job.variables import platform_variables
 from xbackend.secrets import HIDDEN
 from xbackend.spec.intents import Intents
@@ -81,6 +81,7 @@ class Job(Table):
         "lacks has no effect, and gets a warning.",
     )
     train: Train = setting(Train(), "This table sets the run's task, length, batch and precision.")
+    dpo: Dpo = setting(Dpo(), "This table sets the loss of [preference training](preferences.md).")
     optimizer: Optimizer = setting(Optimizer(), "This table chooses the optimizer and its settings.")
     schedule: Schedule = setting(Schedule(), "This table says how the learning rate changes during the run.")
     ema: Ema | None = setting(

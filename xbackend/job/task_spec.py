@@ -32,6 +32,10 @@ class TaskSpec(ABC):
     model_kind: str
     #: Whether the task supports `parallel.sequence_parallel`.
     allows_sequence_parallel: bool = True
+    #: Whether dropout applies in training. If not, `lora.dropout` is turned off, and the `Task` turns off the model's.
+    allows_dropout: bool = True
+    #: Whether the loss compares the model with the one that the run began with.
+    compares_with_starting_model: bool = False
     #: The options of `xb sample` that mean something to this task, by their names in `SampleRequest.options`.
     sample_options: Collection[str] = ()
 

@@ -1,4 +1,4 @@
-"""The schema of the job file's `[train]`, `[optimizer]`, `[ema]`, `[schedule]` and `[lora]` tables.
+"""The schema of the job file's `[train]`, `[dpo]`, `[optimizer]`, `[ema]`, `[schedule]` and `[lora]` tables.
 
 The message of a validator's ValueError is printed after the name of its table or key, so it begins with a verb.
 """
@@ -29,8 +29,9 @@ class Train(Table):
 
     objective: NonEmptyStr | None = setting(
         None,
-        'The task says what is learned from the data: `"pretraining"`, `"denoising"` or a plug-in\'s.',
-        if_absent="pretraining for a language model, and denoising for a diffusion model",
+        'The task says what is learned from the data: [`"pretraining"`](language-models.md), [`"chat"`](chat.md), '
+        '[`"dpo"`](preferences.md), [`"denoising"`](diffusion.md) or a plug-in\'s.',
+        if_absent="denoising for a diffusion model, and otherwise from the rows",
     )
     steps: PositiveInt | None = setting(None, "The run makes this many updates.", if_absent="100")
     epochs: PositiveFloat | None = setting(
@@ -89,6 +90,17 @@ class Train(Table):
         if self.steps and self.epochs:
             raise ValueError("gives both steps and epochs. Keep one")
         return self
+
+
+class Dpo(Table):
+    """The `[dpo]` table."""
+
+    beta: PositiveFloat = setting(
+        0.1, "A reward is this times a log-probability ratio. A higher value keeps the model nearer to its reference."
+    )
+    sft_weight: NonNegativeFloat = setting(
+        0.0, "Each pair's loss also has this times the mean cross-entropy of its chosen answer's tokens."
+    )
 
 
 class Optimizer(Table):

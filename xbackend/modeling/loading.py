@@ -1,6 +1,7 @@
 """Builds a job's model family, and fills a rank's weights with the values that a new run starts from."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from xbackend.family import Family
@@ -19,9 +20,10 @@ from xbackend.task import load_task
 def load_family(model: ResolvedModel, precision: str) -> Family:
     """Return the family that the job's task trains, wrapped in a LoraFamily if the job uses LoRA."""
     family = load_task(model).load_family(precision)
-    if model.lora:
-        return LoraFamily(family, model.lora)
-    return family
+    if model.lora is None:
+        return family
+    settings = model.lora if model.task.allows_dropout else replace(model.lora, dropout=0.0)
+    return LoraFamily(family, settings)
 
 
 def print_source_warnings(model: ResolvedModel, family: Family, weights: Path | None) -> None:

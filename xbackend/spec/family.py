@@ -79,6 +79,8 @@ class FamilySpec(ABC):
     runtime: str
     #: The task that trains the family's models where the job names none.
     default_task: str = "pretraining"
+    #: Whether the family takes batches of joined documents, and keeps their attention and positions apart.
+    separates_documents: bool = False
     #: The config's keys for the number of blocks and for their width. To be planned, a job without a source must
     #: state both.
     depth_and_width_keys: Collection[str] = ()

@@ -100,7 +100,9 @@ class Trainer:
             result = self.engine.step(lr)
 
         # Reading these two waits for the device, so the time below covers the whole update.
-        loss = float(loss_on_device)
+        engine = self.engine
+        totals = torch.cat([torch.stack([loss_on_device, engine.flops, engine.tokens]), engine.metrics])
+        loss, flops, tokens, *task_metrics = totals.tolist()
         (peak_memory_bytes,) = self.backend.max_over_ranks(self.backend.memory().peak_bytes)
         seconds = time.perf_counter() - started
 
@@ -114,19 +116,14 @@ class Trainer:
             "lr": lr,
             "step_seconds": seconds,
             "samples_per_second": job.global_batch_size / seconds,
-            "tokens_per_second": job.global_batch_size * self._count_tokens_per_sample(batches[0]) / seconds,
-            "mfu": float(self.engine.flops) / seconds / job.world_size / self.peak_flops,
+            "tokens_per_second": tokens / seconds,
+            "mfu": flops / seconds / job.world_size / self.peak_flops,
             "peak_memory_bytes": peak_memory_bytes,
         }
+        metrics.update(zip(self.family.metric_names, task_metrics, strict=True))
         if result.loss_scale is not None:
             metrics["loss_scale"] = result.loss_scale
         return metrics
-
-    def _count_tokens_per_sample(self, micro_batch: MicroBatch) -> int:
-        """Return the sequence length, from the first tensor that passes between blocks: (batch, tokens, ...)."""
-        shapes = self.family.stream_shapes(micro_batch.batch)
-        first_shape = next(iter(shapes.values()))
-        return first_shape[1]
 
     def _evaluate_if_due(self, position: Position, *, is_last: bool) -> Metrics:
         """Evaluate the validation data at the job's interval and at the end, and the test data only at the end."""
@@ -145,6 +142,8 @@ class Trainer:
         A task may divide its held-out data into named parts, `splits.parts`. The dataset then has the same number of
         consecutive global batches for each part, and each part also gets the metric `{name}_{part}`. `step` is used
         only for the heartbeat.
+
+        The family's own metrics are named alike: beside `eval_loss`, `reward_margin` becomes `eval_reward_margin`.
         """
         parts = self.splits.parts
         batch_count = math.ceil(len(dataset) / self.job.global_batch_size)
@@ -153,14 +152,20 @@ class Trainer:
 
         # (parts, 2): the summed loss of each part, and its summed weight.
         totals = torch.zeros(len(parts) or 1, 2, device=self.backend.device)
+        summed_metrics = torch.zeros(len(self.family.metric_names), device=self.backend.device)
         with self.engine.evaluation_weights():
             for index, batches in enumerate(global_batches):
                 part_index = index * len(totals) // batch_count
-                totals[part_index] += torch.stack(self.engine.evaluate(batches))
+                evaluation = self.engine.evaluate(batches)
+                totals[part_index] += torch.stack([evaluation.summed_loss, evaluation.total_weight])
+                summed_metrics += evaluation.summed_metrics
                 self.report_progress(step)
 
         loss, weight = totals.sum(0)
         metrics: Metrics = {name: float(loss / weight)}
+        prefix = name.removesuffix("loss")
+        for metric_name, total in zip(self.family.metric_names, summed_metrics, strict=True):
+            metrics[prefix + metric_name] = float(total / weight)
         for part_index, part in enumerate(parts):
             loss, weight = totals[part_index]
             metrics[f"{name}_{part}"] = float(loss / weight)

@@ -32,6 +32,7 @@ from xbackend.training.peak import find_peak_flops
 from xbackend.training.post_step import PostStepActions, find_missing_results
 from xbackend.training.profile import Profiler
 from xbackend.training.reporting import open_reporting
+from xbackend.training.score_cache import StartingScores
 from xbackend.training.setup import load_data, load_engine
 
 
@@ -83,7 +84,12 @@ def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
 
     family = load_family(setup.model, job.train.precision)
     splits = long_work.run(lambda: load_data(setup, family, backend))
-    engine = _build_engine(plan, family, backend)
+    scores = StartingScores(
+        setup, plan.record, family=family, backend=backend, splits=splits, training_samples=plan.final_sample_count
+    )
+    splits = scores.splits
+    engine = load_engine(setup, family, backend)
+    _fill_engine(engine, plan, family=family, scores=scores, long_work=long_work)
     actions = PostStepActions(plan, family=family, engine=engine, backend=backend, watchdog=watchdog)
     trainer = _build_trainer(plan, family=family, backend=backend, engine=engine, splits=splits, watchdog=watchdog)
     backend.release_memory()
@@ -131,21 +137,28 @@ def _build_trainer(
     )
 
 
-def _build_engine(plan: RunPlan, family: Family, backend: Backend) -> Engine:
-    """Make the engine, and fill it with the job's starting weights or with the checkpoint's state."""
+def _fill_engine(engine: Engine, plan: RunPlan, *, family: Family, scores: StartingScores, long_work: LongWork) -> None:
+    """Fill the engine with the job's starting weights or with the checkpoint's state.
+
+    A resumed run first loads its starting weights too, if it needs any of their `scores` that are not in the cache.
+    """
     setup = plan.setup
-    engine = load_engine(setup, family, backend)
-    if plan.resume is None:
+    loads_starting_weights = plan.resume is None or not scores.is_complete
+    if loads_starting_weights:
         fill_initial_weights(engine.pieces("weight"), setup, family)
+        engine.weights_changed()
+        scores.compute(engine, long_work.report_progress)
+
+    if plan.resume is None:
         engine.start_average()
-    else:
-        restore(plan.resume, engine, setup.job)
-        if setup.model.lora:
-            # A LoRA run's checkpoint holds only the adapter.
-            frozen = (piece for piece in engine.pieces("weight") if piece.is_frozen)
-            fill_initial_weights(frozen, setup, family)
+        return
+
+    restore(plan.resume, engine, setup.job)
+    if setup.model.lora and not loads_starting_weights:
+        # A LoRA run's checkpoint holds only the adapter.
+        frozen = (piece for piece in engine.pieces("weight") if piece.is_frozen)
+        fill_initial_weights(frozen, setup, family)
     engine.weights_changed()
-    return engine
 
 
 def _record_skip(plan: RunPlan, backend: Backend, step: int, text: str) -> None:

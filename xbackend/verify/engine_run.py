@@ -5,6 +5,7 @@ short linear projections, so the sketches of all ranks' shards add up to the ske
 """
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 from xbackend.backend import Backend
 from xbackend.data.samples import Dataset
-from xbackend.engines.base import Engine
+from xbackend.engines.base import Engine, MicroBatch
 from xbackend.family import Family
 from xbackend.job.engine import format_parallel_degrees
 from xbackend.job.schema import Job
@@ -22,6 +23,7 @@ from xbackend.runplan import Setup
 from xbackend.spec.registry import backend_spec
 from xbackend.training.batches import build_micro_batches
 from xbackend.training.setup import load_data, load_engine
+from xbackend.training.starting_scores import with_starting_scores
 from xbackend.verify.probe import LayerStatistics, UnitModules, merge_into_layers
 from xbackend.verify.sketch import sketch_trained_weights
 from xbackend.verify.trace import Trace, TrainingIdentity, Vector
@@ -51,6 +53,9 @@ def trace_engine(rank_info: RankInfo, setup: Setup, identity: TrainingIdentity) 
         engine = load_engine(setup, family, backend)
         fill_initial_weights(engine.pieces("weight"), setup, family, report=False)
         engine.weights_changed()
+        samples = with_starting_scores(
+            samples, job, family, score=engine.score, dp_rank=engine.dp_rank, steps=identity.steps
+        )
 
         units = [unit.modules for unit in engine.layout.units]
         own_trace = _run_updates(engine, job=job, family=family, samples=samples, units=units, steps=identity.steps)
@@ -90,7 +95,7 @@ def _run_updates(
         if step == 1:
             # An earlier attempt at this update may have overflowed, so its statistics are discarded.
             statistics = LayerStatistics()
-            with statistics.recording_activations(engine.layout.model, units):
+            with _recording_activations(statistics, engine, batches[0], units):
                 loss = float(engine.backward(batches))
             statistics.add_gradients(engine.pieces("grad"), loss_scale=engine.gradient_scale)
         else:
@@ -108,6 +113,15 @@ def _run_updates(
 
     weight_change = sketch_trained_weights(engine.pieces("weight")) - starting_weights
     return _RankTrace(losses=losses, grad_norms=grad_norms, statistics=statistics, weight_change=weight_change)
+
+
+def _recording_activations(
+    statistics: LayerStatistics, engine: Engine, micro_batch: MicroBatch, units: UnitModules
+) -> AbstractContextManager[None]:
+    """Return the context in which the engine's blocks add their outputs to `statistics`."""
+    if "token_counts" in micro_batch.batch:
+        return statistics.recording_joined_activations(engine.layout)
+    return statistics.recording_activations(engine.layout.model, units)
 
 
 def _find_number_format(job: Job, backend: Backend) -> str:

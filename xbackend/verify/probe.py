@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor, nn
 
+from xbackend.engines.layout import RankLayout
+from xbackend.family import Batch, Streams
 from xbackend.pieces import Piece
 from xbackend.verify.sketch import sketch
 from xbackend.verify.trace import LayerTrace, Vector
@@ -69,6 +71,37 @@ class LayerStatistics:
                 handle = model.get_submodule(block_name).register_forward_hook(hook)
                 hooks.callback(handle.remove)
             yield
+
+    @contextlib.contextmanager
+    def recording_joined_activations(self, layout: RankLayout) -> Iterator[None]:
+        """Like `recording_activations`, for an engine whose batches have `token_counts`.
+
+        Those say how often the reference computes each token: never if it is padding, and twice in a shared prefix.
+        """
+        names = {module: name for name, module in layout.model.named_modules()}
+        with contextlib.ExitStack() as hooks:
+            for stage in layout.stages:
+                for unit in stage.units:
+                    if unit.is_block:
+                        hook = functools.partial(
+                            self._add_counted_output, names[unit.members[0]], layout.coordinates.tp
+                        )
+                        hooks.callback(unit.register_forward_hook(hook).remove)
+            yield
+
+    def _add_counted_output(
+        self, block_name: str, tp_rank: int, unit: nn.Module, inputs: tuple[Streams, Batch, int], output: Streams
+    ) -> None:
+        """Add the squares of a block's hidden states, (1, tokens, channels), each as often as its token counts."""
+        _streams, batch, _seed = inputs
+        hidden_states = next(iter(output.values()))[0].detach().float().cpu().numpy()
+        counts = batch["token_counts"][0].cpu().numpy()
+
+        local_tokens = len(hidden_states)
+        is_sequence_parallel = local_tokens < len(counts)
+        if is_sequence_parallel:
+            counts = counts[tp_rank * local_tokens : (tp_rank + 1) * local_tokens]
+        self.activations.add(block_name, counts @ np.square(hidden_states, dtype=np.float64), count=counts.sum())
 
     def _add_output(
         self, block_name: str, module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]

@@ -20,6 +20,7 @@ from xbackend.modeling.loading import load_family
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
 from xbackend.training.batches import build_micro_batches
+from xbackend.training.starting_scores import with_starting_scores
 from xbackend.verify.probe import LayerStatistics, UnitModules, merge_into_layers
 from xbackend.verify.sketch import sketch_trained_weights
 from xbackend.verify.stock import load_stock_model
@@ -55,6 +56,7 @@ def trace_reference(setup: Setup, identity: TrainingIdentity, units: UnitModules
     # This family also makes the batches, since a diffusion model's inputs have the precision of its weights.
     working_family = family if precision == "fp32" else load_family(setup.model, precision)
     working = _WorkingModel(model, trained, family=working_family, precision=precision)
+    samples = with_starting_scores(samples, job, working_family, score=working.score, dp_rank=0, steps=identity.steps)
 
     statistics = LayerStatistics()
     losses = []
@@ -109,6 +111,11 @@ class _WorkingModel:
         for parameter in self.module.parameters():
             parameter.data = parameter.data.to(DTYPES[precision])
         self._working_weights = named_tensors(self.module, family)
+
+    def score(self, batches: Sequence[MicroBatch]) -> Tensor:
+        """Return the family's scores for the samples of one update, as (samples, score count)."""
+        with torch.no_grad():
+            return torch.cat([self._family.plain_scores(self.module, micro_batch.batch) for micro_batch in batches])
 
     def backward(self, batches: Sequence[MicroBatch]) -> float:
         """Accumulate the gradients of one update in the master model, and return the update's loss."""

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import all_to_all
+from megatron.core.tensor_parallel import all_to_all, reduce_from_tensor_model_parallel_region
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -24,6 +24,13 @@ def shard_batch(batch: Batch, sequence_keys: Collection[str], group: ProcessGrou
         if name in sequence_keys:
             sharded[name] = value.tensor_split(group.size(), dim=1)[group.rank()]
     return sharded
+
+
+def sum_over_ranks(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """Sum a tensor over the ranks of `group`. The backward pass hands each rank's gradient through unchanged."""
+    # megatron-core's function works for any group, and sums in place.
+    total: Tensor = reduce_from_tensor_model_parallel_region(tensor.clone(), group=group)
+    return total
 
 
 def with_context_parallelism(attention: Attention, group: ProcessGroup) -> Attention:

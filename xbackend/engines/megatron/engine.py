@@ -23,7 +23,7 @@ from xbackend.engines.allocation import LocalTensor
 from xbackend.engines.base import Engine, FlatShard
 from xbackend.engines.gradients import all_reduce_gradients
 from xbackend.engines.layout import MeshCoordinates, RankLayout
-from xbackend.engines.megatron.context_parallel import shard_batch, with_context_parallelism
+from xbackend.engines.megatron.context_parallel import shard_batch, sum_over_ranks, with_context_parallelism
 from xbackend.engines.megatron.groups import make_process_groups
 from xbackend.engines.megatron.layers import MegatronTensorParallel
 from xbackend.engines.megatron.optimizer import MegatronAdamW, wrap_in_data_parallel
@@ -61,6 +61,7 @@ class MegatronEngine(Engine):
             coordinates=coordinates,
             tensor_parallel=tensor_parallel,
             wrap_attention=functools.partial(with_context_parallelism, group=groups.cp),
+            sum_over_sequence_ranks=functools.partial(sum_over_ranks, group=groups.cp),
         )
 
         config = _build_schedule_config(job.parallel, family.dtype)
