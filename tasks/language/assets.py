@@ -12,7 +12,7 @@ download the tokenizer, config.json and the side files, and never the weights.
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from xbackend.checkpoint.tokenizer_files import (
     try_load_tokenizer,
     write_json,
 )
-from xbackend.data.tokenizer import BYTES, PretrainedTokenizer, stock_byte_tokenizer
+from xbackend.data.tokenizer import BYTES, PretrainedTokenizer, add_stock_tokens, stock_byte_tokenizer
 from xbackend.job.hub import read_json
 from xbackend.messages import note
 from xbackend.rundir.manifest import ASSETS, Checkpoint
@@ -42,7 +42,7 @@ _MAX_NAMED_FILES = 5
 
 
 def gather_assets(
-    *, source: str | None, tokenizer_location: str | None, is_tokenizer_required: bool
+    *, source: str | None, tokenizer_location: str | None, is_tokenizer_required: bool, added_tokens: Sequence[str] = ()
 ) -> dict[str, bytes]:
     """Return the contents of the files that make a checkpoint usable without its source, by path in the checkpoint.
 
@@ -50,6 +50,7 @@ def gather_assets(
         source: The location of the pretrained model, or None if the model has no files.
         tokenizer_location: The location of the tokenizer, or None if the run has none.
         is_tokenizer_required: Whether to raise InputError if `tokenizer_location` has no tokenizer.
+        added_tokens: The job's `model.added_tokens`.
     """
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -58,6 +59,10 @@ def gather_assets(
         if tokenizer_location:
             tokenizer = _load_tokenizer(tokenizer_location, is_required=is_tokenizer_required)
             _gather_tokenizer_files(tokenizer_location, folder, tokenizer)
+        if tokenizer is not None and added_tokens:
+            add_stock_tokens(tokenizer, added_tokens)
+            save_portable(tokenizer, folder)
+            ensure_tokenizer_loads_as(folder, tokenizer)
         if source:
             _gather_model_files(source, folder)
             if tokenizer is not None and tokenizer_location != source:

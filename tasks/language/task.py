@@ -40,6 +40,7 @@ class LanguageTask(Task):
             source=self.model.location,
             tokenizer_location=self.tokenizer_location(setup),
             is_tokenizer_required=setup.job.data.tokenizer is not None,
+            added_tokens=self.model.added_token_texts,
         )
 
     def export_formats(self, *, as_adapter: bool) -> list[str]:

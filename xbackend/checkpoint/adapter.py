@@ -78,6 +78,9 @@ def write_adapter(
     for layer, name in exported_names.items():
         for suffix, factor in factors.items():
             tensors[name + suffix] = model.read_scaled(layer + suffix, factor)
+    # PEFT reads a tied weight under each of its names.
+    for name in family.trained_parameters:
+        tensors[task.adapter_layer_name(adapter_format, name)] = model.read(family.upstream_name(name))
     save_file(tensors, folder / ADAPTER_FORMATS[adapter_format].file, header)
 
 
@@ -124,9 +127,9 @@ def _build_diffusers_config(family: LoraFamily, *, prefix: str) -> Config:
 
 
 def _write_peft_config(family: LoraFamily, base: str | None, folder: Path) -> None:
-    """Write PEFT's config with only the keys that a plain LoRA needs, since an older PEFT refuses unknown ones."""
+    """Write PEFT's config with only the keys that this adapter needs, since an older PEFT refuses unknown ones."""
     config = family.peft_config()
-    values = {
+    values: dict[str, object] = {
         "peft_type": "LORA",
         "task_type": family.base.peft_task,
         "base_model_name_or_path": base,
@@ -139,4 +142,9 @@ def _write_peft_config(family: LoraFamily, base: str | None, folder: Path) -> No
         "fan_in_fan_out": config.fan_in_fan_out,
         "bias": "none",
     }
+    if family.trained_modules:
+        values["modules_to_save"] = family.trained_modules
+    if any(name in family.plan.tied for name in family.trained_parameters):
+        # Without this, PEFT would give the embedding and the head a copy each.
+        values["ensure_weight_tying"] = True
     write_json(folder / PEFT_CONFIG, values)

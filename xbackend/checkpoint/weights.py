@@ -39,8 +39,8 @@ class _BaseWeights(NamedTuple):
 class TrainedModel:
     """The model of a checkpoint, whose tensors are read from disk only when they are asked for.
 
-    A LoRA run's checkpoint holds only the adapter. Its frozen weights are read from the run's source, or drawn again
-    if they were random.
+    A LoRA run's checkpoint holds only what it trained. Its frozen weights are read from the run's source, or drawn
+    again if they were random.
     """
 
     def __init__(self, checkpoint: Checkpoint, precision: str, base: str | None = None, ema: bool = False) -> None:
@@ -75,7 +75,7 @@ class TrainedModel:
         layer = name.removesuffix(".weight")
         has_adapter = f"{layer}.lora_A.weight" in self._meta_tensors
 
-        if self.record.lora is None or is_lora_matrix(name):
+        if self.record.lora is None or self._meta_tensors[name].requires_grad:
             tensor = self._read_trained(name, dtype)
         elif merged and has_adapter:
             tensor = self._read_merged(name, layer).to(dtype)

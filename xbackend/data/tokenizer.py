@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,6 +20,9 @@ from xbackend.messages import note
 BYTES = "bytes"
 #: The byte tokenizer's end token, a zero, is shown like this.
 _END_TOKEN_TEXT = "<|end|>"
+
+#: An added token of this form, such as `<|im_end|>`, is special: decoding can leave it out.
+_SPECIAL_TOKEN_FORM = re.compile(r"<\|.+\|>")
 
 _TOKENIZER_JSON_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "special_tokens_map.json")
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -66,10 +70,13 @@ class ByteTokenizer:
 
 
 class PretrainedTokenizer:
-    """A tokenizer that transformers loads from a folder or a hub name. `stock` is transformers' own object."""
+    """A tokenizer that transformers loads from a folder or a hub name. `stock` is transformers' own object.
+
+    The location "bytes" gives transformers' counterpart of `ByteTokenizer`.
+    """
 
     def __init__(self, location: str) -> None:
-        self.stock = _load_stock_tokenizer(location)
+        self.stock = stock_byte_tokenizer() if location == BYTES else _load_stock_tokenizer(location)
         self.vocabulary: int = max(self.stock.get_vocab().values()) + 1
 
         # Many tokenizers have a start token that they never add.
@@ -81,6 +88,12 @@ class PretrainedTokenizer:
         self.end_tokens: list[int] = []
         if self.stock.eos_token_id is not None:
             self.end_tokens = [self.stock.eos_token_id]
+        self.fingerprint = self._compute_fingerprint()
+
+    def add_tokens(self, texts: Sequence[str]) -> None:
+        """Make each text one token, and update the fingerprint. A text that is in the vocabulary keeps its id."""
+        add_stock_tokens(self.stock, texts)
+        self.vocabulary = max(self.stock.get_vocab().values()) + 1
         self.fingerprint = self._compute_fingerprint()
 
     def end_documents_with(self, token: int) -> None:
@@ -104,28 +117,56 @@ class PretrainedTokenizer:
         return hashlib.sha256(description.encode()).hexdigest()
 
 
-def load_tokenizer(location: str) -> Tokenizer:
+def add_stock_tokens(tokenizer: StockTokenizer, texts: Sequence[str]) -> None:
+    """Add `model.added_tokens` to a transformers tokenizer, in order. One that it has added already is skipped."""
+    from transformers import AddedToken
+
+    already_added = tokenizer.get_added_vocab()
+    tokens = []
+    for text in texts:
+        if text not in already_added:
+            is_special = _SPECIAL_TOKEN_FORM.fullmatch(text) is not None
+            tokens.append(AddedToken(text, special=is_special, normalized=False))
+    tokenizer.add_tokens(tokens)
+
+
+def load_tokenizer(location: str, added_tokens: Sequence[str] = ()) -> Tokenizer:
     """Load the tokenizer in a folder or of a hub name, or the byte tokenizer if `location` is "bytes"."""
+    if added_tokens:
+        tokenizer = PretrainedTokenizer(location)
+        tokenizer.add_tokens(added_tokens)
+        return tokenizer
     if location == BYTES:
         return ByteTokenizer()
     return PretrainedTokenizer(location)
 
 
+def find_job_tokenizer(file: JobFile, model: ResolvedModel) -> str:
+    """Return the location of `data.tokenizer`, or else of the model's tokenizer, or else "bytes"."""
+    configured = file.job.data.tokenizer
+    if configured and configured != BYTES and file.path(configured).exists():
+        return str(file.path(configured))
+    return configured or model.tokenizer_location or BYTES
+
+
 def load_job_tokenizer(file: JobFile, model: ResolvedModel) -> Tokenizer:
-    """Load `data.tokenizer`, or else the model's tokenizer, or else the byte tokenizer.
+    """Load the tokenizer that `find_job_tokenizer` names, with the job's `model.added_tokens`.
 
     Raises InputError if the tokenizer has more tokens than the model's vocabulary.
     """
-    configured = file.job.data.tokenizer
-    location = configured or model.tokenizer_location or BYTES
-    if configured and configured != BYTES and file.path(configured).exists():
-        location = str(file.path(configured))
-    if not configured and not model.location:
+    location = find_job_tokenizer(file, model)
+    if not file.job.data.tokenizer and not model.location:
         note(f"the model has no tokenizer and data.tokenizer is not set: tokenizing as {BYTES}")
 
-    tokenizer = load_tokenizer(location)
+    tokenizer = load_tokenizer(location, model.added_token_texts)
+    require_tokenizer_fits(tokenizer, location, model)
+    return tokenizer
+
+
+def require_tokenizer_fits(tokenizer: Tokenizer, location: str, model: ResolvedModel) -> None:
+    """Raise InputError if the tokenizer at `location` has more tokens than the model's vocabulary."""
     if tokenizer.vocabulary <= model.sizes.vocabulary:
-        return tokenizer
+        return
 
     if model.pretrained:
         advice = "give the model as many with transformers' resize_token_embeddings, and save it"

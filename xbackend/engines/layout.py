@@ -19,12 +19,11 @@ from xbackend.backend import Backend
 from xbackend.engines.allocation import LocalTensor, WeightAllocator, named_unit_tensors
 from xbackend.engines.dropout import DropoutSeeds
 from xbackend.engines.flops import FlopCounter
-from xbackend.engines.partition import partition_units, select_recomputed_blocks
+from xbackend.engines.partition import partition_units, require_trained_stages, select_recomputed_blocks
 from xbackend.engines.sequence_parallel import enter_sequence_parallelism, leave_sequence_parallelism
 from xbackend.engines.sharding import shard_model
 from xbackend.engines.stage import Stage, StreamShapes, UnitForward, UnitModule
 from xbackend.engines.tensor_parallel import TensorParallel
-from xbackend.errors import InputError
 from xbackend.family import Attention, Batch, Family, Kernels, Streams, Unit
 from xbackend.job.schema import Job
 from xbackend.kernels.attention import Timeline, attend_in_time
@@ -134,12 +133,7 @@ class RankLayout:
             by_parameters=parallel.partition == "parameters",
         )
 
-        for stage_index, unit_indices in enumerate(stages):
-            if not any(self._has_trainable_parameter(self.units[index]) for index in unit_indices):
-                raise InputError(
-                    f"pipeline stage {stage_index} would have nothing to train. "
-                    "Widen lora.targets, or lower parallel.pp."
-                )
+        require_trained_stages(stages, [self._has_trainable_parameter(unit) for unit in self.units])
         return stages
 
     def _count_parameters(self, unit: Unit) -> int:

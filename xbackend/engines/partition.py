@@ -9,6 +9,12 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from xbackend.errors import InputError
+
+
+class FrozenStageError(InputError):
+    """A pipeline stage has no trained parameter, and so could have no optimizer."""
+
 
 def partition_units(unit_parameters: Sequence[int], stages: int, *, by_parameters: bool) -> list[range]:
     """Return the indices of the units that each stage runs. Every stage gets at least one block.
@@ -21,6 +27,21 @@ def partition_units(unit_parameters: Sequence[int], stages: int, *, by_parameter
     if by_parameters:
         return _balance_by_size(unit_parameters, stages)
     return _split_evenly(len(unit_parameters) - 2, stages)
+
+
+def require_trained_stages(stages: Sequence[range], is_unit_trained: Sequence[bool]) -> None:
+    """Raise FrozenStageError unless each stage has a unit with a trained parameter."""
+    block_count = len(is_unit_trained) - 2
+    for stage_index, units in enumerate(stages):
+        if any(is_unit_trained[index] for index in units):
+            continue
+        # Block 0 is unit 1.
+        first_block = max(units.start - 1, 0)
+        last_block = min(units.stop - 1, block_count) - 1
+        raise FrozenStageError(
+            f"pipeline stage {stage_index} would have nothing to train: it runs blocks {first_block} to {last_block}. "
+            "Widen lora.targets or narrow model.freeze, or lower parallel.pp."
+        )
 
 
 def select_recomputed_blocks(stage_units: range, unit_count: int, limit: int | None) -> range:

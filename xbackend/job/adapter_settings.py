@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 
 #: Settings that xbackend reads and applies.
-_APPLIED_SETTINGS = ("r", "lora_alpha", "use_rslora")
+_APPLIED_SETTINGS = ("r", "lora_alpha", "use_rslora", "modules_to_save", "ensure_weight_tying")
 #: Settings that select the adapted layers. They can be ignored, because the tensor names show the same selection, and a
 #: trained bias appears as an extra tensor.
 _LAYER_SELECTION_SETTINGS = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias")
@@ -17,7 +17,7 @@ _HARMLESS_SETTINGS = (
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "runtime_config"),
     # These take effect only together with a setting or a tensor that is refused.
-    *("megatron_core", "qalora_group_size", "ensure_weight_tying"),
+    *("megatron_core", "qalora_group_size"),
     *("eva_config", "loftq_config", "corda_config", "lora_ga_config", "astra_config"),
 )
 #: Settings that are allowed only with these values. Other initializations, such as PiSSA, also modify the weights of

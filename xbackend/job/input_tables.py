@@ -3,6 +3,7 @@
 The message of a validator's ValueError is printed after the name of its table or key, so it begins with a verb.
 """
 
+from collections import Counter
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -42,6 +43,32 @@ class Model(Table):
         "on.",
         if_absent="the source's",
     )
+    added_tokens: list[NonEmptyStr] = setting(
+        [],
+        'Each of these texts, such as `"<|im_end|>"`, becomes [one token](language-models.md#adding-tokens) with a row '
+        "in the embedding and the head.",
+    )
+    freeze: list[NonEmptyStr] = setting(
+        [],
+        "The modules and parameters whose names end like these [do not train](language-models.md#freezing-parameters), "
+        'such as `["embedding", "layers.[0-7]"]`.',
+    )
+
+    @field_validator("added_tokens", "freeze", mode="before")
+    @classmethod
+    def _wrap_single_text(cls, value: object) -> object:
+        """Take a single text as a list of one."""
+        if isinstance(value, str):
+            return [value]
+        return value
+
+    @field_validator("added_tokens")
+    @classmethod
+    def _validate_added_tokens(cls, texts: list[str]) -> list[str]:
+        for text, count in Counter(texts).items():
+            if count > 1:
+                raise ValueError(f"has {text!r} {count} times. List each token once")
+        return texts
 
 
 class WeightedPath(Table):

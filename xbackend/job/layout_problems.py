@@ -75,6 +75,8 @@ def find_model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     """
     task = find_task_spec(job, sizes)
     yield from _find_memory_problems(job, sizes)
+    if job.model.freeze and job.lora:
+        yield "model.freeze is set, but [lora] freezes the whole model. Name what is to train in lora.train_modules."
     if job.export and job.export.ema and job.ema is None:
         yield "export.ema is set, but the job has no [ema] table. Add one, or leave export.ema out."
     if sizes:
@@ -144,7 +146,11 @@ def _find_memory_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     """Yield an error message for each invalid use of `memory.frozen_dtype` or `memory.swap_blocks`."""
     memory = job.memory
     for key in ("frozen_dtype", "swap_blocks"):
-        if getattr(memory, key) and job.lora is None:
+        if not getattr(memory, key) or job.lora:
+            continue
+        if job.model.freeze:
+            yield f"memory.{key} is for the weights that [lora] freezes, and not for model.freeze. Leave it out."
+        else:
             yield f"memory.{key} is for frozen weights, but the job trains them all. Add [lora], or leave it out."
     if memory.swap_blocks and job.parallel.pp > 1:
         yield f"memory.swap_blocks needs parallel.pp = 1, not {job.parallel.pp}. Change one of the two."

@@ -1,11 +1,13 @@
 """Resolve a job's `[lora]` table to concrete settings, and validate the adapter that the job continues, if any.
 
 A job either starts a new adapter, or continues the one in `lora.adapter` and takes its rank, alpha and target layers
-from it. A continued adapter must have one rank and one alpha for all layers, and use no variant such as DoRA.
+from it. A continued adapter must have one rank and one alpha for all layers, and use no variant such as DoRA. It
+may hold some modules in full, which then go on training.
 """
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from xbackend.errors import InputError
@@ -23,10 +25,14 @@ from xbackend.job.adapters import (
 from xbackend.job.file import JobFile
 from xbackend.job.hub import fetch, is_hub_name
 from xbackend.job.limits import JOB_LIMITS
-from xbackend.job.schema import Lora
+from xbackend.job.saved_modules import SavedModules, find_saved_modules
+from xbackend.job.schema import Job
 from xbackend.job.stored import read_scalar
 
 DEFAULT_RANK = 16
+#: In `lora.train_modules` and `model.freeze`, these words stand for any family's token embedding and output head.
+EMBEDDING = "embedding"
+HEAD = "head"
 #: A folder with one of these files has a tokenizer.
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 #: Patterns for the other tokenizer files, which are downloaded together with an adapter.
@@ -49,6 +55,10 @@ class LoraSettings:
     targets: tuple[str, ...] | None = None
     #: The safetensors file of the adapter to start from.
     adapter: Path | None = None
+    #: Patterns of the modules that train in full beside the LoRA matrices.
+    train_modules: tuple[str, ...] = ()
+    #: The modules that `adapter` holds in full. They are among `train_modules`.
+    saved: SavedModules = field(default_factory=SavedModules)
 
     @property
     def scale(self) -> float:
@@ -91,7 +101,7 @@ def resolve_lora(file: JobFile) -> LoraSettings | None:
             adapter = _read_adapter_as_format_1("lora.adapter", adapter_file)
         else:
             adapter = read_adapter("lora.adapter", adapter_file)
-        return continue_adapter(table, adapter)
+        return continue_adapter(file.job, adapter)
 
     rank = table.rank or DEFAULT_RANK
     return LoraSettings(
@@ -100,7 +110,18 @@ def resolve_lora(file: JobFile) -> LoraSettings | None:
         rslora=bool(table.rslora),
         dropout=table.dropout,
         targets=tuple(table.targets) if table.targets else None,
+        train_modules=_list_train_modules(file.job),
     )
+
+
+def _list_train_modules(job: Job, saved_modules: Collection[str] = ()) -> tuple[str, ...]:
+    """Return the patterns of the modules that train in full: the job's, and a continued adapter's `saved_modules`."""
+    assert job.lora is not None
+    patterns = {*job.lora.train_modules, *saved_modules}
+    if job.model.added_tokens:
+        # Frozen, the new tokens' rows would stay equal, and the model could neither read nor write those tokens.
+        patterns.update((EMBEDDING, HEAD))
+    return tuple(sorted(patterns))
 
 
 def _find_adapter_file(file: JobFile, adapter: str) -> Path:
@@ -122,11 +143,13 @@ def _find_adapter_file(file: JobFile, adapter: str) -> Path:
     )
 
 
-def continue_adapter(table: Lora, adapter: LoraSettings) -> LoraSettings:
-    """Return the settings for continuing to train `adapter`. Only the dropout comes from the job's `table`.
+def continue_adapter(job: Job, adapter: LoraSettings) -> LoraSettings:
+    """Return the settings for continuing to train `adapter`. The job gives the dropout, and may train more modules.
 
-    Raises InputError if the table sets `targets`, or a rank, alpha or rslora that differs from the adapter's.
+    Raises InputError if `[lora]` sets `targets`, or a rank, alpha or rslora that differs from the adapter's.
     """
+    table = job.lora
+    assert table is not None
     for key in ("rank", "alpha", "rslora"):
         job_value = getattr(table, key)
         adapter_value = getattr(adapter, key)
@@ -136,7 +159,7 @@ def continue_adapter(table: Lora, adapter: LoraSettings) -> LoraSettings:
             )
     if table.targets:
         raise InputError(f"lora.targets is set, but the adapter has its own targets ({adapter.adapter}). Leave it out.")
-    return replace(adapter, dropout=table.dropout)
+    return replace(adapter, dropout=table.dropout, train_modules=_list_train_modules(job, adapter.saved.modules))
 
 
 def read_adapter(job_key: str, adapter_file: Path) -> LoraSettings:
@@ -154,14 +177,15 @@ def read_adapter(job_key: str, adapter_file: Path) -> LoraSettings:
     """
     error_prefix = f"{job_key}: {adapter_file}"
     config = read_peft_config(adapter_file)
-    summary = _summarize_tensors(error_prefix, adapter_file)
+    saved = find_saved_modules(config, read_adapter_tensors(adapter_file))
+    summary = _summarize_tensors(error_prefix, adapter_file, skipped={*saved.tensors, *saved.ignored_tensors})
     if summary.some_layers_lack_alpha:
         # A layer without an alpha has the scale 1, as if its alpha were its rank.
         summary = replace(summary, alphas=summary.alphas | summary.ranks)
 
     _require_plain_lora(error_prefix, summary, unsupported_settings=find_unsupported_peft_settings(config))
     _require_one_scale(error_prefix, adapter_file, config, summary)
-    return _build_settings(job_key, adapter_file, config, summary)
+    return replace(_build_settings(job_key, adapter_file, config, summary), saved=saved)
 
 
 def _read_adapter_as_format_1(job_key: str, adapter_file: Path) -> LoraSettings:
@@ -196,9 +220,9 @@ def _build_settings(job_key: str, adapter_file: Path, config: DocumentTable, sum
     return LoraSettings(rank=summary.rank, alpha=alpha, rslora=rslora, targets=summary.targets, adapter=adapter_file)
 
 
-def _summarize_tensors(error_prefix: str, adapter_file: Path) -> _TensorSummary:
+def _summarize_tensors(error_prefix: str, adapter_file: Path, *, skipped: Collection[str] = ()) -> _TensorSummary:
     """Collect the layers, ranks and alphas of an adapter's tensors. Raises InputError if it adapts a text encoder."""
-    tensors = read_adapter_tensors(adapter_file)
+    tensors = {name: tensor for name, tensor in read_adapter_tensors(adapter_file).items() if name not in skipped}
     for name in tensors:
         if name.startswith(_TEXT_ENCODER_PREFIXES):
             raise InputError(

@@ -3,7 +3,8 @@
 There are three entry points, which need more and more of the model's files:
 
 - `resolve_model_offline` reads only a config that is already on this machine.
-- `resolve_model` downloads the config and the LoRA adapter, and inspects the weights if they are already here.
+- `resolve_model` downloads the config and the LoRA adapter, and inspects the weights if they are already here. For a
+  job with `model.added_tokens`, it also loads the tokenizer.
 - `fetch_and_inspect_weights` downloads the weights too. They can change the config, as they do in `from_pretrained`.
 """
 
@@ -22,12 +23,14 @@ from xbackend.job.limits import require_model_limits
 from xbackend.job.lora import VOCABULARY_FILES, LoraSettings, continue_adapter, read_adapter, resolve_lora
 from xbackend.job.model_formats import get_model_format
 from xbackend.job.model_source import cached_config_file, find_family, read_source
+from xbackend.job.saved_modules import SavedModules
 from xbackend.job.stored import stored_weights, unread_files
 from xbackend.job.task_spec import TaskSpec, task_spec
 from xbackend.job.training_tables import Dpo
+from xbackend.job.vocabulary import AddedTokens, with_vocabulary_size
 from xbackend.messages import note
 from xbackend.spec.family import Config, ConfigChange, FamilySpec, ModelSizes
-from xbackend.spec.registry import family_spec
+from xbackend.spec.registry import family_spec, load_object
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,10 @@ class ResolvedModel:
     merged_adapter: LoraSettings | None = None
     #: The job's `train.objective`. None is the family's default task.
     task_name: str | None = None
+    #: The job's `model.added_tokens`, for which `config` has rows.
+    added_tokens: AddedTokens | None = None
+    #: The job's `model.freeze`.
+    freeze: tuple[str, ...] = ()
 
     @property
     def task(self) -> TaskSpec:
@@ -72,6 +79,10 @@ class ResolvedModel:
     @property
     def sizes(self) -> ModelSizes:
         return self.family.sizes(self.config)
+
+    @property
+    def added_token_texts(self) -> tuple[str, ...]:
+        return self.added_tokens.texts if self.added_tokens else ()
 
     @property
     def tokenizer_location(self) -> str | None:
@@ -94,7 +105,11 @@ def resolve_model(file: JobFile) -> ResolvedModel:
         base_name = model.location or file.job.model.source or "model.config"
         require_matching_base_model(lora.adapter, base_name, model.sizes)
         _require_adapter_config_overrides(model, lora.adapter)
+        model = _adjust_to_saved_modules(model, lora.saved)
     model = replace(model, lora=lora)
+    if file.job.model.added_tokens:
+        # This loads transformers, so it is imported only for a job that needs it.
+        model = load_object("xbackend.data.added_tokens:with_added_tokens")(file, model)
 
     if model.format_1:
         _warn_if_new_run_would_differ(file, model)
@@ -148,6 +163,7 @@ def _resolve_config(file: JobFile, *, download: bool) -> ResolvedModel | None:
         overrides=table.config,
         format_1=file.began_in_format_1,
         task_name=file.job.train.objective,
+        freeze=tuple(table.freeze),
     )
 
 
@@ -181,6 +197,16 @@ def _require_adapter_config_overrides(model: ResolvedModel, adapter: Path) -> No
     if family.base_identity(adapter_base_config) != family.base_identity(model.config):
         settings = ", ".join(f"model.config.{key} = {json.dumps(value)}" for key, value in missing_overrides.items())
         raise InputError(f"lora.adapter: {adapter} was trained with {settings}, which the job lacks. Set that too.")
+
+
+def _adjust_to_saved_modules(model: ResolvedModel, saved: SavedModules) -> ResolvedModel:
+    """Return the model with the size and the tying of the embedding and the head that a continued adapter holds."""
+    if saved.vocabulary is None:
+        return model
+    config = with_vocabulary_size(model.family, model.config, saved.vocabulary)
+    if saved.unties_head:
+        config = {**config, "tie_word_embeddings": False}
+    return replace(model, config=config)
 
 
 def _warn_if_new_run_would_differ(file: JobFile, resumed: ResolvedModel) -> None:
@@ -278,12 +304,17 @@ def _with_source_adapter(file: JobFile, model: ResolvedModel, adapter_file: Path
             f"Save the adapter as safetensors, or move {adapter_file.parent / PEFT_CONFIG} away to train without it."
         )
     adapter = read_adapter("model.source", adapter_file)
+    if adapter.saved.tensors:
+        raise InputError(
+            f"model.source has an adapter of its own, {adapter_file}, that also replaces {adapter.saved.modules[0]}. "
+            "Move the adapter to another folder and name that in lora.adapter, or merge it into the model with PEFT."
+        )
 
     table = file.job.lora
     if table is None or model.lora is None:
         return replace(model, merged_adapter=adapter)
     if table.adapter is None:
-        return replace(model, lora=continue_adapter(table, adapter))
+        return replace(model, lora=continue_adapter(file.job, adapter))
 
     # When PEFT loads the exported adapter, it replaces the source's adapter only on the layers that both have.
     layers_of_source = set(adapter.targets or ())

@@ -55,6 +55,8 @@ _KEPT_BACKEND_KEYS = {
 _NETWORK_WORDS = ("SOCKET_", "_IB_", "_RDMA_", "_IF_", "_NET", "_COMM_ID")
 #: A part of a dotted name that is only a number, such as the 7 of `layers.7.mlp`.
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+#: A part of a pattern that chooses layers by number, as in `layers.7`, `layers.1*` or `layers.[0-7]`.
+_LAYER_CHOICE = re.compile(r"(?<![^.])[\d\[]")
 
 
 def build_rehearsal_job(file: JobFile, devices: int | None) -> JobFile:
@@ -171,7 +173,13 @@ def _toy_lora(lora: Lora | None) -> Lora | None:
     targets = None
     if lora.targets:
         targets = sorted({_LAYER_NUMBER.sub("*", target) for target in lora.targets})
-    return lora.model_copy(update={"adapter": None, "targets": targets})
+    train_modules = _without_layer_choices(lora.train_modules)
+    return lora.model_copy(update={"adapter": None, "targets": targets, "train_modules": train_modules})
+
+
+def _without_layer_choices(patterns: list[str]) -> list[str]:
+    """Drop the patterns that choose layers by number, since the toy model has other layers than the real one."""
+    return [pattern for pattern in patterns if not _LAYER_CHOICE.search(pattern)]
 
 
 def _toy_model(file: JobFile) -> Model:
@@ -204,7 +212,14 @@ def _toy_model(file: JobFile) -> Model:
     while heads < NF4_BLOCK_ELEMENTS * job.parallel.tp and _splits_nf4_blocks(job, family, toy_config):
         heads *= 2
         toy_config = family.toy(config, layers, heads)
-    return Model(family=family.name, init="random", config=dict(toy_config), components=family.toy_components())
+    return Model(
+        family=family.name,
+        init="random",
+        config=dict(toy_config),
+        components=family.toy_components(),
+        added_tokens=job.model.added_tokens,
+        freeze=_without_layer_choices(job.model.freeze),
+    )
 
 
 def _splits_nf4_blocks(job: Job, family: FamilySpec, toy_config: Config) -> bool:

@@ -215,16 +215,22 @@ class Lora(Table):
     dropout: ProportionBelowOne = setting(0.0, "Each element of the adapter's input is dropped with this chance.")
     targets: Annotated[list[NonEmptyStr], Field(min_length=1)] | None = setting(
         None,
-        'The layers whose names end like these are adapted, such as `["q_proj", "layers.0.mlp.*"]`.',
+        'The layers whose names end like these are adapted, such as `["q_proj", "layers.0.mlp.*"]`. '
+        '`"all-linear"` is every linear layer but the head.',
         if_absent="every linear layer of the blocks, or [the family's](diffusion.md#objectives)",
+    )
+    train_modules: list[NonEmptyStr] = setting(
+        [],
+        "The modules whose names end like these [train in full](lora.md#training-modules-in-full) beside the LoRA, "
+        'such as `["embedding", "head", "*norm"]`.',
     )
     adapter: NonEmptyStr | None = setting(
         None, "Training goes on from this adapter, which is a folder, a file or a hub name."
     )
 
-    @field_validator("targets", mode="before")
+    @field_validator("targets", "train_modules", mode="before")
     @classmethod
-    def _split_targets(cls, value: object) -> object:
+    def _split_patterns(cls, value: object) -> object:
         """Split a comma-separated string, so that `"q_proj, v_proj"` means `["q_proj", "v_proj"]`."""
         if isinstance(value, str):
             return [word.strip() for word in value.split(",")]

@@ -27,7 +27,7 @@ from xbackend.job.stored import stored_weights
 from xbackend.launch.environment import export_job_variables
 from xbackend.launch.fitting import find_target_hardware, resolve_auto_keys
 from xbackend.launch.memory_advice import find_memory_warnings
-from xbackend.launch.resolve import try_optimizer
+from xbackend.launch.resolve import CHECK_TRAINED_PARAMETERS, trains_chosen_parameters, try_optimizer
 from xbackend.rundir.inherited import with_inherited_settings
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.registry import load_object
@@ -132,6 +132,8 @@ def _check_layout(
             try_optimizer(None, job)
     if model:
         with report.step():
+            if trains_chosen_parameters(job, model):
+                _run_in_this_process(CHECK_TRAINED_PARAMETERS, job, model)
             for text in _memory_warnings(file, job, model, platform):
                 report.add("warning", text)
     return job

@@ -33,6 +33,9 @@ from xbackend.ranks import RankInfo, launcher_rank_info
 from xbackend.spec.registry import load_object
 from xbackend.training.trackers import require_trackers
 
+#: This function loads torch, so it is imported only where it runs.
+CHECK_TRAINED_PARAMETERS = "xbackend.training.trained_parameters:check_trained_parameters"
+
 
 @dataclass(frozen=True)
 class ResolvedJob:
@@ -78,7 +81,17 @@ def resolve_job(
     if reason_for_unsharded_state(job):
         # A worker tries the optimizer, so that the process that supervises the run loads no torch.
         machine.run_on_one_rank(f"{__name__}:try_optimizer", job)
+    if trains_chosen_parameters(job, model):
+        machine.run_on_one_rank(CHECK_TRAINED_PARAMETERS, job, model)
     return ResolvedJob(file=replace(file, job=job), model=model, machine=machine)
+
+
+def trains_chosen_parameters(job: Job, model: ResolvedModel) -> bool:
+    """Return whether the job has patterns that may match nothing, or may leave a pipeline stage nothing to train."""
+    if model.lora is None:
+        return bool(model.freeze)
+    has_targets_on_pipeline = bool(model.lora.targets) and job.parallel.pp > 1
+    return bool(model.lora.train_modules) or has_targets_on_pipeline
 
 
 def try_optimizer(rank_info: RankInfo | None, job: Job) -> None:

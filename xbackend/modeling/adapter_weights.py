@@ -60,13 +60,13 @@ def _compute_lora_delta(piece: Piece, *, down: StoredTensor, up: StoredTensor, i
 
 
 def fill_adapter(pieces: Iterable[Piece], weights: Path, source: str | None) -> None:
-    """Fill the pieces of LoRA's matrices from the adapter file `weights`. `source` names the job's model in errors."""
+    """Fill pieces of LoRA matrices or saved modules from the adapter file `weights`. Errors name `source`."""
     stored = read_adapter_tensors(weights)
     # An export may have multiplied the adapter's scale into its matrices, which is undone here.
     factors = read_folded_scale(weights)
 
     for (name, shape), tensor_pieces in itertools.groupby(pieces, key=lambda piece: (piece.name, piece.full_shape)):
-        suffix = next(suffix for suffix in LORA_MATRIX_SUFFIXES if name.endswith(suffix))
+        suffix = next((suffix for suffix in LORA_MATRIX_SUFFIXES if name.endswith(suffix)), "")
         factor = factors.get(suffix, 1.0)
         found = find_in_adapter(name, shape, weights=weights, stored=stored, source=source)
         with open_tensor(found) as values:

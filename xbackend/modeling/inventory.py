@@ -27,6 +27,7 @@ from xbackend.job.stored import (
     unused_tensors_warning,
 )
 from xbackend.libraries.transformers_compat import get_ignored_tensor_patterns
+from xbackend.modeling.added_tokens import find_vocabulary_weights
 from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.stored_tensors import find_in_adapter, find_pretrained
 
@@ -61,7 +62,7 @@ def collect_source_warnings(model: ResolvedModel, family: Family, weights: Path 
         warnings.append(f"{weights} is trained with {key} = {value}, as the stock library loads it: {change.reason}")
     warnings += _collect_file_warnings(model, weights)
 
-    unused = _find_unused_tensors(family.base, weights, format_1=model.format_1)
+    unused = _find_unused_tensors(model, family, weights)
     if unused:
         warnings.append(unused_tensors_warning(weights, unused, "model.config"))
     return warnings
@@ -90,18 +91,30 @@ def _build_on_meta_device(family: Family) -> nn.Module:
         return family.build()
 
 
-def _find_unused_tensors(family: Family, weights: Path, *, format_1: bool) -> list[str]:
+def _get_stored_shape(model: ResolvedModel, family: Family, name: str, tensor: Tensor) -> tuple[int, ...]:
+    """Return the shape that the files must have for the model's tensor `name`, which is without added tokens' rows."""
+    if model.added_tokens and name in find_vocabulary_weights(family):
+        return (model.added_tokens.old_rows, *tensor.shape[1:])
+    return tuple(tensor.shape)
+
+
+def _find_unused_tensors(model: ResolvedModel, family: Family, weights: Path) -> list[str]:
     """Return the names of the stored tensors that the model does not use, except those known to be harmless.
 
-    Raises InputError if a tensor that the model needs is missing or unusable. `format_1` is true for a run that was
-    started under checkpoint format 1, which must keep reading the files that it read then.
+    Raises InputError if a tensor that the model needs is missing or unusable.
     """
-    stored = stored_weights(weights, format_1=format_1)
-    meta_model = _build_on_meta_device(family)
+    stored = stored_weights(weights, format_1=model.format_1)
+    meta_model = _build_on_meta_device(family.base)
+    replaced_by_adapter = model.lora.saved.tensors if model.lora else ()
 
     used = set()
     for name, tensor in named_tensors(meta_model, family).items():
-        found = find_pretrained(name, tuple(tensor.shape), family=family, path=weights, stored=stored)
+        if name in replaced_by_adapter:
+            used.update(family.stored_names(name))
+            continue
+
+        shape = _get_stored_shape(model, family, name, tensor)
+        found = find_pretrained(name, shape, family=family, path=weights, stored=stored)
         _check_stored_tensor(found, tensor)
 
         # A file may hold the same tensor under several of its names, as it may a tied head.
@@ -128,15 +141,21 @@ def _check_stored_tensor(stored: StoredTensor, needed: Tensor) -> None:
 
 
 def _check_adapter_shapes(model: ResolvedModel, lora_family: Family, settings: LoraSettings) -> None:
-    """Refuse a stored adapter unless it has every LoRA matrix of `lora_family`, in the right shape."""
+    """Refuse a stored adapter unless it has every LoRA matrix and saved module in the right shape."""
     adapter_file = settings.adapter
     assert adapter_file is not None
     stored = read_adapter_tensors(adapter_file)
 
     meta_model = _build_on_meta_device(lora_family)
-    for name, tensor in named_tensors(meta_model, lora_family).items():
-        if is_lora_matrix(name):
-            find_in_adapter(name, tuple(tensor.shape), weights=adapter_file, stored=stored, source=model.location)
+    tensors = named_tensors(meta_model, lora_family)
+    for name, tensor in tensors.items():
+        if is_lora_matrix(name) or name.rpartition(".")[0] in settings.saved.modules:
+            shape = _get_stored_shape(model, lora_family, name, tensor)
+            find_in_adapter(name, shape, weights=adapter_file, stored=stored, source=model.location)
+
+    for name in settings.saved.tensors:
+        if lora_family.upstream_name(name) not in tensors:
+            raise InputError(f"{adapter_file} has {name}, but the job's model has no such tensor.")
 
     # A run that was started under checkpoint format 1 trains all the adapter's tensors, whatever its config targets.
     if not model.format_1:

@@ -1,6 +1,7 @@
 """Builds a job's model family, and fills a rank's weights with the values that a new run starts from."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from xbackend.job.model import ResolvedModel
 from xbackend.job.stored import stored_weights
 from xbackend.messages import note
 from xbackend.modeling.adapter_weights import fill_adapter, fill_merged
+from xbackend.modeling.added_tokens import fill_with_added_tokens, find_vocabulary_weights
+from xbackend.modeling.freezing import PartlyFrozenFamily
 from xbackend.modeling.inventory import collect_source_warnings
 from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.weights import fill_pretrained, fill_random
@@ -18,10 +21,10 @@ from xbackend.task import load_task
 
 
 def load_family(model: ResolvedModel, precision: str) -> Family:
-    """Return the family that the job's task trains, wrapped in a LoraFamily if the job uses LoRA."""
+    """Return the family that the job's task trains, wrapped for the job's `[lora]` or its `model.freeze`."""
     family = load_task(model).load_family(precision)
     if model.lora is None:
-        return family
+        return PartlyFrozenFamily(family, model.freeze) if model.freeze else family
     settings = model.lora if model.task.allows_dropout else replace(model.lora, dropout=0.0)
     return LoraFamily(family, settings)
 
@@ -36,18 +39,40 @@ def fill_initial_weights(pieces: Iterable[Piece], setup: Setup, family: Family, 
     """Fill `pieces`, the writable views of a rank's weights, with the values that a new run starts from.
 
     The base model's weights are random if `setup.weights` is None. Otherwise they are read from those files, with
-    `model.merged_adapter` added if there is one. LoRA matrices come from the job's adapter file if it names one, and
-    are otherwise newly initialised. With `report`, the warnings of `print_source_warnings` are printed first.
+    `model.merged_adapter` added if there is one. LoRA matrices and saved modules come from the job's adapter file if
+    it names one. Without one, the matrices are newly initialised. Added tokens start from the mean of the old ones.
+    With `report`, the warnings of `print_source_warnings` are printed first.
     """
     model = setup.model
-    seed = setup.job.train.seed
     if report:
         print_source_warnings(model, family, setup.weights)
 
+    remaining = list(pieces)
+    fill = functools.partial(_fill_as_stored, setup=setup, family=family)
+    if model.added_tokens:
+        for name in sorted(find_vocabulary_weights(family)):
+            # A tensor that is drawn at random has no old rows.
+            if setup.weights is not None or _is_in_adapter(name, model):
+                fill_with_added_tokens([piece for piece in remaining if piece.name == name], model.added_tokens, fill)
+                remaining = [piece for piece in remaining if piece.name != name]
+    fill(remaining)
+
+
+def _is_in_adapter(name: str, model: ResolvedModel) -> bool:
+    """Return whether the tensor `name` is a LoRA matrix, or belongs to a module that the continued adapter holds."""
+    if is_lora_matrix(name):
+        return True
+    return model.lora is not None and name in model.lora.saved.tensors
+
+
+def _fill_as_stored(pieces: Sequence[Piece], *, setup: Setup, family: Family) -> None:
+    """Fill each piece from the source or from the adapter, or at random where the job has no such file."""
+    model = setup.model
+    seed = setup.job.train.seed
     base_pieces = []
     adapter_pieces = []
     for piece in pieces:
-        if is_lora_matrix(piece.name):
+        if _is_in_adapter(piece.name, model):
             adapter_pieces.append(piece)
         else:
             base_pieces.append(piece)

@@ -5,9 +5,10 @@ PEFT's layers into the model, and extends the plan to them, so the engines need 
 
 PEFT turns a layer `q_proj` into `q_proj.base_layer`, `q_proj.lora_A.default` and `q_proj.lora_B.default`. The plan uses
 those names. Checkpoints use the names from `upstream_name`, which drops `.base_layer` and `.default`.
+
+A module of `lora.train_modules` is simply left unfrozen. PEFT would wrap a copy of it, which only an export describes.
 """
 
-import fnmatch
 import math
 import re
 import warnings
@@ -22,6 +23,7 @@ from xbackend.errors import InputError, suggest
 from xbackend.family import Family, FamilyWrapper, Initial, Linear, names_matching
 from xbackend.job.adapters import LORA_MATRIX_SUFFIXES
 from xbackend.job.lora import LoraSettings
+from xbackend.modeling.selection import choose_parameters, find_matching_layers, list_parameters, set_trained
 
 #: Matches what PEFT adds to a parameter's name: ".base_layer" in "q_proj.base_layer.weight", and ".default" in
 #: "q_proj.lora_A.default.weight".
@@ -36,7 +38,7 @@ def is_lora_matrix(name: str) -> bool:
 
 
 class LoraFamily(FamilyWrapper):
-    """A family whose model has PEFT's LoRA layers in it. Only their weights train."""
+    """A family whose model has PEFT's LoRA layers in it. Only they and the modules of `train_modules` train."""
 
     def __init__(self, base: Family, settings: LoraSettings) -> None:
         super().__init__(base)
@@ -52,10 +54,17 @@ class LoraFamily(FamilyWrapper):
         sharded_layers = columns | rows
         self._transposed = {name for name, layer in sharded_layers.items() if layer.transposed}
 
-        #: The names of the layers that get an adapter.
-        self.targets = _choose_targets(
+        #: The parameters that train in full, and the modules that own them. A tied weight is under both its names.
+        self.trained_parameters = _choose_trained_parameters(settings.train_modules, base)
+        self.trained_modules = sorted({_get_owner(name) for name in self.trained_parameters})
+
+        matching_layers = _choose_targets(
             settings.targets or base.lora_targets, modules, sharded_layers=list(sharded_layers), head=base.plan.head
         )
+        #: The names of the layers that get an adapter. As in PEFT, a layer that trains in full gets none.
+        self.targets = [name for name in matching_layers if name not in self.trained_modules]
+        if matching_layers and not self.targets:
+            raise InputError("lora.train_modules covers every layer of lora.targets. Narrow it, or leave [lora] out.")
 
         self._in_features: dict[str, int] = {}
         for name in self.targets:
@@ -88,7 +97,7 @@ class LoraFamily(FamilyWrapper):
         return (*base_layers, *adapter_layers)
 
     def _find_partial_gradients(self, columns: Iterable[str], parameter_names: Collection[str]) -> tuple[str, ...]:
-        """Return the adapter's replicated matrices whose gradients must be summed over the tensor-parallel ranks."""
+        """Return the replicated trained parameters whose gradients must be summed over the tensor-parallel ranks."""
         # A column layer's A feeds only this rank's part of B.
         patterns = [f"{name}.lora_A.default.weight" for name in columns if name in self._in_features]
 
@@ -96,7 +105,9 @@ class LoraFamily(FamilyWrapper):
         partial_layers = set()
         for pattern in self.inner.plan.summed:
             for parameter_name in names_matching(pattern, parameter_names):
-                partial_layers.add(parameter_name.rpartition(".")[0])
+                partial_layers.add(_get_owner(parameter_name))
+                if parameter_name in self.trained_parameters:
+                    patterns.append(parameter_name)
         patterns += [f"{name}.lora_*.default.weight" for name in self.targets if name in partial_layers]
         return tuple(patterns)
 
@@ -124,7 +135,9 @@ class LoraFamily(FamilyWrapper):
         with warnings.catch_warnings():
             # PEFT corrects this setting for each layer, and warns each time.
             warnings.filterwarnings("ignore", "fan_in_fan_out")
-            return peft.inject_adapter_in_model(self.peft_config(), model)
+            adapted = peft.inject_adapter_in_model(self.peft_config(), model)
+        set_trained(adapted, self.trained_parameters, is_trained=True)
+        return adapted
 
     def build(self) -> nn.Module:
         return self.adapt(self.inner.build())
@@ -134,6 +147,13 @@ class LoraFamily(FamilyWrapper):
 
     def upstream_name(self, name: str) -> str:
         return self.inner.upstream_name(_PEFT_NAME_PARTS.sub("", name))
+
+    def stored_names(self, name: str) -> Sequence[str]:
+        """A head that the adapter has untied starts as the embedding, if the source stores no head of its own."""
+        names = list(self.inner.stored_names(name))
+        if self.settings.saved.unties_head and name == f"{self.plan.head}.weight":
+            names += self.inner.stored_names(f"{self.plan.embedding}.weight")
+        return names
 
     def initial(self, name: str) -> Initial:
         """As in PEFT, A is Kaiming-uniform and B is zero, so that a new adapter changes nothing."""
@@ -145,9 +165,22 @@ class LoraFamily(FamilyWrapper):
         return self.inner.initial(name)
 
 
-def find_matching_layers(target: str, layers: Iterable[str]) -> list[str]:
-    """Return the layers whose dotted names end in `target`, in which `*` stands for anything."""
-    return [name for name in layers if fnmatch.fnmatchcase(f".{name}", f"*.{target}")]
+def _choose_trained_parameters(patterns: Sequence[str], base: Family) -> list[str]:
+    """Return the parameters of the modules that `patterns` match. PEFT saves a module whole, so all of them train."""
+    if not patterns:
+        return []
+    if base.peft_task is None:
+        raise InputError(
+            "only a language model can train modules beside a LoRA, since other adapters' files cannot hold them. "
+            "Leave lora.train_modules out."
+        )
+    modules = {_get_owner(name) for name in choose_parameters("lora.train_modules", patterns, base)}
+    return [name for name in list_parameters(base) if _get_owner(name) in modules]
+
+
+def _get_owner(parameter_name: str) -> str:
+    """Return the name of the module that has the parameter."""
+    return parameter_name.rpartition(".")[0]
 
 
 def _expand_patterns(plan_layers: Iterable[Linear], module_names: Collection[str]) -> dict[str, Linear]:

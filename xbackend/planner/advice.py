@@ -66,7 +66,8 @@ def _list_remedies(
         return
     if job.lora is None:
         yield [_offload_optimizer(job, estimator)]
-        yield [_add_lora(file, model, estimator.hardware)]
+        if not job.model.freeze:
+            yield [_add_lora(file, model, estimator.hardware)]
     else:
         yield [_swap_blocks(job, estimator, blocks=model.sizes.layers)]
 

@@ -6,10 +6,11 @@ parallelism, the micro-batch size and the recompute mode. Keys outside `searched
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from xbackend.engines.partition import FrozenStageError
 from xbackend.errors import InputError
 from xbackend.job.checks import resolve_layout, with_global_batch
 from xbackend.job.divisors import divisors
@@ -62,7 +63,7 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, searched_
     )
     # Notes about individual candidates would flood the user, so they are collected and discarded.
     with collected_notes():
-        estimates = [estimator(layout) for layout in space.enumerate_layouts()]
+        estimates = _estimate_layouts(space.enumerate_layouts(), estimator)
         if not estimates:
             # If the job's own layout is invalid, this call raises the more precise error.
             resolve_layout(job, model.sizes, warn=False)
@@ -76,6 +77,20 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, searched_
     too_large = [estimate for estimate in estimates if not estimate.fits]
     too_large.sort(key=lambda estimate: estimate.peak_memory.total)
     return Ranking(fitting + too_large, searched_keys)
+
+
+def _estimate_layouts(layouts: Iterable[Job], estimator: Estimator) -> list[Estimate]:
+    """Estimate the layouts in which every pipeline stage trains. Raises FrozenStageError if all have an idle one."""
+    estimates = []
+    refusal = None
+    for layout in layouts:
+        try:
+            estimates.append(estimator(layout))
+        except FrozenStageError as error:
+            refusal = error
+    if refusal and not estimates:
+        raise refusal
+    return estimates
 
 
 class _Degrees(NamedTuple):

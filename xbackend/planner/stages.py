@@ -7,7 +7,12 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from xbackend.engines.partition import partition_units, select_recomputed_blocks, select_swapped_blocks
+from xbackend.engines.partition import (
+    partition_units,
+    require_trained_stages,
+    select_recomputed_blocks,
+    select_swapped_blocks,
+)
 from xbackend.job.footprint import RankWeights
 from xbackend.job.schema import Job
 from xbackend.planner.trace import ModelTrace, UnitProfiles
@@ -79,6 +84,7 @@ def plan_stages(trace: ModelTrace, settings: StageSettings) -> list[PlannedStage
     unit_parameters = [weights.total_numel for weights in trace.weight_counts]
     stage_count = settings.pp * settings.virtual_stages
     unit_ranges = partition_units(unit_parameters, stage_count, by_parameters=settings.partitions_by_parameters)
+    require_trained_stages(unit_ranges, [weights.trainable_numel > 0 for weights in trace.weight_counts])
 
     stages_by_keys: dict[tuple[_UnitKey, ...], PlannedStage] = {}
     stages = []

@@ -15,6 +15,7 @@ from xbackend.job.fingerprint import fingerprint, sampled_fingerprint
 from xbackend.job.hub import read_json
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
+from xbackend.job.saved_modules import SavedModules
 from xbackend.job.stored import read_tensor_headers, stored_weights
 from xbackend.rundir.checksums import compute_manifest_checksum
 from xbackend.spec.registry import family_spec
@@ -62,6 +63,10 @@ class LoraRecord(BaseModel):
     targets: list[str] | None
     #: The fingerprint of the adapter that the run started from, or None if it started a new one.
     adapter: str | None
+    #: Patterns of the modules that train in full.
+    train_modules: list[str] = []
+    #: Whether the adapter that the run started from keeps the embedding and the head apart.
+    unties_head: bool = False
 
 
 class ModelRecord(BaseModel):
@@ -80,6 +85,9 @@ class ModelRecord(BaseModel):
     #: For a diffusion model: the paths of `model.source`, and of each component such as the VAE.
     source: str | None = None
     components: dict[str, str] = {}
+    #: The job's `model.added_tokens` and `model.freeze`. `config` has the size of the vocabulary with those tokens.
+    added_tokens: list[str] = []
+    freeze: list[str] = []
 
     def to_resolved_model(self, base: str | None = None) -> ResolvedModel:
         """Return the model that this record describes. `base` is where the run's source is, if it has moved."""
@@ -91,6 +99,8 @@ class ModelRecord(BaseModel):
                 rslora=self.lora.rslora,
                 dropout=self.lora.dropout,
                 targets=tuple(self.lora.targets) if self.lora.targets else None,
+                train_modules=tuple(self.lora.train_modules),
+                saved=SavedModules(unties_head=self.lora.unties_head),
             )
         model = ResolvedModel(
             family=family_spec(self.family),
@@ -100,6 +110,7 @@ class ModelRecord(BaseModel):
             lora=lora,
             source=self.source,
             components=self.components,
+            freeze=tuple(self.freeze),
         )
         if base:
             return _relocate_source(model, base)
@@ -227,7 +238,8 @@ def record_model(
         adapter_fingerprint = None
         if model.lora.adapter:
             adapter_fingerprint = fingerprint_of(read_tensor_headers(model.lora.adapter))
-        lora = LoraRecord.model_validate(asdict(model.lora) | {"adapter": adapter_fingerprint})
+        about_adapter = {"adapter": adapter_fingerprint, "unties_head": model.lora.saved.unties_head}
+        lora = LoraRecord.model_validate(asdict(model.lora) | about_adapter)
 
     weights_fingerprint = None
     if weights:
@@ -243,6 +255,8 @@ def record_model(
         lora=lora,
         source=model.source,
         components=dict(model.components),
+        added_tokens=list(model.added_token_texts),
+        freeze=list(model.freeze),
     )
 
 

@@ -32,6 +32,11 @@ def describe_model_changes(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
         else:
             yield f"it began with {old_start}, not {new_start}"
 
+    if old.added_tokens != new.added_tokens:
+        yield describe_change("model.added_tokens", old.added_tokens, new.added_tokens)
+    # A frozen parameter has no optimizer state.
+    if set(old.freeze) != set(new.freeze):
+        yield describe_change("model.freeze", old.freeze, new.freeze)
     yield from _describe_lora_changes(old, new)
 
 
@@ -48,6 +53,8 @@ def _describe_lora_changes(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
         yield describe_change("lora.rank", old.lora.rank, new.lora.rank)
     if sorted(old.lora.targets or ()) != sorted(new.lora.targets or ()):
         yield describe_change("lora.targets", old.lora.targets, new.lora.targets)
+    if old.lora.train_modules != new.lora.train_modules:
+        yield describe_change("lora.train_modules", old.lora.train_modules, new.lora.train_modules)
     if old.lora.adapter != new.lora.adapter:
         yield "it did not begin with the job's lora.adapter"
 

@@ -5,6 +5,7 @@ then returns the settings and digests of the reduced job, which must match for t
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 import torch
@@ -15,10 +16,11 @@ from xbackend.hardware.host_memory import host_memory
 from xbackend.job.fingerprint import fingerprint, sampled_fingerprint
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
+from xbackend.job.saved_modules import SavedModules
 from xbackend.job.schema import Job
 from xbackend.job.stored import read_tensor_headers, stored_weights
 from xbackend.messages import note
-from xbackend.modeling.lora import find_matching_layers
+from xbackend.modeling.selection import find_matching_layers, find_matching_parameters, list_parameters
 from xbackend.runplan import Setup
 from xbackend.verify.trace import Fingerprints, JsonObject, TrainingIdentity
 
@@ -57,12 +59,23 @@ def truncate_model(job: Job, model: ResolvedModel, layers: int | None) -> Resolv
     lora = model.lora
     if lora is not None:
         lora = replace(lora, dropout=0.0)
+    freeze = model.freeze
 
     if layers < depth:
         note(f"the model is cut to its first {layers} of {depth} layers, at full width (see --layers)")
         if lora is not None and lora.targets:
             lora = _drop_unmatched_targets(lora, spec.load(config, "fp32"))
-    return replace(model, config=config, lora=lora)
+        if lora is not None and lora.train_modules:
+            lora = replace(lora, train_modules=_drop_unmatched_patterns(lora.train_modules, spec.load(config, "fp32")))
+        if freeze:
+            freeze = _drop_unmatched_patterns(freeze, spec.load(config, "fp32"))
+    return replace(model, config=config, lora=lora, freeze=freeze)
+
+
+def _drop_unmatched_patterns(patterns: Sequence[str], truncated_family: Family) -> tuple[str, ...]:
+    """Return those patterns of `lora.train_modules` or `model.freeze` that still match something in the cut model."""
+    names = list_parameters(truncated_family)
+    return tuple(pattern for pattern in patterns if find_matching_parameters(pattern, truncated_family, names))
 
 
 def _drop_unmatched_targets(lora: LoraSettings, truncated_family: Family) -> LoraSettings:
@@ -77,7 +90,7 @@ def _drop_unmatched_targets(lora: LoraSettings, truncated_family: Family) -> Lor
     targets = lora.targets or ()
     remaining = tuple(target for target in targets if find_matching_layers(target, module_names))
     if not remaining:
-        return replace(lora, targets=None, adapter=None)
+        return replace(lora, targets=None, adapter=None, saved=SavedModules())
     return replace(lora, targets=remaining)
 
 
@@ -159,6 +172,10 @@ def _describe_model(job: Job, model: ResolvedModel) -> JsonObject:
     description.update(model.task.objective_settings(job))
     if model.task.name != model.family.default_task:
         description["train.objective"] = model.task.name
+    if model.added_tokens:
+        description["model.added_tokens"] = list(model.added_tokens.texts)
+    if model.freeze:
+        description["model.freeze"] = sorted(model.freeze)
     description.update(job.memory.model_dump(include=_QUANTIZATION_KEYS, exclude_defaults=True))
     return description
 
@@ -171,6 +188,12 @@ def _describe_lora(lora: LoraSettings | None) -> JsonObject | None:
     description = asdict(lora)
     description["targets"] = sorted(lora.targets or ())
     description["adapter"] = bool(lora.adapter)
+
+    # The adapter's fingerprint covers its saved modules, and older traces have neither key.
+    del description["saved"]
+    del description["train_modules"]
+    if lora.train_modules:
+        description["train_modules"] = list(lora.train_modules)
     return description
 
 

@@ -19,12 +19,14 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from xbackend.errors import InputError
-from xbackend.family import Family, named_tensors
+from xbackend.family import Family, StockModel, named_tensors
 from xbackend.job.model import ResolvedModel
 from xbackend.libraries.quiet import quiet_transformers
 from xbackend.messages import note
+from xbackend.modeling.freezing import PartlyFrozenFamily
 from xbackend.modeling.loading import fill_initial_weights
 from xbackend.modeling.lora import LoraFamily, is_lora_matrix
+from xbackend.modeling.selection import set_trained
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
 from xbackend.verify.stock_adapter import DiffusersModel, quiet_diffusers, try_to_load_adapter
@@ -42,18 +44,39 @@ def load_stock_model(setup: Setup, family: Family) -> nn.Module:
         warnings.filterwarnings("ignore", module="peft")
 
         model = _load_base_model(setup, family.base)
-        if not isinstance(family, LoraFamily):
-            return model
+        adapter = setup.model.lora.adapter if setup.model.lora else None
+        has_adapter = adapter is not None and try_to_load_adapter(model, adapter)
+        if setup.weights is not None and isinstance(model, transformers.PreTrainedModel):
+            _add_token_rows(model, setup.model)
 
-        adapter = family.settings.adapter
-        if adapter and try_to_load_adapter(model, adapter):
-            return model
+    if isinstance(family, PartlyFrozenFamily):
+        return family.freeze(model)
+    if not isinstance(family, LoraFamily):
+        return model
+    if has_adapter:
+        set_trained(model, family.trained_parameters, is_trained=True)
+        return model
 
     if adapter:
         note(f"no stock loader reads {adapter} as it is trained, so the reference reads it as the job does")
     family.adapt(model)
     _fill_with_xbackend_loader(model, setup, family, adapters=True)
     return model
+
+
+@torch.no_grad()
+def _add_token_rows(model: StockModel, resolved: ResolvedModel) -> None:
+    """Give the job's added tokens their rows, with transformers' own resizing. Each is the mean of the old tokens'."""
+    if resolved.added_tokens is None:
+        return
+    if resolved.lora and resolved.lora.saved.unties_head:
+        # Resizing would tie again what PEFT has just parted.
+        model.config.tie_word_embeddings = False
+    model.resize_token_embeddings(resolved.sizes.vocabulary, mean_resizing=False)
+
+    new_ids = resolved.added_tokens.new_ids
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight[new_ids.start : new_ids.stop] = layer.weight[: new_ids.start].double().mean(dim=0)
 
 
 @contextlib.contextmanager
@@ -97,7 +120,7 @@ def _fill_with_xbackend_loader(model: nn.Module, setup: Setup, family: Family, *
 def _load_with_transformers(resolved: ResolvedModel, folder: Path) -> nn.Module:
     """Load a language model with `from_pretrained`, as a plain model whose weights are all trainable."""
     config = _load_config_with_changes(resolved, folder)
-    model: nn.Module = transformers.AutoModelForCausalLM.from_pretrained(
+    model: StockModel = transformers.AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype=torch.float32, attn_implementation="sdpa", trust_remote_code=False
     )
 
@@ -112,7 +135,11 @@ def _load_with_transformers(resolved: ResolvedModel, folder: Path) -> nn.Module:
         model.set_submodule(name, layer.get_base_layer())
     vars(model).pop("peft_config", None)
 
-    return model.requires_grad_(True)
+    # PEFT loads a saved embedding only into a model of its size.
+    if resolved.lora and resolved.lora.saved.vocabulary:
+        model.resize_token_embeddings(resolved.lora.saved.vocabulary, mean_resizing=False)
+    trainable: nn.Module = model.requires_grad_(True)
+    return trainable
 
 
 def _load_config_with_changes(resolved: ResolvedModel, folder: Path) -> transformers.PreTrainedConfig:
@@ -129,9 +156,10 @@ def _load_config_with_changes(resolved: ResolvedModel, folder: Path) -> transfor
     for removed_key in unchanged.keys() - resolved.config.keys():
         values.pop(removed_key, None)
 
+    inferred_keys = _list_inferred_keys(resolved)
     for key, value in resolved.config.items():
-        if key in resolved.changed_by_weights:
-            # xbackend inferred this value from the weights. It is withheld, so that transformers infers it too.
+        if key in inferred_keys:
+            # xbackend inferred this value. It is withheld, so that the stock libraries arrive at it by themselves.
             if key in resolved.overrides:
                 values[key] = resolved.overrides[key]
         elif key not in unchanged or value != unchanged[key]:
@@ -144,6 +172,16 @@ def _load_config_with_changes(resolved: ResolvedModel, folder: Path) -> transfor
             temporary_folder, trust_remote_code=False
         )
     return config
+
+
+def _list_inferred_keys(resolved: ResolvedModel) -> set[str]:
+    """Return the config keys that follow from the weights, the continued adapter or the added tokens."""
+    keys = set(resolved.changed_by_weights)
+    if resolved.added_tokens:
+        keys.add("vocab_size")
+    if resolved.lora and resolved.lora.saved.vocabulary:
+        keys.update(("vocab_size", "tie_word_embeddings"))
+    return keys
 
 
 def _load_with_diffusers(

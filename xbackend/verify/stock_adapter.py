@@ -13,6 +13,7 @@ from typing import Any
 import peft
 import torch
 from peft.tuners.lora import LoraLayer
+from peft.utils import ModulesToSaveWrapper
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
@@ -66,9 +67,14 @@ def try_to_load_adapter(model: nn.Module, file: Path) -> bool:
 
 
 def _prepare_for_training(model: nn.Module) -> None:
-    """Freeze every parameter except the LoRA matrices, and turn off LoRA's dropout."""
+    """Freeze every parameter except the LoRA matrices and the saved modules, and turn off LoRA's dropout."""
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(".lora_" in name)
+        parameter.requires_grad_(".lora_" in name or ".modules_to_save." in name)
+
+    # A saved module takes the place of PEFT's wrapper around it, so that it has the name that it has in the job.
+    for name, module in list(model.named_modules()):
+        if isinstance(module, ModulesToSaveWrapper):
+            model.set_submodule(name, module.modules_to_save[_ADAPTER_NAME])
     for layer in model.modules():
         if isinstance(layer, LoraLayer):
             layer.lora_dropout[_ADAPTER_NAME] = nn.Identity()
