@@ -15,7 +15,15 @@ PAGE = Path(__file__).parents[1] / "docs" / "job-file.md"
 BEGIN = "<!-- `make docs` writes what follows from the schema. Edit the descriptions there. -->"
 END = "<!-- The generated part ends here. -->"
 
-_TEXT_KEYS = ("seq_len", "tokenizer", "text_part_characters")
+_TEXT_KEYS = (
+    "seq_len",
+    "tokenizer",
+    "text_part_characters",
+    "reset_attention_mask",
+    "reset_position_ids",
+    "eod_mask_loss",
+    "eod_token",
+)
 
 
 def updated_page(page: str) -> str:

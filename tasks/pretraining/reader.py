@@ -8,17 +8,22 @@ from xbackend.data.tokenizer import Tokenizer, load_job_tokenizer
 from xbackend.data.tokens import TokenData, prepare_tokens
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
+from xbackend.job.idle_keys import changed_keys
 from xbackend.job.model import ResolvedModel
 from xbackend.job.review import CheckReport
 from xbackend.job.schema import Job
 from xbackend.secrets import mask_access_tokens
+
+from .boundaries import TokenDataWithBoundaries
+from .eod_token import find_eod_token
+from .spec import find_boundary_keys
 
 
 class CorpusReader(DataReader):
     """Reads text files, tables and Megatron's token files. Text is tokenized into the cache, on the host."""
 
     def prepare(self, file: JobFile, model: ResolvedModel) -> TokenData:
-        return prepare_tokens(file, model)
+        return _with_boundaries(prepare_tokens(file, model), file.job, model)
 
     def describe(self, job: Job, model: ResolvedModel, data: PreparedData, newly_encoded: int) -> list[str]:
         assert isinstance(data, TokenData)
@@ -27,6 +32,7 @@ class CorpusReader(DataReader):
     def check(self, file: JobFile, model: ResolvedModel, global_batch_size: int | None, report: CheckReport) -> None:
         """Tokenize the data, and add its file counts, its warnings and the samples that were asked for to `report`."""
         data = TokenData(prepare_sources(file, model), model.sizes.vocabulary)
+        data = _with_boundaries(data, file.job, model)
         report.corpora += [source_as_json(source) for source in data.sources]
         for warning in data.find_warnings(file.job):
             report.add("warning", warning)
@@ -37,6 +43,20 @@ class CorpusReader(DataReader):
             samples = data.splits(file.job).train
             for index in range(min(report.samples_to_show, len(samples))):
                 _report_sample(samples, index, tokenizer, report)
+
+
+def _with_boundaries(data: TokenData, job: Job, model: ResolvedModel) -> TokenData:
+    """Return the data with the ends of its documents marked, if the job asks for that."""
+    if not find_boundary_keys(job):
+        return data
+    resets = changed_keys(job, "data", ["reset_attention_mask", "reset_position_ids"])
+    if resets and not model.family.separates_documents:
+        raise InputError(
+            f"the family {model.family.name} cannot keep the documents of a sample apart. "
+            f"Leave out {' and '.join(resets)}."
+        )
+    eod_token = find_eod_token(data, model, job.data.eod_token)
+    return TokenDataWithBoundaries(data.sources, data.vocabulary, eod_token)
 
 
 def _report_sample(samples: Dataset, index: int, tokenizer: Tokenizer | None, report: CheckReport) -> None:

@@ -90,6 +90,34 @@ def count_documents(prefix: Path) -> int:
     return max(header.boundary_count - 1, 0)
 
 
+def sample_documents(prefix: Path, count: int) -> list[Tokens]:
+    """Return up to `count` evenly spaced documents of a pair of token files, as memory-mapped views."""
+    tokens = open_tokens(prefix)
+    index = token_files(prefix).token_index
+    header = _read_header(index)
+    document_count = max(header.boundary_count - 1, 0)
+    count = min(count, document_count)
+
+    documents = []
+    with index.open("rb") as file:
+        for sample_number in range(count):
+            number = sample_number * document_count // count
+            start = _read_document_start(file, header, number)
+            stop = _read_document_start(file, header, number + 1)
+            documents.append(tokens[start:stop] if start is not None else tokens[:0])
+    return documents
+
+
+def _read_document_start(file: IO[bytes], header: _Header, number: int) -> int | None:
+    """Return the position of the first token of document `number`, or None if it would begin after the last token."""
+    offsets_start = _HEADER.size + header.sequence_count * _LENGTH.size
+    boundaries_start = offsets_start + header.sequence_count * _OFFSET.size
+    sequence = _read_number(file, _BOUNDARY, position=boundaries_start + number * _BOUNDARY.size)
+    if not 0 <= sequence < header.sequence_count:
+        return None
+    return _read_number(file, _OFFSET, position=offsets_start + sequence * _OFFSET.size) // header.dtype.itemsize
+
+
 def _read_header(index: Path) -> _Header:
     """Return the index's header. Raises InputError if the index is of another kind, or is cut short."""
     with index.open("rb") as file:

@@ -48,6 +48,7 @@ def import_job(flags: Settings, draft: JobDraft, program: str) -> None:
     else:
         read_language_model(flags, draft, program)
         _read_token_files(flags, draft)
+        _read_document_boundaries(flags, draft)
         _read_evaluation(flags, draft)
 
     _read_lora(flags, draft)
@@ -182,6 +183,22 @@ def _read_token_files(flags: Settings, draft: JobDraft) -> None:
     tokenizer = flags.peek_text("tokenizer-name-or-path")[:MAX_PATH_LENGTH]
     if flags.has("tokenizer-name-or-path") and os.path.isdir(draft.root / tokenizer):
         flags.copy_to_job("tokenizer-name-or-path", "data.tokenizer", as_path)
+
+
+def _read_document_boundaries(flags: Settings, draft: JobDraft) -> None:
+    """Read the three flags that act at the end of a document, and warn where upstream's own trainers disagree."""
+    flags.copy_to_job("reset-attention-mask", "data.reset_attention_mask", as_bool)
+    flags.copy_to_job("reset-position-ids", "data.reset_position_ids", as_bool)
+    flags.copy_to_job("eod-mask-loss", "data.eod_mask_loss", as_bool)
+
+    # Rotary attention depends only on distances, so restarting positions changes nothing between isolated documents.
+    resets_only_positions = draft.get("data.reset_position_ids") and not draft.get("data.reset_attention_mask")
+    if resets_only_positions and draft.get("model.family") == "llama":
+        draft.warn(
+            "--reset-position-ids restarts the rotary positions here, but Megatron-LM's rotary embedding ignores it",
+            draft.values["data.reset_position_ids"].location,
+            fix="add --reset-attention-mask to keep documents apart, or --set data.reset_position_ids=false",
+        )
 
 
 def _read_evaluation(flags: Settings, draft: JobDraft) -> None:

@@ -214,7 +214,7 @@ UNMAPPED = UnmappedFlags(
             "mock-data",
             "task",
         ),
-        "attention and positions run across the ends of documents": ("reset-*", "eod-mask-loss"),
+        "a document ends only at its end-of-document token": "fix-sub-seq-length",
         "xbackend has no fp8 arithmetic": "fp8*",
         "the global batch is constant": "rampup-batch-size",
         "the model uses transformers' layers unchanged": (
@@ -233,6 +233,7 @@ UNMAPPED = UnmappedFlags(
         ),
     },
     neutral_values={
+        "fix-sub-seq-length": ("-1", "0"),
         "expert-model-parallel-size": "1",
         "expert-tensor-parallel-size": "1",
         "optimizer": "adam",

@@ -11,7 +11,15 @@ from pydantic import Field, field_validator, model_validator
 from xbackend.files.documents import DocumentTable
 from xbackend.files.text import is_encoding
 from xbackend.job.diffusion_tables import DiffusionData
-from xbackend.spec.table import NonEmptyStr, NonNegativeFloat, PositiveFloat, PositiveInt, Table, setting
+from xbackend.spec.table import (
+    NonEmptyStr,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Table,
+    setting,
+)
 
 
 class Model(Table):
@@ -126,6 +134,18 @@ class Data(DiffusionData):
         None,
         "A text file is tokenized in separate parts, each of this many characters and the rest of the line. Without "
         "this key, a file gets the tokens of its whole text.",
+    )
+    reset_attention_mask: bool = setting(
+        False, "In pretraining, a token attends only within [its own document](language-models.md#document-boundaries)."
+    )
+    reset_position_ids: bool = setting(False, "In pretraining, positions count from 0 in each document of a sample.")
+    eod_mask_loss: bool = setting(
+        False, "In pretraining, the prediction that is made at a document's end token is left out of the loss."
+    )
+    eod_token: NonNegativeInt | None = setting(
+        None,
+        "The token with this id ends a document, for the three keys above.",
+        if_absent="the tokenizer's end token, or the one that ends the documents of token files",
     )
     cache: NonEmptyStr | None = setting(
         None, "Tokenized text and encoded media go into this folder.", if_absent="`$XDG_CACHE_HOME/xbackend`"
