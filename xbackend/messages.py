@@ -12,6 +12,8 @@ from xbackend.secrets import list_unrecorded_values, mask_secrets
 
 #: Where there is no terminal for a bar, progress gets a line this often.
 _PROGRESS_LINE_SECONDS = 10
+_STDOUT_DESCRIPTOR = 1
+_STDERR_DESCRIPTOR = 2
 #: The lists of the `collected_notes` blocks that are open, the innermost last.
 _collectors: list[list[str]] = []
 
@@ -78,6 +80,22 @@ def collected_notes() -> Iterator[list[str]]:
         yield notes
     finally:
         _collectors.pop()
+
+
+@contextlib.contextmanager
+def redirected_output(descriptor: int = _STDERR_DESCRIPTOR) -> Iterator[None]:
+    """Send what the block prints on standard output to the file `descriptor`, which by default is standard error.
+
+    The descriptor of standard output is itself redirected, so this also holds for C++ code and for child processes.
+    """
+    sys.stdout.flush()
+    with open(os.dup(_STDOUT_DESCRIPTOR), "wb") as original:
+        os.dup2(descriptor, _STDOUT_DESCRIPTOR)
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+            os.dup2(original.fileno(), _STDOUT_DESCRIPTOR)
 
 
 def error(text: str) -> None:

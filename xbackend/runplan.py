@@ -88,6 +88,19 @@ class RunPlan:
         return self.start.samples + remaining_steps * self.setup.job.global_batch_size
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvaluationPlan:
+    """Everything that a worker of `xb eval` needs."""
+
+    setup: Setup
+    #: How the run's checkpoints describe its model.
+    record: ModelRecord
+    #: The checkpoint to evaluate, or None for the job's starting weights.
+    checkpoint: Checkpoint | None
+    #: Whether a newer checkpoint may take the place of `checkpoint`, if the run deletes that before it has been read.
+    wants_newest: bool
+
+
 def plan_setup(
     file: JobFile,
     model: ResolvedModel,
@@ -148,7 +161,7 @@ def plan_run(
     job = setup.job
     folder = RunFolder(Path(str(job.output.dir)))
     require_usable_folder(folder, rehearsal=rehearsal)
-    record = _record_model(setup, FORMAT_VERSION)
+    record = record_setup_model(setup, FORMAT_VERSION)
 
     own_checkpoints = None if folder.is_rehearsal else folder.checkpoints
     resume_point = find_resume(job, own_checkpoints, damaged)
@@ -193,7 +206,7 @@ def plan_without_checkpoint(plan: RunPlan, damage: DamagedCheckpointError) -> Ru
     )
 
 
-def _record_model(setup: Setup, format_version: int) -> ModelRecord:
+def record_setup_model(setup: Setup, format_version: int) -> ModelRecord:
     """Describe the model as a checkpoint of `format_version` does. The formats fingerprint weights differently."""
     return record_model(
         setup.model, setup.weights, seed=setup.job.train.seed, no_zeros=setup.no_zeros, format_version=format_version
@@ -207,7 +220,7 @@ def _find_resume_position(setup: Setup, resume: Checkpoint, record: ModelRecord,
     """
     manifest = resume.manifest
     if manifest.format_version != FORMAT_VERSION:
-        record = _record_model(setup, manifest.format_version)
+        record = record_setup_model(setup, manifest.format_version)
     _require_same_reference(setup, resume)
     check_resume(resume, setup.job, record, setup.inherited_settings)
 

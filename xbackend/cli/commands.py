@@ -11,6 +11,7 @@ import typer
 from xbackend.cli.check import check
 from xbackend.cli.compare import compare
 from xbackend.cli.doctor import doctor
+from xbackend.cli.evaluate import evaluate
 from xbackend.cli.export import export
 from xbackend.cli.importing import import_job
 from xbackend.cli.init import init
@@ -33,6 +34,7 @@ from xbackend.ranks import is_msrun_scheduler
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (init, train, render, check, plan, prepare, verify, compare, export, sample, report, doctor, schema):
     app.command()(command)
+app.command("eval")(evaluate)
 app.command("import")(import_job)
 
 

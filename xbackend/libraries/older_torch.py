@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 
@@ -11,9 +10,10 @@ import torch
 from packaging.version import Version
 from torch.distributed import distributed_c10d
 
+from xbackend.messages import redirected_output
+
 #: Whether torch is older than the release that xbackend is tested with.
 IS_OLDER_TORCH = Version(torch.__version__).release < (2, 13)
-_STDOUT_DESCRIPTOR = 1
 
 
 @functools.cache
@@ -34,11 +34,5 @@ def silence_older_torch() -> None:
 
 @contextlib.contextmanager
 def _standard_output_discarded() -> Iterator[None]:
-    """Redirect the file descriptor itself, since C++ code does not write through `sys.stdout`."""
-    sys.stdout.flush()
-    with open(os.dup(_STDOUT_DESCRIPTOR), "wb") as original, open(os.devnull, "wb") as devnull:
-        os.dup2(devnull.fileno(), _STDOUT_DESCRIPTOR)
-        try:
-            yield
-        finally:
-            os.dup2(original.fileno(), _STDOUT_DESCRIPTOR)
+    with open(os.devnull, "wb") as devnull, redirected_output(devnull.fileno()):
+        yield

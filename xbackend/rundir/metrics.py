@@ -18,14 +18,17 @@ def open_metrics_file(path: Path) -> Iterator[Recorder]:
     with path.open("a", encoding="utf-8") as file:
 
         def record(metrics: Metrics) -> None:
-            line = {name: _finite_or_none(value) for name, value in metrics.items()}
-            print(json.dumps(line), file=file, flush=True)
+            print(json.dumps(with_none_for_non_finite(metrics)), file=file, flush=True)
 
         yield record
 
 
-def _finite_or_none(value: float | None) -> float | None:
+def with_none_for_non_finite(metrics: Metrics) -> Metrics:
     """Replace NaN and the infinities, which JSON cannot hold, by None."""
+    return {name: _finite_or_none(value) for name, value in metrics.items()}
+
+
+def _finite_or_none(value: float | None) -> float | None:
     if value is None or not math.isfinite(value):
         return None
     return value

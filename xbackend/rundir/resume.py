@@ -116,7 +116,7 @@ def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, inherited
             f"{checkpoint.folder} holds another model: {'; '.join(differences)}. Use another --output, or "
             "--set checkpoint.resume=false to set it aside and start again."
         )
-    _require_compatible_optimizer(checkpoint, job)
+    require_compatible_optimizer(checkpoint, job)
 
     note(f"resuming from {checkpoint.folder}, after update {manifest.step}")
     if job.ema and not checkpoint.has_average:
@@ -150,7 +150,7 @@ def _flatten_for_comparison(job: StoredJob) -> dict[str, object]:
     return settings
 
 
-def _require_compatible_optimizer(checkpoint: Checkpoint, job: Job) -> None:
+def require_compatible_optimizer(checkpoint: Checkpoint, job: Job) -> None:
     """Raise InputError unless the job's optimizer can load the checkpoint's optimizer state.
 
     The kind of optimizer must match. AdamW's state is stored by parameter, and can be resharded. Any other state is

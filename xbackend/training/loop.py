@@ -4,7 +4,6 @@
 """
 
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from xbackend.job.schema import Job
 from xbackend.rundir.manifest import Position
 from xbackend.rundir.metrics import Metrics
 from xbackend.training.batches import build_micro_batches, prefetch
+from xbackend.training.evaluation import Evaluator
 from xbackend.training.finite import NonFiniteGuard
 from xbackend.training.intervals import is_due
 from xbackend.training.profile import Profiler
@@ -44,6 +44,8 @@ class Trainer:
     guard: NonFiniteGuard
     #: The watchdog's heartbeat. It is called with the last finished update, after each update or evaluation batch.
     report_progress: Callable[[int], None]
+    #: What was measured while the worker started. It is reported with the first update that the worker makes.
+    startup_metrics: Metrics
 
     def train(
         self, start: Position, steps: int, report: Callable[[Metrics], None], after_update: Callable[[Position], bool]
@@ -59,11 +61,14 @@ class Trainer:
         # A resume can change the global batch, so the samples so far need not be a multiple of the present one.
         sample_offset = start.samples - start.step * job.global_batch_size
 
-        initial_metrics: Metrics = {}
+        initial_metrics = dict(self.startup_metrics)
         if self.splits.validation and job.eval.at_start and start.step == 0:
-            initial_metrics = self.evaluate("initial_eval_loss", self.splits.validation, step=0)
+            initial_metrics |= self._evaluate("initial_eval_loss", self.splits.validation, step=0)
 
-        updates = prefetch(self._make_batch_reader(self.splits.train, sample_offset=sample_offset), remaining_steps)
+        read_batch = functools.partial(
+            build_micro_batches, job, self.family, self.splits.train, self.engine.dp_rank, sample_offset=sample_offset
+        )
+        updates = prefetch(read_batch, remaining_steps)
         metrics: Metrics = {}
         for step in remaining_steps:
             position = Position(step=step, samples=step * job.global_batch_size + sample_offset)
@@ -71,7 +76,7 @@ class Trainer:
                 metrics = self._update(position, steps, updates)
             self.report_progress(step)
 
-            if step == 1:
+            if step == remaining_steps.start:
                 metrics |= initial_metrics
             metrics |= self._evaluate_if_due(position, is_last=step == steps)
             report(metrics)
@@ -131,56 +136,14 @@ class Trainer:
         metrics: Metrics = {}
         interval_has_passed = is_due(self.job.eval, position, self.job.global_batch_size, len(splits.train))
         if splits.validation and (is_last or interval_has_passed):
-            metrics |= self.evaluate("eval_loss", splits.validation, position.step)
+            metrics |= self._evaluate("eval_loss", splits.validation, position.step)
         if splits.test and is_last:
-            metrics |= self.evaluate("test_loss", splits.test, position.step)
+            metrics |= self._evaluate("test_loss", splits.test, position.step)
         return metrics
 
-    def evaluate(self, name: str, dataset: Dataset, step: int) -> Metrics:
-        """Return the weighted mean loss over `dataset` as the metric `name`. Padding in the last batch does not count.
-
-        A task may divide its held-out data into named parts, `splits.parts`. The dataset then has the same number of
-        consecutive global batches for each part, and each part also gets the metric `{name}_{part}`. `step` is used
-        only for the heartbeat.
-
-        The family's own metrics are named alike: beside `eval_loss`, `reward_margin` becomes `eval_reward_margin`.
-        """
-        parts = self.splits.parts
-        batch_count = math.ceil(len(dataset) / self.job.global_batch_size)
-        read_batch = self._make_batch_reader(dataset, padding_start=len(dataset))
-        global_batches = prefetch(read_batch, range(1, batch_count + 1))
-
-        # (parts, 2): the summed loss of each part, and its summed weight.
-        totals = torch.zeros(len(parts) or 1, 2, device=self.backend.device)
-        summed_metrics = torch.zeros(len(self.family.metric_names), device=self.backend.device)
-        with self.engine.evaluation_weights():
-            for index, batches in enumerate(global_batches):
-                part_index = index * len(totals) // batch_count
-                evaluation = self.engine.evaluate(batches)
-                totals[part_index] += torch.stack([evaluation.summed_loss, evaluation.total_weight])
-                summed_metrics += evaluation.summed_metrics
-                self.report_progress(step)
-
-        loss, weight = totals.sum(0)
-        metrics: Metrics = {name: float(loss / weight)}
-        prefix = name.removesuffix("loss")
-        for metric_name, total in zip(self.family.metric_names, summed_metrics, strict=True):
-            metrics[prefix + metric_name] = float(total / weight)
-        for part_index, part in enumerate(parts):
-            loss, weight = totals[part_index]
-            metrics[f"{name}_{part}"] = float(loss / weight)
-        return metrics
-
-    def _make_batch_reader(
-        self, dataset: Dataset, *, padding_start: int | None = None, sample_offset: int = 0
-    ) -> Callable[[int], list[MicroBatch]]:
-        """Return a function from an update's number to this replica's micro-batches of `dataset`."""
-        return functools.partial(
-            build_micro_batches,
-            self.job,
-            self.family,
-            dataset,
-            self.engine.dp_rank,
-            padding_start=padding_start,
-            sample_offset=sample_offset,
+    def _evaluate(self, name: str, dataset: Dataset, step: int) -> Metrics:
+        """Return the loss over `dataset` as the metric `name`, with the task's own. `step` is for the heartbeat."""
+        evaluator = Evaluator(
+            job=self.job, family=self.family, backend=self.backend, engine=self.engine, parts=self.splits.parts
         )
+        return evaluator.evaluate(name, dataset, after_batch=functools.partial(self.report_progress, step))

@@ -9,7 +9,6 @@ import functools
 
 from xbackend.backend import Backend
 from xbackend.checkpoint.state import restore
-from xbackend.data.samples import Splits
 from xbackend.engines.base import Engine
 from xbackend.family import Family
 from xbackend.faults.long_work import LongWork
@@ -17,7 +16,7 @@ from xbackend.faults.outcome import Outcome, abort_worker
 from xbackend.faults.stopping import StopRequest
 from xbackend.faults.watchdog import Watchdog
 from xbackend.messages import note
-from xbackend.modeling.loading import fill_initial_weights, load_family
+from xbackend.modeling.loading import load_family
 from xbackend.ranks import RankInfo
 from xbackend.rundir.events import record_event
 from xbackend.rundir.folder_checks import require_movable_checkpoints
@@ -34,6 +33,7 @@ from xbackend.training.profile import Profiler
 from xbackend.training.reporting import open_reporting
 from xbackend.training.score_cache import StartingScores
 from xbackend.training.setup import load_data, load_engine
+from xbackend.training.starting_model import load_starting_model
 
 
 def run_worker(rank_info: RankInfo, plan: RunPlan) -> Outcome:
@@ -87,11 +87,10 @@ def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
     scores = StartingScores(
         setup, plan.record, family=family, backend=backend, splits=splits, training_samples=plan.final_sample_count
     )
-    splits = scores.splits
     engine = load_engine(setup, family, backend)
     _fill_engine(engine, plan, family=family, scores=scores, long_work=long_work)
     actions = PostStepActions(plan, family=family, engine=engine, backend=backend, watchdog=watchdog)
-    trainer = _build_trainer(plan, family=family, backend=backend, engine=engine, splits=splits, watchdog=watchdog)
+    trainer = _build_trainer(plan, family=family, backend=backend, engine=engine, scores=scores, watchdog=watchdog)
     backend.release_memory()
 
     stop = StopRequest(
@@ -116,10 +115,11 @@ def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
 
 
 def _build_trainer(
-    plan: RunPlan, *, family: Family, backend: Backend, engine: Engine, splits: Splits, watchdog: Watchdog
+    plan: RunPlan, *, family: Family, backend: Backend, engine: Engine, scores: StartingScores, watchdog: Watchdog
 ) -> Trainer:
     """Return this rank's training loop, with its profiler and its check for non-finite updates."""
     job = plan.setup.job
+    splits = scores.splits
     remaining_steps = range(plan.start.step + 1, plan.steps + 1)
     profile_folder = plan.folder.profiles if plan.profile else None
     on_skip = functools.partial(_record_skip, plan, backend)
@@ -134,30 +134,24 @@ def _build_trainer(
         profiler=Profiler(backend, profile_folder, remaining_steps),
         guard=NonFiniteGuard(job, engine=engine, backend=backend, dataset=splits.train, on_skip=on_skip),
         report_progress=watchdog.report_step,
+        startup_metrics=scores.metrics,
     )
 
 
 def _fill_engine(engine: Engine, plan: RunPlan, *, family: Family, scores: StartingScores, long_work: LongWork) -> None:
-    """Fill the engine with the job's starting weights or with the checkpoint's state.
-
-    A resumed run first loads its starting weights too, if it needs any of their `scores` that are not in the cache.
-    """
-    setup = plan.setup
-    loads_starting_weights = plan.resume is None or not scores.is_complete
-    if loads_starting_weights:
-        fill_initial_weights(engine.pieces("weight"), setup, family)
-        engine.weights_changed()
-        scores.compute(engine, long_work.report_progress)
-
+    """Fill the engine with the job's starting weights or with the checkpoint's state."""
+    load_starting_model(
+        engine,
+        plan.setup,
+        family=family,
+        scores=scores,
+        has_checkpoint=plan.resume is not None,
+        report_progress=long_work.report_progress,
+    )
     if plan.resume is None:
         engine.start_average()
         return
-
-    restore(plan.resume, engine, setup.job)
-    if setup.model.lora and not loads_starting_weights:
-        # A LoRA run's checkpoint holds only the adapter.
-        frozen = (piece for piece in engine.pieces("weight") if piece.is_frozen)
-        fill_initial_weights(frozen, setup, family)
+    restore(plan.resume, engine, plan.setup.job)
     engine.weights_changed()
 
 

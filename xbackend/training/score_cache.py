@@ -24,6 +24,7 @@ from xbackend.files.atomic import atomic_write
 from xbackend.files.digests import user_cache
 from xbackend.messages import note
 from xbackend.rundir.manifest import ModelRecord
+from xbackend.rundir.metrics import Metrics
 from xbackend.runplan import Setup
 from xbackend.training.starting_scores import ScoreTable, ScoringPass
 
@@ -44,7 +45,7 @@ class StartingScores:
 
     Args:
         record: The run's model and its starting weights.
-        training_samples: How many samples the run will have drawn at its end.
+        training_samples: How many samples the run will have drawn at its end. With 0, none of them is scored.
     """
 
     def __init__(
@@ -63,14 +64,16 @@ class StartingScores:
         self._last_save = time.monotonic()
         #: The data sets, whose samples have their scores once `compute` has run.
         self.splits = splits
+        #: The time that `compute` took, as `reference_seconds`, if it had anything to do.
+        self.metrics: Metrics = {}
         if not family.score_count:
             return
 
         for name in ("train", "validation", "test"):
             dataset = getattr(splits, name)
-            if not dataset:
-                continue
             is_held_out = name != "train"
+            if not dataset or not (is_held_out or training_samples):
+                continue
             if is_held_out:
                 data_key = digest_first_samples(dataset, len(dataset))
             else:
@@ -106,10 +109,12 @@ class StartingScores:
         if self.is_complete:
             return
         note("scoring the samples with the starting model, which is the reference")
+        started = time.perf_counter()
         for file, scoring_pass in self._passes.items():
             on_update = functools.partial(after_update, file)
             scoring_pass.run(self._family, engine.score, dp_rank=engine.dp_rank, after_update=on_update)
             self._save(file)
+        self.metrics = {"reference_seconds": time.perf_counter() - started}
 
     def _read_on_all_ranks(self, file: Path) -> ScoreTable:
         """Return rank 0's cached table, or an empty one. The ranks must agree, and need not share a cache."""
