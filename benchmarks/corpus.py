@@ -76,29 +76,34 @@ def _write_one_document(path: Path, size: int) -> None:
     path.write_text(json.dumps({"text": text}) + "\n")
 
 
-def _write_in_another_process(writer: _Writer, path: Path, size: int) -> None:
+def write_in_another_process(writer: _Writer, path: Path, size: int) -> None:
     """Call `writer` elsewhere. This process must stay small, since a child's peak memory starts from its parent's."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         pool.apply(writer, (path, size))
 
 
-def _measure_prepare(writer: _Writer, name: str, *, size: int, tokenizer: str) -> Cost:
+def _measure_corpus(writer: _Writer, name: str, *, size: int, tokenizer: str) -> Cost:
     """Write a corpus called `name` with `writer`, and measure `xb prepare` on it with an empty cache."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        _write_in_another_process(writer, folder / name, size)
+        write_in_another_process(writer, folder / name, size)
         model = {"config": {"model_type": "llama", "vocab_size": _VOCABULARY}}
         job = write_job(folder, {"model": model, "data": {"path": name, "tokenizer": tokenizer}})
+        return measure_prepare(job)
 
-        variables = os.environ | {"XDG_CACHE_HOME": scratch}
-        command = [sys.executable, "-m", "xbackend", "prepare", str(job)]
-        with (folder / "log").open("wb") as log:
-            started = time.perf_counter()
-            process = subprocess.Popen(command, stdout=log, stderr=log, env=variables)
-            _, status, usage = os.wait4(process.pid, 0)
-            seconds = time.perf_counter() - started
-        if status:
-            sys.exit(f"xb prepare failed:\n{(folder / 'log').read_text()}")
+
+def measure_prepare(job: Path) -> Cost:
+    """Run `xb prepare` in a new process, with the cache and the log in the job's folder, and return what it takes."""
+    log_path = job.with_name("log")
+    variables = os.environ | {"XDG_CACHE_HOME": str(job.parent)}
+    command = [sys.executable, "-m", "xbackend", "prepare", str(job)]
+    with log_path.open("wb") as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=variables)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+    if status:
+        sys.exit(f"xb prepare failed:\n{log_path.read_text()}")
     # Linux gives the peak in KiB.
     return Cost(seconds, peak_megabytes=usage.ru_maxrss * 1024 / 1e6)
 
@@ -113,19 +118,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer = "bytes"
         if not options.bytes:
-            _write_in_another_process(_write_tokenizer, Path(scratch), 1_000_000)
+            write_in_another_process(_write_tokenizer, Path(scratch), 1_000_000)
             tokenizer = scratch
 
-        small = _measure_prepare(_write_parquet, "corpus.parquet", size=size, tokenizer=tokenizer)
+        small = _measure_corpus(_write_parquet, "corpus.parquet", size=size, tokenizer=tokenizer)
         print(f"{size / 1e6:,g} MB of Parquet: {small}", flush=True)
-        large = _measure_prepare(_write_parquet, "corpus.parquet", size=10 * size, tokenizer=tokenizer)
+        large = _measure_corpus(_write_parquet, "corpus.parquet", size=10 * size, tokenizer=tokenizer)
         print(f"{10 * size / 1e6:,g} MB of Parquet: {large}", flush=True)
 
         time_ratio = large.seconds / small.seconds
         memory_ratio = large.peak_megabytes / small.peak_megabytes
         print(f"ten times the corpus: {time_ratio:.2f}x the time, {memory_ratio:.2f}x the memory", flush=True)
 
-        document = _measure_prepare(_write_one_document, "document.jsonl", size=size // 2, tokenizer=tokenizer)
+        document = _measure_corpus(_write_one_document, "document.jsonl", size=size // 2, tokenizer=tokenizer)
         print(f"one document of {size / 2e6:,g} MB: {document}")
 
     if not options.tiny and (time_ratio > _ALLOWED_TIME_RATIO or memory_ratio > _ALLOWED_MEMORY_RATIO):
