@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.diffusion.stock import TRANSFORMERS, Latents, diffusion_loss, stock_transformer
 from tests.jobs import CONFIGS, GLOBAL_BATCH, LORA, OPTIMIZER, SEQ_LEN
+from tests.stock_documents import chat_loss, dpo_loss
 from tests.toy_family import ToyModel, toy_samples
 
 #: The gap between 1 and the next number.
@@ -76,6 +77,10 @@ def mean_loss(model, samples):
         return diffusion_loss(model, samples)
     if isinstance(model, ToyModel):
         return _toy_mean_loss(model, samples)
+    if "stock_reference" in samples[0]:
+        return dpo_loss(model, samples)
+    if "document_lengths" in samples[0]:
+        return chat_loss(model, samples)
 
     tokens = torch.from_numpy(np.stack([sample["tokens"] for sample in samples]))
     labels = torch.from_numpy(np.stack([sample["labels"] for sample in samples]))
