@@ -18,6 +18,13 @@ class Conversation:
     tools: list[Tool] | None = None
     #: How many of the first messages are only context. An assistant's turn among them is not learned.
     prompt_length: int = 0
+    #: The indexes of any later turns of the assistant that are not learned either.
+    unlearned_turns: frozenset[int] = frozenset()
+
+    def learns(self, turn: int) -> bool:
+        """Whether the message with this index is an assistant's turn that is learned."""
+        is_context = turn < self.prompt_length or turn in self.unlearned_turns
+        return self.messages[turn]["role"] == "assistant" and not is_context
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def label_turns(conversation: Conversation, rendering: Rendering, turn_format: T
 
     position = 0
     for turn in turns:
-        if messages[turn]["role"] == "assistant" and turn >= conversation.prompt_length:
+        if conversation.learns(turn):
             surroundings = Span(position, next_starts[turn])
             span = _locate_turn(labelled, messages, turn, places.get(turn), surroundings, turn_format)
             _require_no_other_turn(span, turn, places)
@@ -66,7 +66,7 @@ def _record_omissions(conversation: Conversation, parts: list[Part], labelled: L
     for part in parts:
         if part.kind is Kind.REASONING and part.start is not None:
             turns_with_reasoning.add(part.turn)
-        elif part.kind is Kind.REASONING and part.turn >= conversation.prompt_length:
+        elif part.kind is Kind.REASONING and conversation.learns(part.turn):
             turns_with_lost_reasoning.add(part.turn)
         elif part.kind is not Kind.REASONING and part.start is None:
             labelled.omitted.append(_describe_omission(conversation, part))

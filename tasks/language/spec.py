@@ -87,5 +87,5 @@ class LanguageSpec(TaskSpec):
     def max_sample_tokens(self, job: Job, sizes: ModelSizes) -> int:
         return job.data.seq_len
 
-    def fixed_tokens(self, job: Job) -> int:
+    def fixed_tokens(self, job: Job) -> int | None:
         return job.data.seq_len

@@ -7,6 +7,7 @@ from pydantic import JsonValue
 
 from xbackend.job.idle_keys import changed_keys, warn_no_effect
 from xbackend.job.schema import Job
+from xbackend.job.training_tables import Dpo
 from xbackend.spec.family import ModelSizes
 
 from ..language.spec import LanguageSpec
@@ -38,6 +39,9 @@ class PretrainingSpec(LanguageSpec):
 
     def warnings(self, job: Job, sizes: ModelSizes) -> Iterator[str]:
         yield from super().warnings(job, sizes)
+        chat_keys = changed_keys(job, "data", ["packing", "columns", "chat_template"])
+        chat_keys += changed_keys(job, "dpo", Dpo.model_fields)
+        yield from warn_no_effect(chat_keys, 'train.objective is "pretraining", which learns every token of a text')
         if not find_boundary_keys(job):
             reason = "data.reset_attention_mask, data.reset_position_ids and data.eod_mask_loss are all off"
             yield from warn_no_effect(changed_keys(job, "data", ["eod_token"]), reason)

@@ -65,7 +65,7 @@ def _review_drafts(source: JobSource, imported: ImportedJobs) -> CheckReport:
 
     report = CheckReport(findings=list(imported.findings))
     for draft in imported.drafts:
-        job_file = source.load_draft(draft)
+        job_file = source.apply_options(draft)
         # The printed job must show the values that `--set` and `--devices` gave it.
         opening.copy_options_to_draft(draft, job_file)
         report.findings += draft.findings

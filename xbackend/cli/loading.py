@@ -73,7 +73,7 @@ class JobSource:
         if not self.needs_import:
             if self.arguments or (self.number or 1) > 1:
                 raise InputError("a job file holds one job, and takes no arguments. Use --set KEY=VALUE.")
-            return open_job(self.job, self._collect_assignments(), option_values)
+            return _with_inferred_task(open_job(self.job, self._collect_assignments(), option_values))
 
         imported = self.import_jobs()
         if len(imported.drafts) > 1:
@@ -94,7 +94,11 @@ class JobSource:
         return ImportedJobs(drafts=list(opening.select_drafts(imported, self.number)), findings=list(imported.findings))
 
     def load_draft(self, draft: "JobDraft") -> JobFile:
-        """Return an imported job with the command's options applied."""
+        """Return an imported job with the command's options applied, and with the task that its data implies."""
+        return _with_inferred_task(self.apply_options(draft))
+
+    def apply_options(self, draft: "JobDraft") -> JobFile:
+        """Return an imported job with the command's options applied. Its data is not looked at."""
         from xbackend.dialects import opening
 
         return opening.job_file(draft, self._collect_assignments(), self._collect_option_values())
@@ -114,3 +118,10 @@ class JobSource:
         if self.output is not None:
             values["output.dir"] = resolve_output(self.output)
         return values
+
+
+def _with_inferred_task(file: JobFile) -> JobFile:
+    # `xb --help` and `xb import` have no use for the readers of data.
+    from xbackend.data.task_choice import with_inferred_task
+
+    return with_inferred_task(file)

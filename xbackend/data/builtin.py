@@ -5,7 +5,7 @@ is written to a JSON Lines file in the cache, and then read like any other file.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from xbackend.data.cache import unwritable_cache_error
@@ -50,8 +50,12 @@ def write_builtin(name: str, text_key: str, folder: Path) -> Path:
     if name not in _CORPORA:
         raise InputError(f"data.path: there is no {name}. {suggest(name, _CORPORA)}")
 
-    records = [json.dumps({text_key: text}) for text in _CORPORA[name]()]
-    content = "\n".join(records) + "\n"
+    return write_records(name, [{text_key: text} for text in _CORPORA[name]()], folder)
+
+
+def write_records(name: str, records: Sequence[Mapping[str, object]], folder: Path) -> Path:
+    """Write the built-in data set `name` as JSON Lines into `folder`, unless it is there, and return the file."""
+    content = "".join(f"{json.dumps(record)}\n" for record in records)
     path = folder / f"{name.removeprefix(PREFIX)}-{derive_seed(content):x}.jsonl"
     if path.exists():
         return path

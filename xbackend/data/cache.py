@@ -17,6 +17,13 @@ def cache_folder(file: JobFile) -> Path:
     return user_cache()
 
 
+def list_generated_folders(file: JobFile) -> set[Path]:
+    """Return the resolved folders of the job's own cache and output, which may lie inside its data."""
+    cache = cache_folder(file)
+    folders = (cache / "tokens", cache / "unpacked", file.path(file.output))
+    return {folder.resolve() for folder in folders}
+
+
 def cache_key(*inputs: object) -> str:
     """Return a short hash of the `repr` of the inputs.
 

@@ -65,6 +65,16 @@ class _DocumentBatch:
     statuses: _Statuses
 
 
+@dataclass(frozen=True)
+class KeptDocuments:
+    """Which training documents are neither held out nor in a redundant file."""
+
+    #: The shape is (documents,).
+    is_kept: NDArray[np.bool_]
+    #: Each file's counts without its held-out documents.
+    counts: list[FileCounts]
+
+
 def remove_duplicates(training: TokenizedFiles, held_out: Sequence[Path], vocabulary: int) -> TokenizedFiles:
     """Return `training` without held-out documents, and without files whose documents are all in larger files.
 
@@ -89,6 +99,14 @@ def remove_duplicates(training: TokenizedFiles, held_out: Sequence[Path], vocabu
                 prefix = filtered
         write_counts(filtered, counts)
     return TokenizedFiles(prefix, counts)
+
+
+def find_kept_documents(training: TokenizedFiles, held_out: Sequence[Path], scratch: Path) -> KeptDocuments:
+    """Return which documents `remove_duplicates` would keep. It reads only the logs, and no tokens."""
+    statuses = _classify_documents(training, held_out, scratch)
+    counts = _recount_files(training, statuses)
+    is_redundant = np.repeat([file.is_redundant for file in counts], [file.documents for file in training.counts])
+    return KeptDocuments(is_kept=(statuses != _Status.HELD_OUT) & ~is_redundant, counts=counts)
 
 
 def _load_cached_result(training: TokenizedFiles, filtered: Path) -> TokenizedFiles | None:

@@ -20,9 +20,14 @@ def check_source(source: Source, *, split_holds_out_samples: bool) -> list[str]:
     warnings = list(source.warnings)
     for corpus in source.corpus_by_split.values():
         warnings += _check_files(corpus)
-        warnings += _check_held_out_documents(corpus)
-        warnings += _check_repeats(corpus, split_holds_out_samples=split_holds_out_samples)
+        warnings += check_duplicates(corpus, "document", split_holds_out_samples=split_holds_out_samples)
     return warnings
+
+
+def check_duplicates(corpus: Corpus, noun: str, *, split_holds_out_samples: bool) -> list[str]:
+    """Return the warnings about documents that are also held out, or repeated. `noun` is what to call a document."""
+    held_out = _check_held_out_documents(corpus, noun)
+    return held_out + _check_repeats(corpus, noun, split_holds_out_samples=split_holds_out_samples)
 
 
 def _has_inexact_cuts(counts: FileCounts) -> bool:
@@ -66,17 +71,17 @@ def _check_files(corpus: Corpus) -> list[str]:
     return warnings
 
 
-def _check_held_out_documents(corpus: Corpus) -> list[str]:
+def _check_held_out_documents(corpus: Corpus, noun: str) -> list[str]:
     """Return a warning if documents were removed from the corpus because the validation or test data has them too."""
     count_by_name = {name: counts.held_out for name, counts in corpus.counts_by_file.items() if counts.held_out}
     if not count_by_name:
         return []
     names = abbreviate_names(list(count_by_name))
     count = sum(count_by_name.values())
-    return [f"{names}: leaving out {count:,} document(s) that are also held out for validation or test"]
+    return [f"{names}: leaving out {count:,} {noun}(s) that are also held out for validation or test"]
 
 
-def _check_repeats(corpus: Corpus, *, split_holds_out_samples: bool) -> list[str]:
+def _check_repeats(corpus: Corpus, noun: str, *, split_holds_out_samples: bool) -> list[str]:
     """Return a warning if too many of the corpus's tokens are in documents that repeat other documents."""
     counts_by_file = corpus.counts_by_file
     token_count = sum(counts.tokens for counts in counts_by_file.values())
@@ -87,9 +92,9 @@ def _check_repeats(corpus: Corpus, *, split_holds_out_samples: bool) -> list[str
 
     worst_file = max(counts_by_file, key=lambda name: counts_by_file[name].repeated_tokens)
     warning = (
-        f"{repeated_count / token_count:.0%} of the tokens of {corpus.name} are in documents that repeat others, "
+        f"{repeated_count / token_count:.0%} of the tokens of {corpus.name} are in {noun}s that repeat others, "
         f"and {worst_file} has the most. Each copy is trained on"
     )
     if split_holds_out_samples:
-        warning += ", and data.split may hold out copies of training documents"
+        warning += f", and data.split may hold out copies of training {noun}s"
     return [f"{warning}. Remove the repeats unless they are intended"]

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from xbackend.data import builtin
-from xbackend.data.cache import cache_folder
+from xbackend.data.cache import cache_folder, list_generated_folders
 from xbackend.data.corpus import format_1
 from xbackend.data.corpus.compression import require_real_file
 from xbackend.data.corpus.corpus_file import CorpusFile, leave_out, leave_out_each
@@ -118,10 +118,7 @@ def _make_lister(file: JobFile) -> Lister:
         text_part_characters=data.text_part_characters,
         named_splits=data.named_splits,
     )
-    cache = cache_folder(file)
-    generated_folders = (cache / "tokens", cache / "unpacked", file.path(file.output))
-    skipped_folders = {folder.resolve() for folder in generated_folders}
-    return lister_type(reader, root=file.root, cache=cache, skipped_folders=skipped_folders)
+    return lister_type(reader, root=file.root, cache=cache_folder(file), skipped_folders=list_generated_folders(file))
 
 
 def _list_entry(lister: Lister, job_key: str, entry: str) -> Listing:

@@ -33,7 +33,7 @@ def describe_source(source: Source) -> list[str]:
             token_count = len(open_tokens(prefix))
             lines.append(f"{label}: {token_count:,} tokens in {prefix}.bin")
         lines += _describe_files(corpus)
-    return lines + _describe_left_out_files(source)
+    return lines + describe_left_out_files(source)
 
 
 def _describe_files(corpus: Corpus) -> list[str]:
@@ -58,7 +58,7 @@ def _describe_file(name: str, counts: FileCounts) -> str:
     return line
 
 
-def _describe_left_out_files(source: Source) -> list[str]:
+def describe_left_out_files(source: Source) -> list[str]:
     """Return a heading and one line per reason, or no lines if no file is left out."""
     names_by_reason = _group_left_out_by_reason(source)
     if not names_by_reason:

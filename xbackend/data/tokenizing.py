@@ -73,8 +73,8 @@ class TokenizedFiles:
 def tokenize_files(files: Sequence[Path], *, tokenizer: Tokenizer, reader: Reader, cache: Path) -> TokenizedFiles:
     """Return the cached token files for `files`, creating them if needed. A file lock lets only one process do so."""
     with translate_cache_errors(cache):
-        key = cache_key(_CACHE_VERSION, tokenizer.fingerprint, reader, _compute_content_keys(files))
-        prefix = _make_token_folder(cache) / key
+        key = cache_key(_CACHE_VERSION, tokenizer.fingerprint, reader, compute_content_keys(files))
+        prefix = make_token_folder(cache) / key
         counts = _read_counts_if_complete(prefix)
         if counts is not None:
             return TokenizedFiles(prefix, counts)
@@ -90,8 +90,8 @@ def tokenize_files(files: Sequence[Path], *, tokenizer: Tokenizer, reader: Reade
 def digest_documents(file: Path, reader: Reader, cache: Path) -> str:
     """Return a digest that is the same for files with the same documents, in whatever format. It is cached."""
     with translate_cache_errors(cache):
-        folder = _make_token_folder(cache)
-        key = cache_key(_CACHE_VERSION, reader, _compute_content_keys([file]))
+        folder = make_token_folder(cache)
+        key = cache_key(_CACHE_VERSION, reader, compute_content_keys([file]))
         cached = folder / f"{key}.sha256"
         if not cached.exists():
             digest = hashlib.sha256()
@@ -195,7 +195,8 @@ class _Tokenization:
                 last_report = time.monotonic()
 
 
-def _make_token_folder(cache: Path) -> Path:
+def make_token_folder(cache: Path) -> Path:
+    """Return the cache's folder of token files, which is made if need be."""
     folder = cache / "tokens"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -205,7 +206,7 @@ def _counts_path(prefix: Path) -> Path:
     return prefix.with_suffix(".counts")
 
 
-def _compute_content_keys(files: Sequence[Path]) -> list[object]:
+def compute_content_keys(files: Sequence[Path]) -> list[object]:
     """Return, for each file, everything that determines its documents: its compression, extension and content."""
     codecs = [detect_codec(file) for file in files]
     extensions = [format_extension(file) for file in files]

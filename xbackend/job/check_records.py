@@ -57,3 +57,7 @@ class SampleRecord(TypedDict):
     tokens: list[int] | None
     #: None if the job has no tokenizer.
     text: str | None
+    #: Only chat and preference samples have these. `labels[i]` is the token after `tokens[i]`, or -100 if that is not
+    #: learned. It is None whenever `tokens` is.
+    labels: NotRequired[list[int] | None]
+    document_lengths: NotRequired[list[int]]

@@ -96,7 +96,9 @@ class Data(DiffusionData):
         'like `[{ path = "a", weight = 3 }, ...]`. For diffusion it is [a folder, a list or a '
         "manifest](media-data.md#naming-the-files).",
     )
-    seq_len: PositiveInt = setting(512, "Each sample has this many tokens.")
+    seq_len: PositiveInt = setting(
+        512, "Each sample has this many tokens. A longer conversation [is cut](chat-data.md#long-rows)."
+    )
     split: Annotated[list[NonNegativeFloat], Field(min_length=1, max_length=3)] = setting(
         [1.0],
         "The data is divided in these shares for training, validation and test, such as `[949, 50, 1]`. A part with "
@@ -123,6 +125,16 @@ class Data(DiffusionData):
         "Conversations are written with this [chat template](chat-templates.md#giving-a-model-a-template): a `.jinja` "
         'file, the folder or hub name of another tokenizer, or `"chatml"`.',
         if_absent="the tokenizer's own",
+    )
+    columns: dict[str, NonEmptyStr] = setting(
+        {},
+        "This table names [the columns of chat and preference rows](chat-data.md#other-column-names) that do not have "
+        'the usual names, as in `{ prompt = "question", completion = "answer" }`.',
+    )
+    packing: bool = setting(
+        False,
+        "With true, a sample is [as many whole conversations as fit](chat-data.md#packing) `seq_len`. Otherwise it is "
+        "one conversation.",
     )
     text_key: NonEmptyStr = setting("text", "This key or column of a record holds its text or its caption.")
     encoding: NonEmptyStr = setting(

@@ -24,8 +24,9 @@ from xbackend.job.lora import VOCABULARY_FILES, LoraSettings, continue_adapter, 
 from xbackend.job.model_formats import get_model_format
 from xbackend.job.model_source import cached_config_file, find_family, read_source
 from xbackend.job.saved_modules import SavedModules
+from xbackend.job.schema import Job
 from xbackend.job.stored import stored_weights, unread_files
-from xbackend.job.task_spec import TaskSpec, task_spec
+from xbackend.job.task_spec import TaskSpec, choose_task_spec, task_spec
 from xbackend.job.training_tables import Dpo
 from xbackend.job.vocabulary import AddedTokens, with_vocabulary_size
 from xbackend.messages import note
@@ -64,7 +65,7 @@ class ResolvedModel:
     changed_by_weights: Mapping[str, ConfigChange] = field(default_factory=dict)
     #: A PEFT adapter in the source's folder, which is merged into the weights because the job has no `[lora]`.
     merged_adapter: LoraSettings | None = None
-    #: The job's `train.objective`. None is the family's default task.
+    #: The job's `train.objective`, or the task that its data implies. None is the family's default task.
     task_name: str | None = None
     #: The job's `model.added_tokens`, for which `config` has rows.
     added_tokens: AddedTokens | None = None
@@ -137,7 +138,7 @@ def _resolve_config(file: JobFile, *, download: bool) -> ResolvedModel | None:
         return None
 
     family = find_family(source.config, table.config, explicit_family)
-    _require_task_supports_family(file.job.train.objective, family)
+    task_name = _choose_task_name(file.job, family)
     stored = get_model_format(family).with_components(source, file, download=download)
     if stored.location is None and table.init == "pretrained":
         raise InputError(
@@ -162,15 +163,30 @@ def _resolve_config(file: JobFile, *, download: bool) -> ResolvedModel | None:
         dpo=file.job.dpo,
         overrides=table.config,
         format_1=file.began_in_format_1,
-        task_name=file.job.train.objective,
+        task_name=task_name,
         freeze=tuple(table.freeze),
     )
 
 
-def _require_task_supports_family(task_name: str | None, family: FamilySpec) -> None:
+def _choose_task_name(job: Job, family: FamilySpec) -> str | None:
+    """Return the job's task, or None for the family's default. Raises InputError if it cannot train the family."""
+    if job.train.objective:
+        _require_task_supports_family(job.train.objective, family)
+        return job.train.objective
+
+    task = choose_task_spec(job, family.default_task)
+    if task.name == family.default_task:
+        return None
+    if not task.can_train(family):
+        raise InputError(
+            f"the rows of data.path are for the task {task.name}, which cannot train models of the family "
+            f"{family.name}. Use another model, or set train.objective."
+        )
+    return task.name
+
+
+def _require_task_supports_family(task_name: str, family: FamilySpec) -> None:
     """Raise InputError if `train.objective` names a task that cannot train models of this family."""
-    if task_name is None:
-        return
     task = task_spec(task_name)
     if not task.can_train(family):
         raise InputError(

@@ -4,6 +4,7 @@ Each key carries its own description, from which `make docs` writes docs/job-fil
 """
 
 import re
+from dataclasses import dataclass
 from typing import Self
 
 from pydantic import PrivateAttr, field_validator
@@ -30,6 +31,7 @@ __all__ = [
     "Ema",
     "Eval",
     "Export",
+    "InferredTask",
     "Job",
     "Lora",
     "Memory",
@@ -65,6 +67,16 @@ PLANNABLE_KEYS = (
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 #: Variables with these prefixes are reserved for the launch scripts that `xb render` writes.
 SCRIPT_VARIABLES = ("XB_JOB", "XB_STATUS")
+
+
+@dataclass(frozen=True)
+class InferredTask:
+    """The task of a job that sets no `train.objective`, as its data or its run's checkpoint implies it."""
+
+    #: None is the default task of the job's model.
+    name: str | None = None
+    #: Says which other task the data would suit, if there is one.
+    warning: str | None = None
 
 
 class Job(Table):
@@ -134,6 +146,18 @@ class Job(Table):
 
     #: The keys that the file gave as "auto". The loader sets this.
     _auto_keys: tuple[str, ...] = PrivateAttr(())
+    #: This is no key, so that a rendered script leaves the choice to the machine that has the data.
+    _inferred_task: InferredTask = PrivateAttr(InferredTask())
+
+    @property
+    def inferred_task(self) -> InferredTask:
+        return self._inferred_task
+
+    def with_inferred_task(self, task: InferredTask) -> Self:
+        """Return a copy that is trained with `task`, unless it sets `train.objective`."""
+        job = self.model_copy()
+        job._inferred_task = task
+        return job
 
     @property
     def auto_keys(self) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from xbackend.files.documents import DocumentValue
 from xbackend.job.plugin_groups import TASKS
 from xbackend.job.schema import Job
 from xbackend.spec.family import FamilySpec, ModelSizes
-from xbackend.spec.registry import family_spec, find_plugin
+from xbackend.spec.registry import family_spec, find_plugin, usable_plugins
 
 
 class TaskSpec(ABC):
@@ -38,10 +38,20 @@ class TaskSpec(ABC):
     compares_with_starting_model: bool = False
     #: The options of `xb sample` that mean something to this task, by their names in `SampleRequest.options`.
     sample_options: Collection[str] = ()
+    #: Whether a job that sets no `train.objective` gets this task if `recognizes_columns` accepts its data.
+    reads_rows: bool = False
 
     @abstractmethod
     def can_train(self, family: FamilySpec) -> bool:
         """Return whether this task's batches fit the models of `family`."""
+
+    def recognizes_columns(self, job: Job, columns: Collection[str]) -> bool:
+        """Return whether rows with these columns are this task's. It is asked only if `reads_rows` is true."""
+        return False
+
+    def recognizes_keys(self, job: Job) -> bool:
+        """Return whether the job's keys imply this task. It is asked where the rows cannot decide."""
+        return False
 
     def problems(self, job: Job, sizes: ModelSizes) -> Iterable[str]:
         """Return an error message for each key of the job that this task or the model does not support."""
@@ -90,15 +100,32 @@ def task_spec(name: str) -> TaskSpec:
     return spec
 
 
+def list_task_specs() -> list[TaskSpec]:
+    """Return the specs of all the installed tasks that are not broken."""
+    return usable_plugins(TASKS)
+
+
+def choose_task_spec(job: Job, default_task: str) -> TaskSpec:
+    """Return the task that the job names, or else the one that its data implies, or else the model's `default_task`."""
+    if job.train.objective:
+        return task_spec(job.train.objective)
+    default = task_spec(default_task)
+    if job.inferred_task.name is None:
+        return default
+    # The rows may have been looked at before the model was known.
+    inferred = task_spec(job.inferred_task.name)
+    return inferred if inferred.model_kind == default.model_kind else default
+
+
 def find_task_spec(job: Job, sizes: ModelSizes | None) -> TaskSpec:
-    """Return the task that the job names, or else its model's default.
+    """Return the task that the job is trained with.
 
     `sizes` is None where the model's config is not on this machine. The job's `model.family` then decides.
     """
     if job.train.objective:
         return task_spec(job.train.objective)
     if sizes:
-        return task_spec(sizes.default_task)
+        return choose_task_spec(job, sizes.default_task)
     if job.model.family:
-        return task_spec(family_spec(job.model.family).default_task)
-    return task_spec(FamilySpec.default_task)
+        return choose_task_spec(job, family_spec(job.model.family).default_task)
+    return choose_task_spec(job, FamilySpec.default_task)

@@ -16,6 +16,8 @@ _LOWEST_SELF_TUNING_LR = 0.1
 def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     """Yield a warning for each setting that is probably unintended. `sizes` is None for an unknown model."""
     yield from likely_mistakes(job, sizes)
+    if job.inferred_task.warning:
+        yield job.inferred_task.warning
     if sizes:
         yield from find_task_spec(job, sizes).warnings(job, sizes)
     yield from _optimizer_warnings(job)

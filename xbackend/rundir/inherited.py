@@ -1,9 +1,10 @@
 """Apply to a job the settings that it inherits from the checkpoint that it resumes.
 
-Two kinds of setting are inherited, unless the user states another value:
+Three kinds of setting are inherited, unless the user states another value:
 
 - The global batch size. A run that resumes on half the devices keeps its batch, by accumulating twice as long.
 - The defaults that the run began with, if a later release has changed them, such as `data.last_batch = "fill"`.
+- The task. A run keeps it, even if its files have gained a column that would make a new run choose another.
 
 The checkpoint is the run's own newest, or else the one that `checkpoint.start_from` names.
 """
@@ -19,7 +20,7 @@ from pydantic import JsonValue
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.overrides import flatten_to_dotted_keys
-from xbackend.job.schema import Job
+from xbackend.job.schema import InferredTask, Job
 from xbackend.messages import note
 from xbackend.rundir.checkpoints import CHECKPOINTS, find_checkpoint, list_saved_checkpoints
 from xbackend.rundir.folder import RunFolder
@@ -52,12 +53,24 @@ def with_inherited_settings(file: JobFile, *, with_batch: bool = True) -> tuple[
     job = _with_defaults(file.job, defaults)
     defaults |= _read_defaults_stated_by_script(job, file.inherited_default_keys)
 
+    if not job.train.objective and not _starts_from_other_run_with_new_data(file, checkpoint):
+        job = _with_earlier_task(job, checkpoint)
     if with_batch:
         job = _with_global_batch(job, checkpoint, earlier)
     inherited = InheritedSettings(
         accumulation_steps=accumulation_steps, defaults=defaults, began_in_format_1=earlier.began_in_format_1
     )
     return replace(file, job=job, began_in_format_1=earlier.began_in_format_1), inherited
+
+
+def _with_earlier_task(job: Job, checkpoint: Checkpoint) -> Job:
+    """Return the job with the checkpoint's task. A checkpoint that names none has its model's default task."""
+    name = checkpoint.manifest.job["train"].get("objective")
+    if job.inferred_task.name not in (None, name):
+        note(
+            f'keeping the task that the run began with. To change it, set train.objective = "{job.inferred_task.name}"'
+        )
+    return job.with_inferred_task(InferredTask(name))
 
 
 def _select_defaults(file: JobFile, checkpoint: Checkpoint, stored: Mapping[str, JsonValue]) -> dict[str, JsonValue]:

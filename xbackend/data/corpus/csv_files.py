@@ -7,6 +7,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow
@@ -25,10 +26,26 @@ _QUOTE_OR_ESCAPE = re.compile(rb'\\["\\]|"')
 _STANDARD_SPELLING = {rb"\"": b'""', rb"\\": b"\\"}
 
 
+@dataclass(frozen=True)
+class StandardCopy:
+    """A temporary copy of a CSV file, in UTF-8 and with standard quoting. Its lines have their original numbers."""
+
+    path: Path
+    #: False for a tab-separated file whose quotes are text.
+    is_quoted: bool
+
+
 def read_csv_column(
     path: Path, header: CsvHeader, *, column: str, encoding: str, scratch: Path
 ) -> Iterator[pyarrow.Array]:
-    """Yield the column's cells, a block at a time. pyarrow reads a UTF-8 copy of the file, made in `scratch`.
+    """Yield the column's cells, a block at a time. pyarrow reads a UTF-8 copy of the file, made in `scratch`."""
+    with open_standard_copy(path, header, encoding=encoding, scratch=scratch) as copy:
+        yield from _read_column(copy.path, column, _parse_options(header.delimiter, is_quoted=copy.is_quoted))
+
+
+@contextlib.contextmanager
+def open_standard_copy(path: Path, header: CsvHeader, *, encoding: str, scratch: Path) -> Iterator[StandardCopy]:
+    """Work out how the file quotes its fields, and yield a copy of it in `scratch` that any CSV parser can read.
 
     Standard quoting is tried first, and then backslash escapes. If both leave an unclosed quote, a tab-separated file
     is read with quoting turned off, and any other file raises InputError.
@@ -55,7 +72,7 @@ def read_csv_column(
                 "Put the whole field in quotes and double the quotes inside it, or copy the file again."
             )
 
-        yield from _read_column(copy, column, _parse_options(delimiter, is_quoted=is_quoted))
+        yield StandardCopy(copy, is_quoted=is_quoted)
 
 
 @functools.cache

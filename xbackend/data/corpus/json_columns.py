@@ -1,7 +1,7 @@
 """Scans the keys of JSON records, other than the text, for one that assigns the records to splits."""
 
 import contextlib
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 
 from xbackend.data.corpus.json_layouts import find_wrapper
@@ -13,10 +13,7 @@ _RECORDS_SEARCHED_FOR_SPLITS = 16
 
 
 def read_json_column_values(path: Path, text_key: str, encoding: str) -> Iterator[ColumnValue]:
-    """Yield the non-empty values of every key that might assign records to splits. Nested keys get dotted names.
-
-    A key is skipped after the first value that proves it does not, such as `sports` under `topic`.
-    """
+    """Yield the values of a JSON file's keys that might assign its records to splits."""
     wrapper = find_wrapper(JsonStream(path, encoding), text_key)
     stream = JsonStream(path, encoding)
     is_stored_by_column = wrapper is not None and wrapper.is_column
@@ -26,7 +23,16 @@ def read_json_column_values(path: Path, text_key: str, encoding: str) -> Iterato
         if wrapper:
             stream.advance_to_member(wrapper.key)
         records = _read_records(stream)
+    yield from find_column_values(records, text_key, is_stored_by_column=is_stored_by_column)
 
+
+def find_column_values(
+    records: Iterable[Mapping[str, object]], text_key: str, *, is_stored_by_column: bool = False
+) -> Iterator[ColumnValue]:
+    """Yield the non-empty values of every key that might assign records to splits. Nested keys get dotted names.
+
+    A key is skipped after the first value that proves it does not, such as `sports` under `topic`.
+    """
     ruled_out = {text_key}
     candidate_columns: set[str] = set()
     with contextlib.suppress(RecursionError):  # Reading the file's text reports this.
@@ -67,7 +73,7 @@ def _read_cells_as_records(stream: JsonStream) -> Iterator[dict[str, object]]:
             yield {column: stream.read_short_value()}
 
 
-def _flatten_record(record: dict[str, object], ruled_out: Set[str], name_prefix: str = "") -> Iterator[ColumnValue]:
+def _flatten_record(record: Mapping[str, object], ruled_out: Set[str], name_prefix: str = "") -> Iterator[ColumnValue]:
     """Yield the record's non-empty values, except in the columns `ruled_out`.
 
     For example, `{"meta": {"split": "dev"}}` gives the value `dev` in the column `meta.split`.

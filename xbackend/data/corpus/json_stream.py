@@ -34,13 +34,21 @@ class JsonStream:
         self._chunks = read_text_with_line_feeds(path, encoding)
         self._window = ""
         self._position = 0
-        self._lines_before_window = 0
         self._window_reaches_end = False
+        #: A position in the window up to which the lines have been counted, and the line there.
+        self._counted_position = 0
+        self._counted_line = 1
+
+    @property
+    def line(self) -> int:
+        """The line of the cursor, from 1. Reading it at every record takes linear time in all."""
+        self._counted_line += self._window.count("\n", self._counted_position, self._position)
+        self._counted_position = self._position
+        return self._counted_line
 
     def error(self, problem: str) -> InputError:
         """Return an error that states `problem` after the file's name and the current line."""
-        line = self._lines_before_window + self._window.count("\n", 0, self._position) + 1
-        return InputError(f"{self._path}:{line}: {problem}")
+        return InputError(f"{self._path}:{self.line}: {problem}")
 
     def peek(self) -> str:
         """Skip white space and return the next character, or the empty string at the end of the file."""
@@ -61,6 +69,23 @@ class JsonStream:
                 raise self._syntax_error(getattr(error, "msg", str(error))) from None
             return TOO_LONG  # The value may also be malformed, which reading it member by member will show.
         return value
+
+    def read_whole_value(self) -> object:
+        """Consume and return the next value, whatever its length."""
+        opening = self.peek()
+        value = self.read_value()
+        if value is not TOO_LONG:
+            return value
+        if opening == '"':
+            return "".join(self.read_string())
+        if opening == "[":
+            return [self.read_whole_value() for _ in self.visit_members(closing="]")]
+
+        members = {}
+        for _ in self.visit_members(closing="}"):
+            key = self.read_key()
+            members[key] = self.read_whole_value()
+        return members
 
     def skip_value(self) -> None:
         """Consume the next value, whatever its length."""
@@ -168,7 +193,8 @@ class JsonStream:
         if self._window_reaches_end or characters_ahead >= _WINDOW_CHARACTERS:
             return
 
-        self._lines_before_window += self._window.count("\n", 0, self._position)
+        self._counted_line = self.line
+        self._counted_position = 0
         self._window = self._window[self._position :]
         self._position = 0
         for chunk in self._chunks:

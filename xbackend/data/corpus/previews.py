@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,10 +40,15 @@ def read_preview(path: Path, encoding: str) -> str:
 
 
 def read_csv_header(path: Path, text_key: str, encoding: str) -> CsvHeader:
+    """Parse the header of a CSV file, preferring a delimiter that makes `text_key` a column."""
+    return find_csv_header(path, lambda names: text_key in names, encoding)
+
+
+def find_csv_header(path: Path, accepts: Callable[[list[str]], bool], encoding: str) -> CsvHeader:
     """Parse the header of a CSV file, and choose its delimiter.
 
-    A `sep=;` line wins. Next comes the first common delimiter that makes `text_key` a column. The fallback is a tab for
-    a `.tsv` file and a comma otherwise.
+    A `sep=;` line wins. Next comes the first common delimiter that gives column names for which `accepts` is true. The
+    fallback is a tab for a `.tsv` file and a comma otherwise.
     """
     preview = read_preview(path, encoding)
     stated = _DELIMITER_LINE.match(preview)
@@ -53,7 +59,7 @@ def read_csv_header(path: Path, text_key: str, encoding: str) -> CsvHeader:
     delimiters = "\t,;|" if format_extension(path) == ".tsv" else ",;\t|"
     headers = [CsvHeader(delimiter, _parse_first_row(preview, delimiter)) for delimiter in delimiters]
     for header in headers:
-        if text_key in header.names:
+        if accepts(header.names):
             return header
     return headers[0]
 

@@ -50,6 +50,12 @@ class Table:
                     if passage != repeated_header:
                         yield passage
 
+    def read_records(self) -> Iterator[dict[str, object]]:
+        """Yield each row of a Parquet or Arrow file, with all of its columns."""
+        with self._translate_errors():
+            for batch in self._read_batches(column=None):
+                yield from batch.to_pylist()
+
     def read_column_values(self) -> Iterator[ColumnValue]:
         """Yield the values of every column that might assign rows to splits, including nested fields.
 
@@ -128,40 +134,48 @@ class Table:
                 )
             return
 
+        for batch in self._read_batches(column):
+            yield batch.column(column)
+
+    def _read_batches(self, column: str | None) -> Iterator[pyarrow.RecordBatch]:
+        """Yield a Parquet or Arrow file a few rows at a time: one column of it, or with None all of them."""
         with self._open_decompressed() as path:
             if self.file_format is Format.PARQUET:
-                yield from self._read_parquet_arrays(path, column)
+                yield from self._read_parquet_batches(path, column)
             else:
-                yield from self._read_arrow_arrays(path, column)
+                yield from self._read_arrow_batches(path, column)
 
-    def _read_parquet_arrays(self, path: Path, column: str) -> Iterator[pyarrow.Array]:
-        """Yield the column in batches of about `_BATCH_BYTES`, and of at most `_BATCH_ROWS` rows."""
+    def _read_parquet_batches(self, path: Path, column: str | None) -> Iterator[pyarrow.RecordBatch]:
+        """Yield batches of about `_BATCH_BYTES`, and of at most `_BATCH_ROWS` rows."""
         # With a buffer and no reading ahead, pyarrow holds a page at a time, not a row group.
         options = {"buffer_size": _BATCH_BYTES, "pre_buffer": False, "page_checksum_verification": True}
         with path.open("rb") as stream, pyarrow.parquet.ParquetFile(stream, **options) as file:
-            self._require_column(column, file.schema_arrow.names)
+            columns = None
+            if column is not None:
+                self._require_column(column, file.schema_arrow.names)
+                columns = [column]
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)
                 rows_that_fit = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
                 batch_size = min(max(rows_that_fit, 1), _BATCH_ROWS)
-                for batch in file.iter_batches(batch_size, row_groups=[number], columns=[column], use_threads=False):
-                    yield batch.column(column)
+                yield from file.iter_batches(batch_size, row_groups=[number], columns=columns, use_threads=False)
 
-    def _read_arrow_arrays(self, path: Path, column: str) -> Iterator[pyarrow.Array]:
-        """Yield the column of a memory-mapped Arrow file in validated slices of at most `_BATCH_ROWS` rows."""
+    def _read_arrow_batches(self, path: Path, column: str | None) -> Iterator[pyarrow.RecordBatch]:
+        """Yield a memory-mapped Arrow file in validated slices of at most `_BATCH_ROWS` rows."""
         # Unlike pyarrow's memory map, Python's has `madvise`, which releases the pages that have been read.
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         reader = _open_arrow(mapped)
-        self._require_column(column, reader.schema.names)
+        if column is not None:
+            self._require_column(column, reader.schema.names)
 
         batches = reader
         if isinstance(reader, pyarrow.ipc.RecordBatchFileReader):
             batches = map(reader.get_batch, range(reader.num_record_batches))
         for batch in batches:
-            array = batch.column(column)
-            for start in range(0, len(array), _BATCH_ROWS):
-                rows = array.slice(start, _BATCH_ROWS)
+            selected = batch if column is None else batch.select([column])
+            for start in range(0, len(selected), _BATCH_ROWS):
+                rows = selected.slice(start, _BATCH_ROWS)
                 # pyarrow trusts a file's offsets, and would read wherever damaged ones point.
                 rows.validate(full=True)
                 yield rows

@@ -24,10 +24,10 @@ def list_files_under(folder: Path, skipped_folders: Set[Path] = frozenset()) -> 
 
     `skipped_folders` are not entered. They must be resolved paths.
     """
-    return [CorpusFile(path, path.relative_to(folder)) for path in _walk(folder, skipped_folders)]
+    return [CorpusFile(path, path.relative_to(folder)) for path in walk_folder(folder, skipped_folders)]
 
 
-def _walk(folder: Path, skipped_folders: Set[Path]) -> Iterator[Path]:
+def walk_folder(folder: Path, skipped_folders: Set[Path]) -> Iterator[Path]:
     """Yield the files under `folder` depth first, sorted by name. Symlinks are followed, but never in a cycle."""
     # A link may lead back up to this folder.
     skipped_folders = skipped_folders | {folder.resolve()}
@@ -43,7 +43,7 @@ def _walk(folder: Path, skipped_folders: Set[Path]) -> Iterator[Path]:
         if not os.path.isdir(path):
             yield path  # This includes a dangling link, which is reported when it is read.
         elif path.resolve() not in skipped_folders:
-            yield from _walk(path, skipped_folders)
+            yield from walk_folder(path, skipped_folders)
 
 
 def is_glob(text: str) -> bool:
@@ -77,7 +77,7 @@ def list_files_matching(pattern: str, root: Path, skipped_folders: Set[Path]) ->
         if _is_inside_any(match, skipped_folders):
             continue
         if os.path.isdir(match):
-            paths += _walk(match, skipped_folders)
+            paths += walk_folder(match, skipped_folders)
         else:
             paths.append(match)
     return [CorpusFile(path, path.relative_to(base)) for path in dict.fromkeys(paths)]
