@@ -34,7 +34,7 @@ def test_set_under_a_rendered_script_keeps_the_inherited_entries(script_job, exp
 def test_check_keeps_the_inherited_entries(xb, monkeypatch):
     inherited = os.environ["PATH"]
     seen = []
-    monkeypatch.setattr("xbackend.launch.check._check_weights", lambda *_: seen.append(os.environ["PATH"]))
+    monkeypatch.setattr("xbackend.launch.check._check_model_files", lambda *_: seen.append(os.environ["PATH"]))
 
     xb("check", write_job(), "--set", "env.PATH=/new")
 

@@ -40,11 +40,13 @@ def check_job(file: JobFile, report: CheckReport, platform: BackendSpec | None) 
     depend on them are skipped. `platform` is the platform that the job will run on, or None if that is unknown. As a
     side effect, the job's `[env]` is set in this process.
     """
+    # The report looks up the lines of keys in this file. The steps below change the job's values, but not those lines.
     report.file = file
     unsettled = file.job.unsettled_keys
-    # The job's variables can say where the caches are.
-    export_job_variables(file.job)
+
     with report.step():
+        # The job's variables can say where the caches are, so they are set before anything is read.
+        export_job_variables(file.job)
         # A job that resumes a run keeps that run's batch size and defaults.
         file, _ = with_inherited_settings(file)
 
@@ -53,16 +55,19 @@ def check_job(file: JobFile, report: CheckReport, platform: BackendSpec | None) 
         with report.step():
             model = resolve_model(file)
     if model:
-        _check_weights(file, model, report)
+        _check_model_files(file, model, report)
     elif "model.family" not in unsettled:
         model = _find_substitute_model(file, report)
 
     if model is None:
-        _check_layout(file, None, platform, report)
+        _check_layout(file, model=None, platform=platform, report=report)
         return
 
     with report.step():
-        file = resolve_auto_keys(file, platform, is_toy=platform is None, model=model)
+        # A job may be checked on a laptop, so an unknown platform is no error. As for a toy run, the keys that are
+        # "auto" are then planned for `cluster.hardware`, or keep their defaults if the job does not set it.
+        is_platform_unknown = platform is None
+        file = resolve_auto_keys(file, platform, is_toy=is_platform_unknown, model=model)
     job = _check_layout(file, model, platform, report)
 
     if not any(key.startswith("data.") for key in unsettled):
@@ -90,22 +95,42 @@ def _find_substitute_model(file: JobFile, report: CheckReport) -> ResolvedModel 
     return None
 
 
-def _check_weights(file: JobFile, model: ResolvedModel, report: CheckReport) -> None:
-    """Check the safetensors headers of any local weights against the model. No weights are downloaded."""
-    if model.pretrained and model.location and is_local(model.location):
-        with report.step():
-            stored_weights(fetch_weights(model.family, model.location))
-
-    weights = find_local_weights(model)
-    if weights or _needs_model_library(model):
-        # This import loads torch and takes seconds, so it happens only if there is something to check.
-        from xbackend.modeling.loading import load_family, print_source_warnings
-
-        with report.step(notes_are_warnings=True):
-            print_source_warnings(model, load_family(model, "fp32"), weights)
-
+def _check_model_files(file: JobFile, model: ResolvedModel, report: CheckReport) -> None:
+    """Check those of the model's files that are on this machine. No weights are downloaded."""
     with report.step():
+        _require_readable_weights(model)
+    with report.step(notes_are_warnings=True):
+        _compare_weights_with_model(model)
+    with report.step():
+        # The task checks any other models that it needs, such as a diffusion model's VAE and text encoders.
         load_reader(model).check_models(file, model, report)
+
+
+def _require_readable_weights(model: ResolvedModel) -> None:
+    """Raise InputError if the model starts from a local path whose weights are missing, damaged or quantized."""
+    if not model.pretrained or not model.location or not is_local(model.location):
+        return
+    # For a local path, `fetch_weights` only finds the weights inside it.
+    path = fetch_weights(model.family, model.location)
+    # Listing the tensors validates the files' headers. The list itself is not needed.
+    stored_weights(path)
+
+
+def _compare_weights_with_model(model: ResolvedModel) -> None:
+    """Build the model without values, and compare it with the stored tensors, if those are on this machine.
+
+    Unused files and tensors are reported with `note()`. Raises InputError for a missing tensor.
+    """
+    weights = find_local_weights(model)
+    if weights is None and not _needs_model_library(model):
+        return
+
+    # This import loads torch and takes seconds, so it happens only if there is something to check.
+    from xbackend.modeling.loading import load_family, print_source_warnings
+
+    # The tensors' names and shapes are the same in every precision.
+    family = load_family(model, precision="fp32")
+    print_source_warnings(model, family, weights)
 
 
 def _needs_model_library(model: ResolvedModel) -> bool:
@@ -122,24 +147,23 @@ def _check_layout(
 
     Returns the job with its engine, devices and batch size filled in, or None if the layout is invalid.
     """
-    report.file = file
     job = review_layout(file, model.sizes if model else None, report)
     if job is None:
         return None
 
     if reason_for_unsharded_state(job):
         with report.step():
-            try_optimizer(None, job)
+            try_optimizer(rank_info=None, job=job)
     if model:
         with report.step():
             if trains_chosen_parameters(job, model):
                 _run_in_this_process(CHECK_TRAINED_PARAMETERS, job, model)
-            for text in _memory_warnings(file, job, model, platform):
+            for text in _estimate_memory_warnings(file, job, model, platform):
                 report.add("warning", text)
     return job
 
 
-def _memory_warnings(file: JobFile, job: Job, model: ResolvedModel, platform: BackendSpec | None) -> list[str]:
+def _estimate_memory_warnings(file: JobFile, job: Job, model: ResolvedModel, platform: BackendSpec | None) -> list[str]:
     """Return the planner's warnings if `job` may not fit in device memory.
 
     If the job file sets no device count, the estimate assumes one full node of the target accelerator.
@@ -154,4 +178,5 @@ def _memory_warnings(file: JobFile, job: Job, model: ResolvedModel, platform: Ba
 
 def _run_in_this_process(function: str, *arguments: object) -> object:
     """Call a worker's `module:function` directly, without rank info. Unlike `xb train`, this command may load torch."""
-    return load_object(function)(None, *arguments)
+    rank_info = None
+    return load_object(function)(rank_info, *arguments)
