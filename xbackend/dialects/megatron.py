@@ -9,7 +9,16 @@ from xbackend.dialects.megatron_models import read_language_model, read_lora_tar
 from xbackend.dialects.megatron_schedule import read_schedule
 from xbackend.dialects.mindspeed_mm import read_multimodal
 from xbackend.dialects.settings import MAX_PATH_LENGTH, Settings
-from xbackend.dialects.values import as_float, as_int, as_lowercase, as_path, as_positive_int, as_split, parse_blend
+from xbackend.dialects.values import (
+    as_bool,
+    as_float,
+    as_int,
+    as_lowercase,
+    as_path,
+    as_positive_int,
+    as_split,
+    parse_blend,
+)
 
 #: The ZeRO stage for each of FSDP's sharding strategies. Any other strategy is stage 3.
 _FSDP_ZERO_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2}
