@@ -69,6 +69,12 @@ def test_reading_a_script_executes_nothing():
     assert sorted(path.name for path in Path().iterdir()) == ["keep", "run.sh"]
 
 
+@pytest.mark.parametrize("options", ["--verbose", "--noediting -e", "--rcfile other.rc", "--norc --verbose --"])
+def test_long_options_of_a_child_shell_are_not_read_as_letters(options):
+    Path("child.sh").write_text('RATE=3; go "$RATE" "$1"\n')
+    assert read_go_arguments(f"bash {options} child.sh first") == [["3", "first"]]
+
+
 def test_encodings_and_line_endings_do_not_change_the_arguments():
     script = 'A="--lr 1 \\\n --bf16"  # 学习率\ngo $A \\\n  --x\n'
     from_windows = script.replace("\n", "\r\n").encode("utf-8-sig")

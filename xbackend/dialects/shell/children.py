@@ -21,8 +21,10 @@ from xbackend.job.findings import SourceLocation
 
 #: These programs start their command with another environment.
 _ISOLATING_WRAPPERS = ("docker", "podman", "ssh", "su", "sudo", "pdsh")
-#: Options of bash that have no effect on the values in a script.
-_IGNORED_OPTIONS = ("--login", "--noprofile", "--norc", "--")
+#: Long options of bash that have no effect on the values in a script.
+_IGNORED_OPTIONS = ("--login", "--noediting", "--noprofile", "--norc")
+#: Long options that are followed by a start-up file, which only an interactive shell reads.
+_STARTUP_FILE_OPTIONS = ("--init-file", "--rcfile")
 
 
 def read_child_shell(shell: Shell, call: Call) -> bool:
@@ -116,7 +118,7 @@ def _reset_settings(shell: Shell) -> None:
 class _CommandLine:
     """The parsed arguments of `bash`."""
 
-    #: Every character of the options, such as `-`, `e` and `c` for `-e -c`.
+    #: The letters of the short options, such as `e` and `c` for `-e -c`.
     option_letters: frozenset[str]
     #: Calls of `set` that have the same effect as the options, such as `set -o pipefail` for `-o pipefail`.
     set_calls: list[Call]
@@ -152,14 +154,27 @@ def _parse_command_line(call: Call) -> _CommandLine:
     set_calls = []
     while words and words[0].known_prefix.startswith("-"):
         option = str(words.pop(0))
+        if option == "--":
+            break
         if option in _IGNORED_OPTIONS:
             continue
-        letters.update(option)
+        if option in _STARTUP_FILE_OPTIONS:
+            del words[:1]
+            continue
 
-        # `set` accepts the same letters, except for those that say how bash is started.
-        set_option = re.sub("[cils]", "", option)
-        set_words = [SymbolicText.known("set", call.location), SymbolicText.known(set_option, call.location)]
-        if "o" in option and words:
-            set_words.append(words.pop(0))
+        if option.startswith("--"):
+            # `--verbose` is `set -o verbose`. For a name that `set` does not model, later values become unknown.
+            set_words = _make_words(call, "set", "-o", option.removeprefix("--"))
+        else:
+            letters.update(option.removeprefix("-"))
+            # `set` accepts the same letters, except for those that say how bash is started.
+            set_words = _make_words(call, "set", re.sub("[cils]", "", option))
+            if "o" in option and words:
+                set_words.append(words.pop(0))
         set_calls.append(Call(set_words, call.location))
     return _CommandLine(frozenset(letters), set_calls, operands=words)
+
+
+def _make_words(call: Call, *texts: str) -> list[SymbolicText]:
+    """Return `texts` as fully known words, at the location of `call`."""
+    return [SymbolicText.known(text, call.location) for text in texts]
