@@ -26,13 +26,13 @@ from transformers import (
 
 from xbackend.data.samples import IGNORED_LABEL, Sample
 from xbackend.errors import InputError
-from xbackend.family import Attention, Batch, Kernels, Sampling, StockModel, TextFamily
-from xbackend.job.hub import read_json
+from xbackend.family import Attention, Batch, Decoding, Kernels, Sampling, StockModel, TextFamily, TokenGenerator
 from xbackend.libraries.portable_config import write_portable_config
 from xbackend.spec.family import Config
 
 from . import joined_batches
 from .captions import Tokenizer
+from .generation import StockGenerator
 
 #: A config of transformers, whose attributes depend on the model type.
 StockConfig: TypeAlias = Any
@@ -198,32 +198,10 @@ class CausalLM(TextFamily):
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(assets, trust_remote_code=False)
         # An empty prompt starts from the token that separates documents.
         prompt_tokens = tokenizer(request.prompt)["input_ids"] or [tokenizer.eos_token_id]
-        positions = self.config.max_position_embeddings
-        free_positions = positions - len(prompt_tokens)
-        if free_positions < 1:
-            raise InputError(
-                f"the prompt has {len(prompt_tokens)} tokens, but the model only {positions} positions. Shorten it."
-            )
+        decoding = Decoding(max_tokens=request.max_tokens, temperature=request.temperature, top_p=request.top_p)
+        new_tokens = self.load_generator(weights, assets, device).generate(prompt_tokens, decoding)
+        return str(tokenizer.decode(prompt_tokens + new_tokens, skip_special_tokens=True))
 
+    def load_generator(self, weights: dict[str, Tensor], assets: Path, device: torch.device) -> TokenGenerator:
         model = self._stock_class.from_pretrained(None, config=self.config, state_dict=weights, dtype=self.dtype)
-        prompt = torch.tensor([prompt_tokens], device=device)
-        # A model's vocabulary may be padded beyond its tokenizer's.
-        padding_tokens = list(range(len(tokenizer), self.config.vocab_size))
-        output = model.to(device).generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            max_new_tokens=min(request.max_tokens, free_positions),
-            eos_token_id=read_json(assets / "generation_config.json").get("eos_token_id"),
-            pad_token_id=tokenizer.eos_token_id,
-            suppress_tokens=padding_tokens or None,
-            **_make_decoding_options(request),
-        )
-        return str(tokenizer.decode(output[0], skip_special_tokens=True))
-
-
-def _make_decoding_options(request: Sampling) -> dict[str, object]:
-    """Return the keywords of `generate` that say how a token is chosen."""
-    if not request.temperature:
-        return {"do_sample": False}
-    # transformers would otherwise draw from the 50 likeliest tokens only.
-    return {"do_sample": True, "temperature": request.temperature, "top_p": request.top_p, "top_k": 0}
+        return StockGenerator(model, assets, device)

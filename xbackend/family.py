@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from xbackend.data.samples import Sample
+from xbackend.errors import InputError
 from xbackend.fused import FusedKernels, fuse_rms_norm
 from xbackend.kernels.attention import Timeline
 from xbackend.kernels.documents import Document
@@ -184,6 +185,29 @@ class Sampling:
     top_p: float
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """How many tokens to generate at most, and how each is chosen."""
+
+    max_tokens: int
+    #: At a temperature of 0, the likeliest token is always taken.
+    temperature: float
+    top_p: float
+
+
+class TokenGenerator(ABC):
+    """A language model that is loaded on a device, and continues one prompt after another."""
+
+    #: The most tokens that a prompt and its continuation can have together.
+    positions: int
+    #: The tokens that end a continuation.
+    stop_tokens: list[int]
+
+    @abstractmethod
+    def generate(self, prompt: list[int], decoding: Decoding) -> list[int]:
+        """Return the new tokens, with the stop token if one came. Raises InputError if the prompt leaves no room."""
+
+
 class Family(ABC):
     """Builds one kind of stock model, and tells the engines how to split it, feed it and compute its loss."""
 
@@ -277,6 +301,10 @@ class TextFamily(Family):
     @abstractmethod
     def sample(self, weights: dict[str, Tensor], assets: Path, request: Sampling, device: torch.device) -> str:
         """Continue the prompt with unsharded `weights`. `assets` is the folder of the run's tokenizer."""
+
+    def load_generator(self, weights: dict[str, Tensor], assets: Path, device: torch.device) -> TokenGenerator:
+        """Load unsharded `weights` for a conversation. `assets` is the folder of the run's tokenizer."""
+        raise InputError(f"{type(self).__name__} has no load_generator, so it cannot chat. Use `xb export` instead.")
 
 
 class FamilyWrapper(Family):

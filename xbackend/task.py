@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from xbackend.backend import Backend
 from xbackend.data.samples import Splits, Values
+from xbackend.errors import InputError
 from xbackend.family import Family
 from xbackend.job.adapters import ADAPTER_FORMATS
 from xbackend.job.model import ResolvedModel
@@ -32,13 +33,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SampleRequest:
-    """What the user asks of `xb sample`."""
+    """What the user asks of `xb sample` or `xb chat`."""
 
     checkpoint: Checkpoint
     prompt: str
     seed: int | None
     #: The options that were typed, such as `max_tokens`. All are among the task's `sample_options`.
     options: Mapping[str, Any]
+
+
+class ChatSession(ABC):
+    """A conversation with a loaded model, which `xb chat` holds."""
+
+    @abstractmethod
+    def answer(self, text: str) -> str:
+        """Return the answer to the user's next message. After an InputError, the conversation is as it was before."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forget the conversation, except for its system prompt."""
 
 
 class Task(ABC):
@@ -102,6 +115,12 @@ class Task(ABC):
 
         `load_model` builds the model, so a task calls it only once it has found the request to be valid.
         """
+
+    def open_chat(
+        self, request: SampleRequest, load_model: Callable[[], "TrainedModel"], backend: Backend
+    ) -> ChatSession:
+        """Load a checkpoint's model for `xb chat`, as `sample` does. The request's prompt is empty."""
+        raise InputError(f"the run's task is {self.model.task.name}, whose models do not chat. Use `xb sample`.")
 
 
 def load_task(model: ResolvedModel) -> Task:

@@ -1,25 +1,35 @@
-"""The chat task in the workers: checkpoints and exports that carry the chat template, and stop at the end of a turn."""
+"""The chat task at run time: checkpoints and exports that carry the chat template, and talking to the model."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
+from xbackend.backend import Backend
 from xbackend.checkpoint.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG
 from xbackend.checkpoint.tokenizer_files import (
     ensure_tokenizer_loads_as,
     read_json_if_present,
     write_json,
 )
+from xbackend.checkpoint.weights import TrainedModel
 from xbackend.data.tokenizer import BYTES
+from xbackend.errors import InputError
+from xbackend.family import TextFamily
 from xbackend.job.file import JobFile
 from xbackend.messages import collected_notes
 from xbackend.rundir.manifest import ASSETS
 from xbackend.runplan import Setup
+from xbackend.task import ChatSession, SampleRequest
 
 from ..language import special_tokens
+from ..language.assets import open_checkpoint_assets
 from ..language.source_assets import read_generation_config
-from ..language.task import LanguageTask
+from ..language.task import LanguageTask, read_decoding
+from .session import TemplateSession
 from .template import ChatTemplate, open_chat_template
 
+#: An answer ends by itself, so the limit only stops one that runs on.
+_DEFAULT_MAX_TOKENS = 1024
 #: The files in which a tokenizer's folder may keep chat templates, beside tokenizer_config.json.
 _TEMPLATE_FILES = ("chat_template*", "additional_chat_templates/*.jinja")
 
@@ -50,6 +60,28 @@ class ChatTask(LanguageTask):
 
             files = sorted(path for path in folder.rglob("*") if path.is_file())
             return {str(path.relative_to(root)): path.read_bytes() for path in files}
+
+    def sample(self, request: SampleRequest, load_model: Callable[[], TrainedModel], backend: Backend) -> str:
+        """Return the answer to the prompt, which is the user's message."""
+        return self.open_chat(request, load_model, backend).answer(request.prompt)
+
+    def open_chat(
+        self, request: SampleRequest, load_model: Callable[[], TrainedModel], backend: Backend
+    ) -> ChatSession:
+        trained = load_model()
+        family = trained.family.base
+        assert isinstance(family, TextFamily)
+
+        with open_checkpoint_assets(request.checkpoint, self.model.location) as assets:
+            if assets.tokenizer is None:
+                raise InputError(f"the tokenizer in {request.checkpoint.folder} cannot be loaded. Copy it again.")
+            template = ChatTemplate(assets.tokenizer)
+            weights = {name: trained.read(name) for name in trained.model_names}
+            generator = family.load_generator(weights, assets.folder, backend.device)
+
+        backend.seed(request.seed or 0)
+        decoding = read_decoding(request, default_max_tokens=_DEFAULT_MAX_TOKENS)
+        return TemplateSession(template, generator, decoding, system=request.options.get("system"))
 
     def _add_end_of_turn_ids(self, folder: Path, template: ChatTemplate) -> None:
         """Make the generation config in `folder` stop at the end of a turn, as well as where it stopped before."""

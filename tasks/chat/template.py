@@ -130,10 +130,26 @@ class ChatTemplate:
     def encode_prompt(self, messages: list[Message]) -> list[int]:
         """Return the tokens from which a model answers `messages`. Raises InputError if the template refuses them."""
         try:
-            self._plain.renderer.render(messages, as_prompt=True)
+            rendering = render_with_parts(self._plain.renderer, Conversation(messages), as_prompt=True)
         except TemplateError as error:
             raise InputError(f"{error}.") from None
+        for part in rendering.parts:
+            if part.start is None and messages[part.turn]["role"] == "system":
+                raise InputError("the chat template leaves out a system prompt. Put its text into the first message.")
         return self._plain.renderer.tokenize(messages, as_prompt=True)
+
+    def decode_answer(self, tokens: list[int]) -> Message:
+        """Return the assistant's message that a model's tokens spell. They come without their end-of-turn token."""
+        wrapping = self._plain.turn_format.wrapping
+        text = self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        reasoning, _, answer = text.rpartition(wrapping.after_reasoning)
+        reasoning = reasoning.strip().removeprefix(wrapping.before_reasoning).strip()
+        answer = answer.strip().removeprefix(wrapping.before_answer).removesuffix(wrapping.after_answer).strip()
+
+        message = {"role": "assistant", "content": answer}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        return message
 
     def _choose_variant(self, conversation: Conversation) -> _Variant:
         return self._with_tools if conversation.tools else self._plain

@@ -37,6 +37,16 @@ class Header:
 
 
 @dataclass
+class Wrapping:
+    """What a template writes around the texts inside an assistant's turn, without white space at the ends."""
+
+    before_answer: str = ""
+    after_answer: str = ""
+    before_reasoning: str = "<think>"
+    after_reasoning: str = "</think>"
+
+
+@dataclass
 class TurnFormat:
     """The headers and end tokens of a template."""
 
@@ -53,6 +63,7 @@ class TurnFormat:
     token_after_last_call: str | None = None
     #: The end tokens that also stand inside a turn, as gpt-oss's `<|end|>` does after the reasoning.
     inner_tokens: set[str] = field(default_factory=set)
+    wrapping: Wrapping = field(default_factory=Wrapping)
 
     @property
     def stop_tokens(self) -> list[str]:
@@ -66,9 +77,7 @@ def learn_turn_format(renderer: Renderer) -> TurnFormat:
     turn_format = _learn_plain_turns(prober)
 
     with contextlib.suppress(TemplateError):
-        gaps = prober.find_gaps([_QUESTION, _REASONED_ANSWER])
-        if (1, Kind.REASONING) in gaps:
-            turn_format.inner_tokens = set(gaps[1, Kind.REASONING])
+        _learn_reasoning(prober, turn_format)
 
     # Templates disagree on whether a call's arguments are an object or JSON text, and on whether it has a content.
     for arguments, content in itertools.product(({"key": "value"}, '{"key": "value"}'), ("", None)):
@@ -145,7 +154,25 @@ def _learn_plain_turns(prober: _Prober) -> TurnFormat:
             turn_format.token_after_last_answer = earlier_tokens[0]
     if not turn_format.end_tokens:
         raise TemplateError("the chat template ends an answer with no special token, so a model could not stop")
+
+    turn_format.wrapping.before_answer = _text_after_header(before_answers[0], header)
+    before_end_token = itertools.takewhile(lambda atom: atom not in turn_format.end_tokens, after_last_answer)
+    turn_format.wrapping.after_answer = "".join(before_end_token).strip()
     return turn_format
+
+
+def _learn_reasoning(prober: _Prober, turn_format: TurnFormat) -> None:
+    """Add what stands around the reasoning, if the template writes it."""
+    gaps = prober.find_gaps([_QUESTION, _REASONED_ANSWER])
+    after_reasoning = gaps.get((1, Kind.REASONING), [])
+    if _tokens_in(after_reasoning):
+        turn_format.inner_tokens = set(after_reasoning)
+        turn_format.wrapping.before_reasoning = _text_after_header(gaps[0, Kind.CONTENT], turn_format.header)
+        turn_format.wrapping.after_reasoning = "".join(after_reasoning).strip()
+
+
+def _text_after_header(atoms: Atoms, header: Header) -> str:
+    return "".join(atoms).rpartition(header.text)[2].strip()
 
 
 def _learn_tool_turns(prober: _Prober, turn_format: TurnFormat, call: Message) -> None:

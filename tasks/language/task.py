@@ -10,7 +10,7 @@ from xbackend.checkpoint.model_export import ModelExport
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.data.samples import Values
 from xbackend.errors import InputError
-from xbackend.family import Family, Sampling, TextFamily
+from xbackend.family import Decoding, Family, Sampling, TextFamily
 from xbackend.job.schema import Job
 from xbackend.job.stored import TRANSFORMERS_STEM
 from xbackend.rundir.manifest import Checkpoint
@@ -73,13 +73,19 @@ class LanguageTask(Task):
 
 
 def _make_sampling_settings(request: SampleRequest) -> Sampling:
-    """Return the sampling settings of an `xb sample` request, with defaults for the options that the user left out."""
+    decoding = read_decoding(request, default_max_tokens=_DEFAULT_MAX_TOKENS)
+    return Sampling(
+        prompt=request.prompt, max_tokens=decoding.max_tokens, temperature=decoding.temperature, top_p=decoding.top_p
+    )
+
+
+def read_decoding(request: SampleRequest, *, default_max_tokens: int) -> Decoding:
+    """Return the decoding settings of a request, with defaults for the options that the user left out."""
     temperature = request.options.get("temperature", 0.0)
     if temperature < _MIN_TEMPERATURE:
         temperature = 0.0
-    return Sampling(
-        prompt=request.prompt,
-        max_tokens=request.options.get("max_tokens", _DEFAULT_MAX_TOKENS),
+    return Decoding(
+        max_tokens=request.options.get("max_tokens", default_max_tokens),
         temperature=temperature,
         top_p=request.options.get("top_p", 1.0),
     )

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from xbackend.cli.chat import chat
 from xbackend.cli.check import check
 from xbackend.cli.compare import compare
 from xbackend.cli.doctor import doctor
@@ -32,8 +33,9 @@ from xbackend.messages import error
 from xbackend.ranks import is_msrun_scheduler
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (init, train, render, check, plan, prepare, verify, compare, export, sample, report, doctor, schema):
+for command in (init, train, render, check, plan, prepare, verify, compare, export, sample, chat, report, doctor):
     app.command()(command)
+app.command()(schema)
 app.command("eval")(evaluate)
 app.command("import")(import_job)
 
