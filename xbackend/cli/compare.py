@@ -19,7 +19,8 @@ Tolerance = Annotated[
 
 def compare(first: RunOrTrace, second: RunOrTrace, tolerance: Tolerance = None) -> None:
     """Compare two runs' metrics, or two traces."""
-    from xbackend.verify.curves import compare_curves, read_curves
+    from xbackend.verify.curve_comparison import compare_curves
+    from xbackend.verify.curves import read_curves
     from xbackend.verify.trace import is_trace, read_trace
     from xbackend.verify.verdict import compare_traces
 

@@ -21,7 +21,7 @@ from xbackend.report.gallery import build_gallery
 from xbackend.report.metric_charts import draw_difference_charts, draw_metric_charts
 from xbackend.report.runs import ReportedRun
 from xbackend.report.tables import collect_layouts, compare_jobs, summarize_run
-from xbackend.verify.curves import compare_curves
+from xbackend.verify.curve_comparison import compare_curves
 from xbackend.verify.verdict import Verdict
 
 #: Limits for the whole page. `_MAX_RANKS` is divided among the drawn layouts, and `_MAX_EVENTS` among the runs.
