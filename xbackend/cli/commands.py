@@ -25,7 +25,7 @@ from xbackend.cli.schema import schema
 from xbackend.cli.train import train
 from xbackend.cli.verify import verify
 from xbackend.errors import InputError, Interrupted, RunError
-from xbackend.faults.stopping import append_to_status_file
+from xbackend.faults.status_file import append_to_status_file
 from xbackend.launch.lifeline import end_with_launcher
 from xbackend.launch.threads import drop_torchruns_thread_limit
 from xbackend.libraries.extensions import hide_extensions

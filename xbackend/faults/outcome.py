@@ -13,7 +13,7 @@ from xbackend import messages
 from xbackend.errors import InputError, RunError
 from xbackend.faults.heartbeat import claim_failure_report, read_heartbeats
 from xbackend.faults.parent import send_error_to_parent
-from xbackend.faults.stopping import append_to_status_file
+from xbackend.faults.status_file import append_to_status_file
 from xbackend.ranks import RankInfo
 from xbackend.rundir.events import EventKind, record_event
 from xbackend.rundir.folder import RunFolder

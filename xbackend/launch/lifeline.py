@@ -13,7 +13,7 @@ from pathlib import PurePath
 import psutil
 
 from xbackend import messages
-from xbackend.faults.stopping import STATUS_FILE_VARIABLE, get_save_grace_seconds
+from xbackend.faults.status_file import STATUS_FILE_VARIABLE, get_save_grace_seconds
 
 _POLL_SECONDS = 0.5
 #: The program and module names of launchers that normally keep running for as long as their workers do.

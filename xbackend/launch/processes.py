@@ -14,7 +14,7 @@ from multiprocessing import forkserver, resource_tracker
 from multiprocessing.context import ForkServerContext, SpawnContext
 from multiprocessing.process import BaseProcess
 
-from xbackend.faults.stopping import STOP_SIGNALS
+from xbackend.faults.stop_reasons import STOP_SIGNALS
 from xbackend.spec.registry import backend_specs
 
 #: The environment variable that tells the fork server which modules to import.

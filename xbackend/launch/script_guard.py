@@ -15,7 +15,7 @@ import time
 
 import psutil
 
-from xbackend.faults.stopping import STATUS_FILE_VARIABLE, read_script_status
+from xbackend.faults.status_file import STATUS_FILE_VARIABLE, read_script_status
 from xbackend.launch.lifeline import is_alive
 
 _POLL_SECONDS = 0.2

@@ -18,7 +18,8 @@ from xbackend.errors import InputError, Interrupted, OutOfMemory, RankError, Run
 from xbackend.faults.diagnosis import describe_lost_ranks
 from xbackend.faults.heartbeat import Heartbeat, clear_heartbeats, read_heartbeats
 from xbackend.faults.outcome import Outcome, record_failure
-from xbackend.faults.stopping import announce_save, list_stop_signals
+from xbackend.faults.status_file import announce_save
+from xbackend.faults.stop_reasons import list_stop_signals
 from xbackend.job.checks import resolve_layout
 from xbackend.job.schema import Job
 from xbackend.launch.machine import Machine, available_devices

@@ -24,7 +24,7 @@ import psutil
 
 from xbackend.errors import InputError, RankError, RunError
 from xbackend.faults.parent import WorkerFailure, connect_to_parent, send_error_to_parent
-from xbackend.faults.stopping import STOP_SIGNALS
+from xbackend.faults.stop_reasons import STOP_SIGNALS
 from xbackend.launch.processes import start_process
 from xbackend.libraries.extensions import hide_extensions
 from xbackend.ranks import RankInfo

@@ -15,7 +15,8 @@ from xbackend.checkpoint.saving import Saver
 from xbackend.engines.base import Engine
 from xbackend.family import Family
 from xbackend.faults.long_work import LongWork
-from xbackend.faults.stopping import STOP_REASONS, StopRequest
+from xbackend.faults.stop_reasons import STOP_REASONS
+from xbackend.faults.stopping import StopRequest
 from xbackend.faults.watchdog import Watchdog
 from xbackend.job.schema import Export
 from xbackend.messages import note

@@ -28,7 +28,7 @@ from typing import TYPE_CHECKING, Literal, NoReturn, TextIO
 
 import psutil
 
-from xbackend.faults.stopping import STOP_SIGNALS
+from xbackend.faults.stop_reasons import STOP_SIGNALS
 from xbackend.messages import note
 from xbackend.rundir.metrics import Metrics
 from xbackend.rundir.redaction import collect_secrets, redact_text
