@@ -5,9 +5,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from xbackend.data.media.generated import write_rehearsal_data
-from xbackend.job.file import JobFile, dump_job, example_names, example_text, parse_job
+from xbackend.job.examples import example_names, example_text
+from xbackend.job.file import JobFile, parse_job
 from xbackend.job.rehearsal import build_rehearsal_job
 from xbackend.job.schema import Job, WeightedPath
+from xbackend.job.toml_writing import dump_job
 
 
 def toy_job(example: str, folder: Path) -> Job:

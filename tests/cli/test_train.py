@@ -12,7 +12,7 @@ from tests.data.test_indexed import write_with_megatron
 from tests.harness import run_with_fault, wrap
 from tests.jobs import SEQ_LEN, column, exhaustive, read_metrics, write_job
 from tests.reference import mean_loss, plain_loop, scattered, stock_model
-from xbackend.job.file import example_names
+from xbackend.job.examples import example_names
 from xbackend.training import agreement
 
 #: The metrics that every update logs.

@@ -4,7 +4,8 @@ import pytest
 
 from xbackend.errors import InputError
 from xbackend.job.engine import choose_engine
-from xbackend.job.file import dump_job, parse_job
+from xbackend.job.file import parse_job
+from xbackend.job.toml_writing import dump_job
 
 
 def make_job(*settings):

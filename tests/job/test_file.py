@@ -7,9 +7,11 @@ import pytest
 
 from tools import job_reference
 from xbackend.errors import InputError
-from xbackend.job.file import dump_job, example_names, example_text, open_job, parse_job
+from xbackend.job.examples import example_names, example_text
+from xbackend.job.file import open_job, parse_job
 from xbackend.job.problems import known_keys
 from xbackend.job.schema import Job
+from xbackend.job.toml_writing import dump_job
 
 
 @pytest.mark.parametrize(

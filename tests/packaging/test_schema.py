@@ -10,10 +10,12 @@ import tomlkit
 
 from tests.dialects.test_real_jobs import EXPECTED_FINDINGS, FOLDER
 from xbackend.errors import InputError
-from xbackend.job.file import dump_job, example_names, example_text, parse_job
+from xbackend.job.examples import example_names, example_text
+from xbackend.job.file import parse_job
 from xbackend.job.json_schema import job_schema
 from xbackend.job.problems import known_keys
 from xbackend.job.schema import Job
+from xbackend.job.toml_writing import dump_job
 
 SCHEMA = job_schema()
 VALIDATOR = jsonschema.validators.validator_for(SCHEMA)(SCHEMA)

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from xbackend.errors import InputError
-from xbackend.job.file import DEFAULT_FILE, example_names, example_text
+from xbackend.job.examples import example_names, example_text
+from xbackend.job.file import DEFAULT_FILE
 
 Example = Annotated[
     str,

@@ -16,8 +16,8 @@ from xbackend.dialects.batch import is_derived_batch_size
 from xbackend.dialects.draft import MAPPED, JobDraft, Origin
 from xbackend.dialects.tables import FREE_FORM_TABLES, to_tables
 from xbackend.dialects.values import ConfigValue
-from xbackend.job.file import to_inline_toml
 from xbackend.job.findings import replace_control_characters
+from xbackend.job.toml_writing import to_inline_toml
 
 #: A line is padded to this width before its comment.
 _COMMENT_COLUMN = 40

@@ -1,4 +1,4 @@
-"""Load a job from TOML, apply the command line to it, and write a job back as TOML.
+"""Load a job from TOML, and apply the command line to it.
 
 Commands call `open_job`. A job comes from a file, from the built-in demo, or from an environment variable, which is how
 a launch script from `xb render` passes its embedded job.
@@ -12,14 +12,12 @@ import os
 import tomllib
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import resources
 from pathlib import Path
 
-import tomlkit
-
-from xbackend.errors import InputError, suggest
+from xbackend.errors import InputError
 from xbackend.files.documents import DocumentTable, parse_toml, read_document
 from xbackend.job.credentials import CREDENTIAL_ERROR, find_keys_with_credentials
+from xbackend.job.examples import example_text
 from xbackend.job.findings import SourceLocation
 from xbackend.job.limits import find_limit_violations
 from xbackend.job.overrides import apply_override, format_override, set_key
@@ -32,8 +30,6 @@ DEFAULT_FILE = "xb.toml"
 #: A JOB argument such as `env:XB_JOB` names an environment variable that contains the job's TOML.
 ENV_PREFIX = "env:"
 _MAX_REPORTED_VIOLATIONS = 20
-#: The presence of one of these tables enables a feature, so it is written even when it is empty.
-_FEATURE_TABLES = ("lora", "ema", "export")
 
 #: The values that a command's flags, such as `--devices`, give to dotted keys of the job.
 Options = Mapping[str, object]
@@ -81,21 +77,6 @@ def _nearest_known_key(key: str, known: Container[str]) -> str:
     while key and key not in known:
         key = key.rpartition(".")[0]
     return key
-
-
-def example_names() -> list[str]:
-    """Return the names of the example jobs that are installed with xbackend."""
-    files = resources.files("xbackend.examples").iterdir()
-    return sorted(file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml"))
-
-
-def example_text(name: str) -> str:
-    """Return the TOML of an example job. Raises InputError if there is none of that name."""
-    name = name.removesuffix(".toml")
-    if name not in example_names():
-        raise InputError(f"unknown example {name!r}. {suggest(name, example_names())}")
-    file = resources.files("xbackend.examples") / f"{name}.toml"
-    return file.read_text(encoding="utf-8")
 
 
 def open_job(argument: str | None, overrides: Sequence[str] = (), options: Options | None = None) -> JobFile:
@@ -255,33 +236,3 @@ def _refuse_credentials(tables: DocumentTable, root: Path, locate: Locate) -> No
     messages = [f"{locate(key)}: {key} {CREDENTIAL_ERROR}." for key in find_keys_with_credentials(tables, root)]
     if messages:
         raise InputError("\n".join(messages))
-
-
-def dump_job(job: Job, *, complete: bool = False) -> str:
-    """Serialize the job as TOML that `parse_job` can read. Unset keys are written only with `complete`."""
-    tables = job.model_dump(exclude_unset=not complete, exclude_none=True)
-
-    # The schema normalizes `path = "a"` to `path = [{ path = "a" }]`. Write the short form again.
-    paths = tables.get("data", {}).get("path", [])
-    if len(paths) == 1 and list(paths[0]) == ["path"]:
-        tables["data"]["path"] = paths[0]["path"]
-
-    document = tomlkit.document()
-    for name, values in tables.items():
-        written = {key: to_inline_toml(value) for key, value in values.items() if value != {}}
-        if written or name in _FEATURE_TABLES:
-            document[name] = written
-    return tomlkit.dumps(document)
-
-
-def to_inline_toml(value: object) -> object:
-    """Return the value in a form that tomlkit writes on one line. TOML has no null, so a table's None is left out."""
-    if isinstance(value, dict):
-        table = tomlkit.inline_table()
-        table.update({key: to_inline_toml(item) for key, item in value.items() if item is not None})
-        return table
-    if isinstance(value, list):
-        array = tomlkit.array()
-        array.extend(to_inline_toml(item) for item in value)
-        return array
-    return value

@@ -6,7 +6,7 @@ import tomlkit
 
 from xbackend.errors import InputError
 from xbackend.hardware.table import detect_hardware
-from xbackend.job.file import to_inline_toml
+from xbackend.job.toml_writing import to_inline_toml
 from xbackend.launch.environment import apply_environment
 from xbackend.launch.machine import available_devices, preload_worker_modules
 from xbackend.launch.workers import run_workers

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from xbackend.errors import InputError, suggest
 from xbackend.job.checks import require_no_unsettled_keys, resolve_layout, warn_if_real_layout_is_invalid
-from xbackend.job.file import JobFile, dump_job
+from xbackend.job.file import JobFile
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.rehearsal import build_rehearsal_job
 from xbackend.job.schema import Job
+from xbackend.job.toml_writing import dump_job
 from xbackend.launch.environment import SEARCH_PATHS, job_request, plan_environment
 from xbackend.launch.fitting import resolve_auto_keys
 from xbackend.launch.options import LaunchOptions

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from xbackend.files.atomic import atomic_write
 from xbackend.files.documents import parse_toml, read_document
-from xbackend.job.file import dump_job
 from xbackend.job.schema import Job
+from xbackend.job.toml_writing import dump_job
 from xbackend.rundir.checkpoints import CHECKPOINTS, step_folder
 
 #: A job as plain data, by table. A recorded job stays in this form, since another release may have written it.
