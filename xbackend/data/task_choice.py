@@ -27,7 +27,6 @@ from xbackend.data.corpus.file_names import (
 )
 from xbackend.data.corpus.rows import RowReader
 from xbackend.data.corpus.walk import is_glob, list_files_matching, walk_folder
-from xbackend.data.indexed import token_files
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.model import resolve_model_offline
@@ -136,9 +135,9 @@ def _list_first_files(file: JobFile) -> list[CorpusFile]:
 def _list_entry(file: JobFile, entry: str) -> list[CorpusFile]:
     """Return the files of a path, with the members of archives of tables in place of those archives."""
     path = file.path(entry)
-    pair = token_files(path)
-    if os.path.lexists(pair.tokens):
-        return [CorpusFile(pair.tokens, PurePath(pair.tokens.name))]
+    token_file = Path(f"{path}.bin")
+    if os.path.lexists(token_file):
+        return [CorpusFile(token_file, PurePath(token_file.name))]
     if os.path.isdir(path):
         folder = downloads.resolve_hub_snapshot(path)
         paths = itertools.islice(walk_folder(folder, list_generated_folders(file)), _MAX_FILES_LISTED)
