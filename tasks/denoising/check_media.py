@@ -10,6 +10,12 @@ from xbackend.data.media.rows import FileMessages
 from xbackend.data.media.sheet import MAX_SHEET_SAMPLES, choose_examples, write_sheet
 from xbackend.data.media.summary import Survey
 from xbackend.data.media.survey import survey
+from xbackend.data.media.survey_report import (
+    describe_buckets,
+    describe_files,
+    estimate_cache_bytes,
+    format_bucket_table,
+)
 from xbackend.errors import InputError
 from xbackend.job.diffusion_shapes import encoder_tokens
 from xbackend.job.file import JobFile
@@ -35,14 +41,16 @@ def check_media(file: JobFile, model: ResolvedModel, global_batch_size: int | No
     caption_tokens = job.data.caption_tokens or rules.caption_tokens
     surveyed = survey(file, rules)
 
-    report.summary += surveyed.format_table(rules, global_batch_size, caption_tokens, job.data.last_batch)
+    report.summary += format_bucket_table(
+        surveyed, rules, batch=global_batch_size, caption_tokens=caption_tokens, last_batch=job.data.last_batch
+    )
     if surveyed.train:
         example = surveyed.train[0]
         report.summary.append(f"For example, {example.clip.file}: {example.caption[:_EXAMPLE_CAPTION_CHARACTERS]!r}")
-    cache_megabytes = math.ceil(surveyed.estimate_cache_bytes(rules, job, caption_tokens) / 1e6)
+    cache_megabytes = math.ceil(estimate_cache_bytes(surveyed, rules, job, caption_tokens) / 1e6)
     report.summary.append(f"The cache will take about {cache_megabytes:,} MB.")
-    report.buckets = surveyed.describe_buckets(rules, global_batch_size, job.data.last_batch)
-    report.media = surveyed.describe_files()
+    report.buckets = describe_buckets(surveyed, rules, global_batch_size, job.data.last_batch)
+    report.media = describe_files(surveyed)
 
     _report_file_problems(surveyed, job, rules, report)
     dropped = find_dropped_buckets(surveyed.train, global_batch_size or 1, job.data.last_batch)

@@ -4,6 +4,7 @@
 """
 
 from xbackend.data.media.plan import EncodedMedia, prepare_media
+from xbackend.data.media.survey_report import format_bucket_table
 from xbackend.data.reader import DataReader
 from xbackend.data.samples import PreparedData
 from xbackend.job.file import JobFile
@@ -49,8 +50,12 @@ class MediaReader(DataReader):
         assert isinstance(data, EncodedMedia)
         entries = data.list_cache_entries(job)
         megabytes = sum(path.stat().st_size for path in entries) / 1e6
+        rules = get_diffusion_rules(model.sizes)
+        table = format_bucket_table(
+            data.survey, rules, batch=None, caption_tokens=data.caption_tokens, last_batch=job.data.last_batch
+        )
         return [
-            *data.survey.format_table(get_diffusion_rules(model.sizes), None, data.caption_tokens, job.data.last_batch),
+            *table,
             f"Encoded {newly_encoded:,} entries and found {len(entries) - newly_encoded:,} cached: "
             f"{megabytes:,.1f} MB in {data.cache.folder}",
         ]

@@ -1,16 +1,13 @@
-"""Defines `Survey`, the result of examining a job's files, and formats its tables, warnings and errors."""
+"""Defines `Survey`, the result of examining a job's files, and finds the problems in it."""
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xbackend.data.media.buckets import Example, compute_upscale_factor
-from xbackend.data.media.order import compute_epoch_stats
 from xbackend.data.media.rows import FileMessages, MediaRow
-from xbackend.job.check_records import BucketRecord, MediaRecord
 from xbackend.job.diffusion_shapes import aspect_distance
-from xbackend.job.diffusion_tables import LastBatch, PixelSize
+from xbackend.job.diffusion_tables import PixelSize
 from xbackend.job.schema import Data, Job
 from xbackend.spec.diffusion import DiffusionRules
 
@@ -54,19 +51,6 @@ class Survey:
                 message = f"{row.location}: {message}"
             messages.append(message)
         return messages
-
-    def describe_files(self) -> list[MediaRecord]:
-        """Return how each file is used, as `xb check --json` prints it."""
-        entries = [
-            *_describe_split(self.train, use="training"),
-            *_describe_split(self.validation, use="validation"),
-            *_describe_split(self.test, use="test"),
-        ]
-        for row in self.skipped_rows:
-            entries.append({"file": row.file, "use": "skipped", "reason": row.skip_reason})
-        for file, reason in self.left_out_files.items():
-            entries.append({"file": file, "use": "left out", "reason": reason})
-        return entries
 
     def list_warnings(self, data: Data) -> Iterator[str]:
         """Yield the warnings about the files that are used."""
@@ -126,97 +110,3 @@ class Survey:
             if math.exp(-distance) < _MIN_SILENT_FRACTION_KEPT:
                 notes.add(aspect_message, clip.file)
         return notes.format_lines()
-
-    def describe_buckets(self, rules: DiffusionRules, batch: int | None, last_batch: LastBatch) -> list[BucketRecord]:
-        """Return each bucket's shape and counts. The counts of updates are included only if `batch` is known."""
-        trained = Counter(example.clip.shape for example in self.train)
-        held_out = Counter(example.clip.shape for example in self.validation + self.test)
-
-        buckets = []
-        for shape in sorted(trained | held_out):
-            record: BucketRecord = {
-                "size": shape.size,
-                "frames": shape.frames,
-                "latent_frames": rules.latent_frames(shape.frames),
-                "tokens": rules.tokens(shape),
-                "samples": trained[shape],
-                "dropped": 0,
-                "held_out": held_out[shape],
-            }
-            if batch:
-                record = {**record, **compute_epoch_stats(trained[shape], batch, last_batch)}
-            buckets.append(record)
-        return buckets
-
-    def estimate_cache_bytes(self, rules: DiffusionRules, job: Job, caption_tokens: int) -> int:
-        """Estimate the size of the cached latents and caption embeddings."""
-        clips = {}
-        first_frames = {}
-        captions = set()
-        for example in self.all_examples:
-            clips[example.clip.content_key] = example.clip.shape
-            captions.add(example.caption)
-            if example.conditioning_frame:
-                first_frames[example.conditioning_frame.content_key] = example.conditioning_frame.shape
-
-        pixels = 0
-        for shape in clips.values():
-            pixels += shape.height * shape.width * rules.latent_frames(shape.frames)
-        for shape in first_frames.values():
-            pixels += shape.height * shape.width * (job.diffusion.image_noise_draws or 1)
-
-        # Each latent is stored as a mean and a standard deviation.
-        latent_values = 2 * rules.channels * (pixels // rules.compression**2)
-        caption_values = len(captions) * caption_tokens * rules.text_width
-        bytes_per_value = 4 if job.train.precision == "fp32" else 2
-        return (latent_values + caption_values) * bytes_per_value
-
-    def format_table(
-        self, rules: DiffusionRules, batch: int | None, caption_tokens: int, last_batch: LastBatch
-    ) -> list[str]:
-        """Return the lines of the table of buckets, and of the counts of files below it."""
-        lines = _align_columns(self.describe_buckets(rules, batch, last_batch))
-
-        skipped_count = len(self.skipped_rows)
-        lines.append(
-            f"{self.row_count - skipped_count:,} of {self.row_count:,} files are used and {skipped_count:,} skipped. "
-            f"They give {len(self.train):,} training sample(s). Captions are cut at {caption_tokens} tokens."
-        )
-        if self.left_out_files:
-            lines.append(f"{len(self.left_out_files):,} other file(s) are left out.")
-        return lines
-
-
-def _describe_split(examples: Sequence[Example], use: str) -> Iterator[MediaRecord]:
-    """Yield one entry per file in `examples`, with its captions, buckets and sample count. `use` names the split."""
-    examples_by_file = defaultdict(list)
-    for example in examples:
-        examples_by_file[example.clip.file].append(example)
-
-    for file, own_examples in examples_by_file.items():
-        captions = dict.fromkeys(example.caption for example in own_examples)
-        shapes = dict.fromkeys(str(example.clip.shape) for example in own_examples)
-        yield {
-            "file": file,
-            "use": use,
-            "captions": list(captions),
-            "buckets": list(shapes),
-            "samples": len(own_examples),
-        }
-
-
-def _align_columns(records: Sequence[Mapping[str, object]]) -> list[str]:
-    """Return a header and a line for each record, in columns that are aligned to the right."""
-    if not records:
-        return []
-
-    columns = []
-    for key in records[0]:
-        cells = [key.replace("_", " ")]
-        for record in records:
-            value = record[key]
-            cells.append(value if isinstance(value, str) else f"{value:,}")
-
-        width = max(map(len, cells))
-        columns.append([cell.rjust(width) for cell in cells])
-    return ["  ".join(row) for row in zip(*columns, strict=True)]
