@@ -55,7 +55,13 @@ class Guidance:
 
 
 class DenoisingFamily(DiffusersFamily):
-    """A family whose batch holds the latents as tokens: `noisy` and `target` are (batch, tokens, values per patch)."""
+    """A family that is trained to predict a target from noised latents, with a mean squared error.
+
+    Training and generation call the hooks in this order. A subclass must define `clean`, `unclean` and `inputs`.
+
+        make_batch: VAE latents -> `clean` (normalize) -> `add_noise` -> `inputs` (build the model's inputs)
+        generate:   `first_noise` -> `inputs` and a scheduler step, repeated -> `unclean` (denormalize) -> VAE latents
+    """
 
     #: The distribution from which the published model's timesteps were drawn.
     default_timestep_distribution = "logit_normal"
@@ -68,26 +74,41 @@ class DenoisingFamily(DiffusersFamily):
 
     @abstractmethod
     def clean(self, latents: Tensor) -> Tensor:
-        """Normalize one sample's latents from the VAE into the clean latents that the transformer learns to make."""
+        """Normalize one sample's latents from the VAE's scale to the transformer's, as in `(latents - mean) / std`.
+
+        The result is what the literature calls the clean latents, x0: the sample before any noise is added.
+        """
 
     @abstractmethod
     def unclean(self, latents: Tensor, request: Generation) -> Tensor:
-        """Undo `clean`, so that the VAE can decode the latents."""
+        """Denormalize one generated sample's latents back to the VAE's scale, as in `latents * std + mean`.
+
+        This is the inverse of `clean`, and adds no noise. If `clean` pads the frames, `request` says how many to keep.
+        """
 
     @abstractmethod
     def inputs(
         self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
     ) -> dict[str, Any]:
-        """Return the batch without its targets.
+        """Build the model's inputs for one forward pass, in training or in generation.
 
-        `noisy` is (batch, frames, channels, height, width), and `timesteps` is (batch,). `text` has each text encoder's
-        embeddings. For a model that starts from a first frame, `image` is (batch, 1, channels, height, width).
+        Args:
+            noisy: The noised latents, as (batch, frames, channels, height, width).
+            timesteps: Each sample's noise level on the scale of `NoisedSample.timestep`, as (batch,).
+            text: The captions' embeddings by the name of their text encoder, each with the batch as dimension 0.
+            image: For a model that starts from a first frame, that frame's latents on the VAE's scale, as
+                (batch, 1, channels, height, width). Otherwise None.
+
+        Returns:
+            A new dict with everything that the family's units read from the batch, on the host. It has the latents as
+            tokens under "noisy", (batch, tokens, values per patch). The other keys are the family's own, such as its
+            captions and rotary tables. "target", "weights" and "samples" are reserved for `make_batch`.
         """
 
-    def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> NoisedSample:
+    def add_noise(self, clean_latents: Tensor, noise: Tensor, level: float) -> NoisedSample:
         """Mix one sample with noise, at a level from 0 for none to 1 for pure noise."""
-        noisy = torch.lerp(clean, noise, level)
-        return NoisedSample(latents=noisy, target=noise - clean, timestep=FLOW_TIMESTEPS * level)
+        noisy = torch.lerp(clean_latents, noise, level)
+        return NoisedSample(latents=noisy, target=noise - clean_latents, timestep=FLOW_TIMESTEPS * level)
 
     def to_tokens(self, latents: Tensor) -> Tensor:
         """Cut (batch, frames, channels, height, width) into (batch, tokens, values per patch)."""
@@ -97,15 +118,15 @@ class DenoisingFamily(DiffusersFamily):
         """Undo `to_tokens`. `shape` is that of one sample's latents."""
         return unpatchify(tokens, shape, self.rules.patch)
 
-    def new_scheduler(self) -> Scheduler:
-        """Return the scheduler that the model's config describes."""
+    def build_scheduler(self) -> Scheduler:
+        """Return a new scheduler of the class and settings in the model's config, with no timesteps set."""
         config = dict(self.config[SCHEDULER])
         scheduler_class = getattr(diffusers, config["_class_name"])
         return scheduler_class.from_config(config)
 
     def scheduler_for(self, request: Generation) -> Scheduler:
-        """Return a scheduler whose timesteps are set for the request, as the stock pipeline sets them."""
-        scheduler = self.new_scheduler()
+        """Build the scheduler for one generation, and set its timesteps as the model's diffusers pipeline does."""
+        scheduler = self.build_scheduler()
         scheduler.set_timesteps(request.steps)
         return scheduler
 
@@ -114,15 +135,26 @@ class DenoisingFamily(DiffusersFamily):
         return output
 
     def guidance(self, request: Generation) -> Guidance:
-        """Return how the request's guidance scale is applied. The default is classifier-free guidance."""
+        """Choose how `generate` applies `request.guidance_scale`. The default is classifier-free guidance.
+
+        A model with distilled guidance returns a scale of 1, and passes the requested scale in `batch_entries`.
+        """
         return Guidance(scale=request.guidance_scale)
 
     def first_noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        """Draw the latents that generation starts from, in the order in which the stock pipeline draws them."""
+        """Draw the pure noise that generation starts from, of `shape`: (frames, channels, height, width).
+
+        Override this if the model's diffusers pipeline draws its noise in another order of dimensions, so that a seed
+        gives the same sample there and here.
+        """
         return torch.randn(*shape, generator=generator)
 
     def make_batch(self, samples: Sequence[Sample]) -> Batch:
-        """Return `inputs` with the `target` tokens, each sample's loss `weights`, and the number of real `samples`."""
+        """Noise the samples, and return the model's inputs together with what the loss needs.
+
+        That is "target", (batch, tokens, values per patch), each sample's loss weight in "weights", and the number of
+        samples that are not padding in "samples".
+        """
         noised = [self._noise_sample(sample) for sample in samples]
         noisy = torch.stack([item.latents for item in noised])
         timesteps = torch.tensor([item.timestep for item in noised])
@@ -151,19 +183,19 @@ class DenoisingFamily(DiffusersFamily):
             latents = posterior[0].float()
         else:
             latents = draws.from_posterior("latents", posterior)
-        clean = self.clean(latents)
-        noise = draws.normal("noise", clean.shape)
+        clean_latents = self.clean(latents)
+        noise = draws.normal("noise", clean_latents.shape)
         if sample.level is not None:
-            return self.add_noise(clean, noise, sample.level)
+            return self.add_noise(clean_latents, noise, sample.level)
 
-        _frames, channels, height, width = clean.shape
+        _frames, channels, height, width = clean_latents.shape
         tokens_per_frame = height * width // self.rules.patch**2
         level = compute_noise_level(
             draws.uniform("level"), self.objective, self.default_timestep_distribution, tokens_per_frame
         )
         if self.objective.noise_offset:
             noise += self.objective.noise_offset * draws.normal("offset", (1, channels, 1, 1))
-        return self.add_noise(clean, noise, level)
+        return self.add_noise(clean_latents, noise, level)
 
     def _draw_first_frame(self, sample: Sample) -> Tensor:
         """Draw the latents of the frame that conditions a sample. In training, image dropout may zero them."""
@@ -186,6 +218,10 @@ class DenoisingFamily(DiffusersFamily):
         """Run the scheduler's denoising loop for one prompt, and return latents on the scale that the VAE decodes.
 
         `predict(batch, shape)` runs the transformer, and returns its output tokens of that shape on the host.
+
+        The scheduler's `init_noise_sigma` and `scale_model_input` are not applied. The flow-matching pipelines of
+        diffusers do not use them, and for DDIM they change nothing. A family whose scheduler depends on them, such as
+        `EulerDiscreteScheduler`, must scale the latents itself in `first_noise` and `inputs`.
         """
         guidance = self.guidance(request)
         text = self.stack_prompt_embeddings(request, guidance.scale)
@@ -261,7 +297,7 @@ class ImageFamily(DenoisingFamily):
         return (latents - self._latent_shift) * self._latent_scale
 
     def unclean(self, latents: Tensor, request: Generation) -> Tensor:
-        """Undo `clean`, so that the VAE can decode the latents."""
+        """Denormalize the latents with the VAE's scaling and shift factors, so that it can decode them."""
         return latents / self._latent_scale + self._latent_shift
 
     def encode(self, vae: StockVae, pixels: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ class CogVideoXFamily(DenoisingFamily):
         super().__init__(config, precision)
         self.pipeline = "CogVideoXImageToVideoPipeline" if self.rules.needs_image else "CogVideoXPipeline"
         #: For each timestep, the share of a noisy sample's variance that is signal.
-        self._alphas_cumprod = self.new_scheduler().alphas_cumprod.tolist()
+        self._alphas_cumprod = self.build_scheduler().alphas_cumprod.tolist()
         self._cached_position_entries = functools.lru_cache(maxsize=4)(self._make_position_entries)
 
     def build(self) -> nn.Module:
@@ -170,7 +170,7 @@ class CogVideoXFamily(DenoisingFamily):
         frames = self.rules.encoded_frames(request.shape.frames)
         return latents[-frames:] / self._latent_scale
 
-    def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> NoisedSample:
+    def add_noise(self, clean_latents: Tensor, noise: Tensor, level: float) -> NoisedSample:
         """Noise the sample by the scheduler's discrete schedule. The target is the velocity of v-prediction."""
         timestep_count = len(self._alphas_cumprod)
         timestep = min(int(level * timestep_count), timestep_count - 1)
@@ -183,8 +183,8 @@ class CogVideoXFamily(DenoisingFamily):
             # This is Min-SNR weighting for a velocity target: min(SNR, gamma) / (SNR + 1).
             loss_weight = min(signal_variance, self.objective.snr_gamma * (1 - signal_variance))
         return NoisedSample(
-            latents=signal_scale * clean + noise_scale * noise,
-            target=signal_scale * noise - noise_scale * clean,
+            latents=signal_scale * clean_latents + noise_scale * noise,
+            target=signal_scale * noise - noise_scale * clean_latents,
             timestep=timestep,
             loss_weight=loss_weight,
         )
@@ -248,7 +248,7 @@ class CogVideoXFamily(DenoisingFamily):
             self.config, lambda: self.meta_model, frames=frames, height=height, width=width, dtype=self.dtype
         )
 
-    def new_scheduler(self) -> Scheduler:
+    def build_scheduler(self) -> Scheduler:
         return CogVideoXDDIMScheduler.from_config(dict(self.config[SCHEDULER]))
 
     def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:

@@ -114,7 +114,7 @@ class FluxFamily(ImageFamily):
 
     def scheduler_for(self, request: Generation) -> Scheduler:
         """Return a scheduler whose noise levels are shifted by the image's size, with the stock pipeline's defaults."""
-        scheduler = self.new_scheduler()
+        scheduler = self.build_scheduler()
         shift = calculate_shift(
             self.rules.tokens(request.shape),
             base_seq_len=scheduler.config.get("base_image_seq_len", 256),

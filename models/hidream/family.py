@@ -184,14 +184,14 @@ class HiDreamFamily(ImageFamily):
         # The output is (batch, channels, tokens, latents per patch).
         return output.permute(0, 2, 3, 1).flatten(2)
 
-    def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> NoisedSample:
+    def add_noise(self, clean_latents: Tensor, noise: Tensor, level: float) -> NoisedSample:
         """Mix one sample with noise, at a `level` from 0 for none to 1 for pure noise."""
-        noisy = torch.lerp(clean, noise, level)
+        noisy = torch.lerp(clean_latents, noise, level)
         # The target points to the data, where that of other flow models points to the noise.
-        return NoisedSample(latents=noisy, target=clean - noise, timestep=FLOW_TIMESTEPS * level)
+        return NoisedSample(latents=noisy, target=clean_latents - noise, timestep=FLOW_TIMESTEPS * level)
 
     def output_to_velocity(self, output: Tensor) -> Tensor:
-        """Negate the output, because the model predicts `clean - noise` and the scheduler takes `noise - clean`."""
+        """Negate the output: the model predicts the latents minus the noise, and the scheduler takes the opposite."""
         return -output
 
     def inputs(
@@ -231,7 +231,7 @@ class HiDreamFamily(ImageFamily):
 
     def scheduler_for(self, request: Generation) -> Scheduler:
         """Return a scheduler whose timesteps are set for the request, as the stock pipeline sets them."""
-        scheduler = self.new_scheduler()
+        scheduler = self.build_scheduler()
         takes_shift = "mu" in inspect.signature(scheduler.set_timesteps).parameters
         # The stock pipeline gives no shift to UniPC, though that scheduler would take one.
         if takes_shift and "UniPC" not in type(scheduler).__name__:
