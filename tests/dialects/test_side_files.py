@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.dialects.scripts import ACCELERATE, COGVIDEO, import_text, write_side_files
 
 
@@ -10,6 +12,13 @@ def test_a_flag_and_a_side_file_that_disagree_are_both_named(xb):
     write_side_files(gradient_accumulation_steps=4)
     expected = "as 4 (gradient_accumulation_steps, zero.yaml:26) and as 2 (--gradient_accumulation_steps, run.sh:3)"
     assert expected in import_text(xb, COGVIDEO).findings
+
+
+@pytest.mark.parametrize(("power", "loss_scale"), [(0, 1.0), (10, 1024.0)])
+def test_the_initial_scale_power_gives_the_loss_scale(xb, power, loss_scale):
+    write_side_files(bf16={"enabled": False}, fp16={"enabled": True, "initial_scale_power": power})
+    imported = import_text(xb, COGVIDEO, "--mixed_precision", "fp16")
+    assert imported.job["train.loss_scale"] == loss_scale
 
 
 def test_an_inconsistent_global_batch_is_reported(xb):

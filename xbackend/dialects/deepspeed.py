@@ -83,7 +83,7 @@ def _read_precision(config: Settings, draft: JobDraft) -> None:
 
     if draft.get("train.precision") == "fp16":
         power = config.read("fp16.initial-scale-power", as_int)
-        if power:
+        if power is not None:
             loss_scale = 2.0 ** min(power.value, _MAX_LOSS_SCALE_POWER)
             draft.fallbacks["train.loss_scale"] = power.with_value(loss_scale)
 
