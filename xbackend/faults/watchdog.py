@@ -16,7 +16,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import TracebackType
 from typing import NoReturn, Self
@@ -44,6 +44,24 @@ _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|bad_alloc|OutOfMemoryError|^MemoryError", re.IGNORECASE
 )
 _LOST_CONNECTION = re.compile(r"^Dist\w*Error|connection (closed|reset)|timed out waiting", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Activity:
+    """What the watchdog's thread sees of its rank at one heartbeat. Comparing two of these shows progress."""
+
+    monotonic_time: float
+    stack: str
+    #: The number of calls of `Watchdog.report_progress` so far.
+    progress_reports: int
+    is_in_long_work: bool = False
+    #: The bytes that the process has read and written since the previous heartbeat.
+    transferred_bytes: int = 0
+
+    def shows_work_since(self, previous: "_Activity") -> bool:
+        """Return whether the stacks have changed, or long work has read or written."""
+        is_transferring = self.is_in_long_work and self.transferred_bytes > _IDLE_BYTES
+        return self.stack != previous.stack or is_transferring
 
 
 class Watchdog:
@@ -148,15 +166,8 @@ class Watchdog:
         return has_progressed
 
     def _monitor(self) -> None:
-        """Write a heartbeat and check for a stall at every interval. This runs in the watchdog's thread.
-
-        The idle time is reset by a change in the stacks, a call of `report_progress`, or I/O during long work. It also
-        stays at zero before training begins, unless other ranks are waiting for this one's long work. When it reaches
-        the limit, the process is ended.
-        """
-        previous_stack = ""
-        previous_reports = self._progress_reports
-        previous_time = time.monotonic()
+        """Write a heartbeat at every interval, and end the process if it has stalled. This runs in its own thread."""
+        previous = _Activity(monotonic_time=time.monotonic(), stack="", progress_reports=self._progress_reports)
         idle_seconds = 0.0
         transferred_bytes = 0
 
@@ -165,30 +176,40 @@ class Watchdog:
             if self._is_training:
                 self._restart_native_timer()
 
-            # A much longer gap means that the whole job was suspended, and that time does not count.
-            idle_seconds += min(time.monotonic() - previous_time, 2 * self._interval)
-            previous_time = time.monotonic()
-
-            is_in_long_work = self._is_in_long_work  # The main thread may change it, so it is read once.
-            is_transferring = is_in_long_work and transferred_bytes > _IDLE_BYTES
-            has_progressed = heartbeat.stack != previous_stack or is_transferring
-            if has_progressed:
+            current = _Activity(
+                monotonic_time=time.monotonic(),
+                stack=heartbeat.stack,
+                progress_reports=self._progress_reports,
+                is_in_long_work=self._is_in_long_work,
+                transferred_bytes=transferred_bytes,
+            )
+            if current.shows_work_since(previous):
                 self._has_progressed = True
 
-            can_stall = self._is_training or (is_in_long_work and self.is_awaited)
-            if has_progressed or self._progress_reports != previous_reports or not can_stall:
-                idle_seconds = 0.0
-            previous_stack = heartbeat.stack
-            previous_reports = self._progress_reports
-
-            if idle_seconds >= self._max_idle_seconds(is_in_long_work=is_in_long_work):
+            idle_seconds = self._advance_idle_seconds(idle_seconds, previous, current)
+            if idle_seconds >= self._max_idle_seconds(is_in_long_work=current.is_in_long_work):
                 self._abort_for_stall(heartbeat, idle_seconds)
+            previous = current
 
             # The bytes are counted only over the pause, which leaves out this thread's own writing.
             bytes_before = _count_io_bytes()
             if self._done.wait(self._interval):
                 return
             transferred_bytes = _count_io_bytes() - bytes_before
+
+    def _advance_idle_seconds(self, idle_seconds: float, previous: _Activity, current: _Activity) -> float:
+        """Return how long the rank has been idle at `current`, given its `idle_seconds` at `previous`."""
+        if current.shows_work_since(previous) or current.progress_reports != previous.progress_reports:
+            return 0.0
+
+        # Before training begins, a rank may take any time, unless other ranks are waiting for its long work.
+        can_stall = self._is_training or (current.is_in_long_work and self.is_awaited)
+        if not can_stall:
+            return 0.0
+
+        # A much longer gap than the interval means that the whole job was suspended, and that time does not count.
+        elapsed_seconds = current.monotonic_time - previous.monotonic_time
+        return idle_seconds + min(elapsed_seconds, 2 * self._interval)
 
     def _max_idle_seconds(self, *, is_in_long_work: bool) -> float:
         """Return how long the rank may show no progress before it counts as stalled."""
