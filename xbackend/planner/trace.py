@@ -52,6 +52,29 @@ class _OutputStream:
 
 
 @dataclass(frozen=True)
+class _ForwardTrace:
+    """The measurements of one unit's forward pass."""
+
+    cost: OperatorCost
+    #: The tracer's peak, which includes whatever was alive before the pass.
+    peak_bytes: int
+    #: The bytes of the inputs that the unit consumes.
+    input_bytes: int
+    #: The inputs that the unit returns unchanged. These are the only tensors that this record keeps alive.
+    pass_through: list[Tensor]
+    outputs: dict[str, _OutputStream]
+
+
+@dataclass(frozen=True)
+class _BackwardTrace:
+    """The measurements of one unit's backward pass."""
+
+    cost: OperatorCost
+    #: The tracer's peak, which includes whatever was alive before the pass.
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
 class _TracedUnit:
     """The profile of one unit, and the inputs for tracing the next unit."""
 
@@ -149,55 +172,64 @@ class ModelTrace:
         This resets the tracer's peak and cost. Input tensors that the unit returns unchanged are reported as
         `pass_through_bytes`, and are left out of the saved and peak bytes.
         """
-        tracer = self._tracer
-        baseline = tracer.live_bytes
-        tracer.peak_bytes = baseline
+        baseline = self._tracer.live_bytes
 
-        with _discarding_gradients(unit), tracer:
-            # The tracer counts only the tensors that are made inside it.
-            inputs = {name: stream.clone() for name, stream in input_streams.items()}
+        with _discarding_gradients(unit), self._tracer:
+            forward = self._trace_forward(unit, input_streams, batch)
+            # Now only the streams in `forward.pass_through` and what autograd has saved are alive.
+            live_after_forward = self._tracer.live_bytes
+            backward = self._trace_backward(list(forward.outputs.values()))
 
-            tracer.cost = OperatorCost()
-            self._backend.attention_result_bytes = 0
-            with FusedDropout() if self._has_fused_dropout else contextlib.nullcontext():
-                results = unit(inputs, batch, seed=0)
-            forward_cost = tracer.cost
-            forward_peak = tracer.peak_bytes
-
-            pass_through = [stream for name, stream in inputs.items() if results.get(name) is stream]
-            pass_through_bytes = sum(stream.nbytes for stream in pass_through)
-            input_bytes = sum(stream.nbytes for stream in inputs.values()) - pass_through_bytes
-            outputs = {name: _OutputStream.from_tensor(result) for name, result in results.items()}
-
-            # Without these references, only the streams in `pass_through` and what autograd has saved stay alive.
-            del inputs, results
-            live_after_forward = tracer.live_bytes
-
-            tracer.cost = OperatorCost()
-            tracer.peak_bytes = tracer.live_bytes
-            _run_backward(list(outputs.values()))
-            backward_cost = tracer.cost
-            backward_peak = tracer.peak_bytes
-
+        pass_through_bytes = sum(stream.nbytes for stream in forward.pass_through)
         # Streams that only pass through belong to the stage, and would otherwise count once for every unit.
         excluded_bytes = baseline + pass_through_bytes
-        matmul_flops = forward_cost.matmul_flops + backward_cost.matmul_flops
+        matmul_flops = forward.cost.matmul_flops + backward.cost.matmul_flops
         profile = UnitProfile(
-            input_bytes=input_bytes,
+            input_bytes=forward.input_bytes,
             pass_through_bytes=pass_through_bytes,
             saved_bytes=live_after_forward - excluded_bytes,
             attention_result_bytes=self._backend.attention_result_bytes,
-            forward_peak_bytes=forward_peak - excluded_bytes,
-            backward_peak_bytes=backward_peak - excluded_bytes,
+            forward_peak_bytes=forward.peak_bytes - excluded_bytes,
+            backward_peak_bytes=backward.peak_bytes - excluded_bytes,
             batch_bytes=sum(tensor.nbytes for tensor in collect_tensors(batch)),
-            forward_cost=forward_cost,
-            backward_cost=backward_cost,
-            model_flops=matmul_flops + _ATTENTION_PASSES_FOR_MFU * forward_cost.attention_flops,
+            forward_cost=forward.cost,
+            backward_cost=backward.cost,
+            model_flops=matmul_flops + _ATTENTION_PASSES_FOR_MFU * forward.cost.attention_flops,
         )
         next_inputs = {}
-        for name, output in outputs.items():
+        for name, output in forward.outputs.items():
             next_inputs[name] = output.new_empty(requires_grad=output.gradient_edge is not None)
         return _TracedUnit(profile, next_inputs)
+
+    def _trace_forward(self, unit: UnitModule, input_streams: Streams, batch: Batch) -> _ForwardTrace:
+        """Run the unit's forward pass. Call this inside the tracer."""
+        self._tracer.peak_bytes = self._tracer.live_bytes
+        # The tracer counts only the tensors that are made inside it. Copying them is not part of the unit's cost.
+        inputs = {name: stream.clone() for name, stream in input_streams.items()}
+        self._tracer.cost = OperatorCost()
+        self._backend.attention_result_bytes = 0
+
+        with FusedDropout() if self._has_fused_dropout else contextlib.nullcontext():
+            results = unit(inputs, batch, seed=0)
+        cost = self._tracer.cost
+        peak_bytes = self._tracer.peak_bytes
+
+        pass_through = [stream for name, stream in inputs.items() if results.get(name) is stream]
+        all_input_bytes = sum(stream.nbytes for stream in inputs.values())
+        return _ForwardTrace(
+            cost=cost,
+            peak_bytes=peak_bytes,
+            input_bytes=all_input_bytes - sum(stream.nbytes for stream in pass_through),
+            pass_through=pass_through,
+            outputs={name: _OutputStream.from_tensor(result) for name, result in results.items()},
+        )
+
+    def _trace_backward(self, outputs: list[_OutputStream]) -> _BackwardTrace:
+        """Run the backward pass from a unit's outputs. Call this inside the tracer."""
+        self._tracer.cost = OperatorCost()
+        self._tracer.peak_bytes = self._tracer.live_bytes
+        _run_backward(outputs)
+        return _BackwardTrace(cost=self._tracer.cost, peak_bytes=self._tracer.peak_bytes)
 
 
 def _run_backward(outputs: list[_OutputStream]) -> None:
