@@ -255,8 +255,8 @@ FAULTS = {
     "def": "does not load (SyntaxError",
     "raise SystemExit('no licence')": "does not load (SystemExit: no licence)",
     "": "does not load (AttributeError",
-    "SPEC = 3": "is no instance of",
-    MISNAMED_SPEC: "which is not its entry point's name",
+    "SPEC = 3": "is not an instance of",
+    MISNAMED_SPEC: "but its entry point is called 'other'",
 }
 
 
@@ -280,10 +280,13 @@ def test_a_broken_entry_point_stops_only_the_jobs_that_use_it(xb, install_other,
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"is_present": "lambda: 1 / 0"}, "did not look for the platform other: its is_present failed (ZeroDivision"),
+        (
+            {"is_present": "lambda: 1 / 0"},
+            "skipped the platform other during detection: its is_present() failed (ZeroDivision",
+        ),
         (
             {"hardware": "pathlib.Path('left-out.toml')"},
-            "did not look for the platform other: xb_other:SPEC has no file",
+            "skipped the platform other during detection: xb_other:SPEC sets `hardware` to left-out.toml, but",
         ),
         ({"hardware": "pathlib.Path(__file__)"}, "left out the hardware of other: "),
     ],
@@ -339,7 +342,7 @@ def test_a_job_chooses_between_families_that_take_one_model(xb, install_other):
     for model_options in ([], ["--set", "model={source='llama-7b'}"]):
         refused = xb("render", *model_options)
         assert refused.status == 2
-        assert "the families llama and other each take llama" in refused.err
+        assert "llama is supported by the families llama and other" in refused.err
         assert xb("render", *model_options, "--set", "model.family=llama").status == 0
     assert xb("render", "--set", "model.family=other").status == 0
 

@@ -142,17 +142,17 @@ def _find_spec_error(group: PluginGroup, name: str, spec: Imported) -> str | Non
     """Return why the object from the entry point `name` is not a usable spec, or None if it is usable."""
     base_class = load_object(group.base_class_path)
     if not isinstance(spec, base_class):
-        return f"is no instance of {base_class.__name__}"
+        return f"is not an instance of {base_class.__name__}"
     for attribute in ("name", *group.required_attributes):
         if not hasattr(spec, attribute):
-            return f"has no `{attribute}`"
+            return f"does not set the required attribute `{attribute}`"
     if spec.name != name:
-        return f"calls itself {spec.name}, which is not its entry point's name"
+        return f"has the name {spec.name!r}, but its entry point is called {name!r}"
 
     if group is _BACKENDS and name == PADDLE:
-        return f"takes the name {PADDLE}, which is reserved"
+        return f"uses the name {PADDLE!r}, which is reserved for Paddle's launcher"
     if group is _BACKENDS and spec.hardware and not spec.hardware.is_file():
-        return f"has no file {spec.hardware}, which its `hardware` names"
+        return f"sets `hardware` to {spec.hardware}, but that file does not exist"
     return None
 
 
@@ -166,7 +166,8 @@ def _find_plugin_problem(group: PluginGroup, name: str) -> str | None:
     entries = _load_entry_points(group, name)
     if len(entries) > 1:
         packages = " and ".join(f"{loaded.package} ({loaded.target})" for loaded in entries)
-        return f"{group.label} {name} is given by several packages: {packages}. Uninstall one, or rename its plug-in."
+        advice = "Uninstall one, or rename its plug-in."
+        return f"{group.label} {name} is registered by several packages: {packages}. {advice}"
 
     (loaded,) = entries
     if loaded.load_error:
@@ -185,7 +186,7 @@ def usable_plugins(group: PluginGroup) -> list[Imported]:
 
 
 def find_plugin(group: PluginGroup, name: str) -> Imported:
-    """Return the spec `name`. Raises InputError if it is unknown, broken, or given by several packages."""
+    """Return the spec `name`. Raises InputError if it is unknown, broken, or registered by several packages."""
     if name not in installed_plugins(group):
         raise InputError(f"unknown {group.label} {name!r}. {_suggest_plugin(group, name)}")
 
@@ -248,12 +249,12 @@ def _detect_platform() -> str:
 def _has_hardware(name: str, loaded: _LoadedEntryPoint) -> bool:
     """Ask a backend whether its hardware is here. If the backend is broken, print a note and return False."""
     if loaded.load_error:
-        note_once(f"did not look for the platform {name}: {loaded.target} {loaded.load_error}")
+        note_once(f"skipped the platform {name} during detection: {loaded.target} {loaded.load_error}")
         return False
     try:
         return bool(loaded.spec.is_present())
     except Exception as error:  # A vendor's probe can raise anything.
-        note_once(f"did not look for the platform {name}: its is_present failed ({_format_error(error)})")
+        note_once(f"skipped the platform {name} during detection: its is_present() failed ({_format_error(error)})")
         return False
 
 
@@ -295,7 +296,8 @@ def find_family_by(member: Literal["model_types", "presets"], value: object) -> 
     if not names:
         return None
     if len(names) > 1:
-        raise InputError(f"the families {' and '.join(names)} each take {value}. Set model.family to one of them.")
+        families = " and ".join(names)
+        raise InputError(f"{value} is supported by the families {families}. Set model.family to one of them.")
     return family_spec(names[0])
 
 
