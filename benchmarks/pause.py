@@ -35,7 +35,7 @@ def measure(rank_info: RankInfo, plan: RunPlan, pairs: int) -> list[Pair[float]]
             # This call is a barrier, so that all ranks start the save together.
             saver.on_first_rank(lambda: None)
             started = time.perf_counter()
-            saver.save(Position(next(steps), 0), blocking)
+            saver.save(Position(next(steps), 0), blocking=blocking)
             seconds = time.perf_counter() - started
             saver.wait()
             return seconds

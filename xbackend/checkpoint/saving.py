@@ -100,10 +100,11 @@ class Saver:
         self._timer_started = time.monotonic()
         return True
 
-    def save(self, position: Position, blocking: bool = True, *, save_reason: SaveReason = "interval") -> None:
+    def save(self, position: Position, *, blocking: bool = True, save_reason: SaveReason = "interval") -> None:
         """Save a checkpoint, then delete those that it makes surplus, and restart the timer.
 
-        Without `blocking`, this returns as soon as the state is copied, provided that `reserve` got the memory.
+        With `blocking=False`, this returns as soon as the state is copied to the host, provided that
+        `reserve_host_buffers` got the memory for that.
 
         `save_reason` is recorded in the checkpoint, and decides how long it is kept.
         """
