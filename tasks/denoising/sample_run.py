@@ -1,8 +1,8 @@
 """Renders `sample.prompts` during a training run, using the sharded model that is being trained.
 
 `Engine.predict` runs the transformer across the ranks, so no rank needs the whole model. `Setup` has the job and its
-prepared data. `LongWork` keeps the hang watchdog from firing: `alive` reports progress, and `run` performs a slow task
-that all ranks enter together.
+prepared data. `LongWork` keeps the hang watchdog from firing: `report_progress` resets its timer, and `run` performs a
+slow task that all ranks enter together.
 """
 
 import functools

@@ -2,7 +2,7 @@
 
 On an accelerator, a failed allocation raises an error, after which the caller retries in tiles. On the CPU, Linux kills
 the process instead. So this module estimates the peak memory beforehand, and raises MemoryError itself. The estimate
-uses a `Tracer`, which runs operators on the meta device and counts the bytes of `live` tensors and their `peak`.
+uses a `Tracer`, which runs operators on the meta device and counts their `live_bytes` and `peak_bytes`.
 """
 
 import math

@@ -119,7 +119,10 @@ def frame_choices(data: DiffusionData, rules: DiffusionRules) -> list[int]:
 
 
 def shape_choices(data: DiffusionData, rules: DiffusionRules) -> list[Shape]:
-    """Return the job's buckets. The smaller buckets that small files may get are not included."""
+    """Return the job's buckets. The smaller buckets that small files may get are not included.
+
+    Either all entries of `data.sizes` have a frame count or none has: the denoising task refuses a job that mixes them.
+    """
     stated = explicit_shapes(data)
     if stated:
         return stated

@@ -28,8 +28,10 @@ GENERATED_DATA = "builtin:rehearsal"
 #: The training and validation shares of the toy data, if the real job has held-out data.
 TOY_SPLIT = (3, 1)
 
-# The toy model's depth and head count, and the toy batch size. Every layout up to TP x CP = 4 and PP = 4 divides
-# them, so all those layouts train the same model on the same batches.
+# The toy model's smallest depth and head count, and the smallest toy batch size. Common layouts divide them (TP of 1 to
+# 4, PP of 2, 4 or 8), and so train the same model on the same batches. The heads grow to a multiple of TP, the layers
+# to one for each pipeline stage, and the batch to a multiple of the replicas. Neither CP nor PP has to divide them:
+# context parallelism pads the heads, and pipeline stages may differ in depth.
 _LAYERS = 8
 _HEADS = 12
 _GLOBAL_BATCH = 24

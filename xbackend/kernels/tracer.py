@@ -219,6 +219,8 @@ def _masks_to_positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]
 
 def _random_top_indices(topk_args: _Args) -> Tensor:
     """Return real indices for a call of `topk`, as if its scores were uniformly random."""
+    # A new generator always has the same seed. So every trace routes alike, which makes estimates repeatable, and the
+    # process's global random state is left alone.
     scores = torch.rand(topk_args[0].shape, generator=torch.Generator())
     count_and_dimension = topk_args[1:3]
     return scores.topk(*count_and_dimension).indices

@@ -121,7 +121,8 @@ def find_invalid_variables(known: Mapping[str, Variable], variables: Mapping[str
 def make_choice_parser(key: str, meanings: Mapping[str, object]) -> Callable[[str], IntentValues]:
     """Return a `Variable.read` function that looks a value up in `meanings`, ignoring case, and sets `key`.
 
-    For example, `one_of("log_level", {"warn": "warning"})` converts "WARN" to `{"log_level": "warning"}`.
+    For example, `make_choice_parser("log_level", {"warn": "warning"})` converts "WARN" to
+    `{"log_level": "warning"}`.
     """
     words = list(meanings)
     expected = words[-1]
