@@ -18,6 +18,7 @@ from tests.dialects.scripts import (
     WAN,
     check_findings,
     import_text,
+    megatron_with,
     pipe_job,
     script_job,
 )
@@ -326,3 +327,9 @@ def test_paddle_blends_the_top_levels_token_files_equally():
 
     blend = script_job(PADDLE).job.data.path
     assert [(entry.path, entry.weight) for entry in blend] == [("data/a", 1), ("data/b", 1)]
+
+
+@pytest.mark.parametrize(("layers", "mode", "recomputed_layers"), [(0, "none", None), (1, "full", 1)])
+def test_megatrons_block_method_recomputes_only_the_stated_layers(xb, layers, mode, recomputed_layers):
+    script = megatron_with(f"--recompute-granularity full --recompute-method block --recompute-num-layers {layers}")
+    import_text(xb, script).assert_has({"memory.recompute": mode, "memory.recompute_layers": recomputed_layers})

@@ -129,11 +129,17 @@ def _read_recompute(flags: Settings, draft: JobDraft) -> None:
         checkpoint_activations = flags.read_switch("checkpoint-activations")
         if checkpoint_activations:
             recompute_mode = checkpoint_activations.with_value("full")
-    draft.put("memory.recompute", recompute_mode)
-    if not recompute_mode:
+    if recompute_mode is None:
         return
 
-    if recompute_mode.value == "full" and method and method.value == "block" and layers:
+    # With the method `block`, Megatron recomputes only the first `layers` layers of each stage, which may be 0.
+    is_by_block = recompute_mode.value == "full" and method is not None and method.value == "block"
+    if is_by_block and layers is not None and layers.value == 0:
+        draft.put("memory.recompute", layers.with_value("none"))
+        return
+
+    draft.put("memory.recompute", recompute_mode)
+    if is_by_block:
         draft.put("memory.recompute_layers", layers)
     elif recompute_mode.value == "selective":
         message = "selective recompute keeps attention's result here, where Megatron's redoes attention alone"
