@@ -12,7 +12,7 @@ from xbackend.job.hub import read_json
 from xbackend.job.model import ResolvedModel
 from xbackend.job.review import CheckReport
 from xbackend.job.schema import Job
-from xbackend.job.stored import stored_weights
+from xbackend.job.stored import component_weights
 from xbackend.spec.diffusion import RANDOM, SCHEDULER, TRANSFORMER, VAE, DiffusionSpec
 
 
@@ -89,7 +89,7 @@ def _locate_and_validate(model: ResolvedModel, name: str) -> Path:
     """Return the component's folder or file. Raises InputError if it is missing, or if local weights are damaged."""
     path = fetch_component(_get_spec(model), name, model.components, weights=False)
     if _is_local(model, name):
-        stored_weights(path)
+        component_weights(path)
     return path
 
 

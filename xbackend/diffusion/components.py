@@ -26,7 +26,13 @@ from xbackend.job.components import fetch_component
 from xbackend.job.diffusion_tables import Prepare
 from xbackend.job.hub import read_json
 from xbackend.job.model import ResolvedModel
-from xbackend.job.stored import StoredTensor, stored_weights, unread_files, unread_files_warning, unused_tensors_warning
+from xbackend.job.stored import (
+    StoredTensor,
+    component_weights,
+    unread_files,
+    unread_files_warning,
+    unused_tensors_warning,
+)
 from xbackend.libraries.quiet import quiet_transformers
 from xbackend.messages import note
 from xbackend.spec.diffusion import RANDOM, VAE
@@ -127,7 +133,7 @@ class Components:
         encoder_class = self._get_encoder_class(name)
         with self.open_encoder_folder(name) as folder, self._explain_load_errors(name), quiet_transformers():
             config = encoder_class.config_class.from_pretrained(folder, **self._get_config_overrides(name))
-            weights = _as_meta_tensors(stored_weights(folder))
+            weights = _as_meta_tensors(component_weights(folder))
             _, loading_info = encoder_class.from_pretrained(
                 None, config=config, state_dict=weights, device_map="meta", output_loading_info=True
             )
@@ -191,7 +197,7 @@ class Components:
             vae = self._build_vae()
 
         try:
-            stored = stored_weights(path, format_1=self._model.format_1)
+            stored = component_weights(path, format_1=self._model.format_1)
             weights = _read_tensors(stored) if read_values else _as_meta_tensors(stored)
 
             unconverted = []

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +78,31 @@ def span_digests(spans: Sequence[Span]) -> list[str]:
                 _write_entry(entries[file], digests_by_file[file])
 
     return [digests_by_file[span.file][span.key] for span in spans]
+
+
+def named_digests(file: Path, names: Sequence[str], read: Callable[[list[str]], Iterable[memoryview]]) -> list[str]:
+    """Return the digests of parts of a file that are not spans of it, by the same rule and with the same cache.
+
+    `read` is given the names of the uncached parts, and yields the bytes of each.
+    """
+    keys = {name: f"name:{name}" for name in names}
+    with _translate_read_errors():
+        entry = _find_entry(file)
+        with _lock_entries([entry]):
+            digests = _read_entry(entry)
+            missing = [name for name, key in keys.items() if key not in digests]
+            if missing:
+                for name, content in zip(missing, read(missing), strict=True):
+                    digests[keys[name]] = _hash_bytes(content)
+                _write_entry(entry, digests)
+    return [digests[keys[name]] for name in names]
+
+
+def _hash_bytes(content: memoryview) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, len(content), _BLOCK_BYTES):
+        digest.update(hashlib.sha256(content[start : start + _BLOCK_BYTES]).digest())
+    return digest.hexdigest()
 
 
 @contextlib.contextmanager

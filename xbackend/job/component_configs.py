@@ -34,6 +34,8 @@ def require_supported_format(
     """
     for family in families:
         family.refuse_foreign(job_key, path, tensors)
+    if path.is_file() and path.match("pytorch_model*.bin*"):
+        raise InputError(f"{job_key}: {path} is not a safetensors file. For a language model, name its folder.")
     if path.is_file() and not tensors:
         raise InputError(f"{job_key}: {path} is not a safetensors file. Convert it, or name a diffusers folder.")
 

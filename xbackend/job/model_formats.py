@@ -22,6 +22,7 @@ from xbackend.job.file import JobFile
 from xbackend.job.hub import cached_file, fetch, is_local, read_json
 from xbackend.job.presets import guess_preset_from_names
 from xbackend.job.schema import Model
+from xbackend.job.weight_files import find_transformers_files
 from xbackend.spec.diffusion import RANDOM, TRANSFORMER, DiffusionSpec
 from xbackend.spec.family import Config, FamilySpec
 
@@ -33,6 +34,7 @@ _TRANSFORMERS_FILES = (
     PEFT_CONFIG,
     ADAPTER_FORMATS["peft"].file,
 )
+_PICKLED_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,11 @@ class TransformersFolder(ModelFormat):
         return source
 
     def fetch_weights(self, location: str) -> Path:
-        return fetch("model.source", location, *_TRANSFORMERS_FILES)
+        folder = fetch("model.source", location, *_TRANSFORMERS_FILES)
+        # Many models are published in both formats, and only one of them is downloaded.
+        if not is_local(location) and find_transformers_files(folder) is None:
+            return fetch("model.source", location, *_PICKLED_FILES)
+        return folder
 
     def stored_config(self, location: str) -> Config | None:
         file: Path | None

@@ -1,9 +1,13 @@
-"""Find and inspect the weights in safetensors files and `save_pretrained` folders, without importing torch."""
+"""Inspect the weights in safetensors files and `save_pretrained` folders.
 
+torch is imported only for a folder whose weights are in `pytorch_model.bin`.
+"""
+
+import functools
 import json
 import re
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,8 +15,11 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError, safe_open
 
 from xbackend.errors import InputError
-from xbackend.files.digests import Span, span_digests
+from xbackend.files.digests import Span, named_digests, span_digests
 from xbackend.job.hub import read_json
+from xbackend.job.nf4_source import is_nf4_config, join_nf4_tensors
+from xbackend.job.weight_files import PICKLED_FILE, find_weight_files
+from xbackend.spec.registry import load_object
 
 if TYPE_CHECKING:
     import numpy as np
@@ -21,12 +28,8 @@ if TYPE_CHECKING:
 #: The stems of the weight file names that transformers and diffusers write.
 TRANSFORMERS_STEM = "model"
 DIFFUSERS_STEM = "diffusion_pytorch_model"
-_TRANSFORMERS_FILE = f"{TRANSFORMERS_STEM}.safetensors"
-_TRANSFORMERS_INDEX = f"{_TRANSFORMERS_FILE}.index.json"
-_DIFFUSERS_FILE = f"{DIFFUSERS_STEM}.safetensors"
-_DIFFUSERS_INDEX = f"{_DIFFUSERS_FILE}.index.json"
-#: The release that wrote checkpoint format 1 read the first of these files that exists, regardless of the config.
-_FORMAT_1_SEARCH_ORDER = (_TRANSFORMERS_FILE, _TRANSFORMERS_INDEX, _DIFFUSERS_FILE, _DIFFUSERS_INDEX)
+#: The module that reads `pytorch_model.bin`. It imports torch, so it is loaded on demand.
+_PICKLE_READER = "xbackend.files.torch_pickle"
 
 #: A safetensors file begins with the length of its JSON header.
 _HEADER_LENGTH = struct.Struct("<Q")
@@ -45,7 +48,7 @@ _MAX_LISTED_TENSORS = 12
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor's entry in the header of a safetensors file."""
+    """A tensor's entry in the header of a safetensors file, or the same facts about one in a `pytorch_model.bin`."""
 
     file: Path
     #: The tensor's name in the file.
@@ -53,8 +56,13 @@ class StoredTensor:
     #: safetensors' name of the type, such as "BF16".
     dtype: str
     shape: tuple[int, ...]
-    #: The offsets of the tensor's bytes, from the start of the file.
+    #: The offsets of the tensor's bytes, from the start of the file. They are empty for a pickled tensor.
     span: range
+    #: Whether `torch.save` wrote the file, so that only torch can read the tensor.
+    is_pickled: bool = False
+    #: For a matrix that is stored in NF4, its codes and then bitsandbytes' state. `dtype` and `shape` then describe
+    #: the dequantized matrix.
+    nf4_parts: tuple["StoredTensor", ...] = ()
 
 
 def strip_comfyui_prefix(name: str) -> str:
@@ -97,19 +105,32 @@ def _unreadable_file_error(file: Path, error: Exception) -> InputError:
     return InputError(f"{file} cannot be read ({error}). Download or copy it again.")
 
 
+def _read_pickled_headers(file: Path) -> dict[str, StoredTensor]:
+    tensors = {}
+    for key, header in load_object(f"{_PICKLE_READER}:list_tensors")(file).items():
+        tensors[key] = StoredTensor(file, key, dtype=header.dtype, shape=header.shape, span=range(0), is_pickled=True)
+    return tensors
+
+
 def stored_weights(path: Path, *, format_1: bool = False) -> dict[str, StoredTensor]:
     """Return the tensors of a single file, or of a folder that `save_pretrained` wrote, keyed by parameter name.
 
     Set `format_1` when resuming a run that was started in checkpoint format 1. That release chose among a folder's
-    files in a different order, and the run must keep reading the same ones. Raises InputError for quantized weights.
+    files in a different order, and the run must keep reading the same ones. Raises InputError for quantized weights,
+    unless they are a transformers model in NF4.
     """
     tensors = {}
     if path.is_file():
         for name, tensor in read_tensor_headers(path).items():
             tensors[strip_comfyui_prefix(name)] = tensor
     else:
-        for file in _find_weight_files(path, format_1=format_1):
-            tensors.update(read_tensor_headers(file))
+        for file in find_weight_files(path, format_1=format_1):
+            read_headers = _read_pickled_headers if file.suffix == ".bin" else read_tensor_headers
+            tensors.update(read_headers(file))
+
+    config = path / "config.json"
+    if any(name.endswith(".absmax") for name in tensors) and config.is_file() and is_nf4_config(read_json(config)):
+        tensors = join_nf4_tensors(tensors, path, _read_small_tensor)
 
     for name in tensors:
         if _QUANTIZATION_SCALE.search(name):
@@ -117,70 +138,18 @@ def stored_weights(path: Path, *, format_1: bool = False) -> dict[str, StoredTen
     return tensors
 
 
-def _find_weight_files(folder: Path, *, format_1: bool) -> list[Path]:
-    """Return the weight files that transformers or diffusers would load from `folder`.
-
-    A folder that was saved into twice can also contain stale files, which must not be read.
-    """
-    if format_1:
-        for name in _FORMAT_1_SEARCH_ORDER:
-            if (folder / name).exists():
-                return _expand_shard_index(folder / name)
-
-    files = _find_transformers_files(folder)
-    if files is None:
-        files = _find_diffusers_files(folder)
-    if files is None:
-        raise InputError(
-            f"{folder} has no {_TRANSFORMERS_FILE} or {_DIFFUSERS_FILE}, nor an index of one. For weights in another "
-            "format, load the model with its library and call save_pretrained. For the model that is trained, "
-            'model.init = "random" starts from scratch.'
-        )
-    return files
-
-
-def _find_transformers_files(folder: Path) -> list[Path] | None:
-    """Return the files that transformers would load, or None if the folder has none.
-
-    A file that the config names in `transformers_weights` comes first, then the single file, then the shard index.
-    """
-    config = folder / "config.json"
-    if config.is_file():
-        named_file = read_json(config).get("transformers_weights")
-        if named_file:
-            return _expand_shard_index(folder / str(named_file))
-
-    for name in (_TRANSFORMERS_FILE, _TRANSFORMERS_INDEX):
-        if (folder / name).exists():
-            return _expand_shard_index(folder / name)
-    return None
-
-
-def _find_diffusers_files(folder: Path) -> list[Path] | None:
-    """Return the files that diffusers would load, or None if the folder has none.
-
-    The shard index comes before the single file, unless all its shards are gone, which means that it is stale.
-    """
-    single_file = folder / _DIFFUSERS_FILE
-    index = folder / _DIFFUSERS_INDEX
-    if index.exists():
-        shards = _expand_shard_index(index)
-        if not single_file.exists() or any(shard.exists() for shard in shards):
-            return shards
-    if single_file.exists():
-        return [single_file]
-    return None
-
-
-def _expand_shard_index(path: Path) -> list[Path]:
-    """Return the shards that `path` lists if it is an index, or else the file itself."""
-    if path.suffix != ".json":
-        return [path]
-    index = read_json(path)
-    try:
-        return sorted({path.parent / name for name in index["weight_map"].values()})
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). Download or copy it again.") from None
+def component_weights(path: Path, *, format_1: bool = False) -> dict[str, StoredTensor]:
+    """Return `stored_weights` for a diffusion model's component, which must be unquantized safetensors."""
+    tensors = stored_weights(path, format_1=format_1)
+    for name, tensor in tensors.items():
+        if tensor.nf4_parts:
+            raise InputError(f"{path} is quantized with scales, such as {name}'s. Name weights in bf16, fp16 or fp32.")
+        if tensor.is_pickled:
+            raise InputError(
+                f"{path} has no safetensors, and only a language model is read from {PICKLED_FILE}. "
+                "Load the model with its library, and call save_pretrained."
+            )
+    return tensors
 
 
 def unread_files(path: Path, *, format_1: bool = False) -> list[Path]:
@@ -188,15 +157,48 @@ def unread_files(path: Path, *, format_1: bool = False) -> list[Path]:
     if path.is_file():
         return []
     present = set(path.glob("[!.]*.safetensors"))
-    return sorted(present.difference(_find_weight_files(path, format_1=format_1)))
+    return sorted(present.difference(find_weight_files(path, format_1=format_1)))
+
+
+def content_digests(tensors: Sequence[StoredTensor]) -> list[str]:
+    """Return a digest of each tensor's elements, which is the same in a safetensors file and in a pickled one."""
+    plain = [tensor for tensor in tensors if not tensor.is_pickled]
+    digests = dict(zip(plain, span_digests([Span(tensor.file, tensor.span) for tensor in plain]), strict=True))
+
+    for file, pickled in group_pickled_by_file(tensors).items():
+        keys = [tensor.key for tensor in pickled]
+        digests.update(zip(pickled, named_digests(file, keys, functools.partial(read_pickled, file)), strict=True))
+    return [digests[tensor] for tensor in tensors]
+
+
+def group_pickled_by_file(tensors: Iterable[StoredTensor]) -> dict[Path, list[StoredTensor]]:
+    """Return the pickled ones among `tensors` by their files, each of which should be loaded only once."""
+    by_file: dict[Path, list[StoredTensor]] = {}
+    for tensor in tensors:
+        if tensor.is_pickled:
+            by_file.setdefault(tensor.file, []).append(tensor)
+    return by_file
+
+
+def read_pickled(file: Path, keys: Sequence[str]) -> Iterator[memoryview]:
+    """Yield the bytes of the tensors `keys` of a pickled file."""
+    yield from load_object(f"{_PICKLE_READER}:read_bytes")(file, keys)
+
+
+def _read_small_tensor(tensor: StoredTensor) -> bytes:
+    if tensor.is_pickled:
+        return bytes(next(read_pickled(tensor.file, [tensor.key])))
+    with tensor.file.open("rb") as stream:
+        stream.seek(tensor.span.start)
+        return stream.read(min(len(tensor.span), _MAX_HEADER_BYTES))
 
 
 def have_same_values(first: StoredTensor, second: StoredTensor) -> bool:
     """Return whether two tensors are equal, also where one is stored in a wider floating-point type."""
-    if first.shape != second.shape:
+    if first.shape != second.shape or first.nf4_parts or second.nf4_parts:
         return False
     if first.dtype == second.dtype:
-        digests = span_digests([Span(first.file, first.span), Span(second.file, second.span)])
+        digests = content_digests([first, second])
         return digests[0] == digests[1]
     if first.dtype not in _FLOAT_TYPES or second.dtype not in _FLOAT_TYPES:
         return False
@@ -221,11 +223,15 @@ def _read_values(tensor: StoredTensor) -> Iterator["NDArray[np.number]"]:
     import numpy as np
 
     dtype = np.dtype(_NUMBER_TYPES[tensor.dtype])
-    elements = len(tensor.span) // dtype.itemsize
+    pickled = next(read_pickled(tensor.file, [tensor.key])) if tensor.is_pickled else None
+    elements = len(tensor.span if pickled is None else pickled) // dtype.itemsize
     for start in range(0, elements, _ELEMENTS_PER_READ):
         count = min(_ELEMENTS_PER_READ, elements - start)
         offset = tensor.span.start + start * dtype.itemsize
-        values = np.fromfile(tensor.file, dtype, count=count, offset=offset)
+        if pickled is None:
+            values = np.fromfile(tensor.file, dtype, count=count, offset=offset)
+        else:
+            values = np.frombuffer(pickled, dtype, count=count, offset=offset)
         if tensor.dtype == "BF16":
             # A bfloat16 is the upper half of a float32.
             values = (values.astype("<u4") << 16).view("<f4")

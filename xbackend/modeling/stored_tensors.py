@@ -1,24 +1,27 @@
-"""Finds a model's tensors in safetensors files, checks their shapes, and reads slices of them.
+"""Finds a model's tensors in its weight files, checks their shapes, and reads slices of them.
 
-A `StoredTensor` is an entry of a safetensors header: a file, a key and a shape.
+A `StoredTensor` describes one tensor of such a file: its key, its type and its shape.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from xbackend.errors import InputError
 from xbackend.family import Family
+from xbackend.files import torch_pickle
 from xbackend.job.adapters import base_model_name
 from xbackend.job.stored import StoredTensor
 
 
 class LazyTensor(Protocol):
-    """A tensor in a safetensors file, of which indexing reads only the selected part."""
+    """A tensor in a file, of which indexing reads only the selected part."""
 
     def __getitem__(self, index: slice | tuple[slice, ...]) -> Tensor: ...
 
@@ -65,9 +68,37 @@ def _find_tensor(
 @contextlib.contextmanager
 def open_tensor(tensor: StoredTensor) -> Iterator[LazyTensor]:
     """Open a stored tensor for reading parts of it. A failure to read it raises InputError."""
+    if tensor.nf4_parts:
+        yield _dequantize(tensor)
+        return
+    if tensor.is_pickled:
+        yield torch_pickle.open_tensor(tensor.file, tensor.key)
+        return
+
     try:
         # The file is opened for each tensor, since its mapped pages count as this process's memory until it closes.
         with safe_open(tensor.file, framework="pt") as file:
             yield file.get_slice(tensor.key)
     except (OSError, SafetensorError) as error:
         raise InputError(f"{tensor.file} cannot be read ({error}). Download or copy it again.") from None
+
+
+def _dequantize(tensor: StoredTensor) -> Tensor:
+    """Return all of a matrix that bitsandbytes stored in NF4, in fp32. Quantizing that gives the same codes again."""
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    parts = {}
+    for part in tensor.nf4_parts:
+        with open_tensor(part) as values:
+            parts[part.key] = values[:]
+
+    codes = parts.pop(tensor.key)
+    state = QuantState.from_dict(parts, device=codes.device)
+    state.dtype = torch.float32
+
+    # bitsandbytes' kernels trust these sizes, and would read past the end of a shorter tensor.
+    elements = math.prod(tensor.shape)
+    if codes.nbytes != math.ceil(elements / 2) or state.absmax.numel() != math.ceil(elements / state.blocksize):
+        raise InputError(f"{tensor.file}: {tensor.key} does not fit its NF4 settings. Download or copy it again.")
+    matrix: Tensor = dequantize_4bit(codes, state)
+    return matrix

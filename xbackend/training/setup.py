@@ -13,6 +13,7 @@ from xbackend.data.samples import Splits
 from xbackend.engines.base import Engine
 from xbackend.errors import InputError
 from xbackend.family import Family
+from xbackend.files import torch_pickle
 from xbackend.job.engine_spec import engine_spec
 from xbackend.modeling.loading import fill_initial_weights
 from xbackend.runplan import Setup
@@ -47,3 +48,4 @@ def load_starting_weights(
     fill = functools.partial(fill_initial_weights, setup=setup, family=family, report=False)
     # Like transformers, cast to the precision and then quantize. From fp32, a source in NF4 gets its own codes back.
     engine.fill_nf4_weights(fill, torch.float32 if setup.model.is_source_nf4 else family.dtype)
+    torch_pickle.release_memory()

@@ -21,7 +21,7 @@ from xbackend.job.diffusion_shapes import encoder_tokens
 from xbackend.job.fingerprint import fingerprint
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
-from xbackend.job.stored import stored_weights
+from xbackend.job.stored import component_weights
 from xbackend.messages import note
 from xbackend.spec.diffusion import RANDOM, VAE, DiffusionSpec
 
@@ -137,8 +137,8 @@ def _hash_encoder(name: str, model: ResolvedModel) -> str:
     assert isinstance(model.family, DiffusionSpec)
     path = fetch_component(model.family, name, model.components)
     if name == VAE:
-        return cache_key(fingerprint(stored_weights(path, format_1=model.format_1)), _NOT_APPLICABLE)
-    return cache_key(fingerprint(stored_weights(path)), _hash_files(path, _ENCODER_FILES))
+        return cache_key(fingerprint(component_weights(path, format_1=model.format_1)), _NOT_APPLICABLE)
+    return cache_key(fingerprint(component_weights(path)), _hash_files(path, _ENCODER_FILES))
 
 
 def _hash_files(folder: Path, patterns: tuple[str, ...]) -> list[str]:
