@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from xbackend.errors import InputError, suggest
 from xbackend.files.documents import DocumentTable
+from xbackend.job.nf4_source import drop_nf4_settings
 from xbackend.job.stored import StoredTensor, have_same_values
 from xbackend.spec.family import Config, ConfigChange, FamilySpec, drop_paths_with_credentials
 
@@ -71,8 +72,8 @@ class CausalSpec(FamilySpec):
         """Return the source's config `base` with the job's overrides applied.
 
         Aliases are renamed to their canonical keys. If the job overrides any rope key, all rope settings are folded
-        into one `rope_parameters` table. Raises InputError for a quantized source, and for an override that
-        transformers would ignore, or would fail on only later.
+        into one `rope_parameters` table. Raises InputError for a source that is quantized other than to NF4, and for an
+        override that transformers would ignore, or would fail on only later.
         """
         self._require_agreeing_aliases(overrides)
         base = self._resolve_aliases(drop_paths_with_credentials(base))
@@ -80,8 +81,7 @@ class CausalSpec(FamilySpec):
 
         model_type = str(overrides.get("model_type", base.get("model_type", self.name)))
         self._require_known_keys(model_type, base, overrides)
-        if base.get("quantization_config"):
-            raise InputError("model.source is quantized, and cannot be trained. Name the original model.")
+        base = drop_nf4_settings(base)
 
         if self._has_rope(model_type) and any(key in overrides for key in ROPE_KEYS):
             base = apply_rope_overrides(base, overrides)

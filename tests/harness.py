@@ -132,6 +132,7 @@ def started(rank_info, job, model, weights=None, platform="cpu", emulate=False):
         if weights:
             base_pieces = (piece for piece in engine.pieces("weight") if not is_lora_matrix(piece.name))
             fill_pretrained(base_pieces, family, weights)
+            engine.fill_nf4_weights(lambda pieces: fill_pretrained(pieces, family, weights), family.dtype)
         engine.start_average()
         engine.weights_changed()
         yield StartedRank(family, backend, engine)

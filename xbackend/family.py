@@ -7,6 +7,7 @@ parallelism (TP) shards. Upstream names are the module and parameter names of th
 docs/adding-a-family.md shows how to write one.
 """
 
+import fnmatch
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -143,12 +144,17 @@ class ShardingPlan:
     summed: tuple[str, ...] = ()
     #: RMS norms over all of a column layer's output, whose statistic must be summed over TP.
     norms: tuple[str, ...] = ()
-    #: A frozen matrix with one of these words in its name is never stored in float8.
+    #: A frozen matrix with one of these words in its name is never stored in float8 or NF4.
     precise: tuple[str, ...] = ()
     #: Maps a tied parameter's alias to its canonical name, as "lm_head.weight" to "model.embed_tokens.weight".
     tied: Mapping[str, str] = field(default_factory=dict)
     #: The streams and batch entries whose dimension 1 is the sequence. Context parallelism splits these.
     sequence: frozenset[str] = frozenset()
+
+    def is_transposed(self, layer: str) -> bool:
+        """Return whether the linear layer keeps its weight as (inputs, outputs), as those of GPT-2 do."""
+        linears = (*self.columns, *self.rows)
+        return any(linear.transposed and fnmatch.fnmatchcase(layer, linear.pattern) for linear in linears)
 
 
 def names_matching(pattern: str, names: Iterable[str]) -> list[str]:

@@ -31,7 +31,7 @@ class AscendSpec(BackendSpec):
     variables = VARIABLES
     variable_prefixes = ("HCCL_", "ASCEND_", "PYTORCH_NPU_", "TORCH_HCCL_", "TASK_QUEUE", "CPU_AFFINITY")
     caveats: Mapping[str, str] = {
-        "memory.frozen_dtype": "may fail: it needs a cast from float8, which has not been tried on an NPU",
+        "memory.frozen_dtype": "may fail: neither float8 nor bitsandbytes' NF4 has been tried on an NPU",
         "memory.text_encoder_4bit": "may fail: it needs bitsandbytes, made for CUDA. Drop it, or prepare elsewhere",
         "optimizer.name": "may fail: it needs bitsandbytes, made for CUDA. Use adamw_optimi",
     }

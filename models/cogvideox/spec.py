@@ -151,6 +151,7 @@ class CogVideoXSpec(DiffusersSpec):
             width=heads * config["attention_head_dim"],
             split_by_tp={"attention heads": heads},
             diffusion=self.rules(config),
+            row_parallel_inputs={"attention channels": heads * config["attention_head_dim"]},
         )
 
     def rules(self, config: Config) -> DiffusionRules:

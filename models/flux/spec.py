@@ -104,6 +104,7 @@ class FluxSpec(DiffusersSpec):
             width=heads * config["attention_head_dim"],
             split_by_tp={"attention heads": heads},
             diffusion=self.rules(config),
+            row_parallel_inputs={"attention channels": heads * config["attention_head_dim"]},
         )
 
     def rules(self, config: Config) -> DiffusionRules:

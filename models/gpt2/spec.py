@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import ClassVar
 
 from xbackend.errors import InputError
+from xbackend.job.nf4_source import QUANTIZED_SOURCE_ADVICE
 from xbackend.spec.family import Config, ModelSizes
 
 from ..causal_spec import TOY_VOCABULARY, CausalSpec
@@ -27,6 +28,7 @@ class Gpt2Spec(CausalSpec):
     """Validates a GPT-2 config, and reports the model's sizes."""
 
     name = "gpt2"
+    separates_documents = True
     runtime = f"{__package__}.family:Gpt2Family"
     model_types = ("gpt2",)
     default_sizes: ClassVar[Mapping[str, Mapping[str, int | None]]] = {
@@ -53,21 +55,26 @@ class Gpt2Spec(CausalSpec):
         require_multiple("n_embd", self.size(config, "n_embd"), "n_head", self.size(config, "n_head"))
         if config.get("add_cross_attention"):
             raise InputError("the model has cross-attention, which text alone cannot train. Use a plain GPT-2.")
+        if base.get("quantization_config"):
+            # bitsandbytes stores GPT-2's weights transposed.
+            raise InputError(f"model.source is a quantized GPT-2, which cannot be read. {QUANTIZED_SOURCE_ADVICE}")
         return config
 
     def sizes(self, config: Config) -> ModelSizes:
         width = self.size(config, "n_embd")
         # `n_inner` is usually None, which transformers takes to mean four times the width.
+        feed_forward_width = self.size(config, "n_inner", derived=4 * width)
         return ModelSizes(
             layers=self.size(config, "n_layer"),
             width=width,
             split_by_tp={
                 "attention heads": self.size(config, "n_head"),
-                "feed-forward units": self.size(config, "n_inner", derived=4 * width),
+                "feed-forward units": feed_forward_width,
             },
             vocabulary=self.size(config, "vocab_size"),
             positions=self.size(config, "n_positions"),
             positions_are_learned=True,
+            row_parallel_inputs={"attention channels": width, "feed-forward units": feed_forward_width},
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:

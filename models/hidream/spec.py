@@ -103,15 +103,16 @@ class HiDreamSpec(DiffusersSpec):
 
     def sizes(self, config: Config) -> ModelSizes:
         width = config["num_attention_heads"] * config["attention_head_dim"]
+        feed_forward_widths = {
+            "feed-forward units": _compute_swiglu_width(4 * width),
+            "shared feed-forward units": _compute_swiglu_width(2 * width),
+        }
         return ModelSizes(
             layers=config["num_layers"] + config["num_single_layers"],
             width=width,
-            split_by_tp={
-                "attention heads": config["num_attention_heads"],
-                "feed-forward units": _compute_swiglu_width(4 * width),
-                "shared feed-forward units": _compute_swiglu_width(2 * width),
-            },
+            split_by_tp={"attention heads": config["num_attention_heads"], **feed_forward_widths},
             diffusion=self.rules(config),
+            row_parallel_inputs={"attention channels": width, **feed_forward_widths},
         )
 
     def rules(self, config: Config) -> DiffusionRules:

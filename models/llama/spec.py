@@ -42,6 +42,7 @@ class LlamaSpec(CausalSpec):
     """Validates the config of a model with Llama's layers, and reports the model's sizes."""
 
     name = "llama"
+    separates_documents = True
     runtime = f"{__package__}.family:LlamaFamily"
     default_sizes: ClassVar[Mapping[str, Mapping[str, int | None]]] = {
         "llama": _LLAMA,
@@ -111,17 +112,23 @@ class LlamaSpec(CausalSpec):
         return self.size(config, "num_key_value_heads", derived=heads)
 
     def sizes(self, config: Config) -> ModelSizes:
+        heads = self.size(config, "num_attention_heads")
+        head_dim = self.size(config, "head_dim", derived=self.size(config, "hidden_size") // heads)
         return ModelSizes(
             layers=self.size(config, "num_hidden_layers"),
             width=self.size(config, "hidden_size"),
             split_by_tp={
-                "attention heads": self.size(config, "num_attention_heads"),
+                "attention heads": heads,
                 "key/value heads": self._count_kv_heads(config),
                 "feed-forward units": self.size(config, "intermediate_size"),
             },
             vocabulary=self.size(config, "vocab_size"),
             positions=self.size(config, "max_position_embeddings"),
             positions_are_learned=False,
+            row_parallel_inputs={
+                "attention channels": heads * head_dim,
+                "feed-forward units": self.size(config, "intermediate_size"),
+            },
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:

@@ -122,6 +122,10 @@ class WanSpec(DiffusersSpec):
             width=heads * config["attention_head_dim"],
             split_by_tp={"attention heads": heads, "feed-forward units": config["ffn_dim"]},
             diffusion=self.rules(config),
+            row_parallel_inputs={
+                "attention channels": heads * config["attention_head_dim"],
+                "feed-forward units": config["ffn_dim"],
+            },
         )
 
     def rules(self, config: Config) -> DiffusionRules:

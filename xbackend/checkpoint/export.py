@@ -76,6 +76,10 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
         as_adapter = options.form is not None
         _explain_modified_base(target, task, as_adapter=as_adapter)
 
+    frozen_dtype = checkpoint.manifest.job.get("memory", {}).get("frozen_dtype")
+    if frozen_dtype and not as_adapter:
+        note(f"the adapter is added to the weights as model.source holds them. They are not rounded to {frozen_dtype}")
+
     formats = task.export_formats(as_adapter=as_adapter)
     _require_known_format(options.form, formats, subject="adapter" if as_adapter else "model")
 

@@ -8,7 +8,7 @@ this rank's shards, each with its offset in the unsharded tensor.
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -89,9 +89,9 @@ class FlatShard:
 class Engine(ABC):
     """A family's model, laid out on ranks, with its optimizer.
 
-    A new engine has no weights filled in: write them through `pieces`, and then call `weights_changed`. An update is
-    `backward` followed by `step`. Every rank calls every method, with the micro-batches of its own data-parallel
-    replica.
+    A new engine has no weights filled in: write them through `pieces` and `fill_nf4_weights`, and then call
+    `weights_changed`. An update is `backward` followed by `step`. Every rank calls every method, with the micro-batches
+    of its own data-parallel replica.
 
     A subclass connects one library. It sets `layout` and `optimizer`, and implements the abstract methods.
     """
@@ -155,7 +155,7 @@ class Engine(ABC):
         """Yield writable views of this rank's weights, gradients, Adam moments or moving averages.
 
         For a trained parameter, the kind "weight" is the master copy that the optimizer updates, usually in fp32.
-        Gradients exist only between `backward` and `step`.
+        Gradients exist only between `backward` and `step`. Frozen weights in NF4 have no views, and are left out.
         """
         for local, shard in self._iterate_shards(kind):
             yield from local.spec.pieces(
@@ -166,6 +166,18 @@ class Engine(ABC):
                 is_replica=self._is_replica(local, shard),
                 is_frozen=not local.is_trained,
             )
+
+    def fill_nf4_weights(self, fill: Callable[[list[Piece]], None], dtype: torch.dtype) -> None:
+        """Set the frozen weights that are stored in NF4, with only one of them unquantized at a time.
+
+        `fill` is called for each weight, and writes its values into pieces of `dtype` on the host.
+        """
+        for local in self.layout.tensors.values():
+            if local.nf4 is None:
+                continue
+            values = torch.zeros(local.shape, dtype=dtype)
+            fill(list(local.spec.pieces("weight", local.shape, values.view(-1), is_frozen=True)))
+            local.write(values)
 
     def start_average(self) -> None:
         """Start the moving average at the current weights, if the job keeps one. `ema` pieces exist from then on."""
@@ -397,6 +409,8 @@ class Engine(ABC):
         A frozen weight that is kept in float8 or on the host is in `local.stored`. A moving average is in
         `self._averages`, and is sharded like its master weight. The library keeps everything else.
         """
+        if local.nf4 is not None:
+            return None
         if local.stored is not None:
             return FlatShard(local.stored.view(-1))
         if kind != "ema":

@@ -107,8 +107,3 @@ class StoredWeights:
         for weight in self._weights_by_block[block_index]:
             weight.load()
         self._loaded_block = block_index
-
-
-def is_stored_in_float8(job: Job, family: Family, name: str, tensor: Tensor) -> bool:
-    """Return whether a block's tensor `name` is stored in float8."""
-    return job.memory.frozen_dtype == "float8" and is_quantized(job, family, name, tensor)

@@ -65,8 +65,10 @@ class Memory(Table):
     offload_parameters: bool = setting(
         False, "With true, the sharded weights stay on the host. This needs `parallel.zero = 3`."
     )
-    frozen_dtype: Literal["float8"] | None = setting(
-        None, 'With `"float8"`, [frozen weights](optimizers-and-memory.md#frozen-weights) are stored in 8 bits.'
+    frozen_dtype: Literal["float8", "nf4"] | None = setting(
+        None,
+        'With `"float8"`, [frozen weights](optimizers-and-memory.md#frozen-weights) are stored in 8 bits. With `"nf4"` '
+        "they are stored in 4, which is [QLoRA](lora.md#qlora).",
     )
     swap_blocks: NonNegativeInt = setting(
         0, "The [frozen weights](optimizers-and-memory.md#frozen-weights) of this many blocks stay on the host."

@@ -23,6 +23,7 @@ from xbackend.job.limits import require_model_limits
 from xbackend.job.lora import VOCABULARY_FILES, LoraSettings, continue_adapter, read_adapter, resolve_lora
 from xbackend.job.model_formats import get_model_format
 from xbackend.job.model_source import cached_config_file, find_family, read_source
+from xbackend.job.nf4_source import is_nf4_config, require_qlora
 from xbackend.job.saved_modules import SavedModules
 from xbackend.job.schema import Job
 from xbackend.job.stored import stored_weights, unread_files
@@ -67,6 +68,8 @@ class ResolvedModel:
     merged_adapter: LoraSettings | None = None
     #: The job's `train.objective`, or the task that its data implies. None is the family's default task.
     task_name: str | None = None
+    #: Whether bitsandbytes has already quantized the pretrained weights to NF4.
+    is_source_nf4: bool = False
     #: The job's `model.added_tokens`, for which `config` has rows.
     added_tokens: AddedTokens | None = None
     #: The job's `model.freeze`.
@@ -152,6 +155,10 @@ def _resolve_config(file: JobFile, *, download: bool) -> ResolvedModel | None:
     else:
         config = family.merge(family.read_config(stored.config), table.config)
 
+    is_source_nf4 = is_nf4_config(stored.config) and table.init != "random"
+    if is_source_nf4:
+        require_qlora(file.job)
+
     return ResolvedModel(
         family=family,
         config=config,
@@ -163,6 +170,7 @@ def _resolve_config(file: JobFile, *, download: bool) -> ResolvedModel | None:
         dpo=file.job.dpo,
         overrides=table.config,
         format_1=file.began_in_format_1,
+        is_source_nf4=is_source_nf4,
         task_name=task_name,
         freeze=tuple(table.freeze),
     )

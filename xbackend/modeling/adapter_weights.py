@@ -4,7 +4,6 @@ Each `Piece` is one shard. `piece.view` is the memory to fill, and `piece.slices
 unsharded tensor. LoRA's `down` matrix is A, and `up` is B.
 """
 
-import fnmatch
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,17 +36,11 @@ def fill_merged(pieces: Iterable[Piece], family: Family, path: Path, adapter: Lo
             piece,
             down=matrices[layer + down_suffix],
             up=matrices[layer + up_suffix],
-            is_transposed=_has_transposed_weight(family, layer),
+            is_transposed=family.plan.is_transposed(layer),
         )
         found = find_pretrained(piece.name, piece.full_shape, family=family, path=path, stored=stored)
         with open_tensor(found) as values:
             piece.view.copy_(values[piece.slices].float() + adapter.scale * product)
-
-
-def _has_transposed_weight(family: Family, layer: str) -> bool:
-    """Return whether the linear layer keeps its weight as (inputs, outputs), as those of GPT-2 do."""
-    linears = (*family.plan.columns, *family.plan.rows)
-    return any(linear.transposed and fnmatch.fnmatchcase(layer, linear.pattern) for linear in linears)
 
 
 def _compute_lora_delta(piece: Piece, *, down: StoredTensor, up: StoredTensor, is_transposed: bool) -> Tensor:

@@ -7,7 +7,7 @@ The `Family` class that builds the actual model is imported only by `FamilySpec.
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from xbackend.files.documents import DocumentTable, DocumentValue
@@ -49,6 +49,9 @@ class ModelSizes:
     positions_are_learned: bool = False
     #: The shape constraints of a diffusion model. None for a language model.
     diffusion: "DiffusionRules | None" = None
+    #: The input widths of the row-parallel layers, keyed by a name for messages. Under NF4, each rank's share of them
+    #: must be whole blocks. A family that states none is checked only when its workers start.
+    row_parallel_inputs: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def default_task(self) -> str:

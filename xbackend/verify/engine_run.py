@@ -17,12 +17,12 @@ from xbackend.engines.base import Engine, MicroBatch
 from xbackend.family import Family
 from xbackend.job.engine import format_parallel_degrees
 from xbackend.job.schema import Job
-from xbackend.modeling.loading import fill_initial_weights, load_family
+from xbackend.modeling.loading import load_family
 from xbackend.ranks import RankInfo
 from xbackend.runplan import Setup
 from xbackend.spec.registry import backend_spec
 from xbackend.training.batches import build_micro_batches
-from xbackend.training.setup import load_data, load_engine
+from xbackend.training.setup import load_data, load_engine, load_starting_weights
 from xbackend.training.starting_scores import with_starting_scores
 from xbackend.verify.probe import LayerStatistics, UnitModules, merge_into_layers
 from xbackend.verify.sketch import sketch_trained_weights
@@ -51,7 +51,7 @@ def trace_engine(rank_info: RankInfo, setup: Setup, identity: TrainingIdentity) 
         backend.start(rank_info)
         samples = load_data(setup, family, backend).train
         engine = load_engine(setup, family, backend)
-        fill_initial_weights(engine.pieces("weight"), setup, family, report=False)
+        load_starting_weights(engine, setup, family, report=False)
         engine.weights_changed()
         samples = with_starting_scores(
             samples, job, family, score=engine.score, dp_rank=engine.dp_rank, steps=identity.steps

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from xbackend.engines.base import MicroBatch
-from xbackend.engines.stored import FLOAT8, is_stored_in_float8
+from xbackend.engines.nf4 import Nf4Matrix
+from xbackend.engines.stored import FLOAT8, is_quantized
 from xbackend.family import DTYPES, Family, named_tensors
 from xbackend.job.optimizer import adamw_arguments
 from xbackend.job.schema import Job
@@ -46,7 +47,8 @@ def trace_reference(setup: Setup, identity: TrainingIdentity, units: UnitModules
 
     model = load_stock_model(setup, family).train()
     tensors = named_tensors(model, family)
-    _round_float8_weights(tensors, job=job, family=family, units=units)
+    if not setup.model.is_source_nf4:
+        _round_quantized_weights(tensors, job=job, family=family, units=units)
     trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
     optimizer = _build_adamw(job, trained.values())
 
@@ -147,16 +149,25 @@ class _WorkingModel:
             working_weight.grad = None
 
 
-def _round_float8_weights(tensors: Mapping[str, Tensor], *, job: Job, family: Family, units: UnitModules) -> None:
-    """Round, in place, the frozen weights of the blocks that the job stores in float8. They stay fp32 tensors."""
+def _round_quantized_weights(tensors: Mapping[str, Tensor], *, job: Job, family: Family, units: UnitModules) -> None:
+    """Round, in place, the blocks' frozen weights that the job stores in float8 or NF4. They stay fp32 tensors."""
     block_prefixes: list[str] = []
     for modules in units[1:-1]:
         block_prefixes += [f"{module}." for module in modules]
 
     for name, tensor in tensors.items():
         is_in_block = name.startswith(tuple(block_prefixes))
-        if is_in_block and is_stored_in_float8(job, family, name, tensor):
+        if not is_in_block or not is_quantized(job, family, name, tensor):
+            continue
+        if job.memory.frozen_dtype == "float8":
             tensor.data = tensor.to(FLOAT8).float()
+            continue
+
+        is_transposed = family.base.plan.is_transposed(name.removesuffix(".weight"))
+        matrix = Nf4Matrix(tuple(tensor.shape), is_transposed)
+        # Like transformers, a job casts a weight to its precision before it quantizes the weight.
+        stored = matrix.quantize(tensor.to(DTYPES[job.train.precision]))
+        tensor.data = matrix.dequantize(stored, torch.float32).contiguous()
 
 
 def _build_adamw(job: Job, weights: Iterable[Tensor]) -> torch.optim.AdamW:

@@ -123,6 +123,12 @@ def _load_with_transformers(resolved: ResolvedModel, folder: Path) -> nn.Module:
     model: StockModel = transformers.AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype=torch.float32, attn_implementation="sdpa", trust_remote_code=False
     )
+    if resolved.is_source_nf4:
+        for weight in model.parameters():
+            # bitsandbytes would round the values to the type of the model that it quantized.
+            if hasattr(weight, "quant_state"):
+                weight.quant_state.dtype = torch.float32
+        model = model.dequantize(torch.float32)
 
     # transformers applies an adapter that lies in the folder. That adapter is merged into the weights, unless the job
     # continues to train an adapter, which then takes its place.
