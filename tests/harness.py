@@ -13,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 import transformers
+from xbackend.tasks.dpo.objective import DpoFamily
 
 from tests.diffusion.stock import TRANSFORMERS, vae_scales
 from tests.jobs import CONFIGS
@@ -28,6 +29,7 @@ from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.weights import fill_pretrained, fill_random
 from xbackend.spec.registry import backend_spec, family_spec, load_object
 from xbackend.training.batches import build_micro_batches
+from xbackend.training.starting_scores import with_starting_scores
 
 _TIMEOUT_SECONDS = 120
 
@@ -46,6 +48,7 @@ _PRELOADED_MODULES = (
     "models.pyramid_flow.family",
     "models.wan.family",
     "tasks.denoising.task",
+    "tasks.dpo.task",
     "tasks.pretraining.task",
     "training.run",
     "verify.engine_run",
@@ -121,6 +124,8 @@ def started(rank_info, job, model, weights=None, platform="cpu", emulate=False):
     `weights` is a pretrained folder. Whatever it does not have is random, and no weight is left at zero.
     """
     family = load_family(model, job.train.precision)
+    if job.train.objective == "dpo":
+        family = DpoFamily(family, job.dpo)
     if job.lora:
         family = LoraFamily(family, resolve_lora(JobFile(job, "job", Path())))
 
@@ -217,6 +222,9 @@ def _trace_rank(rank_info, fault, job, model, samples, *start_options):
 
     trace = Trace()
     with started(rank_info, job, model, *start_options) as (family, _, engine):
+        samples = with_starting_scores(
+            samples, job, family, score=engine.score, dp_rank=engine.dp_rank, steps=job.train.steps
+        )
         trace.weights.append(_copy_pieces(engine, "weight"))
         for step in range(1, job.train.steps + 1):
             loss = engine.backward(build_micro_batches(job, family, samples, engine.dp_rank, step))
