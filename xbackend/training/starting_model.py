@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from xbackend.engines.base import Engine
 from xbackend.family import Family
-from xbackend.modeling.loading import fill_initial_weights
 from xbackend.runplan import Setup
 from xbackend.training.score_cache import StartingScores
+from xbackend.training.setup import load_starting_weights
 
 
 def load_starting_model(
@@ -24,10 +24,9 @@ def load_starting_model(
     that the checkpoint replaces are then loaded only if scores are missing.
     """
     if not has_checkpoint or not scores.is_complete:
-        fill_initial_weights(engine.pieces("weight"), setup, family)
+        load_starting_weights(engine, setup, family)
         engine.weights_changed()
         scores.compute(engine, report_progress)
     elif setup.model.lora:
         # A LoRA run's checkpoint holds only what is trained.
-        frozen = (piece for piece in engine.pieces("weight") if piece.is_frozen)
-        fill_initial_weights(frozen, setup, family)
+        load_starting_weights(engine, setup, family, only_frozen=True)
