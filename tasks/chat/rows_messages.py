@@ -180,8 +180,7 @@ def _read_learn_flag(fields: Mapping[str, object], role: str, name: str) -> bool
 
 def _read_content(content: object, role: str, name: str) -> str:
     """Return a turn's text. A list of text parts is joined, and a tool's result may be any JSON value."""
-    has_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    if role == "tool" and isinstance(content, list | dict | bool) and not (content and has_parts):
+    if role == "tool" and isinstance(content, list | dict | bool) and not _is_list_of_parts(content):
         return _dump_tool_result(content, name)
     if not isinstance(content, list):
         return read_text(content, f"the content of {name}")
@@ -200,6 +199,13 @@ def _read_content(content: object, role: str, name: str) -> str:
                 "Leave out the rows that have such parts."
             )
     return "".join(texts)
+
+
+def _is_list_of_parts(content: object) -> bool:
+    """Whether a tool's result is OpenAI's list of content parts, and not a list of the tool's own records."""
+    if not isinstance(content, list):
+        return False
+    return any(isinstance(part, dict) and part.get("type") in (*_TEXT_PART_TYPES, *MEDIA_KEYS) for part in content)
 
 
 def _dump_tool_result(result: object, name: str) -> str:

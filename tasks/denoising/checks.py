@@ -105,7 +105,9 @@ def find_job_warnings(job: Job, rules: DiffusionRules) -> Iterator[str]:
 def _find_ineffective_keys(job: Job, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message for each key that differs from its default but has no effect on this job."""
     boundary_keys = ["reset_attention_mask", "reset_position_ids", "eod_mask_loss", "eod_token"]
-    text_keys = changed_keys(job, "data", ["seq_len", "tokenizer", *boundary_keys])
+    chat_keys = ["chat_template", "columns", "packing"]
+    text_keys = changed_keys(job, "data", ["seq_len", "tokenizer", *boundary_keys, *chat_keys])
+    text_keys += changed_keys(job, "dpo", ["beta", "sft_weight"])
     yield from warn_no_effect(text_keys, "a diffusion model trains on images and videos")
 
     unsupported_keys = [key for key in Diffusion.model_fields if key not in rules.objective_keys]

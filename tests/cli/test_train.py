@@ -192,7 +192,7 @@ def test_bad_input_starts_nothing(train, tables, message):
 
 
 #: These examples run only in the exhaustive suite, since another example has the same family or nearly the same.
-SIMILAR_EXAMPLES = ("cogvideox_i2v", "flux_lora", "llama_pretrain")
+SIMILAR_EXAMPLES = ("chat_lora", "cogvideox_i2v", "dpo", "flux_lora", "llama_pretrain")
 EXAMPLES = [exhaustive(name) if name in SIMILAR_EXAMPLES else name for name in example_names()]
 
 

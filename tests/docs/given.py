@@ -13,6 +13,7 @@ from PIL import Image
 from tests.data.media.files import write_video
 from tests.diffusion.pipelines import stock_pipeline, write_media_job
 from tests.jobs import CONFIGS, write_job
+from tests.tasks.chat.row_files import numbered_exchanges, write_rows
 from xbackend.data.tokenizer import stock_byte_tokenizer
 
 _TEXT = "In the beginning was a short text, which a tiny model soon learns.\n"
@@ -134,6 +135,21 @@ def _write_language_model(name, path):
 
 def write_llama(xb, path):
     _write_language_model("llama", path)
+
+
+def write_chat_llama(xb, path):
+    """Save a stock model whose tokenizer has a chat template."""
+    write_llama(xb, path)
+    tokenizer = stock_byte_tokenizer()
+    tokenizer.chat_template = (
+        "{% for message in messages %}{{ message.role }}: {{ message.content + eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    tokenizer.save_pretrained(path)
+
+
+def write_conversations(xb, path):
+    write_rows(path, numbered_exchanges(12))
 
 
 def write_gpt2(xb, path):

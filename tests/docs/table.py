@@ -135,6 +135,19 @@ TABLE = {
         "it times products for seconds",
         "tests/planner/test_search.py::test_a_calibration_is_hardware_and_overwrites_nothing",
     ),
+    # docs/chat.md
+    "docs/chat.md: xb check --show 1": Run(
+        files={
+            "conversations.jsonl": given.write_conversations,
+            "HuggingFaceTB/SmolLM2-135M-Instruct": given.write_chat_llama,
+        },
+        prints="«a",
+    ),
+    "docs/chat.md: xb train": Run(slow=True),
+    "docs/chat.md: xb eval": Run(slow=True),
+    'docs/chat.md: xb sample runs/xb --prompt "What is 3 + 3?"': Run("--max-tokens 4", slow=True),
+    "docs/chat.md: xb export runs/xb my-model --merge": Run(slow=True),
+    "docs/chat.md: xb chat runs/xb": NotHere("it reads standard input, and has tests of its own"),
     # docs/diffusion.md
     "docs/diffusion.md: xb train --rehearse": NotHere(
         "it is slow", "tests/cli/test_train.py::test_every_example_initialises_renders_and_rehearses"

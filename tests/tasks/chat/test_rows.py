@@ -128,6 +128,12 @@ def test_every_form_gives_the_same_tools_and_calls(form):
     assert read_conversation(TOOL_FORMS[form]) == Conversation(TOOL_TURNS, TOOLS)
 
 
+def test_a_tools_records_are_not_taken_for_content_parts():
+    result = {"role": "tool", "content": [{"type": "café"}]}
+    conversation = read_conversation({"messages": [*TOOL_TURNS[:2], result, assistant("1")]})
+    assert conversation.messages[2]["content"] == '[{"type": "café"}]'
+
+
 @pytest.mark.parametrize("flag", [{"weight": 0}, {"loss": False}, {"train": False}])
 def test_an_answer_with_a_weight_of_zero_is_only_context(flag):
     row = {"messages": [user("a"), assistant("b", weight=1), user("c"), assistant("d", **flag)]}

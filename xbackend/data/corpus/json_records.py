@@ -116,4 +116,4 @@ def _not_records_error(stream: JsonStream, text_key: str) -> InputError:
 
 def _missing_key_error(stream: JsonStream, text_key: str, keys: list[str]) -> InputError:
     advice = suggest(text_key, keys[:_MAX_SUGGESTED_KEYS])
-    return stream.error(f"no key {text_key!r}. Set data.text_key. {advice}")
+    return stream.error(f"no key {text_key!r}. Set data.text_key. {advice} For chat rows, set data.columns.")

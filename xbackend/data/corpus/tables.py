@@ -185,7 +185,9 @@ class Table:
         """Raise InputError unless `column` occurs exactly once in `names`."""
         if column not in names:
             advice = suggest(column, filter(None, names))
-            raise InputError(f"{self.path}: no column {column!r}. Set data.text_key. {advice}")
+            raise InputError(
+                f"{self.path}: no column {column!r}. Set data.text_key. {advice} For chat rows, set data.columns."
+            )
         if names.count(column) > 1:
             raise InputError(f"{self.path} has several columns called {column!r}. Rename all but one.")
 
