@@ -51,6 +51,7 @@ FILES = {
     "pandas.json": (json.dumps({key: {"0": ROWS[0][key], "1": ROWS[1][key]} for key in ROWS[0]}), [1, 1]),
     "a.csv": (csv_text(), [2, 4]),
     "excel.csv": ("\ufeffsep=;\r\n" + csv_text(delimiter=";").replace(",\nb", ",\r\nb") + ";\r\n", [3, 5]),
+    "spaced.csv": ('prompt, completion\n"Say ""a, b""", "a,\nb"\n你好, 好\n', [2, 4]),
     "a.tsv": (csv_text(delimiter="\t"), [2, 4]),
     "csv.txt": (csv_text(delimiter=";"), [2, 4]),
     "a.parquet": (table_bytes(pyarrow.parquet.write_table), [1, 2]),

@@ -183,7 +183,7 @@ def test_a_data_sets_own_splits_are_held_out_and_leaks_are_removed(xb):
     assert "train.parquet: its rows are all in other files" in printed
 
     with pytest.raises(InputError, match=r"every row of set/train\.jsonl is also held out"):
-        open_splits("set/train.jsonl", eval={"path": "set/train.parquet"})
+        open_splits("set/train.jsonl", eval={"path": write_rows("other.jsonl", rows)})
 
 
 def test_a_column_that_assigns_splits_is_refused():

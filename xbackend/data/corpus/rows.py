@@ -124,7 +124,9 @@ class RowReader(Reader):
             from xbackend.data.corpus.csv_files import open_standard_copy
 
         header = find_csv_header(path, self.is_row, self.encoding)
-        names = header.names
+        # In a file whose header is like `a, b, c`, the space after a delimiter is not text.
+        is_spaced = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
+        names = [name.lstrip(" ").strip('"') for name in header.names] if is_spaced else header.names
         for name in filter(None, names):
             if names.count(name) > 1:
                 raise InputError(f"{path} has several columns called {name!r}. Rename all but one.")
@@ -136,7 +138,7 @@ class RowReader(Reader):
             copy.path.open(encoding="utf-8") as lines,
         ):
             quoting = csv.QUOTE_MINIMAL if copy.is_quoted else csv.QUOTE_NONE
-            parser = csv.reader(lines, delimiter=header.delimiter, quoting=quoting)
+            parser = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=is_spaced)
             next_line = 1
             for cells in parser:
                 line = next_line
