@@ -158,6 +158,11 @@ class CausalSpec(FamilySpec):
         reason = f"its {head.key} differs from its {embedding.key}"
         return {"tie_word_embeddings": ConfigChange(value=False, reason=reason)}
 
+    def find_head(self, tensors: Mapping[str, StoredTensor]) -> StoredTensor | None:
+        """Return the head, or else the embedding, since a head that is tied to it is not stored."""
+        head = _find_tensor(tensors, suffixes=("lm_head.weight",))
+        return head or _find_tensor(tensors, suffixes=_EMBEDDING_SUFFIXES)
+
     def with_layers(self, config: Config, layers: int) -> Config:
         return self.merge(config, {"num_hidden_layers": layers})
 

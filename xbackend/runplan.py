@@ -122,6 +122,8 @@ def plan_setup(
     weights = None
     if model.pretrained and model.location:
         weights = fetch_weights(model.family, model.location)
+        for text in reader.find_weight_warnings(file, model, weights):
+            note(f"warning: {text}")
 
     return Setup(
         job=_make_self_contained(file, model),

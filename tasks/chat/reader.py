@@ -5,6 +5,7 @@ files, `sources` applies that to the job's paths, `store` and `data` make sample
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from xbackend.data.cache import cache_folder
@@ -59,6 +60,12 @@ class ChatReader(DataReader):
         for text in find_row_warnings(sources, file.job):
             note(f"warning: {text}")
         return self.make_data(file, sources)
+
+    def find_weight_warnings(self, file: JobFile, model: ResolvedModel, weights: Path) -> list[str]:
+        # This imports torch, which a job with random weights does not need here.
+        from .end_token import find_end_token_warnings
+
+        return find_end_token_warnings(file, model, weights)
 
     def describe(self, job: Job, model: ResolvedModel, data: PreparedData, newly_encoded: int) -> list[str]:
         assert isinstance(data, RowData)

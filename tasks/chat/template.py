@@ -9,7 +9,7 @@ import bisect
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,7 @@ from xbackend.messages import note
 from .conversation import Conversation, Message, Preference, Tool
 from .template_format import TurnFormat, learn_turn_format
 from .template_marks import render_with_parts
-from .template_render import TEMPLATE_DATE, Renderer, TemplateError
+from .template_render import TEMPLATE_DATE, Renderer, TemplateError, with_arguments_as_text
 from .template_source import open_chat_tokenizer
 from .template_turns import LabelledText, Span, label_turns
 
@@ -77,7 +77,7 @@ class ChatTemplate:
                 "Set data.tokenizer to one that has a tokenizer.json."
             )
         self.tokenizer = tokenizer
-        self._added_ids = frozenset(tokenizer.added_tokens_decoder)
+        self._special_ids = {token for text, token in tokenizer.get_added_vocab().items() if not text.isspace()}
         self._plain = _open_variant(tokenizer, tools=None)
         self._with_tools = self._plain
         if isinstance(tokenizer.chat_template, dict):
@@ -96,6 +96,7 @@ class ChatTemplate:
 
     def encode(self, conversations: Sequence[Conversation]) -> list[EncodedConversation | TemplateFailure]:
         """Return each conversation's tokens and labels, or the reason why it has none."""
+        conversations = [self._adapt_arguments(conversation) for conversation in conversations]
         labelled_texts = [self._label(conversation) for conversation in conversations]
         texts = [labelled.text for labelled in labelled_texts if isinstance(labelled, LabelledText)]
         encodings = iter(self._tokenize_in_parallel(texts))
@@ -154,6 +155,11 @@ class ChatTemplate:
     def _choose_variant(self, conversation: Conversation) -> _Variant:
         return self._with_tools if conversation.tools else self._plain
 
+    def _adapt_arguments(self, conversation: Conversation) -> Conversation:
+        if not self._choose_variant(conversation).turn_format.needs_arguments_as_text:
+            return conversation
+        return replace(conversation, messages=[with_arguments_as_text(message) for message in conversation.messages])
+
     def _label(self, conversation: Conversation) -> LabelledText | TemplateFailure:
         variant = self._choose_variant(conversation)
         try:
@@ -178,8 +184,8 @@ class ChatTemplate:
             is_label[covering] = True
             # A special token may take in the white space after it, as Phi-3's do. It is still the header's.
             begins_in_header = _token_offsets(encoding, covering.start)[0] < span.start
-            if begins_in_header and tokens[covering.start] in self._added_ids and covering.stop > covering.start + 1:
-                is_label[covering.start] = labelled.text[slice(*_token_offsets(encoding, covering.start))].isspace()
+            if begins_in_header and tokens[covering.start] in self._special_ids:
+                is_label[covering.start] = False
 
         return EncodedConversation(
             tokens=np.array(tokens, np.int64),

@@ -63,6 +63,8 @@ class TurnFormat:
     token_after_last_call: str | None = None
     #: The end tokens that also stand inside a turn, as gpt-oss's `<|end|>` does after the reasoning.
     inner_tokens: set[str] = field(default_factory=set)
+    #: Whether the template fails unless a call's arguments are JSON text, as DeepSeek-V3's does.
+    needs_arguments_as_text: bool = False
     wrapping: Wrapping = field(default_factory=Wrapping)
 
     @property
@@ -84,6 +86,7 @@ def learn_turn_format(renderer: Renderer) -> TurnFormat:
         call = {"id": _CALL_ID, "type": "function", "function": {"name": "find", "arguments": arguments}}
         with contextlib.suppress(TemplateError):
             _learn_tool_turns(prober, turn_format, {"role": "assistant", "content": content, "tool_calls": [call]})
+            turn_format.needs_arguments_as_text = isinstance(arguments, str)
             break
     return turn_format
 
@@ -116,6 +119,22 @@ class _Prober:
             raise TemplateError(f"the chat template does not write the text of the {messages[turn]['role']}'s turn")
         return gaps[turn, kind]
 
+    def find_gaps_before_reasoning(self, messages: list[Message]) -> list[Atoms]:
+        """Return the text between the last message and an answer that has reasoning, unless the template refuses it."""
+        try:
+            return [self.find_gap([*messages, _REASONED_ANSWER], len(messages) - 1)]
+        except TemplateError:
+            return []
+
+    def is_written_for_each_call(self, token: str, call: Message) -> bool:
+        """Return whether a turn has the token more often if it has two tool calls."""
+        two_calls = {**call, "tool_calls": 2 * call["tool_calls"]}
+        try:
+            with_two_calls = self._renderer.render([_QUESTION, two_calls])
+        except TemplateError:
+            return False
+        return with_two_calls.count(token) > self._renderer.render([_QUESTION, call]).count(token)
+
     def _split_into_atoms(self, text: str) -> Atoms:
         added_tokens = [re.escape(token) for token in self._added_tokens if token in text]
         return re.findall("|".join([*added_tokens, _TOKEN_LIKE, "."]), text, re.DOTALL)
@@ -129,16 +148,16 @@ def _learn_plain_turns(prober: _Prober) -> TurnFormat:
 
     prompt = prober.find_gap([_QUESTION], 0, as_prompt=True)
     before_answers = [prober.find_gap(one_exchange, 0), prober.find_gap(two_exchanges, 0)]
+    before_answers += prober.find_gaps_before_reasoning([_QUESTION])
     header = _find_header(prompt, before_answers, without_prompt=prober.find_gap([_QUESTION], 0))
     if header is None:
         raise TemplateError("the chat template writes nothing that opens the assistant's turn")
 
-    closing = _common_prefix(after_last_answer, after_earlier_answer)
-    if "".join(after_last_answer).endswith(header.text):
-        # Cohere's template ends every conversation with a header, whose first token also opens the user's turn.
-        opening_token = _tokens_in(closing)[-1:]
-        if len(_tokens_in(closing)) > 1 and opening_token[0] in header.text:
-            closing = closing[: closing.index(opening_token[0])]
+    closing = _tokens_in(_common_prefix(after_last_answer, after_earlier_answer))
+    # Cohere's template ends every conversation with a header, whose first token also opens the user's turn.
+    ends_with_header = "".join(after_last_answer).endswith(header.text)
+    if ends_with_header and len(closing) > 1 and closing[-1] in header.text:
+        closing.pop()
 
     turn_format = TurnFormat(
         header=header,
@@ -187,11 +206,16 @@ def _learn_tool_turns(prober: _Prober, turn_format: TurnFormat, call: Message) -
             turn_format.token_after_last_call = token
             turn_format.end_tokens.append(token)
     elif set(after_last_call).isdisjoint(turn_format.end_tokens):
-        turn_format.end_tokens += _tokens_in(_common_prefix(after_last_call, after_earlier_call))[-1:]
+        for token in _tokens_in(_common_prefix(after_last_call, after_earlier_call))[-1:]:
+            if not prober.is_written_for_each_call(token, call):
+                turn_format.end_tokens.append(token)
 
     prompt = prober.find_gap(exchange[:3], 2, as_prompt=True)
     before_answers = [prober.find_gap(exchange, 2), prober.find_gap([*exchange, _QUESTION, _ANSWER], 2)]
-    turn_format.header_after_result = _find_header(prompt, before_answers, without_prompt=[])
+    before_answers += prober.find_gaps_before_reasoning(exchange[:3])
+    # The text before the first special token belongs to the result. Mistral's has the id of the call.
+    end_of_result = list(itertools.takewhile(lambda atom: len(atom) == 1, prompt))
+    turn_format.header_after_result = _find_header(prompt, before_answers, without_prompt=end_of_result)
 
 
 def _find_header(prompt: Atoms, before_answers: list[Atoms], *, without_prompt: Atoms) -> Header | None:

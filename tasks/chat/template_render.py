@@ -1,5 +1,6 @@
 """Render conversations with transformers' `apply_chat_template`, on a fixed date."""
 
+import copy
 import datetime
 import json
 from collections.abc import Sequence
@@ -59,6 +60,18 @@ class Renderer:
             tokenizer_kwargs={"verbose": False},
         )
         return tokens
+
+
+def with_arguments_as_text(message: Message) -> Message:
+    """Return a copy of a message whose tool calls have their arguments as JSON text, as OpenAI's API gives them."""
+    if not message.get("tool_calls"):
+        return message
+    calls = copy.deepcopy(message["tool_calls"])
+    for call in calls:
+        function = call.get("function", call)
+        if isinstance(function.get("arguments"), dict):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return {**message, "tool_calls": calls}
 
 
 def _make_date_macro() -> str:

@@ -48,14 +48,17 @@ def label_turns(conversation: Conversation, rendering: Rendering, turn_format: T
 
     position = 0
     for turn in turns:
+        surroundings = Span(position, next_starts[turn])
         if conversation.learns(turn):
-            surroundings = Span(position, next_starts[turn])
             span = _locate_turn(labelled, messages, turn, places.get(turn), surroundings, turn_format)
             _require_no_other_turn(span, turn, places)
             labelled.spans.append(span)
             position = span.end
         elif turn in places:
             position = places[turn].end
+        elif messages[turn]["role"] == "assistant":
+            # An empty answer that is not learned has a header, which a later empty answer must not take for its own.
+            position = _find_end_of_header(rendering.text, [turn_format.header], surroundings, None) or position
     return labelled
 
 
@@ -113,7 +116,7 @@ def _locate_turn(
     text = labelled.text
     headers = [turn_format.header]
     if turn_format.header_after_result and turn > 0 and messages[turn - 1]["role"] == "tool":
-        headers.insert(0, turn_format.header_after_result)
+        headers.append(turn_format.header_after_result)
 
     start = _find_end_of_header(text, headers, surroundings, place)
     if start is None:
@@ -137,24 +140,25 @@ def _locate_turn(
 
 
 def _find_end_of_header(text: str, headers: list[Header], surroundings: Span, place: Span | None) -> int | None:
-    """Return where the first of `headers` that stands before the turn ends, or None if none does."""
+    """Return where the turn's header ends, or None if it has none of `headers`."""
+    limit = place.start if place else surroundings.end
+    # An empty turn has the next header. Any other has the last one before its text.
+    search = text.rfind if place else text.find
+
+    ends = []
     for header in headers:
-        if place is None:
-            limit = surroundings.end
-            found = text.find(header.text, surroundings.start, limit)
-        else:
-            limit = place.start
-            found = text.rfind(header.text, surroundings.start, limit)
+        found = search(header.text, surroundings.start, limit)
         if found < 0:
             continue
-
         position = found + len(header.text)
         for atom in header.optional_atoms:
             if not text.startswith(atom, position, limit):
                 break
             position += len(atom)
-        return position
-    return None
+        ends.append(position)
+
+    choose = max if place else min
+    return choose(ends, default=None)
 
 
 def _find_end_of_token(text: str, tokens: list[str], within: Span) -> int | None:

@@ -1,6 +1,7 @@
 """The `DataReader` interface: the part of a task that finds, checks and prepares data before any worker starts."""
 
 from abc import ABC, abstractmethod
+from pathlib import Path
 
 from xbackend.data.samples import PreparedData
 from xbackend.job.file import JobFile
@@ -32,6 +33,10 @@ class DataReader(ABC):
     def check_models(self, file: JobFile, model: ResolvedModel, report: CheckReport) -> None:
         """For `xb check`: add to `report` what is wrong with the frozen models that encode the data."""
         return
+
+    def find_weight_warnings(self, file: JobFile, model: ResolvedModel, weights: Path) -> list[str]:
+        """Return a warning for each thing in the data that the job cannot learn from the pretrained `weights`."""
+        return []
 
     def check(self, file: JobFile, model: ResolvedModel, global_batch_size: int | None, report: CheckReport) -> None:
         """For `xb check`: add to `report` what will be read, what is left out, and `report.samples_to_show` samples.

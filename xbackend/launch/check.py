@@ -101,6 +101,11 @@ def _check_model_files(file: JobFile, model: ResolvedModel, report: CheckReport)
         _require_readable_weights(model)
     with report.step(notes_are_warnings=True):
         _compare_weights_with_model(model)
+    weights = find_local_weights(model)
+    if weights:
+        with report.step():
+            for text in load_reader(model).find_weight_warnings(file, model, weights):
+                report.add("warning", text)
     with report.step():
         # The task checks any other models that it needs, such as a diffusion model's VAE and text encoders.
         load_reader(model).check_models(file, model, report)

@@ -122,6 +122,10 @@ class FamilySpec(ABC):
         """
         return {}
 
+    def find_head(self, tensors: Mapping[str, "StoredTensor"]) -> "StoredTensor | None":
+        """Return the weight of a language model's output head, (vocabulary, width), among the stored `tensors`."""
+        return None
+
     @abstractmethod
     def sizes(self, config: Config) -> ModelSizes:
         """Return the sizes of a merged config."""
