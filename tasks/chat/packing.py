@@ -61,16 +61,16 @@ def write_packs(stored: StoredRows, row_count: int, seq_len: int) -> Packs:
     if _are_complete(packs, row_count):
         return packs
 
-    records = stored.open_records()[:row_count]
     with (
         atomic_write(packs.members) as members_path,
         atomic_write(packs.ends) as ends_path,
         members_path.open("wb") as members_file,
         ends_path.open("wb") as ends_file,
     ):
-        for start in range(0, row_count, _WINDOW_ROWS):
+        for window, records in enumerate(stored.read_records(stop=row_count, window_rows=_WINDOW_ROWS)):
+            start = window * _WINDOW_ROWS
             # A conversation's last token is only a label, and takes no room.
-            lengths = records["first_length"][start : start + _WINDOW_ROWS] - 1
+            lengths = records["first_length"] - 1
             window_packs = pack_lengths(lengths.tolist(), seq_len)
             members = start + np.concatenate(window_packs)
             ends = start + np.cumsum([len(pack) for pack in window_packs])

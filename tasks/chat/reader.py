@@ -105,5 +105,5 @@ def _require_rows(sources: Sequence[RowSource], job: Job) -> None:
     for source in sources:
         for split, stored in source.rows_by_split.items():
             is_needed = split == TRAIN or source.report.job_key == "eval.path"
-            if is_needed and len(stored.open_records()) == 0:
+            if is_needed and stored.count_rows() == 0:
                 raise InputError(explain_lack_of_rows(source, split, job.data.seq_len))

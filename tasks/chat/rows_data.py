@@ -8,6 +8,8 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from xbackend.data.cache import cache_key
 from xbackend.data.samples import (
     Concatenation,
@@ -31,7 +33,6 @@ from .rows_store import NumberedSamples, RowSamples, StoredRows, list_store_file
 
 #: Held-out sets have one order whatever the job's seed, so that runs are evaluated on the same samples.
 _HELD_OUT_SEED = 0
-_RECORDS_IN_MEMORY = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,8 @@ class RowData:
         datasets: list[Dataset] = []
         for source in self.sources:
             stored = source.rows_by_split.get(split)
-            if stored and len(stored.open_records()) > 0:
-                datasets.append(RowSamples(stored, range(len(stored.open_records()))))
+            if stored and stored.count_rows() > 0:
+                datasets.append(RowSamples(stored, range(stored.count_rows())))
         if datasets:
             return _combine(datasets, [None], job, split)
 
@@ -116,7 +117,7 @@ class RowData:
 
 def find_share(stored: StoredRows, job: Job, split: str) -> range:
     """Return the numbers of the rows that `data.split` gives to a split. Training has the first ones."""
-    return split_range(len(stored.open_records()), job.data.split)[SPLITS.index(split)]
+    return split_range(stored.count_rows(), job.data.split)[SPLITS.index(split)]
 
 
 def _open_share(source: RowSource, job: Job, split: str) -> Dataset:
@@ -140,10 +141,9 @@ def _combine(datasets: Sequence[Dataset], weights: Sequence[float | None], job: 
 
 def _fingerprint_rows(stored: StoredRows) -> list[str]:
     """Return digests of the tokens, of the labels, and of where the rows begin and end, but not of their lines."""
-    records = stored.open_records()
     digest = hashlib.sha256()
-    for start in range(0, len(records), _RECORDS_IN_MEMORY):
-        for name in ("start", "first_length", "second_length"):
-            digest.update(records[name][start : start + _RECORDS_IN_MEMORY].tobytes())
+    for records in stored.read_records():
+        extents = np.stack([records["start"], records["first_length"], records["second_length"]], axis=1)
+        digest.update(extents.astype("<i8").tobytes())
     files = list_store_files(stored.prefix)
     return [*file_digests([files.tokens, files.labels]), digest.hexdigest()]

@@ -74,9 +74,9 @@ def describe_samples(data: RowData, job: Job, noun: str) -> str:
         token_count = 0
         for source in data.training_sources:
             stored = source.rows_by_split[TRAIN]
-            lengths = stored.open_records()["first_length"][: find_share(stored, job, TRAIN).stop]
-            row_count += len(lengths)
-            token_count += int(lengths.sum()) - len(lengths)
+            for records in stored.read_records(stop=find_share(stored, job, TRAIN).stop):
+                row_count += len(records)
+                token_count += int((records["first_length"] - 1).sum())
         fill = token_count / (sample_count * job.data.seq_len)
         training += f" (packs of {row_count:,} {noun}s, {fill:.0%} full)"
 

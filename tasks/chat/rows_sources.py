@@ -33,10 +33,8 @@ from .rows_cache import RowEncoder, RowKind
 from .rows_columns import ColumnMap
 from .rows_counts import RowCounts
 from .rows_rehearsal import make_rehearsal_rows
-from .rows_store import ROW_RECORD, DataFile, StoredRows, list_store_files, map_array
+from .rows_store import ROW_RECORD, DataFile, StoredRows, list_store_files
 from .template import ChatTemplate
-
-_RECORDS_IN_MEMORY = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -166,7 +164,7 @@ def _require_stated_columns(sources: Sequence[RowSource], columns: ColumnMap) ->
 def _remove_duplicates(source: RowSource, held_out: Sequence[Path]) -> RowSource:
     """Return the source without training rows that are held out, and without files whose rows are all in others."""
     stored = source.rows_by_split.get(TRAIN)
-    if stored is None or len(stored.open_records()) == 0:
+    if stored is None or stored.count_rows() == 0:
         return source
     corpus = source.report.corpus_by_split[TRAIN]
     encoded = TokenizedFiles(stored.prefix, list(corpus.counts_by_file.values()))
@@ -180,11 +178,12 @@ def _remove_duplicates(source: RowSource, held_out: Sequence[Path]) -> RowSource
     if not kept.is_kept.all():
         key = cache_key(stored.prefix.name, [prefix.name for prefix in held_out])
         kept_records = stored.prefix.with_name(f"{key}.rows")
-        _write_kept_records(stored.records, kept.is_kept, kept_records)
+        _write_kept_records(stored, kept.is_kept, kept_records)
         stored = replace(stored, records=kept_records)
 
-    records = stored.open_records()
-    labels_by_file = np.bincount(records["file"], weights=records["labels"], minlength=len(kept.counts))
+    labels_by_file = np.zeros(len(kept.counts), np.int64)
+    for records in stored.read_records():
+        np.add.at(labels_by_file, records["file"], records["labels"].astype(np.int64))
     counts_by_file: dict[str, FileCounts] = {}
     left_out_reasons = dict(source.report.left_out_reasons)
     for name, counts, labels in zip(corpus.counts_by_file, kept.counts, labels_by_file, strict=True):
@@ -199,12 +198,12 @@ def _remove_duplicates(source: RowSource, held_out: Sequence[Path]) -> RowSource
     return replace(source, report=report, rows_by_split={**source.rows_by_split, TRAIN: stored})
 
 
-def _write_kept_records(all_records: Path, is_kept: NDArray[np.bool_], destination: Path) -> None:
+def _write_kept_records(stored: StoredRows, is_kept: NDArray[np.bool_], destination: Path) -> None:
     """Write the records of the rows that are kept, unless the cache has them already."""
     if destination.exists() and destination.stat().st_size == np.count_nonzero(is_kept) * ROW_RECORD.itemsize:
         return
-    records = map_array(all_records, ROW_RECORD)
+    start = 0
     with atomic_write(destination) as temporary, temporary.open("wb") as output:
-        for start in range(0, len(records), _RECORDS_IN_MEMORY):
-            window = slice(start, start + _RECORDS_IN_MEMORY)
-            output.write(records[window][is_kept[window]].tobytes())
+        for records in stored.read_records():
+            output.write(records[is_kept[start : start + len(records)]].tobytes())
+            start += len(records)

@@ -1,6 +1,6 @@
 """Opens the encoded rows of the token cache as memory-mapped arrays, and makes samples of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ ROW_RECORD = np.dtype(
         ("line", "<i8"),
     ]
 )
+_RECORDS_IN_MEMORY = 1 << 16
 
 
 class StoreFiles(NamedTuple):
@@ -63,8 +64,18 @@ class StoredRows:
     #: The data files, by the number that a record has.
     files: tuple[DataFile, ...]
 
-    def open_records(self) -> NDArray[np.void]:
-        return map_array(self.records, ROW_RECORD)
+    def count_rows(self) -> int:
+        return self.records.stat().st_size // ROW_RECORD.itemsize
+
+    def read_records(
+        self, *, stop: int | None = None, window_rows: int = _RECORDS_IN_MEMORY
+    ) -> Iterator[NDArray[np.void]]:
+        """Yield the records of the rows before `stop`, or of all rows, with one window of them in memory at a time."""
+        if stop is None:
+            stop = self.count_rows()
+        with self.records.open("rb") as file:
+            for start in range(0, stop, window_rows):
+                yield np.fromfile(file, ROW_RECORD, count=min(window_rows, stop - start))
 
 
 class RowSamples:
@@ -74,7 +85,7 @@ class RowSamples:
         files = list_store_files(stored.prefix)
         self._tokens = map_array(files.tokens, TOKEN_DTYPE)
         self._is_label = map_array(files.labels, np.bool_)
-        self._records = stored.open_records()[row_numbers.start : row_numbers.stop]
+        self._records = map_array(stored.records, ROW_RECORD)[row_numbers.start : row_numbers.stop]
         self._files = stored.files
 
     def __len__(self) -> int:

@@ -1,6 +1,7 @@
 """`xb check`: find the mistakes in a job and its data."""
 
 import json
+import sys
 from typing import Annotated
 
 import typer
@@ -68,7 +69,7 @@ def check(
     if as_json:
         print(_format_json(report))
     else:
-        print("\n".join(report.lines()))
+        print(_escape_unprintable("\n".join(report.lines())))
     raise typer.Exit(1 if report.count("error") else 0)
 
 
@@ -100,6 +101,12 @@ def _detect_local_accelerator() -> BackendSpec | None:
     if detected.is_accelerator:
         return detected
     return None
+
+
+def _escape_unprintable(text: str) -> str:
+    """Escape the characters of a sample that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _format_json(report: CheckReport) -> str:

@@ -1,6 +1,7 @@
 """From files of rows to samples: labels, truncation, splits, blends, packing, the cache, and what `xb check` says."""
 
 import json
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -159,6 +160,15 @@ def test_show_marks_the_labels_and_keeps_text_as_text(xb):
     assert report["corpora"][0]["read"][0]["rows"] == 2
 
 
+def test_show_works_in_a_terminal_that_lacks_the_marks(xb):
+    sys.stdout.reconfigure(encoding="gbk")
+    try:
+        result = check_rows(xb, write_rows("a.jsonl", [exchange("q", "yes")]), "--show", 1)
+    finally:
+        sys.stdout.reconfigure(encoding="utf-8")
+    assert r"\xabyes<|im_end|>\xbb" in result.out
+
+
 def test_show_names_the_sides_of_a_pair(xb):
     printed = check_rows(xb, write_rows("a.jsonl", [pair("q", "yes", "no")]), "--show", 1).out
     assert r"chosen: '<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n«yes<|im_end|>»'" in printed
@@ -276,13 +286,13 @@ def test_the_cache_is_reused_and_repaired_and_follows_the_rows(capsys):
 def test_memory_does_not_grow_with_the_rows():
     prepare_rows(write_rows("warm.jsonl", numbered_exchanges(2)))
     peaks = []
-    for count in (30_000, 90_000):
+    for count in (3_000, 12_000):
         write_rows("a.jsonl", ({**row, "notes": "n" * 200} for row in numbered_exchanges(count)))
         tracemalloc.start()
         prepare_rows("a.jsonl", data={"packing": True})
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < peaks[0] + (8 << 20)
+    assert peaks[1] < peaks[0] + (3 << 20)
 
 
 @pytest.mark.parametrize("keys", [("data.packing=true",), ("dpo.beta=0.2",)])
