@@ -57,8 +57,8 @@ def cases():
                 yield pytest.param(*case, marks=marks)
 
 
-def write_llama(layout_name, precision):
-    """Write the job of a tiny Llama in one of `LAYOUTS`, and return the job's path."""
+def write_llama(layout_name, precision, **changes):
+    """Write the job of a tiny Llama in one of `LAYOUTS`, and return the job's path. `changes` are merged by table."""
     layout = LAYOUTS[layout_name]
     engine = layout_name.partition("-")[0]
     tables = {
@@ -73,6 +73,8 @@ def write_llama(layout_name, precision):
         tables["memory"] = layout.memory
     if layout.lora is not None:
         tables["lora"] = layout.lora
+    for name, values in changes.items():
+        tables[name] = tables.get(name, {}) | values
     return write_job(**tables)
 
 

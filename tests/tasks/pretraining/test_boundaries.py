@@ -85,7 +85,7 @@ def compute_stock_loss(model, samples, keys):
     [
         ("gpt2", (ATTENTION,), {}, "cpu"),
         ("llama", (POSITIONS,), {}, "cpu"),
-        ("llama", KEYS, {}, "ascend"),
+        exhaustive("llama", KEYS, {}, "ascend"),
         exhaustive("llama", (LOSS,), {}, "cpu"),
         exhaustive("llama", (ATTENTION,), {}, "cpu"),
         exhaustive("gpt2", (POSITIONS,), {}, "cpu"),
