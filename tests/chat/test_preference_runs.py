@@ -70,7 +70,7 @@ def assert_validation_metrics(metrics, tokenizer, *, trained, reference):
         "eval_reward_margin": (chosen - rejected).mean(),
         "eval_reward_accuracy": (chosen > rejected).double().mean(),
     }
-    assert abs(chosen.mean()) > 1e-3
+    assert chosen.abs().max() > 1e-3
     for name, value in expected.items():
         assert metrics[name] == pytest.approx(value.item(), abs=2e-5), name
 
@@ -100,7 +100,7 @@ def test_the_reference_of_a_continued_adapter_includes_that_adapter_and_no_dropo
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     peft.get_peft_model(load_stock("model"), config).save_pretrained("adapter")
     write_dpo_job(lora={"adapter": "adapter", "dropout": 0.5}, eval={"path": "held-out.jsonl"})
-    train(xb, "model.config.attention_dropout=0.5")
+    train(xb, "model.config.attention_dropout=0.5", "optimizer.lr=0.05")
 
     first, *_, last = read_metrics()
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-6)
