@@ -38,7 +38,6 @@ from xbackend.spec.registry import family_spec
 
 #: TRL's default limit.
 _SEQ_LEN = 1024
-_GLOBAL_BATCH_SIZE = 16
 #: The winners of `--search` on the machine of docs/benchmarks.md. On a GPU, the benchmark always searches.
 _FASTEST_ON_CPU = {"chat": "micro-batch 1", "dpo": "micro-batch 1"}
 
@@ -63,6 +62,7 @@ class _Workload:
     #: The arguments of `write_chat_model`.
     model: Table
     lengths: MedianWords
+    global_batch_size: int
     updates_by_task: dict[str, int]
     precision: str
     #: Our micro-batch beside TRL's fastest batching. Beside its default batching, we take the same micro-batch as TRL.
@@ -86,6 +86,7 @@ def _choose_workload(platform: str, *, tiny: bool) -> _Workload:
         return _Workload(
             model={"layers": 2, "width": 32, "mlp_width": 64, "heads": 4, "vocabulary": 512},
             lengths=MedianWords(question=3, answer=6),
+            global_batch_size=8,
             updates_by_task={"chat": 1, "dpo": 1},
             precision=precision,
             tuned_micro_batch_size=2,
@@ -94,24 +95,26 @@ def _choose_workload(platform: str, *, tiny: bool) -> _Workload:
     lengths = MedianWords(question=25, answer=80)
     if platform == "cpu":
         return _Workload(
-            model={"layers": 6, "width": 384, "mlp_width": 1024, "heads": 6, "vocabulary": 8192},
+            model={"layers": 4, "width": 384, "mlp_width": 1024, "heads": 6, "vocabulary": 6000},
             lengths=lengths,
-            updates_by_task={"chat": 4, "dpo": 2},
+            global_batch_size=8,
+            updates_by_task={"chat": 6, "dpo": 3},
             precision=precision,
             tuned_micro_batch_size=2,
         )
     return _Workload(
         model={"layers": 18, "width": 2048, "mlp_width": 5632, "heads": 16, "vocabulary": 32000},
         lengths=lengths,
+        global_batch_size=16,
         updates_by_task={"chat": 48, "dpo": 24},
         precision=precision,
-        tuned_micro_batch_size=_GLOBAL_BATCH_SIZE,
+        tuned_micro_batch_size=16,
     )
 
 
 def _write_rows(folder: Path, task: str, workload: _Workload, tokenizer: StockObject) -> None:
     """Write the task's rows, and print how long they are."""
-    count = workload.updates_by_task[task] * _GLOBAL_BATCH_SIZE
+    count = workload.updates_by_task[task] * workload.global_batch_size
     rows = list(itertools.islice(generate_rows(task, workload.lengths, tokenizer, max_tokens=_SEQ_LEN), count))
     write_rows(folder / f"{task}.jsonl", rows)
 
@@ -130,7 +133,7 @@ def _make_job_tables(folder: Path, task: str, workload: _Workload, *, recompute:
         "train": {
             "objective": task,
             "epochs": 1,
-            "global_batch_size": _GLOBAL_BATCH_SIZE,
+            "global_batch_size": workload.global_batch_size,
             "precision": workload.precision,
         },
         "optimizer": {"lr": 1e-5, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0},

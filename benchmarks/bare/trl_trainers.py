@@ -17,7 +17,7 @@ from pathlib import Path
 from transformers import PrinterCallback, TrainerCallback
 
 from benchmarks.trl_settings import TRL_PACKAGES, Batching
-from benchmarks.untyped import StockObject
+from benchmarks.untyped import StockObject, transformers
 from xbackend.job.schema import Job
 from xbackend.ranks import RankInfo
 from xbackend.spec.registry import backend_spec
@@ -73,7 +73,11 @@ def run(rank_info: RankInfo, job: Job, platform: str, batching: Batching) -> Trl
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     # With this variable of our launcher, accelerate would wait for a process group.
     os.environ.pop("LOCAL_RANK", None)
+    # accelerate imports DeepSpeed wherever it is installed, which would count towards TRL's memory.
+    sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
+    os.environ["TQDM_DISABLE"] = "1"
     datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
 
     stopwatch = _Stopwatch(job, platform)
     with tempfile.TemporaryDirectory() as output:
