@@ -115,6 +115,9 @@ TABLE = {
     "python -m benchmarks.scaling": Run("--tiny", prints="mesh: ", slow=True),
     "python -m benchmarks.indexing": Run("--tiny", prints="again: ", slow=True),
     "python -m benchmarks.corpus": Run("--tiny", prints="one document of ", slow=True),
+    "python -m benchmarks.chat": Run("--tiny --pairs 1", prints="dpo-fastest: speed", slow=True),
+    "python -m benchmarks.chat_preparing": Run("--tiny", prints="ten times the rows", slow=True),
+    "python -m benchmarks.teach": Run("--tiny", prints="after dpo: ", slow=True),
     "python -m benchmarks.checkpoint_memory": Run("--tiny", prints="an export", slow=True),
     "python -m benchmarks.finetune bible.txt --steps 20": Run(
         files={
@@ -148,6 +151,11 @@ TABLE = {
     'docs/chat.md: xb sample runs/xb --prompt "What is 3 + 3?"': Run("--max-tokens 4", slow=True),
     "docs/chat.md: xb export runs/xb my-model --merge": Run(slow=True),
     "docs/chat.md: xb chat runs/xb": NotHere("it reads standard input, and has tests of its own"),
+    # docs/commands.md
+    "xb eval job.toml": Run("--set data.split=[9,1] --set eval.max_samples=4", prints="eval_loss"),
+    "xb eval job.toml --set parallel.tp=2 --json": Run(
+        "--set data.split=[9,1] --set eval.max_samples=4", prints='{"eval_loss": '
+    ),
     # docs/diffusion.md
     "docs/diffusion.md: xb train --rehearse": NotHere(
         "it is slow", "tests/cli/test_train.py::test_every_example_initialises_renders_and_rehearses"

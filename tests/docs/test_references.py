@@ -31,6 +31,8 @@ OTHER_PROGRAMS_FLAGS = {
     "--results",
     "--tiny",
     "--bytes",
+    "--search",
+    "--recompute",
     "--train_fps",
     "--input_dir",
     "--join",
