@@ -7,7 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from bitsandbytes.nn import Linear4bit
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -18,6 +18,7 @@ from tests.jobs import CONFIGS, LORA, column, exhaustive, layout
 from tests.planner.jobs import FIXED, as_set_flags, llama_7b
 from tests.reference import global_batches, mean_loss, parameters, samples_for, scattered, stock_model
 from tests.sources.folders import (
+    build_starting_model,
     check_findings,
     edit_json,
     edit_tensors,
@@ -32,11 +33,12 @@ from xbackend.training.batches import build_micro_batches
 
 QLORA = ("lora.rank=2", "memory.frozen_dtype=nf4")
 #: The rows of the "narrow" models are not whole blocks. Those of the "wide" ones are, on each of two ranks.
-WIDE = {"head_dim": 16, "intermediate_size": 128}
+#: No width is 32, 48 or 96, for which bitsandbytes 0.50 itself takes the wrong scales on CPUs with AVX-512.
+WIDE = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 128}
 MODELS = {
     "narrow llama": CONFIGS["llama"] | {"num_hidden_layers": 2, "hidden_size": 24, "intermediate_size": 44},
     "wide llama": CONFIGS["llama"] | WIDE | {"num_hidden_layers": 2},
-    "narrow gpt2": CONFIGS["gpt2"] | {"n_layer": 2},
+    "narrow gpt2": CONFIGS["gpt2"] | {"n_layer": 2, "n_embd": 24, "n_inner": 44},
     "wide gpt2": CONFIGS["gpt2"] | {"n_layer": 2, "n_embd": 128},
 }
 
@@ -70,7 +72,7 @@ def build_stock_qlora(weights):
     ("model", "settings"),
     [
         ("narrow llama", {"engine": "mesh", "swap_blocks": 1}),
-        ("wide gpt2", {"tp": 2}),
+        exhaustive("wide gpt2", {"tp": 2}),
         exhaustive("narrow gpt2", {"engine": "deepspeed", "dp": 2, "zero": 2, "recompute": "selective"}),
         exhaustive("wide llama", {"engine": "mesh", "tp": 2, "dp": 2}),
         exhaustive("wide llama", {"tp": 2, "pp": 2, "sequence_parallel": True, "recompute": "full"}),
@@ -166,6 +168,7 @@ def test_a_device_without_the_kernel_is_refused(xb):
     assert "no kernel for this device" in error
 
 
+@pytest.mark.exhaustive
 def test_the_plan_counts_the_bytes_that_bitsandbytes_stores(xb):
     def plan_weight_bytes(*settings):
         result = xb("plan", llama_7b(), "--json", *as_set_flags(*FIXED, "lora.rank=8", *settings))
@@ -261,6 +264,17 @@ def test_a_source_in_nf4_is_verified_resumed_and_merged_as_it_is_dequantized(xb)
     train(xb, *QLORA, "train.steps=3", "parallel.tp=2", devices=2)
     loss, _ = loss_and_gradients(AutoModelForCausalLM.from_pretrained("merged"))
     assert column("loss")[2] == pytest.approx(loss, rel=1e-5)
+
+
+def test_a_source_whose_rows_are_not_whole_blocks_gets_the_right_scales():
+    save_model()
+    original = load_file("base/model.safetensors")
+    quantize_the_source()
+
+    weights = parameters(build_starting_model(*QLORA))
+    for name in (name for name in original if name.endswith("_proj.weight")):
+        expected = dequantize_4bit(*quantize_4bit(original[name].view(-1, 64), quant_type="nf4"))
+        assert torch.equal(weights[name].view(-1, 64), expected), name
 
 
 def test_other_quantized_sources_and_other_jobs_are_refused(xb):

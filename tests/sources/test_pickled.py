@@ -200,6 +200,7 @@ def test_the_file_itself_and_a_diffusion_component_are_refused(xb):
         component_weights(Path("base"))
 
 
+@pytest.mark.exhaustive
 def test_rendering_loads_no_torch():
     save_plainly(take_tensors())
     program = (

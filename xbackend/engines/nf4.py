@@ -71,7 +71,10 @@ class Nf4Matrix:
         return elements.view(self.shape)
 
     def _build_state(self, scales: Tensor, dtype: torch.dtype) -> "QuantState":
-        """Describe the matrix to bitsandbytes as one block per row, a shape that each of its kernels takes."""
+        """Describe the matrix to bitsandbytes as one block per row.
+
+        On CPUs with AVX-512, bitsandbytes 0.50 takes the wrong scales for some widths that are not whole blocks.
+        """
         from bitsandbytes.functional import QuantState
 
         shape = torch.Size([self._blocks, NF4_BLOCK_ELEMENTS])

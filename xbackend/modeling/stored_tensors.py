@@ -100,5 +100,10 @@ def _dequantize(tensor: StoredTensor) -> Tensor:
     elements = math.prod(tensor.shape)
     if codes.nbytes != math.ceil(elements / 2) or state.absmax.numel() != math.ceil(elements / state.blocksize):
         raise InputError(f"{tensor.file}: {tensor.key} does not fit its NF4 settings. Download or copy it again.")
-    matrix: Tensor = dequantize_4bit(codes, state)
-    return matrix
+
+    # On CPUs with AVX-512, bitsandbytes 0.50 takes the wrong scales for some widths, unless each row is whole blocks.
+    state.shape = torch.Size([state.absmax.numel(), state.blocksize])
+    missing_bytes = state.shape.numel() // 2 - codes.nbytes
+    padded_codes = torch.nn.functional.pad(codes.view(-1).view(torch.uint8), (0, missing_bytes))
+    blocks: Tensor = dequantize_4bit(padded_codes.view(-1, 1), state)
+    return blocks.view(-1)[:elements].view(tensor.shape)
