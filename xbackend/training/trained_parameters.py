@@ -19,9 +19,10 @@ def check_trained_parameters(rank_info: RankInfo | None, job: Job, model: Resolv
     with torch.device("meta"):
         meta_model = family.build()
 
+    kernels = Kernels(attention=_never_called, cross_entropy=_never_called, token_cross_entropy=_never_called)
     unit_sizes = []
     is_unit_trained = []
-    for unit in family.units(meta_model, Kernels(_never_called, _never_called)):
+    for unit in family.units(meta_model, kernels):
         tensors = dict(named_unit_tensors(meta_model, unit)).values()
         unit_sizes.append(sum(tensor.numel() for tensor in tensors))
         is_unit_trained.append(any(tensor.requires_grad for tensor in tensors))
