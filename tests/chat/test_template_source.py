@@ -1,5 +1,7 @@
 """`data.chat_template`, and the checks of a template against the model's vocabulary and weights."""
 
+import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,8 @@ from xbackend.tasks.chat.conversation import Conversation
 from xbackend.tasks.chat.template import open_chat_template
 from xbackend.tasks.chat.template_source import BUILT_IN_TEMPLATES
 
-from tests.chat.templates import assistant, list_labelled_texts, make_tokenizer, user
-from tests.jobs import CONFIGS, write_job
+from tests.chat.templates import assistant, list_labelled_texts, make_tokenizer, read_real_template, user
+from tests.jobs import CONFIGS, exhaustive, write_job
 from xbackend.data.tokenizer import stock_byte_tokenizer
 from xbackend.errors import InputError
 from xbackend.job.file import open_job
@@ -85,6 +87,25 @@ def test_special_tokens_that_the_vocabulary_lacks_are_named():
     assert template.end_of_turn_ids == (257,)
 
 
+def test_check_counts_lost_reasoning_and_gives_the_line_of_a_row_that_the_template_cannot_write(xb):
+    def check(template_name, *conversations):
+        make_tokenizer(read_real_template(template_name)).save_pretrained(template_name)
+        Path("rows.jsonl").write_text("".join(json.dumps({"messages": row}) + "\n" for row in conversations))
+        model = {"config": CONFIGS["llama"] | {"vocab_size": 288}}
+        data = {"path": "rows.jsonl", "tokenizer": template_name, "seq_len": 256}
+        result = xb("check", write_job(model=model, data=data, train={"objective": "chat"}))
+        return result.status, result.out + result.err
+
+    exchange = [user("Why?"), assistant("So", reasoning_content="Hm")]
+    status, text = check("qwen3", *[exchange] * 4, 3 * exchange)
+    assert status == 0
+    assert "2 turn(s) lose their reasoning" in text
+
+    status, text = check("gemma", exchange, [{"role": "system", "content": "Be brief."}, *exchange])
+    assert status != 0
+    assert re.search(r"rows.jsonl.*\b2\b.*System role not supported", text), text
+
+
 def save_base_model(*, is_end_token_trained):
     """Save a model whose last tokens are ChatML's and some unused ones."""
     tokenizer = make_tokenizer(BUILT_IN_TEMPLATES["chatml"])
@@ -102,11 +123,11 @@ def save_base_model(*, is_end_token_trained):
     ("tables", "is_end_token_trained", "is_warned"),
     [
         ({"lora": {"rank": 2}}, False, True),
-        ({"model": {"freeze": ["lm_head"]}}, False, True),
+        exhaustive({"model": {"freeze": ["lm_head"]}}, False, True),
         ({"lora": {"rank": 2}}, True, False),
         ({"lora": {"rank": 2, "train_modules": ["lm_head"]}}, False, False),
-        ({"model": {"freeze": ["mlp"]}}, False, False),
-        ({}, False, False),
+        exhaustive({"model": {"freeze": ["mlp"]}}, False, False),
+        exhaustive({}, False, False),
     ],
 )
 def test_an_end_token_that_a_frozen_head_never_learned_is_named(xb, tables, is_end_token_trained, is_warned):
