@@ -87,6 +87,7 @@ def test_unsupported_components_and_caption_lengths_are_refused(xb, pipelines):
         ("model.source=Wan-AI/Wan2.2-T2V-A14B-Diffusers", "Only version 2.1"),
         ("model.source=Wan-AI/Wan2.1-T2V-14B", "Wan's own format"),
         ("eval.path=media", "are trained on too"),
+        ('data.sizes=["32x32x9", "48x48"]', "only some of its entries a number of frames"),
     ],
 )
 def test_xb_check_reports_a_setting_that_does_not_fit_the_model(xb, pipelines, setting, finding):
