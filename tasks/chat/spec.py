@@ -32,6 +32,8 @@ class ChatSpec(LanguageSpec):
     runtime = "xbackend.tasks.chat.task:ChatTask"
     sample_options = (*LanguageSpec.sample_options, "system")
     reads_rows = True
+    #: A usual learning rate for training all the weights of a pretrained model with this task.
+    usual_learning_rate = "1e-5"
 
     def can_train(self, family: FamilySpec) -> bool:
         return super().can_train(family) and family.separates_documents
@@ -53,6 +55,12 @@ class ChatSpec(LanguageSpec):
         text_keys = changed_keys(job, "data", _TEXT_KEYS)
         yield from warn_no_effect(text_keys, "the rows are conversations, whose columns data.columns names")
         yield from warn_no_effect(changed_keys(job, "data", _BOUNDARY_KEYS), "conversations are always kept apart")
+        trains_all_weights = job.lora is None and job.model.source is not None and job.model.init != "random"
+        if trains_all_weights and not job.is_set("optimizer.lr"):
+            yield (
+                f"optimizer.lr is not set, and its default of {job.optimizer.lr:g} is high for fine-tuning all the "
+                f"weights. Set it to about {self.usual_learning_rate}, or add [lora]"
+            )
         if not self.compares_with_starting_model:
             dpo_keys = changed_keys(job, "dpo", Dpo.model_fields)
             yield from warn_no_effect(dpo_keys, 'train.objective is "chat". DPO needs rows with chosen and rejected')

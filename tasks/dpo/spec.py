@@ -17,6 +17,7 @@ class DpoSpec(ChatSpec):
     data_reader = "xbackend.tasks.dpo.reader:PreferenceReader"
     runtime = "xbackend.tasks.dpo.task:DpoTask"
     allows_dropout = False
+    usual_learning_rate = "1e-6"
     compares_with_starting_model = True
 
     def recognizes_columns(self, job: Job, columns: Collection[str]) -> bool:

@@ -148,7 +148,7 @@ TABLE = {
     ),
     "docs/chat.md: xb train": Run(slow=True),
     "docs/chat.md: xb eval": Run(slow=True),
-    'docs/chat.md: xb sample runs/xb --prompt "What is 3 + 3?"': Run("--max-tokens 4", slow=True),
+    'docs/chat.md: xb sample runs/xb "What is 3 + 3?"': Run("--max-tokens 4", slow=True),
     "docs/chat.md: xb export runs/xb my-model --merge": Run(slow=True),
     "docs/chat.md: xb chat runs/xb": NotHere("it reads standard input, and has tests of its own"),
     # docs/commands.md

@@ -12,7 +12,7 @@ import pytest
 from xbackend.tasks.chat.packing import pack_lengths
 
 from tests.data.corpora import write
-from tests.jobs import column, write_job
+from tests.jobs import CONFIGS, column, write_job
 from tests.tasks.chat.row_files import (
     assistant,
     check_rows,
@@ -28,6 +28,9 @@ from tests.tasks.chat.row_files import (
     write_rows_job,
 )
 from xbackend.errors import InputError
+from xbackend.job.schema import Job
+from xbackend.job.task_spec import task_spec
+from xbackend.spec.registry import family_spec
 
 #: ChatML's tokens before the answer, besides the question: "<user\n", ">\n" and "<assistant\n".
 HEADER_TOKENS = 19
@@ -260,6 +263,17 @@ def test_keys_of_another_task_are_refused_or_warned_about(xb):
 
     write("a.txt", "Once upon a time. " * 10)
     assert "data.packing has no effect" in xb("check", write_job(data={"path": "a.txt", "packing": True})).out
+
+
+def test_the_default_learning_rate_gets_a_warning_where_all_weights_are_tuned():
+    def list_warnings(**tables):
+        job = Job.model_validate({"model": {"source": "a/model"}, **tables})
+        return list(task_spec("dpo").warnings(job, family_spec("llama").sizes(CONFIGS["llama"])))
+
+    (warning,) = list_warnings()
+    assert "Set it to about 1e-6" in warning
+    assert list_warnings(optimizer={"lr": 1e-4}) == []
+    assert list_warnings(lora={}) == []
 
 
 def test_the_cache_is_reused_and_repaired_and_follows_the_rows(capsys):
