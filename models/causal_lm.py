@@ -175,12 +175,15 @@ class CausalLM(TextFamily):
     def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
         """Return the summed cross-entropy from the stock model's own `forward`, as the reference for `xb verify`."""
         if "documents" in batch:
-            return joined_batches.compute_plain_losses(model, batch).sum()
+            return self.plain_document_losses(model, batch).sum()
 
         logits = model(batch["tokens"], use_cache=False).logits
         # Use fp64: over a large vocabulary, the CPU's fp32 softmax has more error than `xb verify` tolerates.
         logits = logits.flatten(0, 1).double()
         return nn.functional.cross_entropy(logits, batch["labels"].flatten(), reduction="sum")
+
+    def plain_document_losses(self, model: StockModel, batch: Batch) -> Tensor:
+        return joined_batches.compute_plain_losses(model, batch)
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         """Write the config.json that transformers needs to load exported weights of `dtype`."""

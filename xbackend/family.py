@@ -312,6 +312,10 @@ class TextFamily(Family):
         """Load unsharded `weights` for a conversation. `assets` is the folder of the run's tokenizer."""
         raise InputError(f"{type(self).__name__} has no load_generator, so it cannot chat. Use `xb export` instead.")
 
+    def plain_document_losses(self, model: StockModel, batch: Batch) -> Tensor:
+        """Return the summed loss of each document of a joined batch, by the model's own `forward` on each alone."""
+        raise NotImplementedError(f"{type(self).__name__} does not separate documents")
+
 
 class FamilyWrapper(Family):
     """A family that passes every call on to another. LoRA builds on this class, and so can a task's own objective."""

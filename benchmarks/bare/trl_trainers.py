@@ -132,7 +132,8 @@ def _make_common_arguments(job: Job, platform: str, batching: Batching, output: 
 
 
 def _read_rows(job: Job) -> StockObject:
-    (entry,) = job.data.path or ()
+    assert job.data.path is not None
+    (entry,) = job.data.path
     lines = Path(entry.path).read_text().splitlines()
     return datasets.Dataset.from_list([json.loads(line) for line in lines])
 

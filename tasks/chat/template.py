@@ -278,5 +278,6 @@ def _find_covering_tokens(encoding: Encoding, span: Span) -> slice:
 
 def _token_offsets(encoding: Encoding, index: int) -> tuple[int, int]:
     """Return a token's first character and the one after its last. This is much faster than listing all offsets."""
-    offsets: tuple[int, int] = encoding.token_to_chars(index)
+    offsets = encoding.token_to_chars(index)
+    assert offsets is not None, "the tokenizer adds no tokens of its own, so every token comes from the text"
     return offsets

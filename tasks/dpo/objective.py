@@ -14,10 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from xbackend.models.joined_batches import compute_plain_losses
 
 from xbackend.data.samples import Sample, Values
-from xbackend.family import Batch, Family, FamilyWrapper, Kernels, StockModel, Streams, Unit
+from xbackend.family import Batch, Family, FamilyWrapper, Kernels, StockModel, Streams, TextFamily, Unit
 from xbackend.job.training_tables import Dpo
 
 _ANSWERS_PER_PAIR = 2
@@ -90,7 +89,8 @@ class DpoFamily(FamilyWrapper):
 
     def plain_scores(self, model: StockModel, batch: Batch) -> Tensor:
         """Return the answers' log-probabilities, (pairs, 2), by the stock model on each answer alone."""
-        return -compute_plain_losses(model, batch).view(-1, _ANSWERS_PER_PAIR)
+        assert isinstance(self.base, TextFamily)
+        return -self.base.plain_document_losses(model, batch).view(-1, _ANSWERS_PER_PAIR)
 
     def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
         log_probs = self.plain_scores(model, batch)

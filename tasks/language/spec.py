@@ -29,7 +29,7 @@ class LanguageSpec(TaskSpec):
 
     runtime = "xbackend.tasks.language.task:LanguageTask"
     model_kind = "language"
-    sample_options = ("max_tokens", "temperature", "top_p")
+    sample_options: tuple[str, ...] = ("max_tokens", "temperature", "top_p")
 
     def can_train(self, family: FamilySpec) -> bool:
         return family.default_task == "pretraining"

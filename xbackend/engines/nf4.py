@@ -78,7 +78,9 @@ class Nf4Matrix:
         from bitsandbytes.functional import QuantState
 
         shape = torch.Size([self._blocks, NF4_BLOCK_ELEMENTS])
-        return QuantState(absmax=scales, shape=shape, dtype=dtype, blocksize=NF4_BLOCK_ELEMENTS, quant_type="nf4")
+        return QuantState(  # type: ignore[no-untyped-call]
+            absmax=scales, shape=shape, dtype=dtype, blocksize=NF4_BLOCK_ELEMENTS, quant_type="nf4"
+        )
 
 
 def require_unsplit_blocks(spec: ShardSpec, local_shape: tuple[int, ...]) -> None:

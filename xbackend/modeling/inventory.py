@@ -107,7 +107,7 @@ def _find_unused_tensors(model: ResolvedModel, family: Family, weights: Path) ->
     meta_model = _build_on_meta_device(family.base)
     replaced_by_adapter = model.lora.saved.tensors if model.lora else ()
 
-    used = set()
+    used: set[str] = set()
     for name, tensor in named_tensors(meta_model, family).items():
         if name in replaced_by_adapter:
             used.update(family.stored_names(name))

@@ -39,7 +39,7 @@ def choose_parameters(job_key: str, patterns: Sequence[str], family: Family) -> 
     Raises InputError for a pattern that matches nothing. `job_key` is the key that has the patterns.
     """
     names = list_parameters(family)
-    chosen = set()
+    chosen: set[str] = set()
     for pattern in patterns:
         found = find_matching_parameters(pattern, family, names)
         if not found:

@@ -139,7 +139,8 @@ def _load_with_transformers(resolved: ResolvedModel, folder: Path) -> nn.Module:
         if not continues_an_adapter:
             layer.merge()
         model.set_submodule(name, layer.get_base_layer())
-    vars(model).pop("peft_config", None)
+    if hasattr(model, "peft_config"):
+        del model.peft_config
 
     # PEFT loads a saved embedding only into a model of its size.
     if resolved.lora and resolved.lora.saved.vocabulary:

@@ -108,7 +108,7 @@ def _split_sequences(states: Tensor, ends: Sequence[int] | None) -> Sequence[Ten
     require(ends[-1] == len(states), "the lengths of TND are cumulative, so the last is the number of tokens")
     # The real operator would take a leading zero for an empty sequence.
     require(min(lengths) > 0, "the emulator's TND has no empty sequences, so its lengths have no leading zero")
-    return states.transpose(0, 1).unsqueeze(0).split(lengths, dim=2)
+    return torch.split(states.transpose(0, 1).unsqueeze(0), lengths, dim=2)
 
 
 def _attend(

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Final
 
 from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.documents import Reader
@@ -137,7 +138,7 @@ class RowReader(Reader):
             open_standard_copy(path, header, encoding=self.encoding, scratch=scratch) as copy,
             copy.path.open(encoding="utf-8") as lines,
         ):
-            quoting = csv.QUOTE_MINIMAL if copy.is_quoted else csv.QUOTE_NONE
+            quoting: Final = csv.QUOTE_MINIMAL if copy.is_quoted else csv.QUOTE_NONE
             parser = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=is_spaced)
             next_line = 1
             for cells in parser:
