@@ -79,7 +79,7 @@ class RowConverter:
         rejected = row.read_answer("rejected")
         shared_length = _count_prompt_turns(chosen, rejected)
         shared = chosen[:shared_length]
-        prompt = row.complete_implicit_prompt(shared) if shared else row.read_prompt()
+        prompt = row.complete_implicit_prompt(shared) if shared else row.read_prompt_of_answers([chosen, rejected])
         chosen = chosen[shared_length:]
         rejected = rejected[shared_length:]
 
@@ -160,6 +160,19 @@ class _RowParts:
         else:
             turns += self._read_question()
         return self._with_system_turn(turns)
+
+    def read_prompt_of_answers(self, answers: Sequence[list[Turn]]) -> list[Turn]:
+        """Return the turns before the answers. Pairs often keep a copy of one answer at the end of `messages`."""
+        turns = self.read_prompt()
+        if not self.has("messages") or not turns or turns[-1].role != "assistant":
+            return turns
+        for answer in answers:
+            if _list_messages(turns[-len(answer) :]) == _list_messages(answer):
+                return turns[: -len(answer)]
+        raise RowError(
+            f"{self._column_by_part['messages']!r} ends with an answer of its own, so it is not the prompt of the "
+            "row's answers. Remove that turn, or name the prompt's column with data.columns."
+        )
 
     def read_answer(self, part: str) -> list[Turn]:
         """Return the turns in an answer's column. Text is one turn of the assistant, unless it is a transcript."""

@@ -40,7 +40,7 @@ from .rows_values import RowError
 from .template import ChatTemplate, EncodedConversation, TemplateFailure
 
 #: This number is part of every cache key. Raise it when the same rows and template would give other files.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 #: The tokenizer encodes this many rows in parallel.
 _BATCH_ROWS = 256
 _PROGRESS_INTERVAL_SECONDS = 10

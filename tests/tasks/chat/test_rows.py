@@ -201,6 +201,7 @@ PAIR_FORMS = {
     "JSON text": pair(json.dumps(PROMPT), json.dumps([assistant("3")]), json.dumps([assistant("4")])),
     "an implicit prompt": IMPLICIT_PAIR,
     "an implicit prompt and its copy": IMPLICIT_PAIR | {"prompt": "Hi", "messages": IMPLICIT_PAIR["chosen"]},
+    "a copy of the chosen conversation": pair(PROMPT, "3", "4") | {"messages": IMPLICIT_PAIR["chosen"]},
     "transcripts": {"chosen": f"{TRANSCRIPT}3", "rejected": f"{TRANSCRIPT}4"},
     "Alpaca": {"history": [["Hi", "Hello"]], "instruction": "Add", "input": "1 and 2", "chosen": "3", "rejected": "4"},
     "a question": {"history": [["Hi", "Hello"]], "question": "Add\n1 and 2", "chosen": "3", "rejected": "4"},
@@ -223,6 +224,7 @@ MALFORMED_PAIRS = {
     "'rejected' is missing": pair("a", "b", None),
     "which is not the row's prompt": IMPLICIT_PAIR | {"prompt": "Bye"},
     "must continue the same prompt": pair("a", [user("a"), assistant("b")], [user("other"), assistant("c")]),
+    "'messages' ends with an answer of its own": pair("a", "b", "c") | exchange("a", "d"),
     "a weight of 0": pair("a", [assistant("b", weight=0)], "c"),
     "this row has 'margin'": pair("a", "b", "c") | {"margin": 0.5},
 }
