@@ -44,11 +44,14 @@ class RowConverter:
         prompt_length = 0
         ends_with_answer = row.has("messages") and bool(turns) and turns[-1].role == "assistant"
         answer_part = row.find_answer_part()
-        if answer_part and not ends_with_answer:
+        # A column of a usual name may be a copy of the last turn. One that `data.columns` names is always the answer.
+        if answer_part and (not ends_with_answer or answer_part in self._columns.stated):
             answer = row.read_answer(answer_part)
             repeated_length = _count_prompt_turns(answer, answer)
             if repeated_length:
                 turns = row.complete_implicit_prompt(answer[:repeated_length])
+            elif ends_with_answer:
+                turns = row.read_prompt_of_answers([answer])
             # In the prompt-completion form, earlier answers are only context. Alpaca's history is learned.
             if row.prompt_holds_turns or repeated_length:
                 prompt_length = len(turns)

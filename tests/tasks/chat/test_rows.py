@@ -91,6 +91,13 @@ def test_the_better_answer_of_a_pair_can_be_learned_alone():
     assert read_conversation(row, completion="chosen") == Conversation(TURNS[1:3], prompt_length=1)
 
 
+def test_a_stated_answer_is_not_passed_over_for_the_messages():
+    row = exchange("Hi", "No") | {"prompt": "Hi", "revised": TURNS[1:3]}
+    assert read_conversation(row, completion="revised") == Conversation(TURNS[1:3], prompt_length=1)
+    with pytest.raises(RowError, match="'messages' ends with an answer of its own"):
+        read_conversation(row | {"revised": "Hello"}, completion="revised")
+
+
 TOOL_FORMS = {
     "objects": {"messages": TOOL_TURNS, "tools": TOOLS},
     "arguments as JSON text": {
