@@ -11,7 +11,7 @@ from xbackend.errors import suggest
 #: Each part that a row can have, which is also a key of `data.columns`, with the column names that stand for it.
 _NAMES_BY_PART = {
     "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("prompt",),
+    "prompt": ("prompt", "question"),
     "completion": ("completion",),
     "instruction": ("instruction",),
     "input": ("input", "context"),
@@ -22,8 +22,6 @@ _NAMES_BY_PART = {
     "chosen": ("chosen",),
     "rejected": ("rejected",),
 }
-#: Beside `chosen` and `rejected`, this name can only mean the prompt.
-_PROMPT_NAME_IN_PAIRS = "question"
 
 #: The parts that can hold what the user says, and those that can hold the answer. The first that a row has is used.
 PROMPT_PARTS = ("instruction", "prompt", "input")
@@ -51,9 +49,6 @@ class ColumnMap:
             for name in _NAMES_BY_PART[part]:
                 if name in column_by_name and column_by_name[name] not in taken:
                     matched.setdefault(part, column_by_name[name])
-
-        if all(part in matched for part in PAIR_PARTS) and _PROMPT_NAME_IN_PAIRS in column_by_name:
-            matched.setdefault("prompt", column_by_name[_PROMPT_NAME_IN_PAIRS])
         return matched
 
     def is_conversation(self, columns: Collection[str]) -> bool:

@@ -75,6 +75,12 @@ def test_only_the_completion_of_a_prompt_is_learned():
     assert read_conversation({"prompt": TURNS[:4], "completion": "3"}) == Conversation(TURNS, prompt_length=4)
 
 
+def test_a_question_is_the_prompt():
+    assert read_conversation({"question": "Add", "context": "1 and 2", "response": "3"}) == Conversation(TURNS[3:])
+    orca_pair = {"system": "Be brief.", "question": "Hi", "chosen": "Hello", "rejected": "No"}
+    assert read_conversation(orca_pair, completion="chosen") == Conversation(TURNS[:3])
+
+
 def test_an_answer_that_is_json_stays_text():
     answer = '{"name": "Ada", "role": "engineer"}'
     assert read_conversation({"prompt": "Who?", "completion": answer}).messages[1] == assistant(answer)
