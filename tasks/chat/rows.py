@@ -159,7 +159,7 @@ class _RowParts:
         turns = self._read_history()
         if self.has("messages"):
             self.prompt_holds_turns = True
-            turns += read_turns(self._take("messages"), self._column_by_part["messages"])
+            turns += self._read_messages()
         else:
             turns += self._read_question()
         return self._with_system_turn(turns)
@@ -213,6 +213,12 @@ class _RowParts:
 
     def _take_text(self, part: str) -> str:
         return read_text(self._take(part), repr(self._column_by_part[part]))
+
+    def _read_messages(self) -> list[Turn]:
+        value = self._take("messages")
+        if isinstance(value, str) and _TRANSCRIPT_HEADER.match(value):
+            return _split_transcript(read_text(value, "the transcript"))
+        return read_turns(value, self._column_by_part["messages"])
 
     def _read_question(self) -> list[Turn]:
         """Return the turns in the prompt's column. An `input` follows the text on a line of its own."""

@@ -231,6 +231,10 @@ def test_every_form_gives_the_same_pair(form):
     assert read_preference(PAIR_FORMS[form]) == Preference(PROMPT, [assistant("3")], [assistant("4")])
 
 
+def test_the_better_transcript_of_a_pair_can_be_learned_alone():
+    assert read_conversation(PAIR_FORMS["transcripts"], messages="chosen") == Conversation(TURNS[1:])
+
+
 MALFORMED_PAIRS = {
     "no preference pair": exchange("a", "b"),
     "this pair has no prompt": {"chosen": "a", "rejected": "b"},
