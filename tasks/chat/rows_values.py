@@ -2,12 +2,15 @@
 
 import ast
 import json
+import re
 import warnings
 
 from xbackend.data.corpus.json_stream import is_missing_value, replace_lone_surrogates
 from xbackend.secrets import mask_access_tokens
 
 _MAX_QUOTED_CHARACTERS = 40
+#: Matches a string as Python prints it, or else the end of an object that another one follows without a comma.
+_STRING_OR_MISSING_COMMA = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\}(?=\s+\{)""")
 
 
 class RowError(Exception):
@@ -49,11 +52,16 @@ def parse_nested(value: object, name: str) -> object:
 
     try:
         with warnings.catch_warnings(action="ignore"):  # Python warns about an escape that it does not know.
-            literal = ast.literal_eval(value.strip())
+            literal = ast.literal_eval(_add_missing_commas(value.strip()))
         # This turns tuples into lists, and refuses what JSON does not have, such as sets.
         return json.loads(json.dumps(literal))
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         raise RowError(f"{name} is {quote(value)}, which is not JSON ({cause}). Write it with json.dumps.") from None
+
+
+def _add_missing_commas(text: str) -> str:
+    """Turn `[{...} {...}]` into `[{...}, {...}]`. pandas holds Parquet's lists as NumPy arrays, which print so."""
+    return _STRING_OR_MISSING_COMMA.sub(lambda match: "}," if match[0] == "}" else match[0], text)
 
 
 def read_list(value: object, name: str) -> list[object]:

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from xbackend.tasks.chat.conversation import Conversation, Preference
 from xbackend.tasks.chat.rows import RowConverter
@@ -67,6 +68,11 @@ CONVERSATION_FORMS = {
 @pytest.mark.parametrize("form", CONVERSATION_FORMS)
 def test_every_form_gives_the_same_conversation(form):
     assert read_conversation(CONVERSATION_FORMS[form]) == Conversation(TURNS)
+
+
+def test_turns_are_read_as_numpy_prints_them():
+    turns = [user("Is it {a} {b}?"), assistant('It\'s "{a} {b}".\n'), user("It's {a} {b}"), assistant("\\")]
+    assert read_conversation({"messages": str(np.array(turns))}) == Conversation(turns)
 
 
 def test_only_the_completion_of_a_prompt_is_learned():
