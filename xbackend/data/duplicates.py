@@ -91,7 +91,7 @@ def remove_duplicates(training: TokenizedFiles, held_out: Sequence[Path], vocabu
             return result
 
         with tempfile.TemporaryDirectory(dir=filtered.parent, prefix=".") as scratch:
-            statuses = _classify_documents(training, held_out, Path(scratch))
+            statuses = _classify_documents(training, held_out, Path(scratch), max_phrase_tokens=_MAX_PHRASE_TOKENS)
             counts = _recount_files(training, statuses)
             prefix = training.prefix
             if _removes_documents(counts):
@@ -102,8 +102,11 @@ def remove_duplicates(training: TokenizedFiles, held_out: Sequence[Path], vocabu
 
 
 def find_kept_documents(training: TokenizedFiles, held_out: Sequence[Path], scratch: Path) -> KeptDocuments:
-    """Return which documents `remove_duplicates` would keep. It reads only the logs, and no tokens."""
-    statuses = _classify_documents(training, held_out, scratch)
+    """Return which documents to keep, where each is a whole sample. It reads only the logs, and no tokens.
+
+    The rules are those of `remove_duplicates`, except that no sample counts as a common phrase.
+    """
+    statuses = _classify_documents(training, held_out, scratch, max_phrase_tokens=0)
     counts = _recount_files(training, statuses)
     is_redundant = np.repeat([file.is_redundant for file in counts], [file.documents for file in training.counts])
     return KeptDocuments(is_kept=(statuses != _Status.HELD_OUT) & ~is_redundant, counts=counts)
@@ -125,7 +128,9 @@ def _removes_documents(counts: Sequence[FileCounts]) -> bool:
     return any(file.held_out or file.is_redundant for file in counts)
 
 
-def _classify_documents(training: TokenizedFiles, held_out: Sequence[Path], scratch: Path) -> _Statuses:
+def _classify_documents(
+    training: TokenizedFiles, held_out: Sequence[Path], scratch: Path, *, max_phrase_tokens: int
+) -> _Statuses:
     """Return the status of each training document, in an array that is mapped from a file in `scratch`."""
     document_count = sum(file.documents for file in training.counts)
     if document_count == 0:
@@ -135,7 +140,7 @@ def _classify_documents(training: TokenizedFiles, held_out: Sequence[Path], scra
     occurrence_count = logged_bytes // DOCUMENT_RECORD.itemsize
     bucket_count = min(math.ceil(occurrence_count / _DOCUMENTS_IN_MEMORY), _MAX_BUCKETS)
     buckets = [scratch / f"bucket-{number}" for number in range(bucket_count)]
-    for occurrences in _read_training_occurrences(training):
+    for occurrences in _read_training_occurrences(training, max_phrase_tokens):
         _append_to_buckets(occurrences, buckets)
     for occurrences in _read_held_out_occurrences(held_out):
         _append_to_buckets(occurrences, buckets)
@@ -147,7 +152,7 @@ def _classify_documents(training: TokenizedFiles, held_out: Sequence[Path], scra
     return statuses
 
 
-def _read_training_occurrences(training: TokenizedFiles) -> Iterator[_Records]:
+def _read_training_occurrences(training: TokenizedFiles, max_phrase_tokens: int) -> Iterator[_Records]:
     """Yield an `_OCCURRENCE` for each training document, in batches.
 
     A document's priority is its file's rank by size, with 0 for the largest. So if `all.jsonl` contains every document
@@ -165,7 +170,7 @@ def _read_training_occurrences(training: TokenizedFiles) -> Iterator[_Records]:
         occurrences["digest"] = documents["digest"]
         occurrences["priority"] = priority_of_file[files]
         occurrences["number"] = numbers
-        occurrences["is_short"] = documents["tokens"] <= _MAX_PHRASE_TOKENS
+        occurrences["is_short"] = documents["tokens"] <= max_phrase_tokens
         yield occurrences
         first_number += len(documents)
 

@@ -199,6 +199,12 @@ def test_a_data_sets_own_splits_are_held_out_and_leaks_are_removed(xb):
         open_splits("set/train.jsonl", eval={"path": write_rows("other.jsonl", rows)})
 
 
+def test_a_short_row_that_is_held_out_is_removed_however_often_it_repeats():
+    write_rows("a.jsonl", 3 * [exchange("leak", "b")] + [exchange("q", "b")])
+    splits = open_splits("a.jsonl", eval={"path": write_rows("b.jsonl", [exchange("leak", "b")])})
+    assert list_questions(splits.train) == ["q"]
+
+
 def test_a_column_that_assigns_splits_is_refused():
     rows = [exchange("a", "b") | {"split": "train"}, exchange("c", "d") | {"split": "test"}]
     with pytest.raises(InputError, match="contains both training and held-out rows"):
