@@ -3,7 +3,10 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from tests.commands import load_job
@@ -63,6 +66,23 @@ def test_a_small_table_beside_a_corpus_does_not_choose():
     write("corpus/book.txt", "Once upon a time. " * 100)
     write("corpus/quiz.csv", "prompt,completion\na,b\n")
     assert find_task("corpus") == "pretraining"
+
+
+def test_choosing_does_not_hold_a_huge_document_in_memory():
+    assert find_task(write_rows("small.jsonl", [{"text": "a"}])) == "pretraining"
+    write_rows("huge.jsonl", [{"text": "a" * (64 << 20)}])
+    tracemalloc.start()
+    task = find_task("huge.jsonl")
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert task == "pretraining"
+    assert peak_bytes < 32 << 20
+
+
+def test_choosing_does_not_convert_the_other_columns_of_a_corpus():
+    beyond_year_9999 = pyarrow.array([1 << 50], pyarrow.timestamp("ms"))
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a"], "date": beyond_year_9999}), "a.parquet")
+    assert find_task("a.parquet") == "pretraining"
 
 
 def test_text_that_is_also_a_conversation_gets_a_warning(xb):

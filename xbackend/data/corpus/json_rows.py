@@ -17,6 +17,8 @@ from xbackend.data.split_names import TRAIN, split_named_exactly
 from xbackend.errors import InputError
 
 _IsRow: TypeAlias = Callable[[Collection[str]], bool]
+#: Consumes the object at the cursor, and returns its members.
+_ReadMembers: TypeAlias = Callable[[JsonStream], object]
 
 
 class JsonRow(NamedTuple):
@@ -26,16 +28,25 @@ class JsonRow(NamedTuple):
 
 def read_json_rows(path: Path, is_row: _IsRow, encoding: str) -> Iterator[JsonRow]:
     """Yield each row of the file. `is_row` says whether an object with some keys is a row, and not a wrapper."""
+    return _read_rows(path, is_row, encoding, JsonStream.read_whole_value)
+
+
+def preview_json_rows(path: Path, is_row: _IsRow, encoding: str) -> Iterator[JsonRow]:
+    """Like `read_json_rows`, but a very long value is None, so that memory is bounded for any file."""
+    return _read_rows(path, is_row, encoding, JsonStream.read_short_members)
+
+
+def _read_rows(path: Path, is_row: _IsRow, encoding: str, read_members: _ReadMembers) -> Iterator[JsonRow]:
     stream = JsonStream(path, encoding)
     try:
         wrapper_key = _find_wrapper_key(JsonStream(path, encoding), is_row)
         if wrapper_key is not None:
-            yield from _read_wrapped_array(stream, wrapper_key, is_row)
+            yield from _read_wrapped_array(stream, wrapper_key, is_row, read_members)
         elif stream.peek() == "[":
-            yield from _read_array(stream)
+            yield from _read_array(stream, read_members)
         else:
             while stream.peek():
-                yield from _split_pandas_columns(_read_object(stream))
+                yield from _split_pandas_columns(_read_object(stream, read_members))
         if stream.peek():
             raise _not_rows_error(stream)
     except RecursionError:
@@ -80,7 +91,9 @@ def _skip_unless_rows(stream: JsonStream, is_row: _IsRow) -> bool:
     return False
 
 
-def _read_wrapped_array(stream: JsonStream, wrapper_key: str, is_row: _IsRow) -> Iterator[JsonRow]:
+def _read_wrapped_array(
+    stream: JsonStream, wrapper_key: str, is_row: _IsRow, read_members: _ReadMembers
+) -> Iterator[JsonRow]:
     """Consume an object, and yield the rows under `wrapper_key`. Raises InputError if it has other rows too."""
     advice = "Write each split to a file of its own, such as train.jsonl and test.jsonl."
     stream.peek()
@@ -93,21 +106,21 @@ def _read_wrapped_array(stream: JsonStream, wrapper_key: str, is_row: _IsRow) ->
             raise stream.error(f"the rows are under {key!r}, which names held-out data. {advice}")
         else:
             stream.peek()
-            yield from _read_array(stream)
+            yield from _read_array(stream, read_members)
 
 
-def _read_array(stream: JsonStream) -> Iterator[JsonRow]:
+def _read_array(stream: JsonStream, read_members: _ReadMembers) -> Iterator[JsonRow]:
     for _ in stream.visit_members(closing="]"):
-        yield _read_object(stream)
+        yield _read_object(stream, read_members)
 
 
-def _read_object(stream: JsonStream) -> JsonRow:
+def _read_object(stream: JsonStream, read_members: _ReadMembers) -> JsonRow:
     if stream.peek() != "{":
         error = _not_rows_error(stream)
         stream.skip_value()  # This raises a more exact error if the text is not valid JSON.
         raise error
     line = stream.line
-    values = stream.read_whole_value()
+    values = read_members(stream)
     assert isinstance(values, dict)
     return JsonRow(line, values)
 

@@ -4,7 +4,6 @@ Pretraining reads one column of text, through `documents.Reader`. A task whose s
 turns of a conversation, uses `RowReader` in its place. Files are listed by the same rules for both.
 """
 
-import contextlib
 import csv
 import itertools
 import re
@@ -17,7 +16,7 @@ from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.file_names import Format
 from xbackend.data.corpus.json_columns import find_column_values
-from xbackend.data.corpus.json_rows import read_json_rows
+from xbackend.data.corpus.json_rows import preview_json_rows, read_json_rows
 from xbackend.data.corpus.previews import find_csv_header, read_preview
 from xbackend.data.corpus.split_columns import require_one_split
 from xbackend.errors import InputError
@@ -86,15 +85,18 @@ class RowReader(Reader):
             return []
         if file_format is Format.CSV:
             return find_csv_header(path, self.is_row, self.encoding).names
+        if file_format is not Format.JSON:
+            with translate_read_errors(path):
+                from xbackend.data.corpus.tables import Table
+            return Table(path, file_format, self.text_key, self.encoding, scratch).read_column_names()
 
         columns: dict[str, None] = {}
-        with contextlib.closing(self.read_rows(path, scratch)) as rows:
-            try:
-                for row in itertools.islice(rows, _ROWS_INSPECTED):
-                    columns.update(dict.fromkeys(row.values))
-            except InputError:
-                if not columns:
-                    raise
+        try:
+            for row in itertools.islice(preview_json_rows(path, self.is_row, self.encoding), _ROWS_INSPECTED):
+                columns.update(dict.fromkeys(row.values))
+        except InputError:
+            if not columns:
+                raise
         return list(columns)
 
     def require_one_split(self, paths: Sequence[Path], scratch: Path) -> None:

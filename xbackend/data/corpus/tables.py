@@ -56,6 +56,11 @@ class Table:
             for batch in self._read_batches(column=None):
                 yield from batch.to_pylist()
 
+    def read_column_names(self) -> list[str]:
+        """Return the columns of a Parquet or Arrow file, from its schema."""
+        with self._translate_errors():
+            return list(self._read_schema().names)
+
     def read_column_values(self) -> Iterator[ColumnValue]:
         """Yield the values of every column that might assign rows to splits, including nested fields.
 
@@ -116,12 +121,14 @@ class Table:
             header = read_csv_header(self.path, self.text_key, self.encoding)
             return [[name] for name in header.names]
 
+        schema = self._read_schema()
+        return [keys for keys in _find_candidate_fields(schema) if schema.names.count(keys[0]) == 1]
+
+    def _read_schema(self) -> pyarrow.Schema:
         with self._open_decompressed() as path, path.open("rb") as file:
             if self.file_format is Format.PARQUET:
-                schema = pyarrow.parquet.read_schema(file)
-            else:
-                schema = _open_arrow(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).schema
-            return [keys for keys in _find_candidate_fields(schema) if schema.names.count(keys[0]) == 1]
+                return pyarrow.parquet.read_schema(file)
+            return _open_arrow(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).schema
 
     def _read_arrays(self, column: str) -> Iterator[pyarrow.Array]:
         """Yield the cells of a column, a few rows at a time."""
