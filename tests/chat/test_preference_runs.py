@@ -119,6 +119,11 @@ def change_weights(tokenizer):
     scattered(load_stock("model")).save_pretrained("model")
 
 
+def put_an_adapter_beside_the_weights(tokenizer):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    peft.get_peft_model(load_stock("model"), config).save_pretrained("model")
+
+
 def change_template(tokenizer):
     tokenizer.chat_template = "Answer. " + tokenizer.chat_template
     tokenizer.save_pretrained("model")
@@ -146,7 +151,8 @@ def test_scores_are_cached_until_something_that_they_depend_on_changes(xb, token
     train(xb, output="again")
     assert cache_file.stat().st_mtime_ns == first_write
 
-    for change in (damage_the_cache, change_weights, change_template, change_a_row, shorten_the_limit):
+    model_changes = (change_weights, put_an_adapter_beside_the_weights)
+    for change in (damage_the_cache, *model_changes, change_template, change_a_row, shorten_the_limit):
         change(tokenizer)
         train(xb, output=change.__name__)
         (metrics,) = read_metrics(change.__name__)

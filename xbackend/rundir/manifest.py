@@ -4,6 +4,7 @@ This module does not import torch, so commands can inspect a checkpoint quickly.
 manifest, which can still be resumed. A fingerprint is a hash of the contents of weights or data.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +17,7 @@ from xbackend.job.hub import read_json
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
 from xbackend.job.saved_modules import SavedModules
-from xbackend.job.stored import read_tensor_headers, stored_weights
+from xbackend.job.stored import StoredTensor, read_tensor_headers, stored_weights
 from xbackend.rundir.checksums import compute_manifest_checksum
 from xbackend.spec.registry import family_spec
 
@@ -88,6 +89,8 @@ class ModelRecord(BaseModel):
     #: The job's `model.added_tokens` and `model.freeze`. `config` has the size of the vocabulary with those tokens.
     added_tokens: list[str] = []
     freeze: list[str] = []
+    #: The adapter that lay beside the pretrained weights and was merged into them. `fingerprint` does not cover it.
+    merged_adapter: LoraRecord | None = None
 
     def to_resolved_model(self, base: str | None = None) -> ResolvedModel:
         """Return the model that this record describes. `base` is where the run's source is, if it has moved."""
@@ -233,14 +236,6 @@ def record_model(
     """
     fingerprint_of = sampled_fingerprint if format_version == 1 else fingerprint
 
-    lora = None
-    if model.lora:
-        adapter_fingerprint = None
-        if model.lora.adapter:
-            adapter_fingerprint = fingerprint_of(read_tensor_headers(model.lora.adapter))
-        about_adapter = {"adapter": adapter_fingerprint, "unties_head": model.lora.saved.unties_head}
-        lora = LoraRecord.model_validate(asdict(model.lora) | about_adapter)
-
     weights_fingerprint = None
     if weights:
         weights_fingerprint = fingerprint_of(stored_weights(weights, format_1=model.format_1))
@@ -252,12 +247,26 @@ def record_model(
         fingerprint=weights_fingerprint,
         seed=seed,
         no_zeros=no_zeros,
-        lora=lora,
+        lora=_record_lora(model.lora, fingerprint_of),
         source=model.source,
         components=dict(model.components),
         added_tokens=list(model.added_token_texts),
         freeze=list(model.freeze),
+        merged_adapter=_record_lora(model.merged_adapter, fingerprint_of),
     )
+
+
+def _record_lora(
+    settings: LoraSettings | None, fingerprint_of: Callable[[Mapping[str, StoredTensor]], str]
+) -> LoraRecord | None:
+    """Describe a LoRA for a checkpoint, with the fingerprint of its adapter file if it has one."""
+    if settings is None:
+        return None
+    adapter_fingerprint = None
+    if settings.adapter:
+        adapter_fingerprint = fingerprint_of(read_tensor_headers(settings.adapter))
+    about_adapter = {"adapter": adapter_fingerprint, "unties_head": settings.saved.unties_head}
+    return LoraRecord.model_validate(asdict(settings) | about_adapter)
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
