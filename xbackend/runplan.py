@@ -27,6 +27,7 @@ from xbackend.rundir.manifest import (
     Position,
     record_model,
 )
+from xbackend.rundir.model_changes import describe_reference_changes
 from xbackend.rundir.resume import check_resume, choose_start_position, find_resume, require_same_samples
 
 #: How many of the first training samples go into the digest of the data's order.
@@ -223,7 +224,7 @@ def _find_resume_position(setup: Setup, resume: Checkpoint, record: ModelRecord,
     manifest = resume.manifest
     if manifest.format_version != FORMAT_VERSION:
         record = record_setup_model(setup, manifest.format_version)
-    _require_same_reference(setup, resume)
+    require_same_reference(setup, resume, record)
     check_resume(resume, setup.job, record, setup.inherited_settings)
 
     is_same_data = manifest.has_data(digest=setup.data_digest, fingerprint=setup.data_fingerprint)
@@ -302,16 +303,26 @@ def _make_self_contained(file: JobFile, model: ResolvedModel) -> Job:
     )
 
 
-def _require_same_reference(setup: Setup, resume: Checkpoint) -> None:
-    """Raise InputError if a task such as DPO would continue another task's checkpoint.
+def require_same_reference(setup: Setup, checkpoint: Checkpoint, record: ModelRecord) -> None:
+    """Raise InputError if a task such as DPO would compare the checkpoint with another model than its run began with.
 
-    Its reference would be the model that the other task began with, and so lack all that the other task taught.
+    `record` describes the job's model. After another task's run, the reference would lack all that it taught.
     """
     task = setup.model.task
-    earlier_task = resume.manifest.resolved_model().task
-    if task.compares_with_starting_model and earlier_task.name != task.name:
+    if not task.compares_with_starting_model:
+        return
+
+    earlier_task = checkpoint.manifest.resolved_model().task
+    if earlier_task.name != task.name:
         raise InputError(
-            f"{resume.folder} was trained with {earlier_task.name}, and a {task.name} run must begin at its own "
+            f"{checkpoint.folder} was trained with {earlier_task.name}, and a {task.name} run must begin at its own "
             "reference model. Run `xb export` on it, name the export as lora.adapter or model.source, and train into "
             "another --output without checkpoint.start_from."
+        )
+
+    differences = list(describe_reference_changes(checkpoint.manifest.model, record))
+    if differences:
+        raise InputError(
+            f"{checkpoint.folder} was trained against another reference model: {'; '.join(differences)}. "
+            "Undo that change, or use another --output."
         )

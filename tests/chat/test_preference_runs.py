@@ -159,6 +159,24 @@ def test_scores_are_cached_until_something_that_they_depend_on_changes(xb, token
         assert metrics["chosen_reward"] == metrics["rejected_reward"] == 0, change.__name__
 
 
+def test_a_run_is_neither_resumed_nor_evaluated_against_another_reference(xb, tokenizer):
+    write_dpo_job(train={"steps": 1}, eval={"path": "held-out.jsonl"})
+    train(xb)
+    put_an_adapter_beside_the_weights(tokenizer)
+
+    message = "another reference model: the adapter beside the weights of model.source has changed"
+    assert message in train(xb, "train.steps=2", status=2).err
+    assert message in xb("eval", "job.toml", "--platform", "cpu").err
+
+
+def test_a_random_reference_keeps_its_seed(xb, tokenizer):
+    write_dpo_job(train={"steps": 1})
+    train(xb, "model.init=random", "train.seed=1")
+
+    result = train(xb, "model.init=random", "train.seed=2", "train.steps=2", status=2)
+    assert "its random weights were drawn from train.seed = 1" in result.err
+
+
 def test_dpo_refuses_to_continue_the_checkpoint_of_a_chat_run(xb, tokenizer):
     write_rows(Path("chat.jsonl"), [{"messages": pair["prompt"] + pair["chosen"]} for pair in list_pairs(tokenizer)])
     write_dpo_job(train={"steps": 1})

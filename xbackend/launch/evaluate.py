@@ -21,7 +21,7 @@ from xbackend.rundir.manifest import FORMAT_VERSION, Checkpoint
 from xbackend.rundir.metrics import Metrics
 from xbackend.rundir.model_changes import describe_model_changes
 from xbackend.rundir.resume import require_compatible_optimizer
-from xbackend.runplan import EvaluationPlan, Setup, plan_setup, record_setup_model
+from xbackend.runplan import EvaluationPlan, Setup, plan_setup, record_setup_model, require_same_reference
 
 _WORKER = "xbackend.training.evaluation_worker:run_evaluation"
 
@@ -111,6 +111,7 @@ def _require_usable_checkpoint(checkpoint: Checkpoint, setup: Setup) -> None:
             f"{checkpoint.folder} holds another model: {'; '.join(differences)}. "
             "Name the job that trained it, or use another --output."
         )
+    require_same_reference(setup, checkpoint, record)
 
     # Only a schedule-free optimizer's state is loaded, since the model to evaluate follows from that state.
     if manifest.job["optimizer"]["name"] in AVERAGING_OPTIMIZERS:

@@ -67,6 +67,29 @@ def _describe_lora_changes(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
             yield f"its frozen weights were drawn from train.seed = {old.seed}"
 
 
+def describe_reference_changes(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
+    """Yield a clause for each further change in the starting model, which matters only to a task such as DPO.
+
+    Any other task takes all its weights from the checkpoint, and never looks at the starting ones again.
+    """
+    if old.merged_adapter != new.merged_adapter:
+        yield "the adapter beside the weights of model.source has changed"
+    if old.fingerprint is None and old.seed != new.seed:
+        yield f"its random weights were drawn from train.seed = {old.seed}"
+    if old.lora and old.lora.adapter:
+        yield from describe_scale_changes(old, new)
+
+
+def describe_scale_changes(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
+    """Yield a clause for each change in the settings that scale a LoRA's output. A resumed run may change those."""
+    if old.lora is None or new.lora is None:
+        return
+    if old.lora.alpha != new.lora.alpha:
+        yield describe_change("lora.alpha", old.lora.alpha, new.lora.alpha)
+    if old.lora.rslora != new.lora.rslora:
+        yield describe_change("lora.rslora", old.lora.rslora, new.lora.rslora)
+
+
 def _describe_initial_weights(model: ModelRecord) -> str:
     if model.fingerprint:
         return f"the weights of {model.location}"
