@@ -73,6 +73,13 @@ def test_the_loss_is_the_logged_one_and_a_locked_run_is_only_read(xb):
     assert "Name the job, or run/job.resolved.toml" in xb("eval", "run").err
 
 
+def test_an_adapter_is_not_evaluated_at_another_scale_than_it_was_trained_at(xb):
+    write_job(data=HELD_OUT, lora=LORA)
+    train(xb, "lora.alpha=48", "train.steps=1")
+
+    assert "holds another model: lora.alpha was 48.0, and is now 12.0" in run_eval(xb, status=2).err
+
+
 def test_without_a_checkpoint_the_loss_is_the_stock_models(xb):
     model = scattered(stock_model("llama"))
     model.save_pretrained("model")

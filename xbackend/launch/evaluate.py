@@ -19,7 +19,7 @@ from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.inherited import with_inherited_settings
 from xbackend.rundir.manifest import FORMAT_VERSION, Checkpoint
 from xbackend.rundir.metrics import Metrics
-from xbackend.rundir.model_changes import describe_model_changes
+from xbackend.rundir.model_changes import describe_model_changes, describe_scale_changes
 from xbackend.rundir.resume import require_compatible_optimizer
 from xbackend.runplan import EvaluationPlan, Setup, plan_setup, record_setup_model, require_same_reference
 
@@ -105,7 +105,7 @@ def _require_usable_checkpoint(checkpoint: Checkpoint, setup: Setup) -> None:
     """Raise InputError if the checkpoint is not of the job's model, or if its model cannot be loaded in this layout."""
     manifest = checkpoint.manifest
     record = record_setup_model(setup, manifest.format_version)
-    differences = list(describe_model_changes(manifest.model, record))
+    differences = [*describe_model_changes(manifest.model, record), *describe_scale_changes(manifest.model, record)]
     if differences:
         raise InputError(
             f"{checkpoint.folder} holds another model: {'; '.join(differences)}. "
