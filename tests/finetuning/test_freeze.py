@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.checkpoint.runs import train
-from tests.finetuning.jobs import assert_same_training, write_job_on_base
+from tests.finetuning.jobs import ADDED_TOKENS, assert_same_training, write_job_on_base
 from tests.sources.folders import (
     TEXT,
     TOKENS,
@@ -51,6 +51,14 @@ def test_patterns_freeze_what_they_match(model, patterns, frozen_words):
 def test_unusable_patterns_are_refused(xb, settings, message):
     save_model()
     assert check_findings(xb, *settings).count(message) == 1
+
+
+def test_added_tokens_whose_rows_are_frozen_get_a_warning(xb):
+    save_model()
+    write_job_on_base(TEXT, model={"added_tokens": ADDED_TOKENS, "freeze": ["embedding"]})
+
+    assert "warning: model.freeze matches model.embed_tokens.weight, so the rows of" in check_findings(xb)
+    assert "model.added_tokens" not in check_findings(xb, 'model.freeze=["mlp"]')
 
 
 def test_a_stage_with_nothing_to_train_is_refused_before_launch(xb):

@@ -48,6 +48,7 @@ def collect_source_warnings(model: ResolvedModel, family: Family, weights: Path 
         if key in model.overrides:
             warnings.append(f"model.config.{key} has no effect: train.precision decides")
     warnings += model.family.config_warnings(model.config)
+    warnings += _collect_frozen_row_warnings(model, family)
 
     if model.lora and model.lora.adapter:
         _check_adapter_shapes(model, family, model.lora)
@@ -66,6 +67,22 @@ def collect_source_warnings(model: ResolvedModel, family: Family, weights: Path 
     if unused:
         warnings.append(unused_tensors_warning(weights, unused, "model.config"))
     return warnings
+
+
+def _collect_frozen_row_warnings(model: ResolvedModel, family: Family) -> list[str]:
+    """Return a warning if `model.freeze` keeps the rows of added tokens as they start, which is all alike."""
+    has_new_tokens = model.added_tokens is not None and len(model.added_tokens.new_ids) > 0
+    if not (has_new_tokens and model.freeze and model.pretrained):
+        return []
+
+    tensors = named_tensors(_build_on_meta_device(family), family)
+    frozen_names = [name for name in sorted(find_vocabulary_weights(family)) if not tensors[name].requires_grad]
+    if not frozen_names:
+        return []
+    return [
+        f"model.freeze matches {' and '.join(frozen_names)}, so the rows of model.added_tokens there stay the mean of "
+        "the old ones, and are not learned. Take the embedding and the head out of model.freeze"
+    ]
 
 
 def _collect_file_warnings(model: ResolvedModel, weights: Path) -> list[str]:
