@@ -169,6 +169,7 @@ def test_a_run_is_neither_resumed_nor_evaluated_against_another_reference(xb, to
     assert message in xb("eval", "job.toml", "--platform", "cpu").err
 
 
+@pytest.mark.exhaustive
 def test_a_random_reference_keeps_its_seed(xb, tokenizer):
     write_dpo_job(train={"steps": 1})
     train(xb, "model.init=random", "train.seed=1")
