@@ -16,7 +16,7 @@ from xbackend.job.stored import StoredTensor, stored_weights
 from xbackend.messages import collected_notes
 from xbackend.modeling.stored_tensors import open_tensor
 
-from .template import open_chat_template
+from .template.chat_template import open_chat_template
 
 #: A row is a copy of another if it is this much nearer to it than the median row is.
 _COPY_DISTANCE_RATIO = 0.1

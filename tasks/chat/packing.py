@@ -15,7 +15,7 @@ from xbackend.data.cache import cache_key
 from xbackend.data.samples import Dataset, Values
 from xbackend.files.atomic import atomic_write
 
-from .rows_store import StoredRows, join_samples, map_array
+from .rows.store import StoredRows, join_samples, map_array
 
 #: Changing this changes the packs, and so the samples of a resumed run.
 _WINDOW_ROWS = 8192

@@ -1,7 +1,6 @@
 """The data reader of the chat task, which encodes a job's rows and reports on them. The DPO task's reader extends it.
 
-The `rows_*` modules do the steps: `columns`, `values` and `messages` help `rows` to convert a row, `cache` encodes
-files, `sources` applies that to the job's paths, `store` and `data` make samples, and `report` and `display` show them.
+The package `rows` does the steps.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,13 +22,13 @@ from xbackend.messages import note
 
 from .conversation import Conversation
 from .packing import write_packs
-from .rows import RowConverter
-from .rows_cache import RowKind
-from .rows_data import RowData, find_share
-from .rows_display import report_samples
-from .rows_report import describe_samples, describe_sources, explain_lack_of_rows, find_row_warnings
-from .rows_sources import RowSource, prepare_row_sources
-from .template import ChatTemplate, EncodedConversation, TemplateFailure, open_chat_template
+from .rows.cache import RowKind
+from .rows.converter import RowConverter
+from .rows.data import RowData, find_share
+from .rows.display import report_samples
+from .rows.report import describe_samples, describe_sources, explain_lack_of_rows, find_row_warnings
+from .rows.sources import RowSource, prepare_row_sources
+from .template.chat_template import ChatTemplate, EncodedConversation, TemplateFailure, open_chat_template
 
 
 class _Conversations(RowKind[Conversation]):

@@ -8,7 +8,7 @@ from xbackend.messages import note
 from xbackend.task import ChatSession
 
 from .conversation import Message
-from .template import ChatTemplate
+from .template.chat_template import ChatTemplate
 
 
 class TemplateSession(ChatSession):

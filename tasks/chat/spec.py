@@ -9,7 +9,7 @@ from xbackend.job.training_tables import Dpo
 from xbackend.spec.family import FamilySpec, ModelSizes
 
 from ..language.spec import LanguageSpec
-from .rows_columns import PAIR_PARTS, ColumnMap
+from .rows.columns import PAIR_PARTS, ColumnMap
 
 #: The sequence length of `--rehearse`, which holds the longest generated row.
 _TOY_SEQ_LEN = 96

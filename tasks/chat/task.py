@@ -26,7 +26,7 @@ from ..language.assets import open_checkpoint_assets
 from ..language.source_assets import read_generation_config
 from ..language.task import LanguageTask, read_decoding
 from .session import TemplateSession
-from .template import ChatTemplate, open_chat_template
+from .template.chat_template import ChatTemplate, open_chat_template
 
 #: An answer ends by itself, so the limit only stops one that runs on.
 _DEFAULT_MAX_TOKENS = 1024

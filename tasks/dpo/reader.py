@@ -6,11 +6,11 @@ from xbackend.job.file import JobFile
 
 from ..chat.conversation import Preference
 from ..chat.reader import ChatReader
-from ..chat.rows import RowConverter
-from ..chat.rows_cache import RowKind
-from ..chat.rows_data import RowData
-from ..chat.rows_sources import RowSource
-from ..chat.template import ChatTemplate, EncodedConversation, TemplateFailure
+from ..chat.rows.cache import RowKind
+from ..chat.rows.converter import RowConverter
+from ..chat.rows.data import RowData
+from ..chat.rows.sources import RowSource
+from ..chat.template.chat_template import ChatTemplate, EncodedConversation, TemplateFailure
 
 
 class _Preferences(RowKind[Preference]):

@@ -6,7 +6,7 @@ from xbackend.job.idle_keys import warn_no_effect
 from xbackend.job.schema import Job
 from xbackend.spec.family import ModelSizes
 
-from ..chat.rows_columns import ColumnMap
+from ..chat.rows.columns import ColumnMap
 from ..chat.spec import ChatSpec, has_preference_keys
 
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from xbackend.tasks.chat.template import ChatTemplate, EncodedConversation
+from xbackend.tasks.chat.template.chat_template import ChatTemplate, EncodedConversation
 
 from tests.trl_wheel import require_trl
 from xbackend.data.tokenizer import stock_byte_tokenizer

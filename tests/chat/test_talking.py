@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from xbackend.tasks.chat.template_source import BUILT_IN_TEMPLATES
+from xbackend.tasks.chat.template.source import BUILT_IN_TEMPLATES
 
 from tests.chat.templates import assistant, make_tokenizer, user
 from tests.jobs import CONFIGS, write_job

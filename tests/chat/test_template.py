@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 from xbackend.tasks.chat.conversation import Conversation, Preference
-from xbackend.tasks.chat.template import ChatTemplate, TemplateFailure
-from xbackend.tasks.chat.template_source import BUILT_IN_TEMPLATES
+from xbackend.tasks.chat.template.chat_template import ChatTemplate, TemplateFailure
+from xbackend.tasks.chat.template.source import BUILT_IN_TEMPLATES
 
 from tests.chat.templates import (
     assistant,

@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from xbackend.tasks.chat.conversation import Conversation
-from xbackend.tasks.chat.template import open_chat_template
-from xbackend.tasks.chat.template_source import BUILT_IN_TEMPLATES
+from xbackend.tasks.chat.template.chat_template import open_chat_template
+from xbackend.tasks.chat.template.source import BUILT_IN_TEMPLATES
 
 from tests.chat.templates import assistant, list_labelled_texts, make_tokenizer, read_real_template, user
 from tests.jobs import CONFIGS, exhaustive, write_job

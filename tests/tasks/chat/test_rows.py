@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 from xbackend.tasks.chat.conversation import Conversation, Preference
-from xbackend.tasks.chat.rows import RowConverter
-from xbackend.tasks.chat.rows_columns import ColumnMap
-from xbackend.tasks.chat.rows_values import RowError
+from xbackend.tasks.chat.rows.columns import ColumnMap
+from xbackend.tasks.chat.rows.converter import RowConverter
+from xbackend.tasks.chat.rows.values import RowError
 
 from tests.tasks.chat.row_files import assistant, exchange, pair, system, user
 

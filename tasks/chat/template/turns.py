@@ -3,10 +3,10 @@
 import json
 from dataclasses import dataclass, field
 
-from .conversation import Conversation, Message
-from .template_format import Header, TurnFormat
-from .template_marks import TOOLS_TURN, Kind, Part, Rendering
-from .template_render import TemplateError
+from ..conversation import Conversation, Message
+from .format import Header, TurnFormat
+from .marks import TOOLS_TURN, Kind, Part, Rendering
+from .render import TemplateError
 
 _SYSTEM_ROLES = ("system", "developer")
 

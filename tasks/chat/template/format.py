@@ -9,9 +9,9 @@ import itertools
 import re
 from dataclasses import dataclass, field
 
-from .conversation import Conversation, Message
-from .template_marks import Kind, render_with_parts
-from .template_render import Renderer, TemplateError
+from ..conversation import Conversation, Message
+from .marks import Kind, render_with_parts
+from .render import Renderer, TemplateError
 
 #: Text that looks like a special token, whether or not the tokenizer has it: `<|im_end|>`, `</s>` or `[INST]`.
 _TOKEN_LIKE = r"<[^\s<>]+>|\[/?[A-Z_]+\]"

@@ -29,12 +29,12 @@ from xbackend.job.file import JobFile
 from xbackend.job.findings import replace_control_characters
 from xbackend.job.model import ResolvedModel
 
-from .rows_cache import RowEncoder, RowKind
-from .rows_columns import ColumnMap
-from .rows_counts import RowCounts
-from .rows_rehearsal import make_rehearsal_rows
-from .rows_store import ROW_RECORD, DataFile, StoredRows, list_store_files
-from .template import ChatTemplate
+from ..template.chat_template import ChatTemplate
+from .cache import RowEncoder, RowKind
+from .columns import ColumnMap
+from .counts import RowCounts
+from .rehearsal import make_rehearsal_rows
+from .store import ROW_RECORD, DataFile, StoredRows, list_store_files
 
 
 @dataclass(frozen=True)

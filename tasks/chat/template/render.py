@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from xbackend.data.tokenizer import StockTokenizer
 
-from .conversation import Message, Tool
+from ..conversation import Message, Tool
 
 #: The day that a template takes for today. A real date would change a run's tokens when it resumes on another day.
 #: Llama 3's templates fall back on this one.

@@ -2,7 +2,7 @@
 
 from xbackend.seeds import derive_seed
 
-from .conversation import Message
+from ..conversation import Message
 
 _ROW_COUNT = 200
 

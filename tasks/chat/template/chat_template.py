@@ -1,8 +1,7 @@
 """Turn conversations into tokens and labels with a tokenizer's own chat template.
 
 The tokens are those of transformers' `apply_chat_template`. The labels are the assistant's turns, each with its
-end-of-turn token. The `template_*` modules do the steps: `source` opens the tokenizer, `render` runs the template,
-`marks` finds the texts in its output, `format` learns its headers and end tokens, and `turns` puts these together.
+end-of-turn token.
 """
 
 import bisect
@@ -21,12 +20,12 @@ from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
 from xbackend.messages import note
 
-from .conversation import Conversation, Message, Preference, Tool
-from .template_format import TurnFormat, learn_turn_format
-from .template_marks import render_with_parts
-from .template_render import TEMPLATE_DATE, Renderer, TemplateError, with_arguments_as_text
-from .template_source import open_chat_tokenizer
-from .template_turns import LabelledText, Span, label_turns
+from ..conversation import Conversation, Message, Preference, Tool
+from .format import TurnFormat, learn_turn_format
+from .marks import render_with_parts
+from .render import TEMPLATE_DATE, Renderer, TemplateError, with_arguments_as_text
+from .source import open_chat_tokenizer
+from .turns import LabelledText, Span, label_turns
 
 #: Part of the fingerprint. Raise it with any change to the tokens or labels that a conversation gets.
 _LABELLING_VERSION = 1

@@ -27,9 +27,9 @@ from xbackend.files.digests import file_digests
 from xbackend.job.schema import Job
 from xbackend.seeds import derive_seed
 
-from .packing import PackedSamples, Packs
-from .rows_sources import RowSource
-from .rows_store import NumberedSamples, RowSamples, StoredRows, list_store_files
+from ..packing import PackedSamples, Packs
+from .sources import RowSource
+from .store import NumberedSamples, RowSamples, StoredRows, list_store_files
 
 #: Held-out sets have one order whatever the job's seed, so that runs are evaluated on the same samples.
 _HELD_OUT_SEED = 0

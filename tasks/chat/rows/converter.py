@@ -7,10 +7,10 @@ The forms differ only in which parts they have, so one function reads them all. 
 import re
 from collections.abc import Mapping, Sequence
 
-from .conversation import Conversation, Message, Preference, Tool
-from .rows_columns import ANSWER_PARTS, PAIR_PARTS, PROMPT_PARTS, ColumnMap, normalize_name
-from .rows_messages import MEDIA_KEYS, Turn, holds_turns, make_turn, read_tools, read_turns
-from .rows_values import RowError, is_absent, quote, read_list, read_text
+from ..conversation import Conversation, Message, Preference, Tool
+from .columns import ANSWER_PARTS, PAIR_PARTS, PROMPT_PARTS, ColumnMap, normalize_name
+from .messages import MEDIA_KEYS, Turn, holds_turns, make_turn, read_tools, read_turns
+from .values import RowError, is_absent, quote, read_list, read_text
 
 #: Other trainers weigh, mask or render a row by these columns. Each has the values with which it changes nothing.
 _NEUTRAL_VALUES_BY_COLUMN: dict[str, tuple[object, ...]] = {

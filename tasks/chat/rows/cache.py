@@ -31,13 +31,22 @@ from xbackend.errors import InputError
 from xbackend.files.atomic import atomic_write
 from xbackend.messages import note
 
-from . import rows_counts
-from .rows import RowConverter
-from .rows_columns import ColumnMap
-from .rows_counts import RowCounts, parse_row_counts
-from .rows_store import ROW_RECORD, TOKEN_DTYPE, list_store_files
-from .rows_values import RowError
-from .template import ChatTemplate, EncodedConversation, TemplateFailure
+from ..template.chat_template import ChatTemplate, EncodedConversation, TemplateFailure
+from .columns import ColumnMap
+from .converter import RowConverter
+from .counts import (
+    CUT,
+    DROPPED,
+    EMPTY_ANSWER,
+    LOST_REASONING,
+    NO_LABELS,
+    OMITTED_PREFIX,
+    SAME_ANSWERS,
+    RowCounts,
+    parse_row_counts,
+)
+from .store import ROW_RECORD, TOKEN_DTYPE, list_store_files
+from .values import RowError
 
 #: This number is part of every cache key. Raise it when the same rows and template would give other files.
 _CACHE_VERSION = 2
@@ -161,7 +170,7 @@ class RowEncoder(Generic[_Example]):
             except RowError as error:
                 raise InputError(f"{format_row_location(path, counts.format, row.line)}: {error}") from None
             if example is None:
-                counts.record_event(rows_counts.EMPTY_ANSWER, row.line)
+                counts.record_event(EMPTY_ANSWER, row.line)
             else:
                 lines.append(row.line)
                 examples.append(example)
@@ -183,16 +192,16 @@ def _truncate_and_count(
     """Return a row's sides cut to `seq_len`, or none if one of them has no label left. The row is added to `counts`."""
     whole_lengths = [_count_useful_tokens(side, len(side.tokens)) for side in sides]
     if not all(whole_lengths):
-        counts.record_event(rows_counts.NO_LABELS, line)
+        counts.record_event(NO_LABELS, line)
         return []
     # A sample's last token is only a label, so `seq_len` inputs hold one token more.
     counts.longest = max(counts.longest, max(whole_lengths) - 1)
     lengths = [_count_useful_tokens(side, seq_len + 1) for side in sides]
     if not all(lengths):
-        counts.record_event(rows_counts.DROPPED, line)
+        counts.record_event(DROPPED, line)
         return []
     if lengths != whole_lengths:
-        counts.record_event(rows_counts.CUT, line)
+        counts.record_event(CUT, line)
 
     kept = []
     for side, length in zip(sides, lengths, strict=True):
@@ -203,13 +212,13 @@ def _truncate_and_count(
     counts.documents += 1
 
     if len(kept) > 1 and np.array_equal(kept[0].tokens, kept[1].tokens):
-        counts.record_event(rows_counts.SAME_ANSWERS, line)
+        counts.record_event(SAME_ANSWERS, line)
     turns_without_reasoning = sum(side.turns_without_reasoning for side in sides)
     if turns_without_reasoning:
         counts.turns_without_reasoning += turns_without_reasoning
-        counts.record_event(rows_counts.LOST_REASONING, line)
+        counts.record_event(LOST_REASONING, line)
     for omitted in dict.fromkeys(what for side in sides for what in side.omitted):
-        counts.record_event(rows_counts.OMITTED_PREFIX + omitted, line)
+        counts.record_event(OMITTED_PREFIX + omitted, line)
     return kept
 
 

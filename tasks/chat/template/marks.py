@@ -11,8 +11,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from .conversation import Conversation, Message, Tool
-from .template_render import Renderer, TemplateError
+from ..conversation import Conversation, Message, Tool
+from .render import Renderer, TemplateError
 
 #: A mark is made of letters and digits, which pass unchanged through filters such as `tojson`.
 _MARK = re.compile(r"zqxb(\d+)bxqz")

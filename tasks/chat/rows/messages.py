@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from xbackend.data.corpus.json_stream import is_missing_value
 from xbackend.errors import suggest
 
-from .conversation import Message, Tool
-from .rows_values import RowError, as_plain_json, is_absent, parse_nested, quote, read_list, read_object, read_text
+from ..conversation import Message, Tool
+from .values import RowError, as_plain_json, is_absent, parse_nested, quote, read_list, read_object, read_text
 
 _ROLE_BY_NAME = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -10,11 +10,10 @@ from xbackend.job.findings import replace_control_characters
 from xbackend.job.idle_keys import changed_keys, warn_no_effect
 from xbackend.job.schema import Job
 
-from . import rows_counts
-from .rows_counts import RowCounts
-from .rows_data import RowData, find_share
-from .rows_sources import RowSource
-from .rows_values import quote
+from .counts import CUT, DROPPED, EMPTY_ANSWER, LOST_REASONING, NO_LABELS, OMITTED_PREFIX, SAME_ANSWERS, RowCounts
+from .data import RowData, find_share
+from .sources import RowSource
+from .values import quote
 
 #: Longer lists are cut. `xb check --json` has more.
 _MAX_FILES = 20
@@ -24,27 +23,27 @@ _MAX_UNREAD_NAMES = 8
 
 #: What a file's line in the summary says after the number of rows with each event.
 _SUMMARY_BY_EVENT = {
-    rows_counts.CUT: "cut",
-    rows_counts.DROPPED: "dropped as too long",
-    rows_counts.EMPTY_ANSWER: "dropped for an empty answer",
-    rows_counts.NO_LABELS: "dropped for having no label",
+    CUT: "cut",
+    DROPPED: "dropped as too long",
+    EMPTY_ANSWER: "dropped for an empty answer",
+    NO_LABELS: "dropped for having no label",
 }
 _WARNING_BY_EVENT = {
-    rows_counts.DROPPED: (
+    DROPPED: (
         "{rows:,} row(s) are dropped, because data.seq_len = {seq_len} cuts off all of an answer: {where}. "
         "The longest row needs {longest}"
     ),
-    rows_counts.CUT: (
+    CUT: (
         "{rows:,} row(s) are cut to data.seq_len = {seq_len}, and lose part of their answers: {where}. "
         "The longest row needs {longest}"
     ),
-    rows_counts.EMPTY_ANSWER: "{rows:,} row(s) are dropped, because an answer is empty: {where}",
-    rows_counts.NO_LABELS: "{rows:,} row(s) are dropped, because none of their answers is to be learned: {where}",
-    rows_counts.SAME_ANSWERS: (
+    EMPTY_ANSWER: "{rows:,} row(s) are dropped, because an answer is empty: {where}",
+    NO_LABELS: "{rows:,} row(s) are dropped, because none of their answers is to be learned: {where}",
+    SAME_ANSWERS: (
         "in {rows:,} pair(s), the chosen and the rejected answer have the same tokens within data.seq_len, and so "
         "teach no preference: {where}"
     ),
-    rows_counts.LOST_REASONING: (
+    LOST_REASONING: (
         "{turns:,} turn(s) lose their reasoning, which the chat template leaves out, in {rows:,} row(s): {where}. "
         "To learn it, write a row that ends with each such turn"
     ),
@@ -152,8 +151,8 @@ def _warn_of_events(counts_by_file: Mapping[str, RowCounts], seq_len: int) -> It
     for event in dict.fromkeys(event for counts in all_counts for event in counts.events):
         rows = sum(counts.events[event].rows for counts in all_counts if event in counts.events)
         where = _format_lines(counts_by_file, event)
-        if event.startswith(rows_counts.OMITTED_PREFIX):
-            omitted = event.removeprefix(rows_counts.OMITTED_PREFIX)
+        if event.startswith(OMITTED_PREFIX):
+            omitted = event.removeprefix(OMITTED_PREFIX)
             yield f"the chat template leaves out {omitted} in {rows:,} row(s): {where}"
             continue
         yield _WARNING_BY_EVENT[event].format(

@@ -12,7 +12,7 @@ from xbackend.job.check_records import SampleRecord
 from xbackend.job.review import CheckReport
 from xbackend.secrets import mask_access_tokens
 
-from .rows_store import NO_LABEL
+from .store import NO_LABEL
 
 OPENING_MARK = "«"
 CLOSING_MARK = "»"
