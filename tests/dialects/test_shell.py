@@ -75,6 +75,19 @@ def test_long_options_of_a_child_shell_are_not_read_as_letters(options):
     assert read_go_arguments(f"bash {options} child.sh first") == [["3", "first"]]
 
 
+@pytest.mark.parametrize("options", ["+e", "-O nullglob", "+O nullglob -e"])
+def test_plus_options_and_shopt_options_of_a_child_shell_are_not_its_script(options):
+    Path("child.sh").write_text('RATE=3; go "$RATE" "$1"\n')
+    assert read_go_arguments(f"bash {options} child.sh first") == [["3", "first"]]
+
+
+@pytest.mark.parametrize("wrapper", ["/usr/bin/env -i", "/usr/bin/ssh node"])
+def test_a_wrapper_that_is_named_by_its_path_hides_exported_values_too(wrapper):
+    Path("child.sh").write_text('go "$RATE"\n')
+    assert read_go_arguments("export RATE=3; bash child.sh") == [["3"]]
+    assert ["3"] not in read_go_arguments(f"export RATE=3; {wrapper} bash child.sh")
+
+
 def test_encodings_and_line_endings_do_not_change_the_arguments():
     script = 'A="--lr 1 \\\n --bf16"  # 学习率\ngo $A \\\n  --x\n'
     from_windows = script.replace("\n", "\r\n").encode("utf-8-sig")

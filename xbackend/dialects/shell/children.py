@@ -74,7 +74,7 @@ def _find_shell(call: Call) -> int | None:
 def _inherit_variables(state: State, wrapper: list[SymbolicText], location: SourceLocation) -> None:
     """Reduce the variables to the exported ones, plus those that the wrapper sets, as `env NAME=value` does."""
     exported = recording.collect_exported_variables(state)
-    exported.pop("IFS", None)
+    exported.pop("IFS", None)  # A new shell ignores an inherited IFS.
     if "HOME" in state.collect_visible_variables():  # The script assigned HOME, which may already have been exported.
         exported.setdefault("HOME", make_unknown_text("$HOME", location))
     state.scopes = [{name: _make_exported_scalar(text) for name, text in exported.items()}]
@@ -94,12 +94,12 @@ def _make_exported_scalar(value: SymbolicText) -> Variable:
 
 def _changes_environment(wrapper: list[SymbolicText]) -> bool:
     """Whether the wrapper may start the shell without the exported variables, as `ssh` and `env -i` do."""
-    words = [str(word) for word in wrapper]
-    if any(word in _ISOLATING_WRAPPERS for word in words):
+    names = [os.path.basename(str(word)) for word in wrapper]
+    if any(name in _ISOLATING_WRAPPERS for name in names):
         return True
-    if "env" not in words:
+    if "env" not in names:
         return False
-    return any(word.startswith("-") for word in words[words.index("env") :])
+    return any(str(word).startswith("-") for word in wrapper[names.index("env") :])
 
 
 def _reset_settings(shell: Shell) -> None:
@@ -120,7 +120,7 @@ class _CommandLine:
 
     #: The letters of the short options, such as `e` and `c` for `-e -c`.
     option_letters: frozenset[str]
-    #: Calls of `set` that have the same effect as the options, such as `set -o pipefail` for `-o pipefail`.
+    #: Calls of `set` or `shopt` that have the same effect as the options, such as `set -o pipefail` for `-o pipefail`.
     set_calls: list[Call]
     operands: list[SymbolicText]
 
@@ -129,7 +129,7 @@ def _run_child(shell: Shell, call: Call) -> None:
     """Simulate the code that `bash` is given: after `-c`, on its standard input, or in a file."""
     command_line = _parse_command_line(call)
     for set_call in command_line.set_calls:
-        BUILTINS["set"].run(shell, set_call)
+        BUILTINS[set_call.name].run(shell, set_call)
 
     operands = command_line.operands
     if "c" in command_line.option_letters and operands:
@@ -152,7 +152,7 @@ def _parse_command_line(call: Call) -> _CommandLine:
     words = [word for word in call.arguments if not word.expands_to_nothing]
     letters: set[str] = set()
     set_calls = []
-    while words and words[0].known_prefix.startswith("-"):
+    while words and words[0].known_prefix.startswith(("-", "+")):
         option = str(words.pop(0))
         if option == "--":
             break
@@ -162,7 +162,9 @@ def _parse_command_line(call: Call) -> _CommandLine:
             del words[:1]
             continue
 
-        if option.startswith("--"):
+        if option in ("-O", "+O") and words:
+            set_words = [*_make_words(call, "shopt", "-s" if option == "-O" else "-u"), words.pop(0)]
+        elif option.startswith("--"):
             # `--verbose` is `set -o verbose`. For a name that `set` does not model, later values become unknown.
             set_words = _make_words(call, "set", "-o", option.removeprefix("--"))
         else:
