@@ -30,7 +30,7 @@ def find_device_problems(job: Job, available: int | None = None, sizes: ModelSiz
     devices = job.world_size // job.cluster.nodes
     if available is not None and devices > available:
         offered = f"this machine has {available} visible"
-        if len(job.backend.visible_devices or ()) == available:
+        if job.backend.visible_devices and len(job.backend.visible_devices) == available:
             offered = f"backend.visible_devices lists {available}"
         yield f"the job asks for {devices} devices, but {offered}. Use --devices {available}."
 
@@ -60,10 +60,12 @@ def _find_valid_degrees(job: Job, axis: str, sizes: ModelSizes | None) -> list[i
     if degree == 1 or job.world_size % ranks_of_other_axes:
         return []
 
+    # Problems that the job has even without this axis say nothing about a degree.
+    other_problems = set(find_model_problems(job.with_values(parallel={axis: 1}), sizes))
     fitting = []
     for candidate in divisors(job.world_size // ranks_of_other_axes):
         changed_job = job.with_values(parallel={axis: candidate})
-        if candidate == 1 or not any(find_model_problems(changed_job, sizes)):
+        if set(find_model_problems(changed_job, sizes)) <= other_problems:
             fitting.append(candidate)
     return fitting
 
