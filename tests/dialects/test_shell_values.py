@@ -151,7 +151,7 @@ def test_input_that_a_program_may_leave_unread_is_unknown(command):
 
 def test_a_digit_beyond_ascii_names_a_file_and_not_a_descriptor():
     commands = read_commands("echo text >&²; launch")
-    assert commands[-1].written["²"].known_value_with_tilde == "text\n"
+    assert commands[-1].written_files["²"].known_value_with_tilde == "text\n"
 
 
 @pytest.mark.parametrize("examples", [100, exhaustive(5000)])

@@ -40,6 +40,12 @@ OTHER_PROGRAMS_FLAGS = {
     "--api-key",
     "--tokenizer",
     "--id_token",
+    "--append-eod",
+    "--calculate-per-token-loss",
+    "--eod-mask-loss",
+    "--fix-sub-seq-length",
+    "--reset-attention-mask",
+    "--reset-position-ids",
 }
 #: Spans that look like a job's key, and are something else.
 NOT_JOB_KEYS = {"optimizer.exp_avg.NAME", "optimizer.exp_avg_sq.NAME", "ema.NAME"}
