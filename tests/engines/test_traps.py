@@ -44,11 +44,11 @@ def padding_idx_dropped():
 
 
 def padded_logits_counted():
-    def chunk_loss(original, logits, labels, vocabulary, gradient_scale):
+    def compute_token_losses(original, logits, labels, vocabulary, gradient_scale):
         with_padding = dataclasses.replace(vocabulary, size=logits.shape[1])
         return original(logits, labels, with_padding, gradient_scale)
 
-    wrap(cross_entropy, "_chunk_loss", chunk_loss)
+    wrap(cross_entropy, "_compute_token_losses", compute_token_losses)
 
 
 def fused_qkv_sharded_as_one_matrix():
