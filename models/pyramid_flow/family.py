@@ -146,9 +146,7 @@ class PyramidFlowFamily(DiffusersFamily):
         batch_size, tokens, values = batch["noisy"].shape
         target = torch.zeros(batch_size, tokens, values + 1)
         for index, clip in enumerate(clips):
-            noisy_frame = batch["noisy_frame_slices"][
-                index
-            ]  # The slice of this sample's tokens that is its noisy frame.
+            noisy_frame = batch["noisy_frame_slices"][index]
             target[index, noisy_frame, :-1] = patchify(clip.target[None])[0]
             if not samples[index].is_padding:
                 target[index, noisy_frame, -1] = 1 / clip.target.numel()
