@@ -242,7 +242,7 @@ def test_out_of_memory_ends_with_advice_that_works(xb, how):
     assert "Traceback" not in error
     assert "restart" not in error
 
-    advice = next(line for line in error.splitlines() if "Another layout" in line)
+    advice = next(line for line in error.splitlines() if "Different parallel settings" in line)
     advised_settings = re.findall(r"--set (\S+)", advice)
     train(xb, *advised_settings, "train.steps=1")
 

@@ -55,7 +55,7 @@ def _gradient_devices(rank_info, model, fault=None):
     ):
         rank = RankLayout(job, family, backend, MeshCoordinates())
         (stage,) = rank.stages
-        stage.queue([QueuedBatch(batch, 0, rank.shapes(batch))], 0, rank.loss_factor)
+        stage.queue([QueuedBatch(batch, 0, rank.local_stream_shapes(batch))], 0, rank.loss_factor)
         stage().backward()
     return {str(local.tensor.grad.device) for local in rank.tensors.values() if local.is_trained}
 

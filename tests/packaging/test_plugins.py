@@ -339,10 +339,10 @@ def test_a_job_chooses_between_families_that_take_one_model(xb, install_other):
     install_other(
         "models", "other", copy_of_spec("models.llama", name="'other'", presets="{'llama-7b': {'hidden_size': 1}}")
     )
-    for model_options in ([], ["--set", "model={source='llama-7b'}"]):
+    for shared_name, model_options in (("llama", []), ("llama-7b", ["--set", "model={source='llama-7b'}"])):
         refused = xb("render", *model_options)
         assert refused.status == 2
-        assert "llama is supported by the families llama and other" in refused.err
+        assert f"{shared_name} is supported by the families llama and other" in refused.err
         assert xb("render", *model_options, "--set", "model.family=llama").status == 0
     assert xb("render", "--set", "model.family=other").status == 0
 

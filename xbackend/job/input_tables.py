@@ -53,7 +53,7 @@ class Model(Table):
     )
     added_tokens: list[NonEmptyStr] = setting(
         [],
-        'Each of these texts, such as `"<|im_end|>"`, becomes [one token](language-models.md#adding-tokens) with a row '
+        'Each of these texts, such as `"<think>"`, becomes [one token](language-models.md#adding-tokens) with a row '
         "in the embedding and the head.",
     )
     freeze: list[NonEmptyStr] = setting(

@@ -188,6 +188,8 @@ def _refine_env_table(table: Schema) -> Schema:
 
 #: The loader's extra rules, by the name of the table or dotted key that they apply to.
 _EXTRA_RULES: dict[str, Refinement] = {
+    "model.added_tokens": lambda array: _allow_single_item(array | {"uniqueItems": True}),
+    "model.freeze": _allow_single_item,
     "data": _forbid_together("sizes", "resolutions"),
     "data.encoding": _restrict_to_known_encodings,
     "data.path": _refine_data_path,
@@ -202,6 +204,7 @@ _EXTRA_RULES: dict[str, Refinement] = {
     "train": _forbid_together("steps", "epochs"),
     "schedule": _forbid_together("warmup_steps", "warmup_ratio"),
     "lora.targets": _allow_comma_separated,
+    "lora.train_modules": _allow_comma_separated,
     "cluster.master_addr": _add_rule({"not": {"pattern": "^[^:]*:[^:]*$"}}),  # The address has no port.
     "backend.visible_devices": _add_rule({"uniqueItems": True}),
     "env": _refine_env_table,
