@@ -82,7 +82,7 @@ class ColumnMap:
         if "prompt" in self.stated:
             ruled_out.update(("instruction", "input", "messages"))
         if "instruction" in self.stated:
-            ruled_out.add("messages")
+            ruled_out.update(("prompt", "messages"))
         if any(part in self.stated for part in ANSWER_PARTS):
             ruled_out.update(ANSWER_PARTS)
         return [part for part in _NAMES_BY_PART if part not in ruled_out]

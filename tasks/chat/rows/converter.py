@@ -230,9 +230,23 @@ class _RowParts:
             return read_turns(self._take(part), self._column_by_part[part])
 
         text = self._take_text(part)
+        if part == "instruction" and self.has("prompt"):
+            self._require_prompt_to_repeat(text)
         if part != "input" and self.has("input"):
             text += f"\n{self._take_text('input')}"
         return [make_turn("user", text)]
+
+    def _require_prompt_to_repeat(self, instruction: str) -> None:
+        """Raise RowError unless the prompt's column, which is not read beside an instruction, is a copy of that."""
+        column = self._column_by_part["prompt"]
+        prompt = self._values[column]
+        if isinstance(prompt, str) and instruction.strip() in prompt:
+            return
+        instruction_column = self._column_by_part["instruction"]
+        raise RowError(
+            f"this row has both {instruction_column!r} and {column!r}. To read both, use data.columns = "
+            f'{{ input = "{column}" }}. To read one, name it as in {{ prompt = "{column}" }}.'
+        )
 
     def _read_history(self) -> list[Turn]:
         """Return the earlier turns of an Alpaca row, which are pairs of a question and an answer."""

@@ -201,6 +201,7 @@ MALFORMED_CONVERSATIONS = {
     "the name of a tool call": with_answer(tool_calls=[{"function": {"arguments": {}}}]),
     "entry 1 of 'history'": ALPACA | {"history": [["Hi"]]},
     "another text in the column 'system'": {"system": "Be long.", "messages": TURNS},
+    "both 'instruction' and 'question'": {"instruction": "Add", "question": "1 and 2", "output": "3"},
 }
 
 
@@ -209,6 +210,13 @@ def test_a_row_that_cannot_be_honoured_is_refused(message):
     with pytest.raises(RowError) as error:
         read_conversation(MALFORMED_CONVERSATIONS[message])
     assert message in str(error.value)
+
+
+def test_data_columns_say_how_to_read_an_instruction_beside_a_question():
+    row = {"instruction": "Add", "question": "1 and 2", "output": "3"}
+    assert read_conversation(row, input="question").messages[0] == user("Add\n1 and 2")
+    assert read_conversation(row, prompt="question").messages[0] == user("1 and 2")
+    assert read_conversation(row | {"question": "### Instruction: Add"}).messages[0] == user("Add")
 
 
 PROMPT = TURNS[1:4]
