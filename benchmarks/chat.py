@@ -38,8 +38,8 @@ from xbackend.spec.registry import family_spec
 
 #: TRL's default limit.
 _SEQ_LEN = 1024
-#: The winners of `--search` on the machine of docs/benchmarks.md. On a GPU, the benchmark always searches.
-_FASTEST_ON_CPU = {"chat": "micro-batch 1", "dpo": "micro-batch 1"}
+#: TRL's batching without `--search`. It has no padding. On a GPU, the benchmark always searches.
+_BATCHING_WITHOUT_SEARCH = {"chat": "micro-batch 1", "dpo": "micro-batch 1"}
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ def _compare(folder: Path, comparison: _Comparison, workload: _Workload, options
     job_path = write_job(folder, with_changes(tables, train={"micro_batch_size": micro_batch_size}))
 
     if comparison.is_tuned:
-        batching_name = _FASTEST_ON_CPU[task]
+        batching_name = _BATCHING_WITHOUT_SEARCH[task]
         if options.search or platform != "cpu":
             batching_name = _search_fastest_batching(job_path, task, platform)
         batching = CANDIDATES[task][batching_name]
