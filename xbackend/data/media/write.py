@@ -16,8 +16,9 @@ _LARGEST_UNTAGGED_SIDE = 576
 _BT709 = 1
 #: Frame rates are stored as fractions. This denominator is large enough for NTSC rates such as 30000/1001.
 _LARGEST_RATE_DENOMINATOR = 1001
-#: On one thread, x264 writes the same bytes every time.
-_X264_OPTIONS = {"crf": "17", "threads": "1"}
+#: With these, x264 writes the same bytes every time. With its macroblock tree, as in PyAV 18 on a processor with
+#: AVX-512, the result depends on what was left in the memory that it allocates.
+_X264_OPTIONS = {"crf": "17", "threads": "1", "mbtree": "0"}
 
 
 def sample_file_extension(frames: int) -> str:
