@@ -110,7 +110,8 @@ def _watch_loaded_weights(rank_info, job, config, folder):
             loaded = {}
             for name, local in tensors.items():
                 if local.nf4 is not None and local.tensor.untyped_storage().nbytes() > 0:
-                    loaded[name] = local.tensor.float().numpy().copy()
+                    # NumPy gets a copy, since torch can no longer free a storage that it has shared with NumPy.
+                    loaded[name] = local.tensor.float().clone().numpy()
             moments.append(loaded)
 
         for local in tensors.values():
