@@ -61,7 +61,11 @@ def test_a_failing_worker_fails_the_script(xb, platform, tools):
     find_worker(processes, rank=1).kill()
     status, output = finish(script)
     assert status == 1, output
-    assert "rank 1 died or froze" in output, output
+
+    # msrun kills the other workers within a second, which may be before rank 0 has reported. The script then names the
+    # lost rank from the heartbeats.
+    was_killed_by_msrun = "msrun" in output and "rank 1 fell silent" in output
+    assert "rank 1 died or froze" in output or was_killed_by_msrun, output
     assert read_event_history()[-1][0] == "failure", output
     assert survivors(processes) == []
 
