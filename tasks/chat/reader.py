@@ -26,7 +26,13 @@ from .rows.cache import RowKind
 from .rows.converter import RowConverter
 from .rows.data import RowData, find_share
 from .rows.display import report_samples
-from .rows.report import describe_samples, describe_sources, explain_lack_of_rows, find_row_warnings
+from .rows.report import (
+    describe_samples,
+    describe_sources,
+    describe_unread_columns,
+    explain_lack_of_rows,
+    find_row_warnings,
+)
 from .rows.sources import RowSource, prepare_row_sources
 from .template.chat_template import ChatTemplate, EncodedConversation, TemplateFailure, open_chat_template
 
@@ -54,7 +60,7 @@ class ChatReader(DataReader):
         sources = prepare_row_sources(file, model, self.kind, open_chat_template(file, model))
         _require_rows(sources, file.job)
         for source in sources:
-            for text in describe_untrained_files(source.report):
+            for text in describe_untrained_files(source.report) + describe_unread_columns(source):
                 note(text)
         for text in find_row_warnings(sources, file.job):
             note(f"warning: {text}")

@@ -4,22 +4,24 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from xbackend import open_backend
 from xbackend.cli.options import (
     BaseModelSource,
     Ema,
     Emulate,
+    MaxTokens,
     Platform,
     RunArgument,
+    Seed,
     Step,
+    System,
+    Temperature,
+    TopP,
     absolute_if_local,
-    require_positive,
+    require_valid_encoding,
 )
-from xbackend.cli.sample import require_valid_encoding
 from xbackend.errors import InputError
 from xbackend.messages import error, note
 
@@ -32,20 +34,11 @@ _RESET = "/reset"
 
 def chat(
     run: RunArgument,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
-    max_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The longest answer. Default: 1024.")
-    ] = None,
-    temperature: Annotated[
-        float | None, typer.Option(min=0, metavar="X", help="Default: 0, the likeliest token.")
-    ] = None,
-    top_p: Annotated[
-        float | None,
-        typer.Option(max=1, callback=require_positive, metavar="X", help="Draw from this much of the probability."),
-    ] = None,
-    seed: Annotated[
-        int | None, typer.Option(min=0, max=2**63, metavar="N", help="The random seed. Default: 0.")
-    ] = None,
+    system: System = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    seed: Seed = None,
     step: Step = None,
     ema: Ema = False,
     platform: Platform = None,

@@ -2,6 +2,7 @@
 
 import math
 import os
+import unicodedata
 from pathlib import Path
 from typing import Annotated
 
@@ -55,6 +56,31 @@ def require_positive(value: float | None) -> float | None:
     if value is not None and not 0 < value < math.inf:
         raise typer.BadParameter("must be a number above 0.")
     return value
+
+
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="For a chat model. The system prompt.")]
+MaxTokens = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="For text. Default: 100, or 1024 for a chat model.")
+]
+Temperature = Annotated[
+    float | None, typer.Option(min=0, metavar="X", help="For text. Default: 0, the likeliest token.")
+]
+TopP = Annotated[
+    float | None,
+    typer.Option(
+        max=1, callback=require_positive, metavar="X", help="For text. Draw from this much of the probability."
+    ),
+]
+Seed = Annotated[int | None, typer.Option(min=0, max=2**63, metavar="N", help="The random seed. Default: 0.")]
+
+
+def require_valid_encoding(text: str) -> None:
+    """Raise InputError if a command-line argument had bytes that are not valid in the locale's encoding.
+
+    Python represents such bytes as lone surrogates (Unicode category "Cs"), which tokenizers reject.
+    """
+    if any(unicodedata.category(character) == "Cs" for character in text):
+        raise InputError(f"the prompt {text!a} has bytes that are not UTF-8. Set the terminal's encoding to UTF-8.")
 
 
 def absolute_if_local(source: str | None) -> str | None:

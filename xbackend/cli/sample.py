@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,37 +13,32 @@ from xbackend.cli.options import (
     BaseModelSource,
     Ema,
     Emulate,
+    MaxTokens,
     Platform,
     RunArgument,
+    Seed,
     Step,
+    System,
+    Temperature,
+    TopP,
     absolute_if_local,
-    require_positive,
+    require_valid_encoding,
 )
 from xbackend.errors import InputError
 
 if TYPE_CHECKING:
     from xbackend.job.task_spec import TaskSpec
 
-_FOR_TEXT = "For text. "
 _FOR_MEDIA = "For images and videos. "
 
 
 def sample(
     run: RunArgument,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue, to answer or to depict.")],
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="For a chat model. The system prompt.")] = None,
-    max_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help=f"{_FOR_TEXT}Default: 100, or 1024 for a chat model.")
-    ] = None,
-    temperature: Annotated[
-        float | None, typer.Option(min=0, metavar="X", help=f"{_FOR_TEXT}Default: 0, the likeliest token.")
-    ] = None,
-    top_p: Annotated[
-        float | None,
-        typer.Option(
-            max=1, callback=require_positive, metavar="X", help=f"{_FOR_TEXT}Draw from this much of the probability."
-        ),
-    ] = None,
+    system: System = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help=f"{_FOR_MEDIA}Default: sample.mp4 or sample.png.")
     ] = None,
@@ -59,9 +53,7 @@ def sample(
     negative_prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help=f"{_FOR_MEDIA}What to guide away from.")
     ] = None,
-    seed: Annotated[
-        int | None, typer.Option(min=0, max=2**63, metavar="N", help="The random seed. Default: 0.")
-    ] = None,
+    seed: Seed = None,
     step: Step = None,
     ema: Ema = False,
     platform: Platform = None,
@@ -112,12 +104,3 @@ def _require_supported_options(option_names: Iterable[str], task: "TaskSpec") ->
             raise InputError(f"--system is for a chat model, but the run's task is {task.name}. Leave it out.")
         if name not in task.sample_options:
             raise InputError(f"--{name.replace('_', '-')} is not for a {task.model_kind} model. Leave it out.")
-
-
-def require_valid_encoding(text: str) -> None:
-    """Raise InputError if a command-line argument had bytes that are not valid in the locale's encoding.
-
-    Python represents such bytes as lone surrogates (Unicode category "Cs"), which tokenizers reject.
-    """
-    if any(unicodedata.category(character) == "Cs" for character in text):
-        raise InputError(f"the prompt {text!a} has bytes that are not UTF-8. Set the terminal's encoding to UTF-8.")

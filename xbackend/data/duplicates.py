@@ -101,12 +101,21 @@ def remove_duplicates(training: TokenizedFiles, held_out: Sequence[Path], vocabu
     return TokenizedFiles(prefix, counts)
 
 
-def find_kept_documents(training: TokenizedFiles, held_out: Sequence[Path], scratch: Path) -> KeptDocuments:
+def find_kept_documents(
+    training: TokenizedFiles, held_out: Sequence[Path], *, labelled_prefix: Path, scratch: Path
+) -> KeptDocuments:
     """Return which documents to keep, where each is a whole sample. It reads only the logs, and no tokens.
 
-    The rules are those of `remove_duplicates`, except that no sample counts as a common phrase.
+    The rules are those of `remove_duplicates`, except that no sample counts as a common phrase. The log of
+    `labelled_prefix` has the training documents again, with digests that cover their labels too. A sample is held out
+    if its tokens are, but it repeats another only if it also teaches the same.
     """
-    statuses = _classify_documents(training, held_out, scratch, max_phrase_tokens=0)
+    labelled = TokenizedFiles(labelled_prefix, training.counts)
+    statuses = _classify_documents(labelled, [], Path(tempfile.mkdtemp(dir=scratch)), max_phrase_tokens=0)
+    if held_out:
+        statuses_by_tokens = _classify_documents(training, held_out, scratch, max_phrase_tokens=0)
+        statuses[statuses_by_tokens == _Status.HELD_OUT] = _Status.HELD_OUT
+
     counts = _recount_files(training, statuses)
     is_redundant = np.repeat([file.is_redundant for file in counts], [file.documents for file in training.counts])
     return KeptDocuments(is_kept=(statuses != _Status.HELD_OUT) & ~is_redundant, counts=counts)

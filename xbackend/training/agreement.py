@@ -4,7 +4,9 @@ Every rank must call these functions, because they use collectives. `backend.max
 maximum. It also serves as a broadcast, when all ranks but one contribute 0.
 """
 
+import errno
 import functools
+import os
 import secrets
 import time
 from pathlib import Path
@@ -30,13 +32,16 @@ def require_shared_folder(folder: Path, backend: Backend) -> None:
     Every rank writes its own part of a checkpoint, so a folder that is not shared could never hold a complete one.
     """
     own_number = 0
+    own_errno = 0
     if backend.rank == 0:
         own_number = secrets.randbelow(_NUMBER_LIMIT)
         try:
             (folder / f".shared-{own_number}").touch()
         except OSError as error:
-            raise InputError(f"cannot write to {folder}: {error.strerror}. Use another --output.") from None
-    (number,) = backend.max_over_ranks(own_number)
+            own_errno = error.errno or errno.EIO
+    number, write_errno = backend.max_over_ranks(own_number, own_errno)
+    if write_errno:
+        raise InputError(f"cannot write to {folder}: {os.strerror(write_errno)}. Use another --output.")
     marker = folder / f".shared-{number}"
 
     # Listing the folder refreshes what a network file system remembers of it.

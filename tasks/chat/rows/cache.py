@@ -5,7 +5,8 @@ content, the chat template and the job's settings, and consists of these files i
 
 - `PREFIX.tokens` and `PREFIX.labels`: each side's tokens, not shifted, and for each token whether it is a label.
 - `PREFIX.rows`: a `ROW_RECORD` for each row that is kept.
-- `PREFIX.documents`: a digest of each such row, for finding duplicates.
+- `PREFIX.documents`: a digest of each such row's tokens, for finding the rows that are also held out.
+- `PREFIX-labelled.documents`: a digest of its tokens and labels, for finding the rows that repeat others.
 - `PREFIX.counts`: a `RowCounts` for each data file, as JSON. It is written last.
 """
 
@@ -49,7 +50,7 @@ from .store import ROW_RECORD, TOKEN_DTYPE, list_store_files
 from .values import RowError
 
 #: This number is part of every cache key. Raise it when the same rows and template would give other files.
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 #: The tokenizer encodes this many rows in parallel.
 _BATCH_ROWS = 256
 _PROGRESS_INTERVAL_SECONDS = 10
@@ -90,6 +91,7 @@ class _Output(NamedTuple):
     labels: BinaryIO
     rows: BinaryIO
     log: BinaryIO
+    labelled_log: BinaryIO
 
 
 @dataclass(frozen=True)
@@ -233,24 +235,32 @@ def _count_useful_tokens(side: EncodedConversation, limit: int) -> int:
 
 def _write_row(sides: Sequence[EncodedConversation], file_number: int, line: int, output: _Output) -> None:
     start = output.labels.tell()
-    digest = hashlib.sha256()
-    for side in sides:
-        token_bytes = side.tokens.astype(TOKEN_DTYPE).tobytes()
-        output.tokens.write(token_bytes)
-        output.labels.write(side.is_label.tobytes())
-        digest.update(token_bytes)
+    token_bytes = b"".join(side.tokens.astype(TOKEN_DTYPE).tobytes() for side in sides)
+    label_bytes = b"".join(side.is_label.tobytes() for side in sides)
+    output.tokens.write(token_bytes)
+    output.labels.write(label_bytes)
 
     lengths = [len(side.tokens) for side in sides]
     label_count = sum(np.count_nonzero(side.is_label[1:]) for side in sides)
     record = (start, lengths[0], sum(lengths[1:]), label_count, file_number, line)
     output.rows.write(np.array(record, ROW_RECORD).tobytes())
-    short_digest = int.from_bytes(digest.digest()[:8], "little")
-    output.log.write(np.array((short_digest, sum(lengths)), DOCUMENT_RECORD).tobytes())
+    output.log.write(_make_log_record(token_bytes, sum(lengths)))
+    output.labelled_log.write(_make_log_record(token_bytes + label_bytes, sum(lengths)))
+
+
+def _make_log_record(content: bytes, token_count: int) -> bytes:
+    digest = int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+    return np.array((digest, token_count), DOCUMENT_RECORD).tobytes()
+
+
+def find_labelled_prefix(prefix: Path) -> Path:
+    """Return the prefix of the entry's second log, whose digests cover the labels too."""
+    return prefix.with_name(f"{prefix.name}-labelled")
 
 
 def _list_entry_files(prefix: Path) -> list[Path]:
     """Return the entry's files but for the counts, in the order of `_Output`."""
-    return [*list_store_files(prefix), log_path(prefix)]
+    return [*list_store_files(prefix), log_path(prefix), log_path(find_labelled_prefix(prefix))]
 
 
 def _read_counts_if_complete(prefix: Path) -> list[RowCounts] | None:
@@ -268,6 +278,7 @@ def _read_counts_if_complete(prefix: Path) -> list[RowCounts] | None:
         tokens * TOKEN_DTYPE.itemsize,
         tokens,
         rows * ROW_RECORD.itemsize,
+        rows * DOCUMENT_RECORD.itemsize,
         rows * DOCUMENT_RECORD.itemsize,
     ]
     return counts if sizes == expected_sizes else None

@@ -1,6 +1,6 @@
 """Words what `xb check`, `xb prepare` and `xb train` say about a job's rows: their counts, and warnings with lines."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from xbackend.data.corpus.file_names import Format
 from xbackend.data.source_checks import check_duplicates
@@ -12,7 +12,7 @@ from xbackend.job.schema import Job
 
 from .counts import CUT, DROPPED, EMPTY_ANSWER, LOST_REASONING, NO_LABELS, OMITTED_PREFIX, SAME_ANSWERS, RowCounts
 from .data import RowData, find_share
-from .sources import RowSource
+from .sources import RowSource, list_all_counts
 from .values import quote
 
 #: Longer lists are cut. `xb check --json` has more.
@@ -62,6 +62,15 @@ def describe_sources(sources: Sequence[RowSource]) -> list[str]:
             lines += _describe_split(source, split)
         lines += describe_left_out_files(source.report)
     return [replace_control_characters(line) for line in lines]
+
+
+def describe_unread_columns(source: RowSource) -> list[str]:
+    """Return a note that names the path's columns that are not read, if it has any. One may be a system prompt."""
+    names = _format_unread_names(list_all_counts([source]))
+    if not names:
+        return []
+    text = f"{source.report.entry} has columns or keys that are not read: {names}. data.columns can give one a meaning"
+    return [replace_control_characters(text)]
 
 
 def describe_samples(data: RowData, job: Job, noun: str) -> str:
@@ -128,10 +137,16 @@ def _describe_split(source: RowSource, split: str) -> list[str]:
     if len(counts_by_file) > _MAX_FILES:
         lines.append(f"  and {len(counts_by_file) - _MAX_FILES:,} more, which `xb check --json` lists")
 
-    unread_names = dict.fromkeys(quote(name) for counts in all_counts for name in counts.unread)
+    unread_names = _format_unread_names(all_counts)
     if unread_names:
-        lines.append(f"  not read: {abbreviate_names(list(unread_names), limit=_MAX_UNREAD_NAMES)}")
+        lines.append(f"  not read: {unread_names}")
     return lines
+
+
+def _format_unread_names(all_counts: Iterable[RowCounts]) -> str:
+    """Return the names of the columns and keys that are not read, such as `'id', 'source'`, or else no text."""
+    names = dict.fromkeys(quote(name) for counts in all_counts for name in counts.unread)
+    return abbreviate_names(list(names), limit=_MAX_UNREAD_NAMES)
 
 
 def _describe_file(name: str, counts: RowCounts) -> str:

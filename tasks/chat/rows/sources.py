@@ -30,7 +30,7 @@ from xbackend.job.findings import replace_control_characters
 from xbackend.job.model import ResolvedModel
 
 from ..template.chat_template import ChatTemplate
-from .cache import RowEncoder, RowKind
+from .cache import RowEncoder, RowKind, find_labelled_prefix
 from .columns import ColumnMap
 from .counts import RowCounts
 from .rehearsal import make_rehearsal_rows
@@ -133,7 +133,8 @@ def _encode_listing(listing: Listing, weight: float | None, encoder: RowEncoder[
     return RowSource(report, rows_by_split, weight)
 
 
-def _list_all_counts(sources: Sequence[RowSource]) -> list[RowCounts]:
+def list_all_counts(sources: Sequence[RowSource]) -> list[RowCounts]:
+    """Return the counts of every file of every split."""
     all_counts: list[RowCounts] = []
     for source in sources:
         for split in source.rows_by_split:
@@ -143,7 +144,7 @@ def _list_all_counts(sources: Sequence[RowSource]) -> list[RowCounts]:
 
 def _require_known_tokens(sources: Sequence[RowSource], vocabulary: int) -> None:
     """Refuse a token that the model lacks. A vocabulary-parallel embedding would not fail on it."""
-    highest_token = max(counts.highest_token for counts in _list_all_counts(sources))
+    highest_token = max(counts.highest_token for counts in list_all_counts(sources))
     if highest_token >= vocabulary:
         raise InputError(
             f"the rows have the token {highest_token}, but the model's vocabulary has only {vocabulary}. "
@@ -153,7 +154,7 @@ def _require_known_tokens(sources: Sequence[RowSource], vocabulary: int) -> None
 
 def _require_stated_columns(sources: Sequence[RowSource], columns: ColumnMap) -> None:
     """Refuse a column of `data.columns` that no row has. A misspelled system column would otherwise go unnoticed."""
-    all_counts = _list_all_counts(sources)
+    all_counts = list_all_counts(sources)
     if not any(counts.rows for counts in all_counts):
         return
     for part, column in columns.stated.items():
@@ -169,7 +170,8 @@ def _remove_duplicates(source: RowSource, held_out: Sequence[Path]) -> RowSource
     corpus = source.report.corpus_by_split[TRAIN]
     encoded = TokenizedFiles(stored.prefix, list(corpus.counts_by_file.values()))
     with tempfile.TemporaryDirectory(dir=stored.prefix.parent, prefix=".") as scratch:
-        kept = find_kept_documents(encoded, held_out, Path(scratch))
+        labelled_prefix = find_labelled_prefix(stored.prefix)
+        kept = find_kept_documents(encoded, held_out, labelled_prefix=labelled_prefix, scratch=Path(scratch))
     if not kept.is_kept.any():
         raise InputError(
             f"data.path: every row of {source.report.entry} is also held out, so none is left to train on. "

@@ -205,6 +205,29 @@ def test_a_short_row_that_is_held_out_is_removed_however_often_it_repeats():
     assert list_questions(splits.train) == ["q"]
 
 
+def test_rows_that_learn_other_turns_are_no_repeats_but_are_still_held_out():
+    def make_row(question, weight):
+        return {"messages": [user(question), assistant("A", weight=weight), user("?"), assistant("B")]}
+
+    write_rows("set/all_turns.jsonl", [make_row("q", 1), make_row("leak", 1)])
+    write_rows("set/last_turns.jsonl", [make_row("q", 0), make_row("leak", 0)])
+    held_out = write_rows("b.jsonl", [make_row("leak", 1)])
+    train = open_splits("set", data={"shuffle": False}, eval={"path": held_out}).train
+    assert [decode(train[index]["labels"]) for index in range(len(train))] == ["A>B>", "B>"]
+
+
+def test_training_names_the_columns_that_it_does_not_read(capsys):
+    prepare_rows(write_rows("a.jsonl", [exchange("a", "b") | {"persona": "A pirate."}]))
+    assert "a.jsonl has columns or keys that are not read: 'persona'" in capsys.readouterr().err
+
+
+def test_a_parquet_date_that_python_cannot_hold_is_named():
+    columns = {"prompt": ["a"], "completion": ["b"], "date": pyarrow.array([2**31 - 1], pyarrow.date32())}
+    pyarrow.parquet.write_table(pyarrow.table(columns), "a.parquet")
+    with pytest.raises(InputError, match=r"a\.parquet cannot be read as Parquet"):
+        prepare_rows("a.parquet")
+
+
 def test_a_column_that_assigns_splits_is_refused():
     rows = [exchange("a", "b") | {"split": "train"}, exchange("c", "d") | {"split": "test"}]
     with pytest.raises(InputError, match="contains both training and held-out rows"):

@@ -99,7 +99,7 @@ class Table:
         """Turn pyarrow's errors into an InputError that names the file."""
         try:
             yield
-        except (pyarrow.ArrowException, OSError, ValueError) as error:
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             first_line = str(error).strip().partition("\n")[0]
             cause = first_line[:_MAX_CAUSE_CHARACTERS].rstrip(".")
             raise InputError(

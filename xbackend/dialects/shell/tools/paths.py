@@ -97,11 +97,12 @@ def simulate_mkdir(invocation: Invocation) -> Output:
             raise CannotEvaluate
 
         missing_folders = []
-        while not os.path.lexists(path) and path not in state.virtual_files:
+        while not (os.path.lexists(path) or path in state.virtual_files or path in state.created_folders):
             missing_folders.append(path)
             path = os.path.dirname(path)
 
-        if streams.is_writable_folder(path) and (makes_parents or len(missing_folders) <= 1):
+        is_writable = path in state.created_folders or streams.is_writable_folder(path)
+        if is_writable and (makes_parents or len(missing_folders) <= 1):
             state.created_folders |= set(missing_folders)
         else:
             surely_succeeds = False
