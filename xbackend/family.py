@@ -324,10 +324,11 @@ class FamilyWrapper(Family):
         self.inner = inner
         self.dtype = inner.dtype
         self.plan = inner.plan
-        self.peft_task = inner.peft_task
-        self.lora_targets = inner.lora_targets
-        self.metric_names = inner.metric_names
-        self.score_count = inner.score_count
+        # What a subclass sets in its own body takes priority.
+        self.peft_task = self.peft_task or inner.peft_task
+        self.lora_targets = self.lora_targets or inner.lora_targets
+        self.metric_names = self.metric_names or inner.metric_names
+        self.score_count = self.score_count or inner.score_count
 
     @property
     def base(self) -> Family:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from xbackend.data import builtin
-from xbackend.data.reader import load_reader
+from xbackend.data.reader import load_reader, prepare_data
 from xbackend.data.samples import PreparedData
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
@@ -114,7 +114,7 @@ def plan_setup(
     """Prepare the data and fetch the weights. The job's engine, devices and batch size must be filled in."""
     job = file.job
     reader = load_reader(model)
-    data = reader.prepare(file, model)
+    data = prepare_data(reader, file, model)
     reader.require_models(job, model)
     # This reads the first samples, so data that another tokenizer made fails here, before weights are downloaded.
     data_digest = data.digest(job, _DIGESTED_SAMPLES)

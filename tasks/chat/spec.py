@@ -8,7 +8,7 @@ from xbackend.job.schema import Job
 from xbackend.job.training_tables import Dpo
 from xbackend.spec.family import FamilySpec, ModelSizes
 
-from ..language.spec import LanguageSpec
+from ..language.spec import OPTIONAL_KEYS, LanguageSpec
 from .rows.columns import PAIR_PARTS, ColumnMap
 
 #: The sequence length of `--rehearse`, which holds the longest generated row.
@@ -30,6 +30,7 @@ class ChatSpec(LanguageSpec):
     name = "chat"
     data_reader = "xbackend.tasks.chat.reader:ChatReader"
     runtime = "xbackend.tasks.chat.task:ChatTask"
+    handled_keys = OPTIONAL_KEYS
     sample_options = (*LanguageSpec.sample_options, "system")
     reads_rows = True
     #: A usual learning rate for training all the weights of a pretrained model with this task.

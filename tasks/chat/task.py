@@ -12,7 +12,6 @@ from xbackend.checkpoint.tokenizer_files import (
     write_json,
 )
 from xbackend.checkpoint.weights import TrainedModel
-from xbackend.data.tokenizer import BYTES
 from xbackend.errors import InputError
 from xbackend.family import TextFamily
 from xbackend.job.file import JobFile
@@ -36,9 +35,6 @@ _TEMPLATE_FILES = ("chat_template*", "additional_chat_templates/*.jinja")
 
 class ChatTask(LanguageTask):
     """The language task for a model that is trained and used through a chat template."""
-
-    def tokenizer_location(self, setup: Setup) -> str:
-        return super().tokenizer_location(setup) or BYTES
 
     def checkpoint_assets(self, setup: Setup) -> dict[str, bytes]:
         """Return the language model's assets, with the job's chat template and its end-of-turn tokens."""

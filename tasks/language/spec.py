@@ -8,6 +8,7 @@ from xbackend.job.divisors import divisors, format_nearest, format_nearest_multi
 from xbackend.job.idle_keys import changed_keys, warn_no_effect
 from xbackend.job.schema import Job
 from xbackend.job.task_spec import TaskSpec
+from xbackend.job.training_tables import Dpo
 from xbackend.spec.family import FamilySpec, ModelSizes
 
 #: The sequence length of `--rehearse`. Any TP x CP up to 4 divides it, so those layouts train on the same samples.
@@ -22,6 +23,25 @@ _DIFFUSION_KEYS = {
     "eval": ["noise_levels", "captions"],
     "memory": ["text_encoder_4bit"],
 }
+#: The keys that take effect only if a task's reader applies them.
+OPTIONAL_KEYS = (
+    "data.split",
+    "data.named_splits",
+    "data.shuffle",
+    "data.chat_template",
+    "data.columns",
+    "data.packing",
+    "data.text_key",
+    "data.encoding",
+    "data.text_part_characters",
+    "data.reset_attention_mask",
+    "data.reset_position_ids",
+    "data.eod_mask_loss",
+    "data.eod_token",
+    "eval.path",
+    "eval.max_samples",
+    *(f"dpo.{key}" for key in Dpo.model_fields),
+)
 
 
 class LanguageSpec(TaskSpec):
@@ -30,6 +50,8 @@ class LanguageSpec(TaskSpec):
     runtime = "xbackend.tasks.language.task:LanguageTask"
     model_kind = "language"
     sample_options: tuple[str, ...] = ("max_tokens", "temperature", "top_p")
+    #: Those of the `OPTIONAL_KEYS` that the task applies, refuses or warns about by itself.
+    handled_keys: tuple[str, ...] = ()
 
     def can_train(self, family: FamilySpec) -> bool:
         return family.default_task == "pretraining"
@@ -70,11 +92,18 @@ class LanguageSpec(TaskSpec):
         yield f"{keys} = {parts} does not divide data.seq_len = {seq_len}. Use {fix}."
 
     def warnings(self, job: Job, sizes: ModelSizes) -> Iterator[str]:
-        """Warn about diffusion keys that have no effect, and about a sequence longer than the model's config allows."""
+        """Warn about keys that have no effect, and about a sequence longer than the model's config allows."""
         unused_keys = []
         for table, keys in _DIFFUSION_KEYS.items():
             unused_keys += changed_keys(job, table, keys)
         yield from warn_no_effect(unused_keys, "a language model trains on text")
+
+        unhandled_keys = []
+        for dotted_key in OPTIONAL_KEYS:
+            if dotted_key not in self.handled_keys:
+                table, key = dotted_key.split(".")
+                unhandled_keys += changed_keys(job, table, [key])
+        yield from warn_no_effect(unhandled_keys, f"the task {self.name} has no such setting")
 
         if job.data.seq_len > sizes.positions:
             yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"

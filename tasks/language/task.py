@@ -9,6 +9,7 @@ from xbackend.backend import Backend
 from xbackend.checkpoint.model_export import ModelExport
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.data.samples import Values
+from xbackend.data.tokenizer import BYTES
 from xbackend.errors import InputError
 from xbackend.family import Decoding, Family, Sampling, TextFamily
 from xbackend.job.schema import Job
@@ -33,7 +34,7 @@ class LanguageTask(Task):
 
     def tokenizer_location(self, setup: Setup) -> str | None:
         """Return the folder or hub name of the tokenizer that the run's exports get, or "bytes", or None."""
-        return setup.job.data.tokenizer or self.model.tokenizer_location
+        return setup.job.data.tokenizer or self.model.tokenizer_location or BYTES
 
     def checkpoint_assets(self, setup: Setup) -> dict[str, bytes]:
         return assets.gather_assets(

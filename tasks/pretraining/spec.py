@@ -10,7 +10,7 @@ from xbackend.job.schema import Job
 from xbackend.job.training_tables import Dpo
 from xbackend.spec.family import ModelSizes
 
-from ..language.spec import LanguageSpec
+from ..language.spec import OPTIONAL_KEYS, LanguageSpec
 
 #: The earlier release that wrote checkpoint format 1 tokenized long texts in parts of this many characters. Its runs
 #: must resume with the same tokens.
@@ -28,6 +28,7 @@ class PretrainingSpec(LanguageSpec):
     name = "pretraining"
     data_reader = "xbackend.tasks.pretraining.reader:CorpusReader"
     runtime = "xbackend.tasks.pretraining.task:PretrainingTask"
+    handled_keys = OPTIONAL_KEYS
 
     def problems(self, job: Job, sizes: ModelSizes) -> Iterator[str]:
         yield from super().problems(job, sizes)

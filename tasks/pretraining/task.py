@@ -1,6 +1,5 @@
 """The pretraining task in the workers. A language family's own batches and loss are next-token prediction already."""
 
-from xbackend.data.tokenizer import BYTES
 from xbackend.data.tokens import TokenData
 from xbackend.runplan import Setup
 
@@ -8,12 +7,11 @@ from ..language.task import LanguageTask
 
 
 class PretrainingTask(LanguageTask):
-    """The language task, with the byte-level tokenizer as the fallback for text."""
+    """The language task, whose data may be token files."""
 
     def tokenizer_location(self, setup: Setup) -> str | None:
-        """Return the job's or the model's tokenizer. Failing that, return "bytes" for text, or None for token files."""
-        location = super().tokenizer_location(setup)
+        """Return the run's tokenizer. Token files have none, unless the job or the model names one."""
         assert isinstance(setup.data, TokenData)
-        if location is None and any(corpus.from_text for corpus in setup.data.training_corpora):
-            return BYTES
-        return location
+        if any(corpus.from_text for corpus in setup.data.training_corpora):
+            return super().tokenizer_location(setup)
+        return setup.job.data.tokenizer or self.model.tokenizer_location

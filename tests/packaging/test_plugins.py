@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -150,7 +151,7 @@ def answers(acme, xb):
     write_job(
         "xb.toml",
         model={"source": "base", "config": None},
-        data={"path": "rows.jsonl"},
+        data={"path": "rows.jsonl", "tokenizer": "bytes"},
         train={"objective": "answers"},
         optimizer={"clip_grad_norm": 0.0, "weight_decay": 0.0},
     )
@@ -197,6 +198,8 @@ def test_a_plugins_task_trains_resumes_and_exports_as_a_plain_loop_does(xb, answ
     expected_model, expected = train_answers_in_a_plain_loop(updates=3)
     assert column("loss") == pytest.approx(expected["loss"], rel=1e-4)
     assert column("grad_norm") == pytest.approx(expected["grad_norm"], rel=1e-4)
+    # The mean of the tokens' perplexities is above the perplexity of their mean loss.
+    assert column("perplexity")[0] > math.exp(expected["loss"][0])
     tokens = torch.tensor([list(b"1+9=46")])
     logits = AutoModelForCausalLM.from_pretrained("trained")(tokens).logits
     torch.testing.assert_close(logits, expected_model(tokens).logits, atol=1e-3, rtol=0)
@@ -205,8 +208,32 @@ def test_a_plugins_task_trains_resumes_and_exports_as_a_plain_loop_does(xb, answ
 @pytest.mark.exhaustive
 def test_a_plugins_task_is_verified_planned_and_rehearsed_with_a_lora(xb, answers):
     for command in (["verify"], ["plan"], ["train", "--rehearse"]):
-        result = xb(*command, "--set", "lora.rank=2", "--set", "parallel.tp=2")
+        result = xb(*command, "--set", "lora.rank=2", "--set", "parallel.tp=2", "--set", "parallel.cp=2")
         assert result.status == 0, result.out + result.err
+
+
+def test_what_a_plugins_task_passes_over_is_reported(xb, answers):
+    printed = xb("check", "--show", 1, "--set", "data.split=[1,1]", "--set", "data.shuffle=false").out
+    assert "data.split has no effect: the task answers has no such setting" in printed
+    assert "data.shuffle" not in printed
+    assert "--show has no effect" in printed
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("pass", "other is broken: xb_other_reader:Reader lacks prepare."),
+        ("prepare = lambda *_: []", "prepares a list, which is not a subclass of PreparedData"),
+    ],
+)
+def test_a_tasks_incomplete_reader_is_refused_before_training(xb, install_other, body, message):
+    spec = copy_of_spec("tasks.pretraining", name="'other'", data_reader="'xb_other_reader:Reader'")
+    install_other("tasks", "other", spec)
+    source = f"from xbackend.data.reader import DataReader\nclass Reader(DataReader):\n    {body}"
+    Path("site/xb_other_reader.py").write_text(source)
+    result = xb("train", "--set", "train.objective=other")
+    assert result.status == 2
+    assert message in result.err
 
 
 def test_a_task_that_is_unknown_or_for_other_models_is_refused(xb):

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from xbackend.data.samples import PreparedData
+from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
 from xbackend.job.review import CheckReport
@@ -43,8 +44,10 @@ class DataReader(ABC):
 
         `global_batch_size` is None if the job's layout cannot run.
         """
-        data = self.prepare(file, model)
+        data = prepare_data(self, file, model)
         report.summary += self.describe(file.job, model, data, newly_encoded=0)
+        if report.samples_to_show:
+            report.add("warning", f"--show has no effect: the task {model.task.name} does not print its samples")
 
     def count_unencoded(self, job: Job, data: PreparedData) -> int:
         """Return how many cache entries the `encoding_worker` has yet to write."""
@@ -53,6 +56,17 @@ class DataReader(ABC):
     def describe(self, job: Job, model: ResolvedModel, data: PreparedData, newly_encoded: int) -> list[str]:
         """Return the lines that `xb prepare` prints at its end. `newly_encoded` counts the cache entries it wrote."""
         return [f"{len(data.splits(job).train):,} training samples"]
+
+
+def prepare_data(reader: DataReader, file: JobFile, model: ResolvedModel) -> PreparedData:
+    """Return `reader.prepare`'s result. Another class than `PreparedData` would fail only when the run saves."""
+    data = reader.prepare(file, model)
+    if not isinstance(data, PreparedData):
+        raise InputError(
+            f"{model.task.name} is broken: {model.task.data_reader} prepares a {type(data).__name__}, which is not a "
+            "subclass of PreparedData."
+        )
+    return data
 
 
 def load_reader(model: ResolvedModel) -> DataReader:

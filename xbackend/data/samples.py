@@ -68,20 +68,24 @@ class Splits:
     parts: tuple[str, ...] = field(default=(), kw_only=True)
 
 
-class PreparedData(Protocol):
+class PreparedData(ABC):
     """A job's data, found and checked. The launcher sends this object to every worker, which opens the data."""
 
+    @abstractmethod
     def splits(self, job: Job) -> Splits:
         """Open the training, validation and test sets."""
 
-    def digest(self, job: Job, count: int) -> str:
-        """Return a digest of the training set's length and its first `count` samples."""
-
+    @abstractmethod
     def fingerprint(self, job: Job) -> str:
         """Return a digest of every byte of the training data, which does not depend on where the files are."""
 
+    def digest(self, job: Job, count: int) -> str:
+        """Return a digest of the training set's length and its first `count` samples."""
+        return digest_first_samples(self.splits(job).train, count)
+
     def aligned(self, job: Job, position: int) -> int:
         """Return the first position in the training set, from `position` on, at which an update may begin."""
+        return position
 
 
 def digest_first_samples(dataset: Dataset, count: int) -> str:

@@ -16,11 +16,11 @@ from xbackend.data.samples import (
     Concatenation,
     Dataset,
     Epochs,
+    PreparedData,
     Splits,
     Truncated,
     Values,
     blend,
-    digest_first_samples,
     split_range,
 )
 from xbackend.data.source_checks import check_source
@@ -41,7 +41,7 @@ _KEYS_THAT_NEED_VALIDATION_DATA = ("every_steps", "every_epochs", "at_start")
 
 
 @dataclass(frozen=True)
-class TokenData:
+class TokenData(PreparedData):
     """A job's token files, found and checked. This is the `PreparedData` of a language model."""
 
     #: One source for each entry of `data.path`, and one for `eval.path`.
@@ -96,10 +96,6 @@ class TokenData:
                 )
         return warnings
 
-    def digest(self, job: Job, count: int) -> str:
-        """Return a digest of the training set's length and its first `count` samples."""
-        return digest_first_samples(self.splits(job).train, count)
-
     def fingerprint(self, job: Job) -> str:
         """Return a digest of every training token, which does not depend on where the files are."""
         prefixes: list[Path] = []
@@ -110,10 +106,6 @@ class TokenData:
         dtypes = [open_tokens(prefix).dtype.str for prefix in prefixes]
         bin_files = [token_files(prefix).tokens for prefix in prefixes]
         return cache_key(dtypes, file_digests(bin_files))
-
-    def aligned(self, job: Job, position: int) -> int:
-        """Return `position`, since an update of a language model may begin at any sample."""
-        return position
 
     def _corpora_of(self, split: str) -> list[Corpus]:
         return [source.corpus_by_split[split] for source in self.sources if split in source.corpus_by_split]

@@ -383,11 +383,18 @@ class Engine(ABC):
         if last_stage.losses and self.layout.coordinates.tp == 0:
             sums.loss.add_(torch.stack(last_stage.losses).sum())
             if last_stage.metrics:
-                sums.metrics.add_(torch.stack(last_stage.metrics).sum(dim=0))
+                sums.metrics.add_(self._sum_metrics(last_stage.metrics))
 
         # The fields of `sums` are views of `totals`, which is reduced in place.
         self._backend.all_reduce(totals)
         return sums
+
+    def _sum_metrics(self, metrics: list[Tensor]) -> Tensor:
+        """Add up the micro-batches' `metrics`. Broadcasting would hide a stream that does not fit their names."""
+        names = self._family.metric_names
+        if metrics[0].shape != (len(names),):
+            raise ValueError(f"the family's metric_names are {names}, but its units made {tuple(metrics[0].shape)}")
+        return torch.stack(metrics).sum(dim=0)
 
     def _count_tokens(self, batch: Batch) -> int:
         """Count a micro-batch's tokens, from the first tensor that passes between blocks: (batch, tokens, ...)."""

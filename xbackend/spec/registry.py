@@ -8,6 +8,7 @@ An entry point that is broken, or whose name two packages both register, stops o
 """
 
 import functools
+import inspect
 import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -90,13 +91,17 @@ def load_runtime(name: str, path: str) -> Imported:
     module = path.partition(":")[0]
     try:
         with extensions_visible_to(module):
-            return load_object(path)
+            runtime = load_object(path)
     except InputError:
         raise
     except Exception as error:  # Importing a third-party module can raise anything.
         raise InputError(
             f"{name} cannot run here: {path} does not load ({_format_error(error)}). Check its package's install."
         ) from error
+
+    if inspect.isabstract(runtime):
+        raise InputError(f"{name} is broken: {path} lacks {', '.join(sorted(runtime.__abstractmethods__))}.")
+    return runtime
 
 
 def is_built_in(path: str) -> bool:

@@ -202,9 +202,15 @@ class _Comparison:
                 if error.parameter in layer.gradient_sketches:
                     return (
                         f"the first layer that differs is {layer.name}, in the backward pass: "
-                        f"the gradient of {error.parameter}."
+                        f"the gradient of {error.parameter}.{self._note_differing_loss()}"
                     )
         return None
+
+    def _note_differing_loss(self) -> str:
+        """Return a sentence if the first loss differs, which no fault of the backward pass can cause."""
+        if self._updates[0].loss.error <= self._tolerances.loss:
+            return ""
+        return " The first loss differs too, so look at the forward pass and at how the loss is computed."
 
     def describe_tolerances(self) -> list[str]:
         """Return the head of the report: where each trace was made, and the tolerances."""

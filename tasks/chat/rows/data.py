@@ -15,10 +15,10 @@ from xbackend.data.samples import (
     Concatenation,
     Dataset,
     Epochs,
+    PreparedData,
     Splits,
     Truncated,
     blend,
-    digest_first_samples,
     split_range,
 )
 from xbackend.data.split_names import SPLITS, TEST, TRAIN, VALIDATION
@@ -36,8 +36,8 @@ _HELD_OUT_SEED = 0
 
 
 @dataclass(frozen=True)
-class RowData:
-    """A job's rows, encoded and checked. This is the `PreparedData` of the chat and DPO tasks."""
+class RowData(PreparedData):
+    """A job's rows, encoded and checked, for the chat and DPO tasks."""
 
     #: One source for each entry of `data.path`, and one for `eval.path`.
     sources: Sequence[RowSource]
@@ -81,17 +81,9 @@ class RowData:
             raise InputError(f"data.split leaves {entry} no row for {split}. Use more rows, or change data.split.")
         return _combine(datasets, weights, job, split)
 
-    def digest(self, job: Job, count: int) -> str:
-        """Return a digest of the training set's length and its first `count` samples."""
-        return digest_first_samples(self.splits(job).train, count)
-
     def fingerprint(self, job: Job) -> str:
         """Return a digest of every training token and label, which does not depend on the files' places or formats."""
         return cache_key([_fingerprint_rows(source.rows_by_split[TRAIN]) for source in self.training_sources])
-
-    def aligned(self, job: Job, position: int) -> int:
-        """Return `position`, since an update may begin at any sample."""
-        return position
 
     def _open_training_samples(self, job: Job) -> list[Dataset]:
         """Return the training samples of each source."""

@@ -21,7 +21,7 @@ from xbackend.data.media.order import BucketedTrainingDataset, EvaluationDataset
 from xbackend.data.media.probe import probe_file
 from xbackend.data.media.summary import Survey
 from xbackend.data.media.survey import survey
-from xbackend.data.samples import Splits, Values
+from xbackend.data.samples import PreparedData, Splits, Values
 from xbackend.errors import InputError
 from xbackend.job.diffusion_shapes import sample_shape
 from xbackend.job.file import JobFile
@@ -42,7 +42,7 @@ class LatentsRequest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class EncodedMedia:
+class EncodedMedia(PreparedData):
     """A job's examples, found and checked. It is sent to every worker, which fills the cache and reads from it."""
 
     survey: Survey

@@ -9,6 +9,7 @@ class AnswersSpec(LanguageSpec):
     name = "answers"
     data_reader = "xb_acme.task_data:AnswersReader"
     runtime = "xb_acme.task:AnswersTask"
+    handled_keys = ("data.shuffle",)
 
 
 SPEC = AnswersSpec()
