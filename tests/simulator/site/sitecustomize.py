@@ -4,6 +4,7 @@ Python runs this file as it starts. The simulator itself loads only with `import
 torch stays as it would be on a real machine.
 """
 
+import gc
 import importlib.abc
 import importlib.machinery
 import os
@@ -40,3 +41,5 @@ class TorchFinder(importlib.abc.MetaPathFinder):
 
 
 sys.meta_path.insert(0, TorchFinder())
+# Every process here imports the libraries anew, and at the default threshold spends a sixth of that time collecting.
+gc.set_threshold(50_000)
