@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from xbackend.job.diffusion_tables import Diffusion, DiffusionData, Prepare, SampleSettings
 from xbackend.job.divisors import divisors, format_nearest, format_nearest_multiples
 from xbackend.job.idle_keys import changed_keys, warn_no_effect
+from xbackend.job.rehearsal import GENERATED_DATA
 from xbackend.job.schema import Job
 from xbackend.job.task_spec import TaskSpec
 from xbackend.job.training_tables import Dpo
@@ -27,6 +28,7 @@ _DIFFUSION_KEYS = {
 OPTIONAL_KEYS = (
     "data.split",
     "data.named_splits",
+    "data.file_rules",
     "data.shuffle",
     "data.chat_template",
     "data.columns",
@@ -98,15 +100,21 @@ class LanguageSpec(TaskSpec):
             unused_keys += changed_keys(job, table, keys)
         yield from warn_no_effect(unused_keys, "a language model trains on text")
 
+        yield from warn_no_effect(self._find_unhandled_keys(job), f"the task {self.name} has no such setting")
+
+        if job.data.seq_len > sizes.positions:
+            yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"
+
+    def _find_unhandled_keys(self, job: Job) -> list[str]:
+        """Return the `OPTIONAL_KEYS` that the job sets and the task passes over. A rehearsal sets some by itself."""
+        if any(entry.path == GENERATED_DATA for entry in job.data.path or ()):
+            return []
         unhandled_keys = []
         for dotted_key in OPTIONAL_KEYS:
             if dotted_key not in self.handled_keys:
                 table, key = dotted_key.split(".")
                 unhandled_keys += changed_keys(job, table, [key])
-        yield from warn_no_effect(unhandled_keys, f"the task {self.name} has no such setting")
-
-        if job.data.seq_len > sizes.positions:
-            yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"
+        return unhandled_keys
 
     def with_toy_data(self, job: Job, toy_sizes: ModelSizes) -> Job:
         """Return the job for `--rehearse`: the byte tokenizer, and a short sequence that TP x CP divides."""

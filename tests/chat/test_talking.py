@@ -79,7 +79,7 @@ def test_sample_answers_one_message(xb, folder):
 def test_chat_remembers_the_conversation_until_it_is_reset(chat):
     result = chat(b"\xef\xbb\xbfa\r\n\r\nmore\r\n/reset\r\nb\r\nmore")
     assert (result.status, result.out) == (0, "one\ntwo\nred\nblue\n")
-    assert chat(b"a\n/reset\na\n", "--system", "Shout").out == "ONE\nONE\n"
+    assert chat(b"a\n/reset\na\n/exit\nb\n", "--system", "Shout").out == "ONE\nONE\n"
 
 
 def test_chat_prints_no_terminal_escapes_and_says_when_an_answer_is_cut_off(chat):

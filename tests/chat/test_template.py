@@ -328,3 +328,12 @@ def test_a_generated_answer_is_read_back_as_the_message_that_it_was_learned_from
     for message in (assistant("Yes"), assistant("Yes", reasoning_content="Hm")):
         (encoded,) = template.encode([Conversation([user("Hi"), message])])
         assert template.decode_answer(encoded.tokens[encoded.is_label][:-1].tolist()) == message
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3", "qwen3_thinking_2507", "deepseek_r1_distill", "gemma3"])
+def test_a_prompt_that_the_template_has_already_written_is_refused(name):
+    template = open_real_template(name)
+    prompt = template.tokenizer.apply_chat_template(
+        [user("Hi")], tokenize=False, add_generation_prompt=True, enable_thinking=False
+    )
+    assert "already written in the chat template" in fail(template, [user(prompt), assistant("Hello")])

@@ -210,6 +210,7 @@ def test_a_plugins_task_is_verified_planned_and_rehearsed_with_a_lora(xb, answer
     for command in (["verify"], ["plan"], ["train", "--rehearse"]):
         result = xb(*command, "--set", "lora.rank=2", "--set", "parallel.tp=2", "--set", "parallel.cp=2")
         assert result.status == 0, result.out + result.err
+        assert "no such setting" not in result.err
 
 
 def test_what_a_plugins_task_passes_over_is_reported(xb, answers):

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 #: The line that starts a new conversation.
 _RESET = "/reset"
+#: The lines that end the command.
+_EXIT = ("/exit", "/quit")
 
 
 def chat(
@@ -70,6 +72,8 @@ def _converse(session: "ChatSession") -> None:
     messages = _read_typed_lines() if is_interactive else _read_piped_lines()
     for line in messages:
         message = line.strip()
+        if message in _EXIT:
+            return
         if message == _RESET:
             session.reset()
             continue

@@ -60,7 +60,7 @@ def require_positive(value: float | None) -> float | None:
 
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="For a chat model. The system prompt.")]
 MaxTokens = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="For text. Default: 100, or 1024 for a chat model.")
+    int | None, typer.Option(min=1, metavar="N", help="For text. Default: 1024 for a chat model, or else 100.")
 ]
 Temperature = Annotated[
     float | None, typer.Option(min=0, metavar="X", help="For text. Default: 0, the likeliest token.")

@@ -47,7 +47,11 @@ class DataReader(ABC):
         data = prepare_data(self, file, model)
         report.summary += self.describe(file.job, model, data, newly_encoded=0)
         if report.samples_to_show:
-            report.add("warning", f"--show has no effect: the task {model.task.name} does not print its samples")
+            self.show_samples(file, model, data, report)
+
+    def show_samples(self, file: JobFile, model: ResolvedModel, data: PreparedData, report: CheckReport) -> None:
+        """For `xb check --show`: add lines with the first `report.samples_to_show` samples to `report.summary`."""
+        report.add("warning", f"--show has no effect: the task {model.task.name} does not print its samples")
 
     def count_unencoded(self, job: Job, data: PreparedData) -> int:
         """Return how many cache entries the `encoding_worker` has yet to write."""

@@ -382,7 +382,7 @@ class Engine(ABC):
         last_stage = self.layout.stages[-1]
         if last_stage.losses and self.layout.coordinates.tp == 0:
             sums.loss.add_(torch.stack(last_stage.losses).sum())
-            if last_stage.metrics:
+            if last_stage.metrics or self._family.metric_names:
                 sums.metrics.add_(self._sum_metrics(last_stage.metrics))
 
         # The fields of `sums` are views of `totals`, which is reduced in place.
@@ -392,8 +392,8 @@ class Engine(ABC):
     def _sum_metrics(self, metrics: list[Tensor]) -> Tensor:
         """Add up the micro-batches' `metrics`. Broadcasting would hide a stream that does not fit their names."""
         names = self._family.metric_names
-        if metrics[0].shape != (len(names),):
-            raise ValueError(f"the family's metric_names are {names}, but its units made {tuple(metrics[0].shape)}")
+        if not metrics or metrics[0].shape != (len(names),):
+            raise ValueError(f"the family's stream `metrics` must have one value for each of its metric_names {names}")
         return torch.stack(metrics).sum(dim=0)
 
     def _count_tokens(self, batch: Batch) -> int:

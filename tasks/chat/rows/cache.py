@@ -11,6 +11,7 @@ content, the chat template and the job's settings, and consists of these files i
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -36,17 +37,13 @@ from ..template.chat_template import ChatTemplate, EncodedConversation, Template
 from .columns import ColumnMap
 from .converter import RowConverter
 from .counts import (
-    CUT,
-    DROPPED,
     EMPTY_ANSWER,
-    LOST_REASONING,
-    NO_LABELS,
-    OMITTED_PREFIX,
-    SAME_ANSWERS,
     RowCounts,
     parse_row_counts,
 )
+from .messages import holds_turns
 from .store import ROW_RECORD, TOKEN_DTYPE, list_store_files
+from .truncation import truncate_and_count
 from .values import RowError
 
 #: This number is part of every cache key. Raise it when the same rows and template would give other files.
@@ -54,6 +51,7 @@ _CACHE_VERSION = 3
 #: The tokenizer encodes this many rows in parallel.
 _BATCH_ROWS = 256
 _PROGRESS_INTERVAL_SECONDS = 10
+_MAX_LISTED_PROBLEMS = 10
 
 _Example = TypeVar("_Example")
 
@@ -139,7 +137,8 @@ class RowEncoder(Generic[_Example]):
 
     def _write_file(self, path: Path, file_number: int, output: _Output, scratch: Path) -> RowCounts:
         counts = RowCounts(format=self.reader.detect_format(path).value)
-        converter = RowConverter(self.columns)
+        is_text_column = functools.cache(functools.partial(self._is_text_column, path, scratch))
+        converter = RowConverter(self.columns, is_text_column)
         last_report = time.monotonic()
         with contextlib.closing(self.reader.read_rows(path, scratch)) as rows:
             while True:
@@ -147,7 +146,7 @@ class RowEncoder(Generic[_Example]):
                 if not batch:
                     break
                 for line, sides in self._encode_batch(batch, path, converter, counts):
-                    kept_sides = _truncate_and_count(sides, self.seq_len, line, counts)
+                    kept_sides = truncate_and_count(sides, self.seq_len, line, counts)
                     if kept_sides:
                         _write_row(kept_sides, file_number, line, output)
 
@@ -159,78 +158,74 @@ class RowEncoder(Generic[_Example]):
         counts.parts = sorted(converter.found_parts)
         return counts
 
+    def _is_text_column(self, path: Path, scratch: Path, column: str) -> bool:
+        """Whether at least half of the column's texts are plain, and do not look like turns in JSON."""
+        plain_count = 0
+        turns_count = 0
+        with contextlib.closing(self.reader.read_rows(path, scratch)) as rows:
+            for row in rows:
+                cell = row.values.get(column)
+                if not isinstance(cell, str) or not cell.strip():
+                    continue
+                if holds_turns(cell):
+                    turns_count += 1
+                else:
+                    plain_count += 1
+        return plain_count >= turns_count
+
     def _encode_batch(
         self, batch: Sequence[Row], path: Path, converter: RowConverter, counts: RowCounts
     ) -> list[tuple[int, list[EncodedConversation]]]:
-        """Return the line and the sides of each row that has its answers. Raises InputError for a malformed row."""
+        """Return the line and the sides of each row that has its answers. Raises InputError for malformed rows."""
         lines = []
         examples = []
+        problems = []
         for row in batch:
             counts.rows += 1
             try:
                 example = self.kind.convert(converter, row.values)
             except RowError as error:
-                raise InputError(f"{format_row_location(path, counts.format, row.line)}: {error}") from None
+                problems.append((row.line, str(error)))
+                continue
             if example is None:
                 counts.record_event(EMPTY_ANSWER, row.line)
-            else:
-                lines.append(row.line)
-                examples.append(example)
+                continue
+            for event in sorted(converter.events):
+                counts.record_event(event, row.line)
+            lines.append(row.line)
+            examples.append(example)
 
         encoded = []
         for line, sides in zip(lines, self.kind.encode(self.template, examples), strict=True):
             if isinstance(sides, TemplateFailure):
-                raise InputError(
-                    f"{format_row_location(path, counts.format, line)}: {sides.reason}. "
-                    "Change the row, or set data.chat_template to another template."
-                )
-            encoded.append((line, sides))
+                problems.append((line, _explain_failure(sides)))
+            else:
+                encoded.append((line, sides))
+        if problems:
+            raise _malformed_rows_error(path, counts.format, problems)
         return encoded
 
 
-def _truncate_and_count(
-    sides: Sequence[EncodedConversation], seq_len: int, line: int, counts: RowCounts
-) -> list[EncodedConversation]:
-    """Return a row's sides cut to `seq_len`, or none if one of them has no label left. The row is added to `counts`."""
-    whole_lengths = [_count_useful_tokens(side, len(side.tokens)) for side in sides]
-    if not all(whole_lengths):
-        counts.record_event(NO_LABELS, line)
-        return []
-    # A sample's last token is only a label, so `seq_len` inputs hold one token more.
-    counts.longest = max(counts.longest, max(whole_lengths) - 1)
-    lengths = [_count_useful_tokens(side, seq_len + 1) for side in sides]
-    if not all(lengths):
-        counts.record_event(DROPPED, line)
-        return []
-    if lengths != whole_lengths:
-        counts.record_event(CUT, line)
-
-    kept = []
-    for side, length in zip(sides, lengths, strict=True):
-        kept.append(EncodedConversation(side.tokens[:length], side.is_label[:length], side.turns_without_reasoning))
-        counts.tokens += length
-        counts.labels += int(np.count_nonzero(side.is_label[1:length]))
-        counts.highest_token = max(counts.highest_token, int(side.tokens[:length].max()))
-    counts.documents += 1
-
-    if len(kept) > 1 and np.array_equal(kept[0].tokens, kept[1].tokens):
-        counts.record_event(SAME_ANSWERS, line)
-    turns_without_reasoning = sum(side.turns_without_reasoning for side in sides)
-    if turns_without_reasoning:
-        counts.turns_without_reasoning += turns_without_reasoning
-        counts.record_event(LOST_REASONING, line)
-    for omitted in dict.fromkeys(what for side in sides for what in side.omitted):
-        counts.record_event(OMITTED_PREFIX + omitted, line)
-    return kept
+def _explain_failure(failure: TemplateFailure) -> str:
+    if not failure.is_templates_fault:
+        return f"{failure.reason}."
+    return f'{failure.reason}. Change the row, or set data.chat_template to another template, such as "chatml".'
 
 
-def _count_useful_tokens(side: EncodedConversation, limit: int) -> int:
-    """Return the number of tokens up to the last label among the first `limit`, or 0 if there is no such label."""
-    # Nothing comes before the first token, so that cannot be predicted.
-    label_positions = np.flatnonzero(side.is_label[1:limit])
-    if len(label_positions) == 0:
-        return 0
-    return int(label_positions[-1]) + 2
+def _malformed_rows_error(path: Path, file_format: str, problems: Sequence[tuple[int, str]]) -> InputError:
+    """Return an error with the first line of each problem, so that one run shows several kinds of them."""
+    lines_by_problem: dict[str, list[int]] = {}
+    for line, problem in sorted(problems):
+        lines_by_problem.setdefault(problem, []).append(line)
+
+    messages = []
+    for problem, lines in list(lines_by_problem.items())[:_MAX_LISTED_PROBLEMS]:
+        message = f"{format_row_location(path, file_format, lines[0])}: {problem}"
+        if len(lines) > 1:
+            other_lines = ", ".join(map(str, lines[1:_MAX_LISTED_PROBLEMS]))
+            message += f" The row(s) at {other_lines} have the same fault."
+        messages.append(message)
+    return InputError("\n".join(messages))
 
 
 def _write_row(sides: Sequence[EncodedConversation], file_number: int, line: int, output: _Output) -> None:

@@ -12,6 +12,10 @@ EMPTY_ANSWER = "empty_answer"
 NO_LABELS = "no_labels"
 SAME_ANSWERS = "same_answers"
 LOST_REASONING = "lost_reasoning"
+EMPTY_QUESTION = "empty_question"
+TURNS_AS_TEXT = "turns_as_text"
+#: This is followed by a special token of the template that a message's own text has.
+SPECIAL_TOKEN_PREFIX = "special_token: "
 #: This is followed by what the template leaves out, such as "a system turn".
 OMITTED_PREFIX = "omitted: "
 

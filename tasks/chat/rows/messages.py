@@ -82,7 +82,10 @@ def read_turns(value: object, column: str) -> list[Turn]:
     for number, item in enumerate(read_list(parsed, repr(column)), 1):
         name = f"turn {number} of {column!r}"
         if isinstance(item, str) and not holds_turns(item):
-            raise RowError(f'{name} is {quote(item)}, but must be like {{"role": "user", "content": "..."}}.')
+            problem = f'{name} is {quote(item)}, but must be like {{"role": "user", "content": "..."}}.'
+            if column == "output":
+                problem += " A better and a worse answer go in the columns 'chosen' and 'rejected'."
+            raise RowError(problem)
         turns.append(_read_turn(read_object(item, name), name))
     return turns
 

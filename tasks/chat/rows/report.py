@@ -10,7 +10,19 @@ from xbackend.job.findings import replace_control_characters
 from xbackend.job.idle_keys import changed_keys, warn_no_effect
 from xbackend.job.schema import Job
 
-from .counts import CUT, DROPPED, EMPTY_ANSWER, LOST_REASONING, NO_LABELS, OMITTED_PREFIX, SAME_ANSWERS, RowCounts
+from .counts import (
+    CUT,
+    DROPPED,
+    EMPTY_ANSWER,
+    EMPTY_QUESTION,
+    LOST_REASONING,
+    NO_LABELS,
+    OMITTED_PREFIX,
+    SAME_ANSWERS,
+    SPECIAL_TOKEN_PREFIX,
+    TURNS_AS_TEXT,
+    RowCounts,
+)
 from .data import RowData, find_share
 from .sources import RowSource, list_all_counts
 from .values import quote
@@ -38,6 +50,11 @@ _WARNING_BY_EVENT = {
         "The longest row needs {longest}"
     ),
     EMPTY_ANSWER: "{rows:,} row(s) are dropped, because an answer is empty: {where}",
+    EMPTY_QUESTION: "{rows:,} row(s) have an empty user turn, which is left as it is: {where}",
+    TURNS_AS_TEXT: (
+        "in {rows:,} row(s), text that looks like turns in JSON is read as text, because most of its column is plain "
+        "text: {where}. If it stands for turns, move those rows to a file of their own"
+    ),
     NO_LABELS: "{rows:,} row(s) are dropped, because none of their answers is to be learned: {where}",
     SAME_ANSWERS: (
         "in {rows:,} pair(s), the chosen and the rejected answer have the same tokens within data.seq_len, and so "
@@ -45,7 +62,8 @@ _WARNING_BY_EVENT = {
     ),
     LOST_REASONING: (
         "{turns:,} turn(s) lose their reasoning, which the chat template leaves out, in {rows:,} row(s): {where}. "
-        "To learn it, write a row that ends with each such turn"
+        "To learn it, write a row that ends with each such turn. If the template never writes reasoning, set "
+        'data.chat_template to one that does, such as "chatml"'
     ),
 }
 
@@ -169,6 +187,13 @@ def _warn_of_events(counts_by_file: Mapping[str, RowCounts], seq_len: int) -> It
         if event.startswith(OMITTED_PREFIX):
             omitted = event.removeprefix(OMITTED_PREFIX)
             yield f"the chat template leaves out {omitted} in {rows:,} row(s): {where}"
+            continue
+        if event.startswith(SPECIAL_TOKEN_PREFIX):
+            token = event.removeprefix(SPECIAL_TOKEN_PREFIX)
+            yield (
+                f"in {rows:,} row(s), a message's own text has {token}, which the model cannot tell from the chat "
+                f"template's: {where}. The template writes every header and end token, so remove it"
+            )
             continue
         yield _WARNING_BY_EVENT[event].format(
             rows=rows,

@@ -5,12 +5,23 @@ import json
 import re
 import warnings
 
-from xbackend.data.corpus.json_stream import is_missing_value, replace_lone_surrogates
+from xbackend.data.corpus.json_stream import (
+    RepeatedKeyError,
+    is_missing_value,
+    make_object_with_unique_keys,
+    replace_lone_surrogates,
+)
 from xbackend.secrets import mask_access_tokens
 
 _MAX_QUOTED_CHARACTERS = 40
-#: Matches a string as Python prints it, or else the end of an object that another one follows without a comma.
-_STRING_OR_MISSING_COMMA = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\}(?=\s+\{)""")
+#: Matches a string as Python prints it, or else something that NumPy prints and Python does not read: the two ends of
+#: `array([...], dtype=object)`, or the white space that separates two items in place of a comma.
+_STRING_OR_NUMPY_SYNTAX = re.compile(
+    r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+    r"|(?P<opening>array\()|(?P<closing>,\s*+dtype=object\))|(?P<gap>(?<=[})])\s++(?=\{|array\())"
+)
+#: What Python has in place of each of those.
+_PYTHON_BY_NUMPY_SYNTAX = {"opening": "(", "closing": ")", "gap": ", "}
 
 
 class RowError(Exception):
@@ -46,22 +57,24 @@ def parse_nested(value: object, name: str) -> object:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
+        return json.loads(value, object_pairs_hook=make_object_with_unique_keys)
+    except RepeatedKeyError as error:
+        raise RowError(f"in {name}, {error}") from None
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", "nested too deeply").removesuffix(" at")
 
     try:
         with warnings.catch_warnings(action="ignore"):  # Python warns about an escape that it does not know.
-            literal = ast.literal_eval(_add_missing_commas(value.strip()))
+            literal = ast.literal_eval(_STRING_OR_NUMPY_SYNTAX.sub(_rewrite_numpy_syntax, value.strip()))
         # This turns tuples into lists, and refuses what JSON does not have, such as sets.
         return json.loads(json.dumps(literal))
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         raise RowError(f"{name} is {quote(value)}, which is not JSON ({cause}). Write it with json.dumps.") from None
 
 
-def _add_missing_commas(text: str) -> str:
-    """Turn `[{...} {...}]` into `[{...}, {...}]`. pandas holds Parquet's lists as NumPy arrays, which print so."""
-    return _STRING_OR_MISSING_COMMA.sub(lambda match: "}," if match[0] == "}" else match[0], text)
+def _rewrite_numpy_syntax(match: re.Match[str]) -> str:
+    """Return Python for a match of `_STRING_OR_NUMPY_SYNTAX`. pandas holds Parquet's lists as NumPy arrays."""
+    return _PYTHON_BY_NUMPY_SYNTAX.get(str(match.lastgroup), match[0])
 
 
 def read_list(value: object, name: str) -> list[object]:

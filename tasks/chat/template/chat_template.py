@@ -29,6 +29,7 @@ from .turns import LabelledText, Span, label_turns
 
 #: Part of the fingerprint. Raise it with any change to the tokens or labels that a conversation gets.
 _LABELLING_VERSION = 1
+_REASONING_TAGS = ("<think>", "</think>")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class EncodedConversation:
     turns_without_reasoning: int
     #: What else the template leaves out: "a system turn", "the tools" or "the text beside a tool call".
     omitted: tuple[str, ...] = ()
+    #: The template's header and end tokens that stand in the messages' own text.
+    special_tokens_in_text: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class TemplateFailure:
     """Why a row cannot be encoded. The caller adds the file and the line."""
 
     reason: str
+    #: Whether another template might take the row.
+    is_templates_fault: bool = True
 
 
 @dataclass(frozen=True)
@@ -120,9 +125,9 @@ class ChatTemplate:
         results: list[EncodedPreference | TemplateFailure] = []
         for chosen, rejected in zip(sides[::2], sides[1::2], strict=True):
             if isinstance(chosen, TemplateFailure):
-                results.append(TemplateFailure(f"with the chosen answer, {chosen.reason}"))
+                results.append(replace(chosen, reason=f"with the chosen answer, {chosen.reason}"))
             elif isinstance(rejected, TemplateFailure):
-                results.append(TemplateFailure(f"with the rejected answer, {rejected.reason}"))
+                results.append(replace(rejected, reason=f"with the rejected answer, {rejected.reason}"))
             else:
                 results.append(EncodedPreference(chosen=chosen, rejected=rejected))
         return results
@@ -161,6 +166,12 @@ class ChatTemplate:
 
     def _label(self, conversation: Conversation) -> LabelledText | TemplateFailure:
         variant = self._choose_variant(conversation)
+        if any(_is_formatted(message, variant.turn_format) for message in conversation.messages):
+            return TemplateFailure(
+                "a user's turn is already written in the chat template, and would get its headers twice. Keep only "
+                "the text of each turn",
+                is_templates_fault=False,
+            )
         try:
             rendering = render_with_parts(variant.renderer, conversation)
             return label_turns(conversation, rendering, variant.turn_format)
@@ -191,6 +202,7 @@ class ChatTemplate:
             is_label=is_label,
             turns_without_reasoning=labelled.turns_without_reasoning,
             omitted=tuple(dict.fromkeys(labelled.omitted)),
+            special_tokens_in_text=_find_special_tokens(conversation, self._choose_variant(conversation).turn_format),
         )
 
     def _tokenize_in_parallel(self, texts: list[str]) -> list[Encoding]:
@@ -233,6 +245,27 @@ def open_chat_template(file: JobFile, model: ResolvedModel) -> ChatTemplate:
             f"{_advise_adding(split_tokens)}"
         )
     return template
+
+
+def _is_formatted(message: Message, turn_format: TurnFormat) -> bool:
+    """Whether a user's text was rendered by the template before: it ends with a generation prompt."""
+    header = turn_format.header.text.strip()
+    if message["role"] != "user" or not any(token in header for token in turn_format.special_tokens):
+        return False
+    _, found_header, rest = str(message["content"]).rpartition(header)
+    for opening in (*turn_format.header.optional_atoms, *_REASONING_TAGS):
+        rest = rest.lstrip().removeprefix(opening)
+    return bool(found_header) and not rest.strip()
+
+
+def _find_special_tokens(conversation: Conversation, turn_format: TurnFormat) -> tuple[str, ...]:
+    """Return the tokens that open or close a turn and that the messages' texts have. Data may well have `<think>`."""
+    wrapping = turn_format.wrapping
+    tokens = dict.fromkeys(turn_format.special_tokens)
+    for token in (*_REASONING_TAGS, wrapping.before_reasoning, wrapping.after_reasoning):
+        tokens.pop(token, None)
+    text = "\n".join(str(message.get("content")) for message in conversation.messages)
+    return tuple(token for token in tokens if token in text)
 
 
 def _advise_adding(tokens: list[str]) -> str:

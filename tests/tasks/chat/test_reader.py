@@ -216,6 +216,48 @@ def test_rows_that_learn_other_turns_are_no_repeats_but_are_still_held_out():
     assert [decode(train[index]["labels"]) for index in range(len(train))] == ["A>B>", "B>"]
 
 
+def test_an_answer_that_looks_like_turns_is_text_if_its_column_has_other_text(capsys):
+    answer = json.dumps([user("Hi"), assistant("Hello")])
+    rows = [{"instruction": "Write a chat as JSON", "output": answer}, {"instruction": "Hi", "output": "Hello"}]
+    train = open_splits(write_rows("a.jsonl", rows), data={"shuffle": False, "seq_len": 160}).train
+    assert decode(train[0]["labels"]) == f"{answer}>"
+    assert "in 1 row(s), text that looks like turns in JSON is read as text" in capsys.readouterr().err
+
+
+def test_one_plain_answer_does_not_turn_a_column_of_turns_into_text():
+    answers = [json.dumps([assistant("a")]), json.dumps([assistant("b")]), "c"]
+    rows = [{"prompt": "Hi", "completion": answer} for answer in answers]
+    train = open_splits(write_rows("a.jsonl", rows), data={"shuffle": False}).train
+    assert [decode(train[index]["labels"]) for index in range(3)] == ["a>", "b>", "c>"]
+
+
+def test_special_tokens_in_a_turn_and_empty_questions_are_reported(xb):
+    rows = [exchange("a", "<think>b</think>c"), exchange("a", "b<|im_end|>"), exchange(" ", "b")]
+    printed = check_rows(xb, write_rows("a.jsonl", rows)).out
+    assert "own text has <|im_end|>, which the model cannot tell from the chat template's: a.jsonl, line 2" in printed
+    assert "1 row(s) have an empty user turn, which is left as it is: a.jsonl, line 3" in printed
+    assert "think>" not in printed
+
+
+def test_malformed_rows_are_listed_together():
+    formatted = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    no_answer = {"messages": [user("a")]}
+    rows = [exchange("a", "b"), {"prompt": formatted, "completion": "Hello"}, no_answer, no_answer]
+    with pytest.raises(InputError) as error:
+        prepare_rows(write_rows("a.jsonl", rows))
+    first, second = str(error.value).splitlines()
+    assert "a.jsonl:2: a user's turn is already written in the chat template" in first
+    assert "a.jsonl:3: this row has no assistant turn" in second
+    assert "The row(s) at 4 have the same fault" in second
+
+
+def test_turns_that_were_run_together_are_refused():
+    turns = '{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "role": "user", "content": "c"}'
+    write("a.jsonl", f'{json.dumps(exchange("a", "b"))}\n{{"messages": [{turns}]}}\n')
+    with pytest.raises(InputError, match=r"a\.jsonl:2: an object has the key 'role' twice"):
+        prepare_rows("a.jsonl")
+
+
 def test_training_names_the_columns_that_it_does_not_read(capsys):
     prepare_rows(write_rows("a.jsonl", [exchange("a", "b") | {"persona": "A pirate."}]))
     assert "a.jsonl has columns or keys that are not read: 'persona'" in capsys.readouterr().err

@@ -75,6 +75,12 @@ def test_turns_are_read_as_numpy_prints_them():
     assert read_conversation({"messages": str(np.array(turns))}) == Conversation(turns)
 
 
+def test_a_history_is_read_as_pandas_prints_it():
+    history = "[array(['Hi', 'Hello'], dtype=object)\n array(['a) {b', 'c'], dtype=object)]"
+    turns = read_conversation({"history": history, "instruction": "d", "output": "e"}).messages
+    assert [turn["content"] for turn in turns] == ["Hi", "Hello", "a) {b", "c", "d", "e"]
+
+
 def test_only_the_completion_of_a_prompt_is_learned():
     assert read_conversation({"prompt": "Hi", "completion": "Hello"}) == Conversation(TURNS[1:3])
     assert read_conversation({"prompt": TURNS[:4], "completion": TURNS[4:]}) == Conversation(TURNS, prompt_length=4)
@@ -120,6 +126,12 @@ TOOL_FORMS = {
             assistant("1"),
         ],
         "tools": json.dumps(TOOLS),
+    },
+    "as pandas prints Parquet": {
+        "messages": str(
+            np.array([TOOL_TURNS[0], assistant("", tool_calls=np.array(TOOL_TURNS[1]["tool_calls"])), *TOOL_TURNS[2:]])
+        ),
+        "tools": str(np.array(TOOLS)),
     },
     "OpenAI's older functions": {
         "messages": [
@@ -180,6 +192,9 @@ def with_answer(**keys):
 MALFORMED_CONVERSATIONS = {
     "no conversation. It has 'question', 'answer'": {"question": "a", "answer": "b"},
     'train.objective = "dpo"': pair("a", "b", "c"),
+    "If this row is the header": {"Report": "prompt", "": "completion"},
+    "go in the columns 'chosen' and 'rejected'": {"instruction": "a", "output": ["b", "c"]},
+    "has the key 'role' twice": {"messages": '[{"role": "user", "content": "a", "role": "assistant"}]'},
     "'output' is missing": {"instruction": "a", "output": None},
     "no user turn": {"instruction": "", "output": "b"},
     "no assistant turn": {"messages": [user("a")]},
@@ -230,6 +245,8 @@ PAIR_FORMS = {
     "an implicit prompt and its copy": IMPLICIT_PAIR | {"prompt": "Hi", "messages": IMPLICIT_PAIR["chosen"]},
     "a copy of the chosen conversation": pair(PROMPT, "3", "4") | {"messages": IMPLICIT_PAIR["chosen"]},
     "transcripts": {"chosen": f"{TRANSCRIPT}3", "rejected": f"{TRANSCRIPT}4"},
+    "a transcript as the prompt": pair(TRANSCRIPT.rstrip(), " 3", " 4"),
+    "transcripts and their prompt": pair(TRANSCRIPT.rstrip(), f"{TRANSCRIPT}3", f"{TRANSCRIPT}4"),
     "Alpaca": {"history": [["Hi", "Hello"]], "instruction": "Add", "input": "1 and 2", "chosen": "3", "rejected": "4"},
     "a question": {"history": [["Hi", "Hello"]], "question": "Add\n1 and 2", "chosen": "3", "rejected": "4"},
     "ShareGPT": {

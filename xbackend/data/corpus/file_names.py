@@ -6,6 +6,9 @@ from pathlib import PurePath
 
 from xbackend.data.split_names import split_mentioned_in
 
+#: Ends the error about records without `data.text_key`. Pretraining on one column of a conversation would be a mistake.
+CHAT_ROWS_ADVICE = 'For chat rows, set data.columns, as in { prompt = "question", completion = "answer" }.'
+
 
 class Format(StrEnum):
     """A supported file format. The value is the format's name in messages."""

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from xbackend.data.corpus.file_names import CHAT_ROWS_ADVICE
 from xbackend.data.corpus.json_layouts import find_wrapper
 from xbackend.data.corpus.json_stream import JsonStream, is_missing_value, replace_lone_surrogates
 from xbackend.data.corpus.passages import Passage, cut_into_passages
@@ -116,4 +117,4 @@ def _not_records_error(stream: JsonStream, text_key: str) -> InputError:
 
 def _missing_key_error(stream: JsonStream, text_key: str, keys: list[str]) -> InputError:
     advice = suggest(text_key, keys[:_MAX_SUGGESTED_KEYS])
-    return stream.error(f"no key {text_key!r}. Set data.text_key. {advice} For chat rows, set data.columns.")
+    return stream.error(f"no key {text_key!r}. Set data.text_key. {advice} {CHAT_ROWS_ADVICE}")

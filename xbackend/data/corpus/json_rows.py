@@ -28,18 +28,19 @@ class JsonRow(NamedTuple):
 
 def read_json_rows(path: Path, is_row: _IsRow, encoding: str) -> Iterator[JsonRow]:
     """Yield each row of the file. `is_row` says whether an object with some keys is a row, and not a wrapper."""
-    return _read_rows(path, is_row, encoding, JsonStream.read_whole_value)
+    stream = JsonStream(path, encoding, unique_keys=True)
+    return _read_rows(stream, JsonStream(path, encoding), is_row, JsonStream.read_whole_value)
 
 
 def preview_json_rows(path: Path, is_row: _IsRow, encoding: str) -> Iterator[JsonRow]:
     """Like `read_json_rows`, but a very long value is None, so that memory is bounded for any file."""
-    return _read_rows(path, is_row, encoding, JsonStream.read_short_members)
+    return _read_rows(JsonStream(path, encoding), JsonStream(path, encoding), is_row, JsonStream.read_short_members)
 
 
-def _read_rows(path: Path, is_row: _IsRow, encoding: str, read_members: _ReadMembers) -> Iterator[JsonRow]:
-    stream = JsonStream(path, encoding)
+def _read_rows(stream: JsonStream, scout: JsonStream, is_row: _IsRow, read_members: _ReadMembers) -> Iterator[JsonRow]:
+    """Yield the rows of `stream`. `scout` is a second cursor in the same file, which looks ahead for its layout."""
     try:
-        wrapper_key = _find_wrapper_key(JsonStream(path, encoding), is_row)
+        wrapper_key = _find_wrapper_key(scout, is_row)
         if wrapper_key is not None:
             yield from _read_wrapped_array(stream, wrapper_key, is_row, read_members)
         elif stream.peek() == "[":

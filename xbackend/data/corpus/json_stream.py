@@ -7,6 +7,7 @@ or a whole record in memory.
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,18 +19,43 @@ TOO_LONG = object()
 
 #: A value that fits this window is parsed in one call, and a longer one member by member.
 _WINDOW_CHARACTERS = 1 << 20
+_MAX_QUOTED_KEY = 40
+_COMMENT_OR_TRAILING_COMMA = re.compile(r"^(#|//|/\*|[\]}])|,\s*[\]}]")
 #: Files that were joined with cat have a U+FEFF, the byte-order mark, between their records.
 _WHITE_SPACE = re.compile(r"[\s\ufeff]*")
 #: Matches a piece of a string that is shorter than the window, and never ends inside an escape. The alternatives are:
 #: ordinary characters, an escaped surrogate pair, any other `\uXXXX`, and a one-character escape such as `\n`.
 _STRING_STRETCH = re.compile(r'(?:[^"\\]{1,256}|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u\w{4}|\\[^u]){1,1024}')
-_DECODER = json.JSONDecoder()
+
+
+class RepeatedKeyError(Exception):
+    """A JSON object has a key twice. The message says which, and what to do."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(
+            f"an object has the key {key[:_MAX_QUOTED_KEY]!r} twice, so one value would be lost. "
+            "Remove one, or separate the two objects."
+        )
+
+
+def make_object_with_unique_keys(members: list[tuple[str, object]]) -> dict[str, object]:
+    """An `object_pairs_hook` for the json module, which raises RepeatedKeyError."""
+    result = dict(members)
+    if len(result) < len(members):
+        key_counts = Counter(key for key, _ in members)
+        raise RepeatedKeyError(key_counts.most_common(1)[0][0])
+    return result
 
 
 class JsonStream:
-    """A forward-only cursor in a JSON file. Reading a value consumes it. Malformed JSON raises InputError."""
+    """A forward-only cursor in a JSON file. Reading a value consumes it. Malformed JSON raises InputError.
 
-    def __init__(self, path: Path, encoding: str) -> None:
+    With `unique_keys`, so does an object that has a key twice. Otherwise the last value counts.
+    """
+
+    def __init__(self, path: Path, encoding: str, *, unique_keys: bool = False) -> None:
+        self._unique_keys = unique_keys
+        self._decoder = json.JSONDecoder(object_pairs_hook=make_object_with_unique_keys if unique_keys else None)
         self._path = path
         self._chunks = read_text_with_line_feeds(path, encoding)
         self._window = ""
@@ -63,7 +89,9 @@ class JsonStream:
         """Consume and return the next value. If it does not fit the window, consume nothing and return `TOO_LONG`."""
         self.peek()
         try:
-            value, self._position = _DECODER.raw_decode(self._window, self._position)
+            value, self._position = self._decoder.raw_decode(self._window, self._position)
+        except RepeatedKeyError as repeated:
+            raise self.error(str(repeated)) from None
         except ValueError as error:
             if self._window_reaches_end or self.peek() not in '{["':
                 raise self._syntax_error(getattr(error, "msg", str(error))) from None
@@ -84,6 +112,8 @@ class JsonStream:
         members = {}
         for _ in self.visit_members(closing="}"):
             key = self.read_key()
+            if self._unique_keys and key in members:
+                raise self.error(str(RepeatedKeyError(key)))
             members[key] = self.read_whole_value()
         return members
 
@@ -185,7 +215,10 @@ class JsonStream:
         self._position += 1
 
     def _syntax_error(self, cause: str) -> InputError:
-        return self.error(f"not JSON ({cause.removesuffix(' at')}). Fix this record, or copy the file again.")
+        problem = f"not JSON ({cause.removesuffix(' at')}). Fix this record, or copy the file again."
+        if _COMMENT_OR_TRAILING_COMMA.search(self._window[self._position :].partition("\n")[0]):
+            problem += " JSON has no comments, and no comma before a closing bracket."
+        return self.error(problem)
 
     def _refill(self) -> None:
         """Drop the text that has been consumed and read on, once less than a full window lies ahead."""

@@ -12,7 +12,7 @@ import pyarrow.parquet
 
 from xbackend.data.corpus.compression import detect_codec, read_chunks, temporary_file
 from xbackend.data.corpus.csv_files import read_csv_column
-from xbackend.data.corpus.file_names import Format
+from xbackend.data.corpus.file_names import CHAT_ROWS_ADVICE, Format
 from xbackend.data.corpus.passages import PASSAGE_CHARACTERS, Passage, cut_into_passages
 from xbackend.data.corpus.previews import read_csv_header, read_first_rows
 from xbackend.data.corpus.split_columns import ColumnValue, is_split_column
@@ -192,9 +192,10 @@ class Table:
         """Raise InputError unless `column` occurs exactly once in `names`."""
         if column not in names:
             advice = suggest(column, filter(None, names))
-            raise InputError(
-                f"{self.path}: no column {column!r}. Set data.text_key. {advice} For chat rows, set data.columns."
-            )
+            advice += f" {CHAT_ROWS_ADVICE}"
+            if self.file_format is Format.CSV and len(list(filter(None, names))) == 1:
+                advice += " If the first line is a title, delete the lines above the header."
+            raise InputError(f"{self.path}: no column {column!r}. Set data.text_key. {advice}")
         if names.count(column) > 1:
             raise InputError(f"{self.path} has several columns called {column!r}. Rename all but one.")
 
