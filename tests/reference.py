@@ -133,7 +133,27 @@ class PlainUpdate(NamedTuple):
     grad_norm: float
 
 
-def plain_loop(model, batches, rates=None, settings=OPTIMIZER):
+def _backward(model, batch):
+    loss = mean_loss(model, batch)
+    loss.backward()
+    return loss
+
+
+def backward_in_bf16(model, batch):
+    """Compute the gradients with a bf16 copy of a language model, and give them to its fp32 master weights."""
+    working_copy = copy.deepcopy(model)
+    for parameter in working_copy.parameters():
+        parameter.data = parameter.data.bfloat16()
+    # transformers' own loss takes the logits in fp32 too.
+    working_copy.get_output_embeddings().register_forward_hook(lambda module, inputs, logits: logits.float())
+
+    loss = _backward(working_copy, batch)
+    for master, parameter in zip(model.parameters(), working_copy.parameters(), strict=True):
+        master.grad = parameter.grad.float()
+    return loss
+
+
+def plain_loop(model, batches, rates=None, settings=OPTIMIZER, backward=_backward):
     """Train `model` on each batch in turn, and yield a PlainUpdate for each. `rates` overrides the learning rate."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     matrices = [parameter for parameter in trained if parameter.ndim >= 2]
@@ -150,8 +170,7 @@ def plain_loop(model, batches, rates=None, settings=OPTIMIZER):
         for group in optimizer.param_groups:
             group["lr"] = rates[index] if rates else settings["lr"]
         optimizer.zero_grad()
-        loss = mean_loss(model, batch)
-        loss.backward()
+        loss = backward(model, batch)
         grad_norm = torch.nn.utils.clip_grad_norm_(trained, settings["clip_grad_norm"])
         optimizer.step()
         yield PlainUpdate(loss.item(), grad_norm.item())

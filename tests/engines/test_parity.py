@@ -13,6 +13,7 @@ from tests.reference import (
     EPSILON,
     assert_gradients,
     assert_parity,
+    backward_in_bf16,
     global_batches,
     plain_loop,
     samples_for,
@@ -118,6 +119,10 @@ def test_emulated_cuda_has_parity(pretrained, case):
 #: With the scattered weights, these tiny models amplify rounding beyond the bounds, also in stock diffusers. They
 #: therefore start from their family's own random weights, and are compared with the plain loop at equal weights.
 SENSITIVE_TO_ROUNDING = ("flux", "hidream", "pyramid_flow")
+#: Rounding moves the weights, and at the tests' learning rate the third gradient norm of stock Llama in bf16 is then
+#: 2.5 to 2.8% above that in fp32, which is nearly all of the bound. This case strays the same way, by 3.7%. Its norms
+#: are therefore held to the plain loop in bf16, and at equal weights to fp32 within a single rounding.
+FOLLOWS_THE_BF16_LOOP = Case("llama", "tp2-pp2-cp2-sp", precision="bf16")
 ALL_EXPERTS = {"num_routed_experts": 4, "num_activated_experts": 4}
 
 
@@ -146,10 +151,15 @@ def test_half_precision_stays_within_a_few_roundings(pretrained, monkeypatch, ca
         plain_updates = list(plain_loop(with_weights(case.model, trace.weights[0]), batches))
     assert trace.losses == pytest.approx([update.loss for update in plain_updates], rel=epsilon)
 
+    grad_norms = [step.grad_norm for step in trace.steps]
     if case.lora:
         # Over several updates, even stock PEFT in fp16 strays from its own fp32 run by more than the bound.
         plain_updates = run_plain_updates_from_trace(case.model, trace, batches)
-    grad_norms = [step.grad_norm for step in trace.steps]
+    elif case == FOLLOWS_THE_BF16_LOOP:
+        at_equal_weights = run_plain_updates_from_trace(case.model, trace, batches)
+        assert grad_norms == pytest.approx([update.grad_norm for update in at_equal_weights], rel=epsilon)
+        model = with_weights(case.model, trace.weights[0])
+        plain_updates = list(plain_loop(model, batches, backward=backward_in_bf16))
     assert grad_norms == pytest.approx([update.grad_norm for update in plain_updates], rel=4 * epsilon)
 
 
