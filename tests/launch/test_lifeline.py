@@ -289,6 +289,7 @@ def test_a_second_ctrl_c_waits_for_no_save(xb):
     script, processes = start_with_fake_launcher(xb, STUCK_LAUNCHER, TIMEOUT="200", MARK=os.devnull)
     script.send_signal(signal.SIGINT)
     assert "finishing the update" in script.stdout.readline()
+    time.sleep(1)  # The trap prints that line, and bash can miss a signal that arrives before the trap has returned.
     script.send_signal(signal.SIGINT)
     assert kill_survivors(processes) == []
     assert finish(script).status == 130
