@@ -206,9 +206,10 @@ def test_a_plugins_task_trains_resumes_and_exports_as_a_plain_loop_does(xb, answ
 
 
 @pytest.mark.exhaustive
-def test_a_plugins_task_is_verified_planned_and_rehearsed_with_a_lora(xb, answers):
+@pytest.mark.parametrize("axis", ["tp", "cp"])
+def test_a_plugins_task_is_verified_planned_and_rehearsed_with_a_lora(xb, answers, axis):
     for command in (["verify"], ["plan"], ["train", "--rehearse"]):
-        result = xb(*command, "--set", "lora.rank=2", "--set", "parallel.tp=2", "--set", "parallel.cp=2")
+        result = xb(*command, "--set", "lora.rank=2", "--set", f"parallel.{axis}=2")
         assert result.status == 0, result.out + result.err
         assert "no such setting" not in result.err
 
