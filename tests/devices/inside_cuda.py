@@ -1,5 +1,6 @@
 """The CUDA backend on the simulated GPU. test_backend.py runs this inside the simulator."""
 
+import gc
 import os
 
 import pytest
@@ -20,6 +21,12 @@ def backend():
     with backend_spec("cuda").load(Intents()) as started:
         started.start(RankInfo())
         yield started
+
+
+@pytest.fixture(autouse=True)
+def _collect_earlier_tests_garbage():
+    """Tests here count allocated bytes, which a collection in the middle of the count would lower."""
+    gc.collect()
 
 
 def test_a_window_in_half_precision_keeps_no_mask_and_has_torchs_gradients(backend):
