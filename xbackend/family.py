@@ -49,6 +49,8 @@ class Unit:
     #: The upstream names of the modules whose weights the unit uses.
     modules: tuple[str, ...]
     forward: Callable[[Streams, Batch], Streams]
+    #: Whether the output unit runs this block, through `Kernels.run_block`. Such a model cannot be pipelined.
+    is_nested: bool = False
 
 
 class Attention(Protocol):
@@ -94,6 +96,8 @@ class Kernels:
     sum_over_sequence_ranks: Callable[[Tensor], Tensor] = torch.clone
     #: Whether this is the first of the context-parallel ranks, or the only one.
     has_sequence_start: bool = True
+    #: Runs the nested unit of the given index, with its weights gathered and with the job's recomputation.
+    run_block: Callable[[int, Streams, Batch], Streams] | None = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,14 @@ class Region:
 
 
 @dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: `softcap * tanh(scale * output / softcap)`, or only the scaling."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+
+@dataclass(frozen=True)
 class ShardingPlan:
     """How a model is sharded, as patterns over upstream names.
 
@@ -138,6 +150,7 @@ class ShardingPlan:
     #: The embedding and the output projection, both split by vocabulary.
     embedding: str | None = None
     head: str | None = None
+    logits: LogitTransform = LogitTransform()
     #: For each pattern of modules, the attributes, such as head counts, that must be divided by the TP degree.
     divided: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: Replicated parameters that see only local heads, so that their gradients must be summed over TP.
@@ -178,6 +191,9 @@ class Initial:
     #: A row that starts at zero, as a padding token's does.
     zero_row: int | None = None
     uniform: bool = False
+    #: For values that no such distribution describes: returns the unsharded tensor, on the host. Random numbers come
+    #: from torch's global generator, which the caller seeds.
+    compute: Callable[[], Tensor] | None = None
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,8 @@ class RankLayout:
         self._family = family
         self._backend = backend
         self._dropout = DropoutSeeds(backend)
+        #: The dropout seed of the micro-batch that is running.
+        self._micro_batch_seed = 0
         self.coordinates = coordinates
         self.tensor_parallel = tensor_parallel
         #: The summed loss is multiplied by this: the loss scale, divided by the total weight of the global batch.
@@ -87,6 +89,7 @@ class RankLayout:
             token_cross_entropy=self._run_token_cross_entropy,
             sum_over_sequence_ranks=sum_over_sequence_ranks,
             has_sequence_start=coordinates.cp == 0,
+            run_block=self._run_nested_block,
         )
         #: Every unit of the model, also those that other ranks run.
         self.units = family.units(self.model, kernels)
@@ -156,7 +159,8 @@ class RankLayout:
             forward = self._wrap_unit_forward(index, index in recomputed)
             forward = self._allocator.stored_weights.with_weights_loaded(index, forward)
             members = [self.model.get_submodule(name) for name in self.units[index].modules]
-            unit_module = UnitModule(members, forward, is_block=0 < index < output_index)
+            is_block = 0 < index < output_index
+            unit_module = UnitModule(members, forward, is_block=is_block, is_nested=self.units[index].is_nested)
 
             on_unit_allocated(unit_module)
             unit_modules.append(unit_module)
@@ -185,6 +189,7 @@ class RankLayout:
             sequence_part += self.coordinates.tp
 
         def forward(streams: Streams, batch: Batch, seed: int) -> Streams:
+            self._micro_batch_seed = seed
             self._dropout.enter_unit(seed, index, sequence_part)
             if sequence_parallel and is_output:
                 streams = leave_sequence_parallelism(streams, sequence_names, sequence_parallel)
@@ -197,6 +202,12 @@ class RankLayout:
         if recompute and mode != "none":
             return self._backend.recompute(forward, mode)
         return forward
+
+    def _run_nested_block(self, index: int, streams: Streams, batch: Batch) -> Streams:
+        """Run a block on behalf of the output unit. A model with nested blocks has only one stage."""
+        (stage,) = self.stages
+        outputs: Streams = stage.units[index](streams, batch, self._micro_batch_seed)
+        return outputs
 
     def _run_attention(
         self,

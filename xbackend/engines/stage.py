@@ -36,11 +36,15 @@ class QueuedBatch:
 class UnitModule(nn.Module):
     """A unit (the input, a block or the output) as a module, so that ZeRO 3 and FSDP can gather its weights."""
 
-    def __init__(self, members: Sequence[nn.Module], forward: UnitForward, *, is_block: bool) -> None:
+    def __init__(
+        self, members: Sequence[nn.Module], forward: UnitForward, *, is_block: bool, is_nested: bool = False
+    ) -> None:
         super().__init__()
         #: The stock model's modules whose weights the unit uses.
         self.members = nn.ModuleList(members)
         self.is_block = is_block
+        #: Whether the output unit calls this block, so that the stage does not.
+        self.is_nested = is_nested
         self._forward = forward
 
     def forward(self, streams: Streams, batch: Batch, seed: int) -> Streams:
@@ -104,7 +108,8 @@ class Stage(nn.Module):
 
         with self._flops.counting():
             for unit in self.units:
-                streams = unit(streams, batch, queued.seed)
+                if not unit.is_nested:
+                    streams = unit(streams, batch, queued.seed)
 
         if not self.is_last:
             return _pack(streams, queued.shapes, self._packed_elements)
