@@ -37,6 +37,53 @@ _QWEN_KEYS = (*_SHARED_KEYS, "use_sliding_window", "sliding_window", "max_window
 _KEPT_IN_TOY = ("model_type", "hidden_act", "attention_bias", "mlp_bias", "attention_dropout", "tie_word_embeddings")
 _TOY_HEAD_DIM = 8
 
+# The values of each model's published `config.json` that affect what it computes.
+_LLAMA_3_1_8B: Config = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 500000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "bos_token_id": 128000,
+    "eos_token_id": 128001,
+}
+_LLAMA_3_1_70B: Config = {
+    **_LLAMA_3_1_8B,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+_QWEN3_8B: Config = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "bos_token_id": 151643,
+    "eos_token_id": 151645,
+}
+
 
 class LlamaSpec(CausalSpec):
     """Validates the config of a model with Llama's layers, and reports the model's sizes."""
@@ -63,8 +110,13 @@ class LlamaSpec(CausalSpec):
     depth_and_width_keys = ("num_hidden_layers", "hidden_size")
     feed_forward_keys = ("intermediate_size",)
     ties_by_default = False
-    # transformers' defaults are this model's sizes.
-    presets: Mapping[str, Config] = {"llama-7b": {"model_type": "llama", "pad_token_id": 0}}
+    presets: Mapping[str, Config] = {
+        # transformers' defaults are this model's sizes.
+        "llama-7b": {"model_type": "llama", "pad_token_id": 0},
+        "llama-3.1-8b": _LLAMA_3_1_8B,
+        "llama-3.1-70b": _LLAMA_3_1_70B,
+        "qwen3-8b": _QWEN3_8B,
+    }
 
     def read_config(self, stored: Config) -> Config:
         """Return a source's config as `AutoConfig` reads it.
