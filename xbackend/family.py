@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from xbackend.errors import InputError
 from xbackend.fused import FusedKernels, fuse_rms_norm
 from xbackend.kernels.attention import Timeline
 from xbackend.kernels.documents import Document
+from xbackend.kernels.experts import ExpertArithmetic, Routing, apply_experts
 from xbackend.spec.family import Config
 
 #: The type of each value of `train.precision`.
@@ -83,6 +84,48 @@ class Attention(Protocol):
 
 
 @dataclass(frozen=True)
+class Router:
+    """The module that chooses a layer's experts. It runs before them, on the same tokens."""
+
+    module: str
+    #: The position of the logits, (tokens, experts), among the module's results, or None if it returns only them.
+    logits_index: int | None = 0
+    #: The function that turns the logits into the experts' scores.
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    #: The name of the tensor, (experts,), that is added to the scores only for the choice. Bias balancing moves it.
+    bias: str | None = None
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    """A module of routed experts, which expert parallelism (EP) shards. The names here are not patterns.
+
+    Every parameter in or below the module has one entry per expert along dimension 0, and so must an adapter's. Under
+    EP, a rank has only its own experts' entries, so the arithmetic must take their number from the tensors.
+    """
+
+    module: str
+    experts: int
+    #: None if the router is not known. The layer's load is then logged, but cannot be balanced.
+    router: Router | None = None
+
+
+def run_local_experts(layer: ExpertLayer, hidden: Tensor, routing: Routing, arithmetic: ExpertArithmetic) -> Tensor:
+    """The default of `Kernels.run_experts`, for a process that has all the experts."""
+    return apply_experts(hidden, routing, arithmetic, experts=layer.experts)
+
+
+class RoutedSequence(NamedTuple):
+    """The tokens that the balancing loss treats as one sequence."""
+
+    #: Ranges of the micro-batch's flattened (batch, sequence) tokens: the sequence's own, and a prefix that it shares.
+    tokens: range
+    prefix: range
+    #: The sequence's part of the micro-batch's `loss_weight`.
+    weight: float
+
+
+@dataclass(frozen=True)
 class Kernels:
     """The operations that span ranks. An engine supplies them, so that a family need not know the layout."""
 
@@ -98,6 +141,9 @@ class Kernels:
     has_sequence_start: bool = True
     #: Runs the nested unit of the given index, with its weights gathered and with the job's recomputation.
     run_block: Callable[[int, Streams, Batch], Streams] | None = None
+    #: Sends each token of (tokens, width) to its experts in one of the plan's `experts`, wherever they are, and returns
+    #: the weighted sums of their outputs. Call it from that module's `forward`, where its weights are gathered.
+    run_experts: Callable[[ExpertLayer, Tensor, Routing, ExpertArithmetic], Tensor] = run_local_experts
 
 
 @dataclass(frozen=True)
@@ -163,6 +209,8 @@ class ShardingPlan:
     tied: Mapping[str, str] = field(default_factory=dict)
     #: The streams and batch entries whose dimension 1 is the sequence. Context parallelism splits these.
     sequence: frozenset[str] = frozenset()
+    #: The layers of routed experts, in the model's order. They are in no region: TP splits their tokens.
+    experts: tuple[ExpertLayer, ...] = ()
 
     def is_transposed(self, layer: str) -> bool:
         """Return whether the linear layer keeps its weight as (inputs, outputs), as those of GPT-2 do."""
@@ -296,6 +344,10 @@ class Family(ABC):
     def loss_weight(self, batch: Batch) -> float:
         """Return the weight of this batch's summed loss in the mean, such as its number of labels."""
 
+    def list_sequences(self, batch: Batch) -> Sequence[RoutedSequence]:
+        """Return the sequences of a batch that `make_batch` made. Only a family whose plan has `experts` needs this."""
+        raise NotImplementedError(f"{type(self).__name__} does not list its sequences")
+
     @abstractmethod
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         """Return the shapes of the streams that pass between units. The first stream is (batch, tokens, ...)."""
@@ -379,6 +431,9 @@ class FamilyWrapper(Family):
 
     def loss_weight(self, batch: Batch) -> float:
         return self.inner.loss_weight(batch)
+
+    def list_sequences(self, batch: Batch) -> Sequence[RoutedSequence]:
+        return self.inner.list_sequences(batch)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         return self.inner.stream_shapes(batch)

@@ -34,6 +34,22 @@ def drop_paths_with_credentials(config: Config) -> DocumentTable:
 
 
 @dataclass(frozen=True)
+class ExpertSizes:
+    """What a job may ask of a model's routed experts."""
+
+    #: The number of routed experts in a layer, which `parallel.ep` must divide. If layers differ, their common divisor.
+    count: int
+    #: The config's coefficient of the balancing loss, or 0 if it has none.
+    balance_weight: float = 0.0
+    #: Whether the engines dispatch the tokens. If not, the model's own code runs all the experts on every rank.
+    is_dispatched: bool = True
+    #: Whether every layer's router is known, as the balancing loss needs.
+    has_routers: bool = True
+    #: Whether every router has a bias for bias balancing to move.
+    has_bias: bool = False
+
+
+@dataclass(frozen=True)
 class ModelSizes:
     """The sizes of a model that a layout and the data must fit."""
 
@@ -52,6 +68,8 @@ class ModelSizes:
     #: The input widths of the row-parallel layers, keyed by a name for messages. Under NF4, each rank's share of them
     #: must be whole blocks. A family that states none is checked only when its workers start.
     row_parallel_inputs: Mapping[str, int] = field(default_factory=dict)
+    #: None for a model without routed experts.
+    experts: ExpertSizes | None = None
 
     @property
     def default_task(self) -> str:
