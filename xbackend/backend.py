@@ -12,8 +12,8 @@ import functools
 import os
 import socket
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -26,9 +26,8 @@ from torch.utils.checkpoint import checkpoint
 
 from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
-from xbackend.kernels.documents import attend_to_each_document
+from xbackend.kernels.attention_dispatch import AttentionDispatch
 from xbackend.kernels.recompute import selective_recompute_contexts
-from xbackend.kernels.sliding_window import attend_in_window
 from xbackend.libraries.older_torch import silence_older_torch
 from xbackend.libraries.torch_compat import all_process_groups
 from xbackend.ranks import RankInfo
@@ -62,7 +61,7 @@ class Collectives(NamedTuple):
     reduce_scatter: Callable[..., object]
 
 
-class Backend(ABC):
+class Backend(AttentionDispatch):
     """One process's view of its platform. `xbackend.open_backend` returns a backend that has been started."""
 
     #: The collective library, as torch.distributed names it.
@@ -114,10 +113,6 @@ class Backend(ABC):
     @abstractmethod
     def _select_device(self, local_rank: int) -> torch.device:
         """Make this rank's device the current one, and apply the intents that are not environment variables."""
-
-    @abstractmethod
-    def _generator(self) -> torch.Generator:
-        """Return the generator that dropout on this device draws from."""
 
     @abstractmethod
     def _join_group(self, **options: Any) -> None:
@@ -296,113 +291,3 @@ class Backend(ABC):
             return result
 
         return recomputed
-
-    def attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        causal: bool = False,
-        window: int | None = None,
-        scale: float | None = None,
-        dropout: float = 0.0,
-        document_lengths: Sequence[int] = (),
-    ) -> Tensor:
-        """Compute fused attention over (batch, heads, sequence, head size). Keys and values may have fewer heads.
-
-        With `window`, a position sees itself and the `window - 1` positions before it. If there are fewer queries
-        than keys, the queries are the last positions, as they are with a key/value cache.
-
-        With `document_lengths`, the batch is one row of documents with those lengths. Attention is then causal, and
-        stays within each document.
-        """
-        if document_lengths:
-            output = self._own_document_attention(
-                query, key, value, document_lengths=document_lengths, window=window, scale=scale, dropout=dropout
-            )
-            if output is not None:
-                return output
-            attend = functools.partial(self.attention, causal=True, window=window, scale=scale, dropout=dropout)
-            return attend_to_each_document(attend, query, key, value, lengths=document_lengths)
-
-        causal = causal or window is not None
-        if causal and query.shape[2] > key.shape[2]:
-            raise InputError(f"causal attention has {query.shape[2]} queries, but only {key.shape[2]} keys.")
-
-        output = self._own_attention(query, key, value, causal=causal, window=window, scale=scale, dropout=dropout)
-        if output is not None:
-            return output
-        return self._torch_attention(query, key, value, causal=causal, window=window, scale=scale, dropout=dropout)
-
-    def _own_attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        causal: bool,
-        window: int | None,
-        scale: float | None,
-        dropout: float,
-    ) -> Tensor | None:
-        """Compute `attention` with an operator of the platform's own, or return None to leave it to torch."""
-        return None
-
-    def _own_document_attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        document_lengths: Sequence[int],
-        window: int | None,
-        scale: float | None,
-        dropout: float,
-    ) -> Tensor | None:
-        """Attend within all the documents in one variable-length call, or return None to make one call for each."""
-        return None
-
-    def _torch_attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        causal: bool,
-        window: int | None,
-        scale: float | None,
-        dropout: float,
-    ) -> Tensor:
-        """Compute `attention` with torch's `scaled_dot_product_attention`."""
-        query_count = query.shape[2]
-        key_count = key.shape[2]
-        window = min(window or key_count, key_count)
-        # torch's own causal mask has no window, and takes the queries for the first positions.
-        needs_mask = causal and (window < key_count or query_count != key_count)
-
-        queries_per_key = query.shape[1] // key.shape[1]
-        if queries_per_key > 1 and not self._fuses_grouped_heads(query.dtype, masked=needs_mask):
-            key = key.repeat_interleave(queries_per_key, dim=1)
-            value = value.repeat_interleave(queries_per_key, dim=1)
-
-        attend = functools.partial(
-            torch.nn.functional.scaled_dot_product_attention,
-            dropout_p=dropout,
-            scale=scale,
-            enable_gqa=key.shape[1] != query.shape[1],
-        )
-        if not needs_mask:
-            return attend(query, key, value, is_causal=causal)
-        return attend_in_window(attend, query, key, value, window=window, mask_dtype=self._mask_dtype(query.dtype))
-
-    def _mask_dtype(self, query_dtype: torch.dtype) -> torch.dtype:
-        """Return the type of attention masks.
-
-        The default is an additive mask, because torch converts a boolean one in every call, and keeps each copy.
-        """
-        return query_dtype
-
-    def _fuses_grouped_heads(self, dtype: torch.dtype, masked: bool) -> bool:
-        """Return whether torch's attention stays on a fused kernel when keys have fewer heads than queries."""
-        return True

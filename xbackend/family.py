@@ -57,7 +57,8 @@ class Unit:
 class Attention(Protocol):
     """Attention over the whole sequence, even where this rank holds only a part of it.
 
-    The tensors are (batch, heads, sequence, head size), and the first four options are those of `Backend.attention`.
+    The tensors are (batch, heads, sequence, head size), and the first six options are those of `Backend.attention`.
+    The value may have another head size than the query and the key.
 
     - `parts` gives the full lengths of the sequences that were joined into this one, such as a caption and an image.
       The ranks need not divide them evenly, and the order of the tokens is then not kept.
@@ -76,6 +77,8 @@ class Attention(Protocol):
         window: int | None = None,
         scale: float | None = None,
         dropout: float = 0.0,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
         parts: Sequence[int] = (),
         times: Timeline | None = None,
         whole_keys: bool = False,

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from xbackend.kernels.attention_options import AttentionOptions
 from xbackend.libraries.torch_compat import disable_dispatch_modes, is_tensor_wrapper
 
 #: The module torch_npu, which has no types, or its emulator.
@@ -55,32 +56,15 @@ def _causal_mask(device: torch.device) -> Tensor:
 
 
 def attention(
-    torch_npu: TorchNpu,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    causal: bool,
-    window: int | None,
-    scale: float | None,
-    dropout: float,
+    torch_npu: TorchNpu, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor | None:
-    """Compute attention over tensors of shape (batch, heads, sequence, head size).
-
-    With `window`, a query sees itself and the `window - 1` keys before it. `window` is ignored unless `causal` is true.
-    A `scale` of None means 1 / sqrt(head size).
-    """
-    if not _fits_attention(query, key, value, dropout):
+    """Compute attention over tensors of shape (batch, heads, sequence, head size)."""
+    if not _fits_attention(query, key, value, options.dropout):
         return None
 
-    _batch, heads, query_count, head_size = query.shape
-    options = _make_scaling_options(head_size, scale, dropout)
-    if causal:
-        # Without a mask, the operator would ignore the mode and attend to every key.
-        options["atten_mask"] = _causal_mask(query.device)
-        options |= _choose_sparse_mode(query_count, key.shape[2], window)
-
-    output: Tensor = torch_npu.npu_fusion_attention(query, key, value, heads, "BNSD", **options)[0]
+    _batch, heads, query_count, _head_size = query.shape
+    keywords = _make_keywords(options, query.device, query_count=query_count, key_count=key.shape[2])
+    output: Tensor = torch_npu.npu_fusion_attention(query, key, value, heads, "BNSD", **keywords)[0]
     return output
 
 
@@ -89,25 +73,20 @@ def document_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    *,
+    options: AttentionOptions,
     document_lengths: Sequence[int],
-    window: int | None,
-    scale: float | None,
-    dropout: float,
 ) -> Tensor | None:
     """Compute causal attention within each of several joined documents, over (1, heads, tokens, head size).
 
     One call takes up to `_MAX_ATTENTION_DOCUMENTS` documents, in the layout TND: (tokens, heads, head size). The
     operator reads their boundaries from a list on the host, so nothing is copied to the device.
     """
-    if not _fits_attention(query, key, value, dropout):
+    if not _fits_attention(query, key, value, options.dropout):
         return None
 
-    _batch, heads, _tokens, head_size = query.shape
+    heads = query.shape[1]
     longest = max(document_lengths)
-    options = _make_scaling_options(head_size, scale, dropout)
-    options["atten_mask"] = _causal_mask(query.device)
-    options |= _choose_sparse_mode(longest, longest, window)
+    keywords = _make_keywords(options, query.device, query_count=longest, key_count=longest)
 
     outputs = []
     start = 0
@@ -117,7 +96,7 @@ def document_attention(
         stop = start + ends[-1]
         states = [tensor.squeeze(0).transpose(0, 1)[start:stop] for tensor in (query, key, value)]
         results = torch_npu.npu_fusion_attention(
-            *states, heads, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends, **options
+            *states, heads, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends, **keywords
         )
         outputs.append(results[0])
         start = stop
@@ -136,12 +115,16 @@ def _fits_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -
     return dropout < 1 and _are_supported(query, key, value)
 
 
-def _make_scaling_options(head_size: int, scale: float | None, dropout: float) -> dict[str, object]:
-    """Return the attention operator's keywords for the scale of the scores and for dropout."""
-    # The operator's own default is a scale of 1.
-    if scale is None:
-        scale = head_size**-0.5
-    return {"scale": scale, "keep_prob": 1 - dropout}
+def _make_keywords(
+    options: AttentionOptions, device: torch.device, *, query_count: int, key_count: int
+) -> dict[str, object]:
+    """Return the attention operator's keywords for `options`."""
+    keywords: dict[str, object] = {"scale": options.scale, "keep_prob": 1 - options.dropout}
+    if options.causal:
+        # Without a mask, the operator would ignore the mode and attend to every key.
+        keywords["atten_mask"] = _causal_mask(device)
+        keywords |= _choose_sparse_mode(query_count, key_count, options.window)
+    return keywords
 
 
 def _choose_sparse_mode(query_count: int, key_count: int, window: int | None) -> dict[str, int]:

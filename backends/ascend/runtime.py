@@ -17,6 +17,7 @@ from torch import Tensor
 from xbackend.backend import Backend
 from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
+from xbackend.kernels.attention_options import AttentionOptions
 from xbackend.libraries.extras import format_install_advice
 from xbackend.spec.intents import Intents
 
@@ -53,48 +54,19 @@ class AscendBackend(AcceleratorBackend):
             return False
         return super().supports(dtype)
 
-    def _own_attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        causal: bool,
-        window: int | None,
-        scale: float | None,
-        dropout: float,
-    ) -> Tensor | None:
+    def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor | None:
         """Compute attention with torch_npu's fused operator, or return None to fall back to torch's attention."""
         if not self.intents.fused_kernels:
             return None
-        return kernels.attention(
-            self._torch_npu, query, key, value, causal=causal, window=window, scale=scale, dropout=dropout
-        )
+        return kernels.attention(self._torch_npu, query, key, value, options)
 
     def _own_document_attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        document_lengths: Sequence[int],
-        window: int | None,
-        scale: float | None,
-        dropout: float,
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, document_lengths: Sequence[int]
     ) -> Tensor | None:
         """Attend within all documents with torch_npu's fused operator, or return None to make a call for each."""
         if not self.intents.fused_kernels:
             return None
-        return kernels.document_attention(
-            self._torch_npu,
-            query,
-            key,
-            value,
-            document_lengths=document_lengths,
-            window=window,
-            scale=scale,
-            dropout=dropout,
-        )
+        return kernels.document_attention(self._torch_npu, query, key, value, options, document_lengths)
 
     def _mask_dtype(self, query_dtype: torch.dtype) -> torch.dtype:
         return torch.bool  # An additive mask would take attention off its fused path.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from xbackend.backend import Backend
 from xbackend.fused import FusedKernels
+from xbackend.kernels.attention_options import AttentionOptions
 from xbackend.spec.intents import Intents
 
 from ..accelerator import AcceleratorBackend, Driver, make_unavailable_error
@@ -44,45 +45,27 @@ class CudaBackend(AcceleratorBackend):
         torch.backends.cudnn.allow_tf32 = bool(self.intents.tf32)
         return super()._select_device(local_rank)
 
-    def _own_attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        causal: bool,
-        window: int | None,
-        scale: float | None,
-        dropout: float,
-    ) -> Tensor | None:
+    def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor | None:
         """Compute sliding-window attention with FlashAttention, or return None to fall back to torch's attention."""
         # Only a sliding window needs a kernel of our choosing. For all else, torch picks a fused one by itself.
-        if window is None or window >= key.shape[2]:
+        if options.window is None or options.window >= key.shape[2]:
             return None
-        if not self._may_call_flash_attention(dropout):
+        if not self._may_call_flash_attention(options):
             return None
-        return kernels.windowed_attention(query, key, value, window=window, scale=scale)
+        return kernels.windowed_attention(query, key, value, window=options.window, scale=options.scale)
 
     def _own_document_attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        document_lengths: Sequence[int],
-        window: int | None,
-        scale: float | None,
-        dropout: float,
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, document_lengths: Sequence[int]
     ) -> Tensor | None:
         """Attend within all documents in one FlashAttention call, or return None to make a call for each."""
-        if not self._may_call_flash_attention(dropout):
+        if not self._may_call_flash_attention(options):
             return None
         return kernels.document_attention(
-            query, key, value, document_lengths=document_lengths, window=window, scale=scale
+            query, key, value, document_lengths=document_lengths, window=options.window, scale=options.scale
         )
 
-    def _may_call_flash_attention(self, dropout: float) -> bool:
-        return not dropout and self.intents.fused_kernels and self._is_ampere_or_later()
+    def _may_call_flash_attention(self, options: AttentionOptions) -> bool:
+        return not options.dropout and self.intents.fused_kernels and self._is_ampere_or_later()
 
     def _fuses_grouped_heads(self, dtype: torch.dtype, masked: bool) -> bool:
         """Return whether torch's attention stays on a fused kernel when keys have fewer heads than queries."""

@@ -10,6 +10,7 @@ see the kernel that `scaled_dot_product_attention` chose, and not that function 
 - CUDA: `aten._scaled_dot_product_{flash,efficient,cudnn}_attention`, and `aten._flash_attention_forward` for a sliding
   window.
 - Ascend: `npu_fusion_attention`, which states its dropout as `keep_prob`.
+- Every platform: `xbackend.blockwise_attention`, for soft caps and sinks.
 
 A substring is used because each device's plug-in names its own kernels. An operator that does not match, such as the
 matrix products of unfused attention, is recomputed, which costs time and gives the same result.

@@ -58,6 +58,7 @@ class _UlyssesAttention:
                 Each of them is sharded separately. Empty means one sequence, which the ranks share equally.
             options: Passed on to the kernel. `whole_keys` says that every rank has all keys and values, so nothing is
                 exchanged. `times` gives each sample's tokens their time steps, and is reordered with the tokens.
+                `sinks` has a logit for each query head, and each rank uses those of the heads that it gets.
         """
         if options.get("whole_keys"):
             # This is cross-attention to a sequence that every rank has in full.
@@ -79,6 +80,11 @@ class _UlyssesAttention:
         if options.get("times"):
             # The gathered sequence is ordered by rank and not by part, so the tokens' times must be too.
             options["times"] = [reorder_segments(times, gathered_order) for times in options["times"]]
+
+        if options.get("sinks") is not None:
+            # A sink gets its gradient on one rank. It is then summed over the ranks, as every weight's gradient is.
+            padded_sinks = torch.nn.functional.pad(options["sinks"], (0, -heads % self._ranks))
+            options["sinks"] = padded_sinks.chunk(self._ranks)[self._group.rank()]
 
         if kv_heads % self._ranks != 0:
             # A query head must land on the same rank as its keys and values.
