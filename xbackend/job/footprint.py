@@ -18,7 +18,7 @@ _STATE_BYTES_OF_8_BIT = {"adamw8bit": 2.03, "adamw8bit_kahan": 2.03}
 
 @dataclass(frozen=True)
 class RankWeights:
-    """The weights of one pipeline stage on one tensor-parallel rank, before any ZeRO sharding."""
+    """The weights of one pipeline stage on one tensor- and expert-parallel rank, before any ZeRO sharding."""
 
     #: The number of trainable parameters.
     trainable_numel: int
@@ -32,6 +32,18 @@ class RankWeights:
     input_output_trainable_numel: int
     #: The size of the stage's largest trainable tensor.
     largest_trainable_tensor_numel: int
+    #: The parts of `trainable_numel` and of `frozen_bytes` that are this rank's routed experts. Their replicas are not
+    #: the data-parallel ranks: see `count_expert_replicas`.
+    expert_trainable_numel: int = 0
+    expert_frozen_bytes: int = 0
+
+    @property
+    def dense_trainable_numel(self) -> int:
+        return self.trainable_numel - self.expert_trainable_numel
+
+    @property
+    def dense_frozen_bytes(self) -> int:
+        return self.frozen_bytes - self.expert_frozen_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,10 +97,18 @@ class Footprint:
     ring_bytes_per_micro_batch: float = 0
     #: The same measure, for the tensors that are exchanged once per update.
     ring_bytes_per_update: float = 0
+    #: The same two measures for the replicas of this rank's experts. The two above leave these bytes out.
+    expert_ring_bytes_per_micro_batch: float = 0
+    expert_ring_bytes_per_update: float = 0
     #: What is copied between the host and the device for each micro-batch.
     host_bytes_per_micro_batch: float = 0
     #: Whether the update's collectives overlap with the computation of a micro-batch.
     overlaps_update_collectives: bool = True
+
+
+def count_expert_replicas(job: Job) -> int:
+    """Return how many ranks hold the same experts. TP and CP split the experts' tokens, and not their weights."""
+    return job.world_size // (job.parallel.pp * job.parallel.ep)
 
 
 def working_bytes(job: Job) -> int:

@@ -58,6 +58,7 @@ PLANNABLE_KEYS = (
     "parallel.tp",
     "parallel.pp",
     "parallel.cp",
+    "parallel.ep",
     "parallel.zero",
     "parallel.sequence_parallel",
     "train.micro_batch_size",

@@ -37,7 +37,7 @@ _INDEXING = (aten.index, aten.index_put, aten.index_put_, INDEX_PUT_IMPL)
 
 @dataclass
 class OperatorCost:
-    """The computation, memory traffic and tensor- and context-parallel communication of a sequence of operators."""
+    """The computation, memory traffic and model-parallel communication of a sequence of operators."""
 
     matmul_flops: float = 0
     attention_flops: float = 0
@@ -52,6 +52,9 @@ class OperatorCost:
     tensor_parallel_bytes: float = 0
     #: The number of all-gathers and reduce-scatters. An all-reduce counts as one of each.
     ring_passes: float = 0
+    #: The bytes that a rank puts into the all-to-alls of expert parallelism, with its own share, and their number.
+    expert_parallel_bytes: float = 0
+    expert_all_to_alls: float = 0
 
     def __add__(self, other: "OperatorCost") -> "OperatorCost":
         sums = {name: value + getattr(other, name) for name, value in vars(self).items()}

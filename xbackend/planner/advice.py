@@ -12,9 +12,9 @@ from xbackend.job.checks import with_global_batch
 from xbackend.job.file import JobFile
 from xbackend.job.lora import resolve_lora
 from xbackend.job.model import ResolvedModel
-from xbackend.job.schema import PLANNABLE_KEYS, Job, Lora
+from xbackend.job.schema import Job, Lora
 from xbackend.planner.estimate import Estimate, Estimator
-from xbackend.planner.keys import format_set_flags, get_job_value
+from xbackend.planner.keys import format_set_flags, get_job_value, list_layout_keys
 from xbackend.planner.search import rank_layouts
 
 _MAX_CLUSTER_DOUBLINGS = 7
@@ -40,7 +40,8 @@ def suggest_remedies(
     `searched_keys` are the job keys that the failed search was free to change. A remedy may also change the others.
     """
     job = with_global_batch(file.job)
-    fixed_keys = [key for key in PLANNABLE_KEYS if key not in searched_keys]
+    layout_keys = list_layout_keys(model.sizes)
+    fixed_keys = [key for key in layout_keys if key not in searched_keys]
 
     # The variants of a remedy are ordered by cost, such as 2, 4, 8 devices. Only the first that fits is shown.
     for variants in _list_remedies(replace(file, job=job), model, estimator, has_fixed_keys=bool(fixed_keys)):
@@ -48,7 +49,7 @@ def suggest_remedies(
             best = _find_best_layout(remedy, model)
             if best is not None:
                 changed_keys = [key for key in fixed_keys if get_job_value(best.job, key) != get_job_value(job, key)]
-                yield _format_remedy(remedy, best, changed_keys)
+                yield _format_remedy(remedy, best, layout_keys=layout_keys, changed_keys=changed_keys)
                 break
 
 
@@ -128,17 +129,17 @@ def _find_best_layout(remedy: _Remedy, model: ResolvedModel) -> Estimate | None:
     """Return the fastest layout of the changed job that fits, or None if none fits or none is valid."""
     # Full recompute saves the most, so only that mode is tried, which keeps the search short.
     job = remedy.changed_job.with_values(memory={"recompute": "full"})
-    searched_keys = [key for key in PLANNABLE_KEYS if key != "memory.recompute"]
+    searched_keys = [key for key in list_layout_keys(model.sizes) if key != "memory.recompute"]
     try:
         return rank_layouts(job, model, remedy.estimator, searched_keys).best
     except InputError:
         return None
 
 
-def _format_remedy(remedy: _Remedy, best: Estimate, changed_keys: list[str]) -> str:
+def _format_remedy(remedy: _Remedy, best: Estimate, *, layout_keys: list[str], changed_keys: list[str]) -> str:
     """Describe a remedy whose best layout differs from the job's in `changed_keys`, which the job had fixed."""
     title = remedy.title
-    flags = format_set_flags(best.job, PLANNABLE_KEYS)
+    flags = format_set_flags(best.job, layout_keys)
     if remedy.flags:
         flags = f"{remedy.flags} {flags}"
         if changed_keys:

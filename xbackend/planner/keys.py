@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from xbackend.job.schema import PLANNABLE_KEYS, Job
+from xbackend.spec.family import ModelSizes
 
 #: A key's value is a number, a name or a boolean, depending on the key.
 KeyValue = Any
@@ -24,9 +25,14 @@ def with_job_values(job: Job, values: Mapping[str, KeyValue]) -> Job:
     return job.with_values(**tables)
 
 
-def find_omitted_keys(job: Job) -> list[str]:
-    """Return those of `PLANNABLE_KEYS` that the job omits or sets to "auto"."""
-    return [key for key in PLANNABLE_KEYS if not job.is_set(key)]
+def list_layout_keys(sizes: ModelSizes) -> list[str]:
+    """Return those of `PLANNABLE_KEYS` that apply to a model: all but `parallel.ep`, unless it has experts."""
+    return [key for key in PLANNABLE_KEYS if key != "parallel.ep" or sizes.experts]
+
+
+def find_omitted_keys(job: Job, sizes: ModelSizes) -> list[str]:
+    """Return the keys of the model's layout that the job omits or sets to "auto"."""
+    return [key for key in list_layout_keys(sizes) if not job.is_set(key)]
 
 
 def format_set_flags(job: Job, keys: Collection[str]) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from xbackend.hardware.table import GIB, Hardware
-from xbackend.job.footprint import Footprint, working_bytes
+from xbackend.job.footprint import Footprint, count_expert_replicas, working_bytes
 from xbackend.job.schema import Job
 from xbackend.planner.stages import PlannedStage, UnitGroup
 
@@ -195,6 +195,8 @@ def _context_parallel_copy_bytes(job: Job, group: UnitGroup) -> float:
 def _library_bytes(job: Job, hardware: Hardware) -> float:
     """Return what the driver takes, and the collective library for each process group of several ranks."""
     parallel = job.parallel
-    group_sizes = (job.world_size, job.dp * parallel.cp, parallel.tp, parallel.cp, parallel.pp)
+    group_sizes = [job.world_size, job.dp * parallel.cp, parallel.tp, parallel.cp, parallel.pp]
+    if parallel.ep > 1:
+        group_sizes += [parallel.ep, count_expert_replicas(job)]
     communicators = sum(1 for size in group_sizes if size > 1)
     return hardware.reserved_gib * GIB + communicators * hardware.communicator_mib * _MIB

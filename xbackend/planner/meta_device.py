@@ -18,6 +18,7 @@ from xbackend.fused import FusedKernels
 from xbackend.hardware.table import Hardware
 from xbackend.job.schema import Job
 from xbackend.kernels.attention_flops import count_attention_flops
+from xbackend.kernels.attention_options import AttentionOptions
 from xbackend.kernels.tracer import OperatorCost, OperatorValue, Tracer
 from xbackend.libraries.torch_compat import AutogradContext
 from xbackend.spec.registry import backend_spec
@@ -90,6 +91,8 @@ class MetaDeviceBackend(Backend):
         self._hardware = hardware
         self._precision = job.train.precision
         self._tracer = tracer
+        is_accelerator = backend_spec(hardware.platform).is_accelerator
+        self._fuses_sinks = is_accelerator and job.backend.fused_kernels and self._precision != "fp32"
         #: The bytes of fused attention's results so far, which selective recompute keeps.
         self.attention_result_bytes = 0
         #: The heads of the latest call of attention.
@@ -124,27 +127,38 @@ class MetaDeviceBackend(Backend):
             result_shape=result_shape,
         )
 
-    def _own_attention(
+    def _modified_attention(
         self,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        *,
-        causal: bool,
-        window: int | None,
-        scale: float | None,
-        dropout: float,
-    ) -> Tensor | None:
+        options: AttentionOptions,
+        document_lengths: Sequence[int],
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Model attention with a soft cap or sinks. Only sinks can be fused, and they add nothing to the cost."""
+        if softcap is None and self._fuses_sinks and self._is_fused(options):
+            return self._plain_attention(query, key, value, options, document_lengths)
+
+        # Attention in blocks is made of torch's own operators, which the tracer sees.
+        self.attention_heads = AttentionHeads(query=query.shape[1], key_value=key.shape[1])
+        self.attention_result_bytes += query.nbytes
+        self._tracer.cost.attention_io_bytes += _count_exchanged_bytes(query, key)
+        return super()._modified_attention(query, key, value, options, document_lengths, softcap, sinks)
+
+    def _is_fused(self, options: AttentionOptions) -> bool:
+        if options.dropout and not self._hardware.attention_drops_out:
+            return False
+        return self._hardware.fuses_attention(self._precision)
+
+    def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor | None:
         """Model fused attention over (batch, heads, sequence, head size), or return None if the hardware has none."""
         batch, heads, queries, head_size = query.shape
         self.attention_heads = AttentionHeads(query=heads, key_value=key.shape[1])
-        # The result is as large as the queries, and the values are as large as the keys.
-        exchanged_bytes = 2 * (query.nbytes + key.nbytes)
+        exchanged_bytes = _count_exchanged_bytes(query, key)
 
-        is_fused = self._hardware.fuses_attention(self._precision)
-        if dropout and not self._hardware.attention_drops_out:
-            is_fused = False
-        if not is_fused:
+        if not self._is_fused(options):
             # On the meta device, torch's own attention takes the path with quadratic memory.
             self._tracer.cost.attention_io_bytes += exchanged_bytes
             return None
@@ -152,7 +166,7 @@ class MetaDeviceBackend(Backend):
         log_sum_exp_bytes = torch.float32.itemsize * batch * heads * queries
         self.attention_result_bytes += query.nbytes + log_sum_exp_bytes
 
-        forward_flops = count_attention_flops(query, key, causal=causal, window=window)
+        forward_flops = count_attention_flops(query, key, causal=options.causal, window=options.window)
         backward_flops = forward_flops * _ATTENTION_BACKWARD_FLOPS_RATIO
         kernel = _KernelModel(
             tracer=self._tracer,
@@ -183,6 +197,11 @@ class MetaDeviceBackend(Backend):
     release_memory = _raise_no_device
     _select_device = _raise_no_device
     _join_group = _raise_no_device
+
+
+def _count_exchanged_bytes(query: Tensor, key: Tensor) -> int:
+    """Return the bytes of attention's inputs and result. The result is as large as the queries, values as the keys."""
+    return 2 * (query.nbytes + key.nbytes)
 
 
 class FusedDropout(TorchFunctionMode):

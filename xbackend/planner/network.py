@@ -1,6 +1,6 @@
 """Estimates the time of collectives and transfers along one parallel axis, from the cluster's topology.
 
-An axis is one kind of parallelism: tensor, context, data or pipeline. The model is bytes over bandwidth, plus a
+An axis is one kind of parallelism: tensor, context, expert, data or pipeline. The model is bytes over bandwidth, plus a
 latency for each call. `Hardware` gives the bandwidths in gigabytes per second: `link_gbps` within a node, and
 `network_gbps` between nodes.
 """
@@ -38,9 +38,9 @@ class AxisGroup:
         nodes = self.size / members_per_node
         latency = (members_per_node - 1) * _LINK_LATENCY_SECONDS + math.log2(nodes) * _NETWORK_LATENCY_SECONDS
 
-        # A rank does not send its own share.
-        sent_bytes = total_bytes * (1 - 1 / self.size)
-        return sent_bytes / self._bytes_per_second(is_ring=is_ring) + collectives * latency
+        if is_ring:
+            return self._ring_seconds(total_bytes) + collectives * latency
+        return self._all_to_all_seconds(total_bytes) + collectives * latency
 
     def send_seconds(self, message_bytes: float) -> float:
         """Return the time to send to the next rank of the group. If the group spans nodes, so does the slowest pair."""
@@ -56,20 +56,38 @@ class AxisGroup:
         """Return how many of the group's ranks are on one node."""
         return min(self.size, max(self.ranks_per_node // self.stride, 1))
 
-    def _bytes_per_second(self, *, is_ring: bool) -> float:
-        """Return the bandwidth per rank over the slowest kind of link that the group crosses."""
-        hardware = self.hardware
+    def _ring_seconds(self, total_bytes: float) -> float:
+        """Return the time of a ring's transfers, over the slowest kind of link that the group crosses."""
         members_per_node = self._members_per_node()
-
-        gigabyte_rates = []
+        rates = []
         if members_per_node > 1:
-            used_links = 1.0
-            if hardware.topology == "mesh":
-                # Without a switch a device has one link to each neighbour, so a small group leaves most links idle.
-                used_links = (members_per_node - 1) / max(hardware.devices_per_node - 1, 1)
-            gigabyte_rates.append(hardware.link_gbps * min(used_links, 1))
+            rates.append(self._link_bytes_per_second())
         if members_per_node < self.size:
             # Rings leave a node through the network adapters of all the group's members there.
-            adapters = members_per_node if is_ring else 1
-            gigabyte_rates.append(hardware.network_gbps * adapters)
-        return min(gigabyte_rates) * 1e9 * LINK_EFFICIENCY
+            rates.append(members_per_node * self._network_bytes_per_second())
+
+        # A rank does not send its own share.
+        return total_bytes * (1 - 1 / self.size) / min(rates)
+
+    def _all_to_all_seconds(self, total_bytes: float) -> float:
+        """Return the time of an all-to-all's transfers. Those within the node and those that leave it run at once."""
+        members_per_node = self._members_per_node()
+        bytes_per_member = total_bytes / self.size
+
+        between_nodes = bytes_per_member * (self.size - members_per_node) / self._network_bytes_per_second()
+        if members_per_node == 1:
+            return between_nodes
+        within_node = bytes_per_member * (members_per_node - 1) / self._link_bytes_per_second()
+        return max(within_node, between_nodes)
+
+    def _link_bytes_per_second(self) -> float:
+        """Return the bandwidth from one rank to the group's other members on its node."""
+        hardware = self.hardware
+        used_links = 1.0
+        if hardware.topology == "mesh":
+            # Without a switch a device has one link to each neighbour, so a small group leaves most links idle.
+            used_links = (self._members_per_node() - 1) / max(hardware.devices_per_node - 1, 1)
+        return hardware.link_gbps * min(used_links, 1) * 1e9 * LINK_EFFICIENCY
+
+    def _network_bytes_per_second(self) -> float:
+        return self.hardware.network_gbps * 1e9 * LINK_EFFICIENCY

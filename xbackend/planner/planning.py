@@ -20,6 +20,7 @@ from xbackend.planner.estimate import Estimator
 from xbackend.planner.keys import find_omitted_keys, format_set_flags, get_job_value, with_job_values
 from xbackend.planner.report import format_precision_warning
 from xbackend.planner.search import Ranking, rank_layouts
+from xbackend.planner.trace import UntraceableModelError
 from xbackend.ranks import RankInfo
 
 _NO_REMEDY = "No remedy was found. Shorten the samples, or raise train.global_batch_size to allow more devices"
@@ -48,7 +49,7 @@ def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, *, only_auto: 
 
     With `only_auto`, only the "auto" keys and an omitted engine are searched. Other omitted keys keep their defaults.
     """
-    searched_keys = find_omitted_keys(file.job)
+    searched_keys = find_omitted_keys(file.job, model.sizes)
     if only_auto:
         searched_keys = [key for key in searched_keys if key in file.job.auto_keys or key == "parallel.engine"]
 
@@ -77,8 +78,16 @@ def _with_devices_and_batch(job: Job, hardware: Hardware) -> Job:
 
 
 def choose_layout(file: JobFile, model: ResolvedModel, hardware: Hardware) -> Job:
-    """Return the job with the best value for each key that it calls "auto". Raises InputError if no choice fits."""
-    auto_plan = plan(file, model, hardware, only_auto=True)
+    """Return the job with the best value for each key that it calls "auto". Raises InputError if no choice fits.
+
+    For a model that the planner cannot estimate, those keys keep their defaults.
+    """
+    try:
+        auto_plan = plan(file, model, hardware, only_auto=True)
+    except UntraceableModelError as error:
+        note(f'the keys that are "auto" have their defaults, since the model cannot be estimated: {error.reason}')
+        return file.job
+
     chosen = auto_plan.ranking.best_with_margin
     if chosen is None:
         remedies = ". Or: ".join(auto_plan.remedies())
@@ -100,7 +109,11 @@ def estimate_warnings(rank_info: RankInfo | None, job: Job, model: ResolvedModel
     if job.train.precision not in estimator.hardware.tflops:
         warnings.append(format_precision_warning(job, estimator.hardware))
 
-    estimate = estimator(job)
+    try:
+        estimate = estimator(job)
+    except UntraceableModelError as error:
+        return [*warnings, f"the model's memory cannot be estimated: {error.reason}"]
+
     if estimate.barely_fits or not estimate.fits:
         verdict = "may not fit" if estimate.fits else "is not expected to fit"
         warnings.append(

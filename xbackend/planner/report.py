@@ -26,6 +26,7 @@ _TIME_PART_NAMES = {
     "recompute": "recompute",
     "tensor_parallel": "TP's collectives",
     "context_parallel": "CP's collectives",
+    "expert_parallel": "EP's all-to-alls",
     "pipeline": "the pipeline",
     "data_parallel": "DP's collectives",
     "optimizer": "the optimizer",
@@ -36,8 +37,8 @@ _SECONDS_PER_UNIT = {"d": 86400, "h": 3600, "min": 60}
 def select_layouts_to_show(ranking: Ranking, everything: bool) -> list[Estimate]:
     """Return the layouts to display: all of them if `everything` is true, and otherwise the best few.
 
-    The short list has only the best layout for each combination of TP, PP, CP, recompute mode and use of ZeRO-3. It
-    includes layouts that do not fit only if none fits.
+    The short list has only the best layout for each combination of TP, PP, CP, EP, recompute mode and use of
+    ZeRO-3. It includes layouts that do not fit only if none fits.
     """
     if everything:
         return ranking.estimates
@@ -50,13 +51,13 @@ def select_layouts_to_show(ranking: Ranking, everything: bool) -> list[Estimate]
     for estimate in candidates:
         parallel = estimate.job.parallel
         shards_weights = parallel.zero == 3
-        kind = (parallel.tp, parallel.pp, parallel.cp, estimate.job.memory.recompute, shards_weights)
+        kind = (parallel.tp, parallel.pp, parallel.cp, parallel.ep, estimate.job.memory.recompute, shards_weights)
         best_of_each_kind.setdefault(kind, estimate)
     return list(best_of_each_kind.values())[:_SHOWN_LAYOUTS]
 
 
 def describe_assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> Iterator[str]:
-    """Yield a sentence on the devices that were planned for, and one on the size of an update."""
+    """Yield a sentence on the devices that were planned for, one on the size of an update, and one on experts."""
     hardware = estimator.hardware
     precision = job.train.precision
     attention = "unfused, with quadratic memory"
@@ -68,6 +69,12 @@ def describe_assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> I
     samples = "samples" if job.global_batch_size > 1 else "sample"
     sample_size = find_task_spec(job, sizes).describe_sample(job, sizes, estimator.tokens_per_sample)
     yield f"An update has {job.global_batch_size} {samples} of {sample_size}."
+
+    if sizes.experts:
+        yield (
+            "Routers are assumed to choose experts evenly. No token is dropped, so under EP a rank whose experts are "
+            "chosen more often needs more memory and time."
+        )
 
 
 def list_plan_warnings(job: Job, estimator: Estimator) -> Iterator[str]:
@@ -122,7 +129,8 @@ def format_layout_json(estimate: Estimate, ranking: Ranking, tokens_per_sample: 
 def format_ranking_text(ranking: Ranking, estimates: list[Estimate], tokens_per_sample: int) -> Iterator[str]:
     """Yield the lines of a table of `estimates`, then the first layout's details and the flags that apply it."""
     first = ranking.estimates[0]
-    yield from _format_layout_table(estimates, first, tokens_per_sample)
+    has_experts = "parallel.ep" in (*ranking.searched_keys, *ranking.fixed_keys)
+    yield from _format_layout_table(estimates, first, tokens_per_sample, has_experts=has_experts)
 
     fitting_count = sum(1 for estimate in ranking.estimates if estimate.fits)
     yield f"\n{fitting_count:,} of {len(ranking.estimates):,} valid layouts fit. GiB per rank of the first:"
@@ -137,13 +145,17 @@ def format_ranking_text(ranking: Ranking, estimates: list[Estimate], tokens_per_
     yield from _format_next_steps(ranking)
 
 
-def _format_layout_table(estimates: list[Estimate], first: Estimate, tokens_per_sample: int) -> Iterator[str]:
+def _format_layout_table(
+    estimates: list[Estimate], first: Estimate, tokens_per_sample: int, *, has_experts: bool
+) -> Iterator[str]:
     """Yield a heading, and a line for each layout that ends with why it lost to `first`."""
     rows = [_format_layout_cells(estimate, tokens_per_sample) for estimate in estimates]
     widths = {}
     for heading in rows[0]:
         longest_cell = max(len(row[heading]) for row in rows)
         widths[heading] = max(len(heading), longest_cell)
+    if not has_experts:
+        del widths["ep"]
 
     yield "  ".join(heading.rjust(width) for heading, width in widths.items())
     for estimate, row in zip(estimates, rows, strict=True):
@@ -162,6 +174,7 @@ def _format_layout_cells(estimate: Estimate, tokens_per_sample: int) -> dict[str
         "tp": str(job.parallel.tp),
         "pp": str(job.parallel.pp),
         "cp": str(job.parallel.cp),
+        "ep": str(job.parallel.ep),
         "zero": str(job.parallel.zero),
         "sp": "yes" if job.parallel.sequence_parallel else "no",
         "micro": str(job.train.micro_batch_size),
@@ -202,7 +215,7 @@ def _format_next_steps(ranking: Ranking) -> Iterator[str]:
             flags = format_set_flags(best_with_margin.job, ranking.searched_keys)
             yield f"The fastest layout with more headroom: {flags}"
 
-    fixed_keys = [key for key in PLANNABLE_KEYS if key not in ranking.searched_keys]
+    fixed_keys = ranking.fixed_keys
     if fixed_keys:
         yield f"The job fixes {', '.join(fixed_keys)}. To include one in the search: --set {fixed_keys[0]}=auto"
 

@@ -21,7 +21,7 @@ from xbackend.job.schema import PLANNABLE_KEYS, Job
 from xbackend.job.task_spec import find_task_spec
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimate, Estimator
-from xbackend.planner.keys import get_job_value
+from xbackend.planner.keys import get_job_value, list_layout_keys
 from xbackend.spec.family import ModelSizes
 
 _Value = TypeVar("_Value")
@@ -39,6 +39,8 @@ class Ranking:
     estimates: list[Estimate]
     #: Job keys such as "parallel.tp".
     searched_keys: Collection[str]
+    #: The other keys of the model's layout, which keep the job's values.
+    fixed_keys: Sequence[str]
 
     @property
     def best(self) -> Estimate | None:
@@ -76,7 +78,8 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, searched_
     fitting.sort(key=lambda estimate: estimate.time.total)
     too_large = [estimate for estimate in estimates if not estimate.fits]
     too_large.sort(key=lambda estimate: estimate.peak_memory.total)
-    return Ranking(fitting + too_large, searched_keys)
+    fixed_keys = [key for key in list_layout_keys(model.sizes) if key not in searched_keys]
+    return Ranking(fitting + too_large, searched_keys=searched_keys, fixed_keys=fixed_keys)
 
 
 def _estimate_layouts(layouts: Iterable[Job], estimator: Estimator) -> list[Estimate]:
@@ -100,6 +103,8 @@ class _Degrees(NamedTuple):
     pp: int
     tp: int
     dp: int
+    #: Expert parallelism takes no devices of its own: it divides `dp`.
+    ep: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +149,7 @@ class _SearchSpace:
         cp_degrees = [degree for degree in factors if degree <= _LARGEST_CP]
         pp_degrees = [degree for degree in factors if degree <= self.sizes.layers]
         tp_degrees = [degree for degree in factors if degree <= self.largest_tp and sharded_sizes_gcd % degree == 0]
+        experts = self.sizes.experts.count if self.sizes.experts else 1
 
         for cp, pp, tp in itertools.product(
             self._values_to_try("parallel.cp", cp_degrees),
@@ -151,8 +157,10 @@ class _SearchSpace:
             self._values_to_try("parallel.tp", tp_degrees),
         ):
             dp, spare_devices = divmod(self.job.world_size, cp * pp * tp)
-            if not spare_devices and self.job.global_batch_size % dp == 0:
-                yield _Degrees(cp=cp, pp=pp, tp=tp, dp=dp)
+            if spare_devices or self.job.global_batch_size % dp:
+                continue
+            for ep in self._values_to_try("parallel.ep", divisors(math.gcd(dp, experts))):
+                yield _Degrees(cp=cp, pp=pp, tp=tp, dp=dp, ep=ep)
 
     def _with_each_engine_setting(self, degrees: _Degrees) -> Iterator[Job]:
         """Yield the job with `degrees` and each engine, ZeRO stage and sequence parallelism that go together."""
@@ -172,6 +180,7 @@ class _SearchSpace:
                 "tp": degrees.tp,
                 "pp": degrees.pp,
                 "cp": degrees.cp,
+                "ep": degrees.ep,
             }
             candidate = self.job.with_values(parallel=parallel)
             # Rejecting unsupported settings here avoids validating the candidate at every micro-batch size.
@@ -184,7 +193,9 @@ class _SearchSpace:
         if reason_for_unsharded_state(self.job):
             return [0]
         is_offloading = self.job.memory.offload_optimizer or self.job.memory.offload_parameters
-        if degrees.dp * degrees.cp > 1 or is_offloading:
+        # Tensor-parallel ranks are replicas of the experts.
+        shards_experts = self.sizes.experts is not None and degrees.tp > 1
+        if degrees.dp * degrees.cp > 1 or is_offloading or shards_experts:
             return [1, 0, 2, 3]
         return [1]
 

@@ -1,7 +1,7 @@
 """Estimates the time of one optimizer update: computation, collectives and the pipeline bubble.
 
-Computation is timed with a roofline model of the traced operators. Tensor- and context-parallel traffic also comes from
-the trace, and data-parallel and offloading traffic from the engine's `Footprint`.
+Computation is timed with a roofline model of the traced operators. The traffic of TP, CP and EP also comes from the
+trace, and data-parallel and offloading traffic from the engine's `Footprint`.
 """
 
 import math
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xbackend.hardware.table import Hardware, Precision
-from xbackend.job.footprint import Footprint, gradient_bytes, working_bytes
+from xbackend.job.footprint import Footprint, count_expert_replicas, gradient_bytes, working_bytes
 from xbackend.job.schema import Job
 from xbackend.kernels.tracer import OperatorCost
 from xbackend.planner.network import AxisGroup
@@ -19,7 +19,7 @@ from xbackend.planner.stages import PlannedStage, UnitGroup
 MEMORY_EFFICIENCY = 0.8
 #: The fraction of a collective's time that is hidden while computation overlaps it.
 _OVERLAP_FRACTION = 0.8
-#: The time that a rank waits for stragglers at the collectives of TP or CP, as a fraction of its compute time.
+#: The time that a rank waits for stragglers at the collectives of TP, CP or EP, as a fraction of its compute time.
 _GROUP_WAITING_FRACTION = 0.05
 #: The time that a pipeline stage waits for its neighbours, as a fraction of its compute time.
 _PIPELINE_WAITING_FRACTION = 0.08
@@ -49,6 +49,7 @@ class StepTime:
     recompute: float
     tensor_parallel: float
     context_parallel: float
+    expert_parallel: float
     pipeline: float
     data_parallel: float
     optimizer: float
@@ -67,6 +68,7 @@ class _ComputeSettings(NamedTuple):
     is_recompute_selective: bool
     tp: int
     cp: int
+    ep: int
     ranks_per_node: int
 
     @classmethod
@@ -77,17 +79,19 @@ class _ComputeSettings(NamedTuple):
             is_recompute_selective=job.memory.recompute == "selective",
             tp=job.parallel.tp,
             cp=job.parallel.cp,
+            ep=job.parallel.ep,
             ranks_per_node=hardware.ranks_per_node(job),
         )
 
 
 class _PassSeconds(NamedTuple):
-    """The time of a stage's forward and backward pass over one micro-batch, including TP and CP collectives."""
+    """The time of a stage's forward and backward pass over one micro-batch, with the collectives of TP, CP and EP."""
 
     compute: float
     recompute: float
     tensor_parallel: float
     context_parallel: float
+    expert_parallel: float
 
 
 class _StageSeconds(NamedTuple):
@@ -153,6 +157,7 @@ def _combine_stages(
         recompute=micro_batches * slowest.passes.recompute,
         tensor_parallel=micro_batches * slowest.passes.tensor_parallel,
         context_parallel=micro_batches * slowest.passes.context_parallel,
+        expert_parallel=micro_batches * slowest.passes.expert_parallel,
         pipeline=micro_batches * slowest.pipeline + bubble,
         data_parallel=micro_batches * slowest.sharding + slowest_to_update.gradient_reduction,
         optimizer=slowest_to_update.optimizer,
@@ -180,17 +185,25 @@ def _time_stage(
 ) -> _StageSeconds:
     """Add a stage's pipeline, data-parallel and optimizer costs to the time of its passes."""
     parallel = job.parallel
-    dp_group = AxisGroup(
-        size=job.dp * parallel.cp, stride=parallel.tp, hardware=hardware, ranks_per_node=hardware.ranks_per_node(job)
+    per_node = hardware.ranks_per_node(job)
+    dp_group = AxisGroup(size=job.dp * parallel.cp, stride=parallel.tp, hardware=hardware, ranks_per_node=per_node)
+    expert_replicas = AxisGroup(
+        size=count_expert_replicas(job), stride=parallel.ep, hardware=hardware, ranks_per_node=per_node
     )
     busy = passes.compute + passes.recompute
     waiting = _PIPELINE_WAITING_FRACTION * busy if parallel.pp > 1 else 0.0
 
     collectives = _COLLECTIVES_PER_SHARDED_UNIT * sum(group.count for group in stage.unit_groups)
     gathering = dp_group.collective_seconds(footprint.ring_bytes_per_micro_batch, collectives=collectives)
+    gathering += expert_replicas.collective_seconds(
+        footprint.expert_ring_bytes_per_micro_batch, collectives=collectives
+    )
     host_transfers = _host_transfer_seconds(hardware, footprint.host_bytes_per_micro_batch)
 
     reduction = dp_group.collective_seconds(footprint.ring_bytes_per_update, collectives=_COLLECTIVES_PER_UPDATE)
+    reduction += expert_replicas.collective_seconds(
+        footprint.expert_ring_bytes_per_update, collectives=_COLLECTIVES_PER_UPDATE
+    )
     if footprint.overlaps_update_collectives:
         reduction = _exposed_seconds(reduction, overlapping_compute=busy)
 
@@ -204,15 +217,17 @@ def _time_stage(
 
 
 def _time_passes(hardware: Hardware, settings: _ComputeSettings, stage: PlannedStage) -> _PassSeconds:
-    """Estimate a stage's forward and backward pass over one micro-batch, with the collectives of TP and CP."""
+    """Estimate a stage's forward and backward pass over one micro-batch, with the collectives of TP, CP and EP."""
     per_node = settings.ranks_per_node
     tp_group = AxisGroup(size=settings.tp, stride=1, hardware=hardware, ranks_per_node=per_node)
     cp_group = AxisGroup(size=settings.cp, stride=settings.tp, hardware=hardware, ranks_per_node=per_node)
+    ep_group = AxisGroup(size=settings.ep, stride=1, hardware=hardware, ranks_per_node=per_node)
 
     compute = 0.0
     recompute = 0.0
     tensor_parallel = 0.0
     context_parallel = 0.0
+    expert_parallel = 0.0
     for group in stage.unit_groups:
         forward = group.profile.forward_cost
         backward = group.profile.backward_cost
@@ -233,16 +248,26 @@ def _time_passes(hardware: Hardware, settings: _ComputeSettings, stage: PlannedS
             all_to_alls = cp_group.collective_seconds(
                 cost.attention_io_bytes, collectives=_ALL_TO_ALLS_PER_ATTENTION, is_ring=False
             )
+            dispatch = ep_group.collective_seconds(
+                cost.expert_parallel_bytes, collectives=cost.expert_all_to_alls, is_ring=False
+            )
             tensor_parallel += group.count * rings
             context_parallel += group.count * all_to_alls
+            expert_parallel += group.count * dispatch
 
     waiting = _GROUP_WAITING_FRACTION * (compute + recompute)
     if settings.tp > 1:
         tensor_parallel += waiting
     if settings.cp > 1:
         context_parallel += waiting
+    if settings.ep > 1:
+        expert_parallel += waiting
     return _PassSeconds(
-        compute=compute, recompute=recompute, tensor_parallel=tensor_parallel, context_parallel=context_parallel
+        compute=compute,
+        recompute=recompute,
+        tensor_parallel=tensor_parallel,
+        context_parallel=context_parallel,
+        expert_parallel=expert_parallel,
     )
 
 

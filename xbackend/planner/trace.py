@@ -17,6 +17,7 @@ from xbackend.data.samples import Sample
 from xbackend.engines.layout import MeshCoordinates, RankLayout
 from xbackend.engines.stage import UnitModule
 from xbackend.engines.stored import count_stored_bytes
+from xbackend.errors import InputError
 from xbackend.family import Batch, Family, Streams
 from xbackend.hardware.table import Hardware
 from xbackend.job.schema import Job, Memory
@@ -24,6 +25,7 @@ from xbackend.kernels.tracer import OperatorCost, Tracer, collect_tensors
 from xbackend.planner.meta_device import FusedDropout, MetaDeviceBackend
 from xbackend.planner.meta_tensor_parallel import MetaTensorParallel
 from xbackend.planner.unit_costs import UnitProfile, WeightCounts
+from xbackend.planner.unit_kinds import find_representatives
 from xbackend.spec.registry import backend_spec
 
 #: The profile of each representative unit, by the unit's index in the model.
@@ -31,6 +33,17 @@ UnitProfiles = dict[int, UnitProfile]
 
 #: For MFU, attention's backward pass counts as two forward passes, although its kernel does more.
 _ATTENTION_PASSES_FOR_MFU = 3
+
+
+class UntraceableModelError(InputError):
+    """The model cannot run on meta tensors one unit at a time, so the planner has no estimate. It can still train."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"the planner cannot estimate this model: {reason}. The model can train all the same. Choose its layout "
+            "in [parallel], and see the memory that it takes in a short run."
+        )
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -88,6 +101,8 @@ class ModelTrace:
 
     The model is traced with `micro_batch_size` copies of `sample` and with twice as many. Every cost is linear in
     the number of samples, so other sizes and context parallelism follow from those two traces.
+
+    Raises UntraceableModelError if the model cannot be traced.
     """
 
     def __init__(self, job: Job, family: Family, hardware: Hardware, *, sample: Sample, micro_batch_size: int) -> None:
@@ -99,12 +114,12 @@ class ModelTrace:
 
         layout = self._build_single_stage(job, family)
         self._units = layout.stages[0].units
+        if any(unit.is_nested for unit in self._units):
+            raise UntraceableModelError("its blocks run only inside its own forward pass, and not one at a time")
         #: The sizes of each unit's weights.
         self.weight_counts = _count_weights(job, family, layout.model, self._units)
         #: For each unit, the index of the first identical unit, which is traced in its place.
-        self.representatives = _find_representatives(
-            self._units, is_input_trained=self.weight_counts[0].trainable_numel > 0
-        )
+        self.representatives = find_representatives(self._units)
 
         self._at_traced_size = self._trace_model(family.make_batch([sample] * micro_batch_size))
         self._at_double_size = self._trace_model(family.make_batch([sample] * (2 * micro_batch_size)))
@@ -161,7 +176,12 @@ class ModelTrace:
         profiles = {}
         streams: Streams = {}
         for index in dict.fromkeys(self.representatives):
-            traced = self._trace_unit(self._units[index], streams, batch)
+            try:
+                traced = self._trace_unit(self._units[index], streams, batch)
+            except InputError:
+                raise
+            except Exception as error:  # Stock code that meets a tensor without values can raise any error.
+                raise UntraceableModelError(_explain_failure(self._units[index], error)) from error
             profiles[index] = traced.profile
             streams = traced.next_inputs
         return profiles
@@ -232,6 +252,13 @@ class ModelTrace:
         return _BackwardTrace(cost=self._tracer.cost, peak_bytes=self._tracer.peak_bytes)
 
 
+def _explain_failure(unit: UnitModule, error: Exception) -> str:
+    """Say which of the model's layers failed on meta tensors, and with which error."""
+    layers = f"its {type(unit.members[0]).__name__}" if unit.is_block else "its input or output"
+    cause, _, _ = str(error).strip().partition("\n")
+    return f"{layers} does not run on meta tensors, which have shapes but no values ({cause.rstrip('.')})"
+
+
 def _run_backward(outputs: list[_OutputStream]) -> None:
     """Run the backward pass from each output that has a gradient."""
     edges = []
@@ -256,25 +283,6 @@ def _discarding_gradients(unit: nn.Module) -> Iterator[None]:
             if weight.requires_grad:
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(discard_gradient))
         yield
-
-
-def _find_representatives(units: list[UnitModule], *, is_input_trained: bool) -> list[int]:
-    """Return, for each unit, the index of the first unit that costs the same.
-
-    Blocks cost the same if they have the same class and weights of the same shapes.
-    """
-    first_index_by_signature: dict[object, int] = {}
-    representatives = []
-    for index, unit in enumerate(units):
-        # After a frozen input unit, the first block alone computes no gradients for its inputs.
-        is_unique = not unit.is_block or (index == 1 and not is_input_trained)
-        if is_unique:
-            representatives.append(index)
-            continue
-        weight_shapes = tuple((weight.shape, weight.requires_grad) for weight in unit.parameters())
-        signature = (type(unit.members[0]), weight_shapes)
-        representatives.append(first_index_by_signature.setdefault(signature, index))
-    return representatives
 
 
 def _count_weights(job: Job, family: Family, model: nn.Module, units: list[UnitModule]) -> list[WeightCounts]:

@@ -1,6 +1,6 @@
 """Estimates one rank's memory and communication under megatron-core, for `xb plan`. Activations are not included."""
 
-from xbackend.job.footprint import Footprint, RankWeights, gradient_bytes, working_bytes
+from xbackend.job.footprint import Footprint, RankWeights, count_expert_replicas, gradient_bytes, working_bytes
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
 
@@ -10,14 +10,16 @@ _FP32_BYTES = 4
 def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Footprint:
     """Estimate the bytes that a rank keeps and sends.
 
-    `rank_weights` describes the rank's pipeline stages, after tensor parallelism has sharded them.
+    `rank_weights` describes the rank's pipeline stages, after tensor and expert parallelism have sharded them.
     """
     parallel = job.parallel
     bytes_per_weight = working_bytes(job)
     bytes_per_gradient = gradient_bytes(job)
 
-    optimizer_shards = job.dp * parallel.cp if parallel.zero else 1
-    updated_elements = rank_weights.trainable_numel / optimizer_shards
+    updated_elements: float = rank_weights.trainable_numel
+    if parallel.zero:
+        updated_elements = rank_weights.dense_trainable_numel / (job.dp * parallel.cp)
+        updated_elements += rank_weights.expert_trainable_numel / count_expert_replicas(job)
     fp32_copy_bytes = _FP32_BYTES * updated_elements
 
     # Adam has two moments, and a half-precision weight also has an fp32 master.
@@ -36,6 +38,7 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
         optimizer_state_bytes=updated_elements * state_bytes_per_weight,
         ema_bytes=fp32_copy_bytes if job.ema else 0,
         updated_numel=updated_elements,
-        ring_bytes_per_update=rank_weights.trainable_numel * sent_bytes_per_weight,
+        ring_bytes_per_update=rank_weights.dense_trainable_numel * sent_bytes_per_weight,
+        expert_ring_bytes_per_update=rank_weights.expert_trainable_numel * sent_bytes_per_weight,
         overlaps_update_collectives=parallel.overlap_grad_reduce is not False,
     )
