@@ -10,10 +10,10 @@ docs/adding-a-family.md shows how to write one.
 import fnmatch
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -91,11 +91,11 @@ class Router:
     """The module that chooses a layer's experts. It runs before them, on the same tokens."""
 
     module: str
-    #: The position of the logits, (tokens, experts), among the module's results, or None if it returns only them.
-    logits_index: int | None = 0
-    #: The function that turns the logits into the experts' scores.
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
-    #: The name of the tensor, (experts,), that is added to the scores only for the choice. Bias balancing moves it.
+    #: Turns the logits into scores that are not negative, as a softmax or a sigmoid does.
+    score: Callable[[Tensor], Tensor]
+    #: The position of the logits, (tokens, experts), among the module's results, if it has several.
+    logits_index: int = 0
+    #: The name of the buffer, (experts,), that is added to the scores only for the choice. Bias balancing moves it.
     bias: str | None = None
 
 
@@ -183,6 +183,11 @@ class LogitTransform:
     scale: float = 1.0
     softcap: float | None = None
 
+    def apply(self, output: Tensor) -> Tensor:
+        if self.softcap is None:
+            return output * self.scale
+        return self.softcap * torch.tanh(output * (self.scale / self.softcap))
+
 
 @dataclass(frozen=True)
 class ShardingPlan:
@@ -196,9 +201,16 @@ class ShardingPlan:
     columns: tuple[Linear, ...] = ()
     #: The layers that are split by their inputs, and whose results are summed over the ranks.
     rows: tuple[Linear, ...] = ()
+    #: The columns outside any region, whose whole output every rank gets, and the rows that get their whole input.
+    gathered_outputs: tuple[str, ...] = ()
+    split_inputs: tuple[str, ...] = ()
     #: The embedding and the output projection, both split by vocabulary.
     embedding: str | None = None
     head: str | None = None
+    #: Whether the engines replace those two with their own layers, of which the head is fused with the loss.
+    shards_vocabulary: bool = True
+    #: What the replaced layers did beside their lookup and their product.
+    embedding_scale: float = 1.0
     logits: LogitTransform = LogitTransform()
     #: For each pattern of modules, the attributes, such as head counts, that must be divided by the TP degree.
     divided: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -214,6 +226,8 @@ class ShardingPlan:
     sequence: frozenset[str] = frozenset()
     #: The layers of routed experts, in the model's order. They are in no region: TP splits their tokens.
     experts: tuple[ExpertLayer, ...] = ()
+    #: The default of `moe.balance_weight`.
+    balance_weight: float = 0.0
 
     def is_transposed(self, layer: str) -> bool:
         """Return whether the linear layer keeps its weight as (inputs, outputs), as those of GPT-2 do."""
@@ -226,6 +240,9 @@ def names_matching(pattern: str, names: Iterable[str]) -> list[str]:
 
     Raises LookupError if there are none, which usually means that the stock model has renamed a module.
     """
+    # A plan that is made from a model names each of its hundreds of layers.
+    if isinstance(names, Collection) and pattern in names:
+        return [pattern]
     expression = re.compile(re.escape(pattern).replace(r"\*", r"[^.]*"))
     found = [name for name in names if expression.fullmatch(name)]
     if not found:
@@ -348,7 +365,7 @@ class Family(ABC):
         """Return the weight of this batch's summed loss in the mean, such as its number of labels."""
 
     def list_sequences(self, batch: Batch) -> Sequence[RoutedSequence]:
-        """Return the sequences of a batch that `make_batch` made. Only a family whose plan has `experts` needs this."""
+        """Return all the sequences of a batch from `make_batch`, in order. Only a plan with `experts` needs this."""
         raise NotImplementedError(f"{type(self).__name__} does not list its sequences")
 
     @abstractmethod

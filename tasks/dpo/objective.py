@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbackend.data.samples import Sample, Values
-from xbackend.family import Batch, Family, FamilyWrapper, Kernels, StockModel, Streams, TextFamily, Unit
+from xbackend.family import Batch, Family, FamilyWrapper, Kernels, RoutedSequence, StockModel, Streams, TextFamily, Unit
 from xbackend.job.training_tables import Dpo
 
 _ANSWERS_PER_PAIR = 2
@@ -62,6 +62,12 @@ class DpoFamily(FamilyWrapper):
 
     def loss_weight(self, batch: Batch) -> float:
         return float(batch["pair_weights"].sum())
+
+    def list_sequences(self, batch: Batch) -> Sequence[RoutedSequence]:
+        """Return each answer together with its prompt. The two answers share their pair's weight."""
+        answer_weights = batch["pair_weights"].repeat_interleave(_ANSWERS_PER_PAIR) / _ANSWERS_PER_PAIR
+        answers = zip(self.inner.list_sequences(batch), answer_weights.tolist(), strict=True)
+        return [answer._replace(weight=weight) for answer, weight in answers]
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
         """Return the language family's units, with an output unit that compares the two answers of each pair."""

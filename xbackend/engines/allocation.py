@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from xbackend.backend import Backend
+from xbackend.engines.experts.sharding import list_expert_parameters
 from xbackend.engines.nf4 import Nf4Matrix, require_nf4_kernels, require_unsplit_blocks
 from xbackend.engines.partition import select_swapped_blocks
 from xbackend.engines.pinned import allocate_pinned_tensors
@@ -40,6 +41,8 @@ class LocalTensor:
     tied_across_stages: bool
     #: Whether a lower tensor-parallel rank or an earlier stage has the same values.
     is_replica: bool
+    #: Whether the tensor belongs to routed experts. Tensor-parallel ranks are then among its data-parallel replicas.
+    is_expert: bool = False
     #: For a frozen weight that is quantized or on the host, the memory that keeps it. It is copied into `tensor`
     #: only while its block runs, and is hidden from ZeRO and FSDP. None for any other tensor.
     stored: Tensor | None = None
@@ -91,6 +94,7 @@ class WeightAllocator:
         self._sharding = sharding
         self._tp_rank = tp_rank
         self._trained_dtype = trained_dtype
+        self._expert_names = list_expert_parameters(model, family.plan)
         #: The host memory of the swapped weights, by their names in the model.
         self._host_memory: dict[str, Tensor] = {}
 
@@ -161,7 +165,8 @@ class WeightAllocator:
 
         is_trained = meta.requires_grad
         is_tied = self._is_tied_across_stages(spec)
-        is_tp_replica = spec.is_replicated and self._tp_rank > 0
+        is_expert = name in self._expert_names
+        is_tp_replica = spec.is_replicated and self._tp_rank > 0 and not is_expert
         is_last_stage_copy = is_tied and unit_index > 0
         self.tensors[spec.name] = LocalTensor(
             module=module,
@@ -172,6 +177,7 @@ class WeightAllocator:
             summed_over_tp=is_trained and self._has_partial_gradient(name, meta, unit_index),
             tied_across_stages=is_trained and is_tied,
             is_replica=is_tp_replica or is_last_stage_copy,
+            is_expert=is_expert,
             stored=stored,
             nf4=nf4,
         )
@@ -183,7 +189,7 @@ class WeightAllocator:
     def _has_partial_gradient(self, name: str, meta: Tensor, unit_index: int) -> bool:
         """Return whether each tensor-parallel rank computes only a part of this parameter's gradient."""
         parallel = self._job.parallel
-        if parallel.tp == 1:
+        if parallel.tp == 1 or name in self._expert_names:
             return False
         if isinstance(meta, DTensor):
             # A DTensor's placements have completed its gradient already.

@@ -9,7 +9,7 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from xbackend.backend import Backend
 from xbackend.engines.allocation import LocalTensor
+from xbackend.engines.experts.balancing import Balancer
 from xbackend.engines.layout import RankLayout
 from xbackend.engines.loss_scale import LossScale
 from xbackend.engines.optimizers.ema import compute_ema_decay, update_averages
@@ -84,6 +85,8 @@ class FlatShard:
     flat: Tensor
     #: The index of the first element, or None if the tensor is replicated over the data-parallel ranks.
     start: int | None = None
+    #: With more than one run, the tensor is cut into that many equal parts, and `flat` has the same range of each.
+    runs: int = 1
 
 
 class Engine(ABC):
@@ -138,6 +141,10 @@ class Engine(ABC):
     def _apply_gradients(self, gradient_factor: float | None) -> None:
         """Step the optimizer with the gradients times `gradient_factor`. With None, discard the gradients."""
 
+    def _list_optimizers(self) -> Sequence[torch.optim.Optimizer]:
+        """Return all of this rank's optimizers. A library may have a second one for the experts."""
+        return [self.optimizer]
+
     def _shard_batch(self, batch: Batch) -> Batch:
         """Return this rank's part of a micro-batch, which is all of it without context parallelism."""
         return batch
@@ -145,6 +152,11 @@ class Engine(ABC):
     @property
     def dp_rank(self) -> int:
         return self.layout.coordinates.dp
+
+    @property
+    def balancer(self) -> Balancer:
+        """What balances the model's experts. Its `metrics` are those of the latest `backward`."""
+        return self.layout.experts.balancer
 
     @property
     def gradient_scale(self) -> float:
@@ -158,14 +170,15 @@ class Engine(ABC):
         Gradients exist only between `backward` and `step`. Frozen weights in NF4 have no views, and are left out.
         """
         for local, shard in self._iterate_shards(kind):
-            yield from local.spec.pieces(
-                kind,
-                local.shape,
-                shard.flat,
-                start=shard.start or 0,
-                is_replica=self._is_replica(local, shard),
-                is_frozen=not local.is_trained,
-            )
+            for index, run in enumerate(shard.flat.chunk(shard.runs)):
+                yield from local.spec.pieces(
+                    kind,
+                    local.shape,
+                    run,
+                    start=(shard.start or 0) + index * math.prod(local.shape) // shard.runs,
+                    is_replica=self._is_replica(local, shard),
+                    is_frozen=not local.is_trained,
+                )
 
     def fill_nf4_weights(self, fill: Callable[[list[Piece]], None], dtype: torch.dtype) -> None:
         """Set the frozen weights that are stored in NF4, with only one of them unquantized at a time.
@@ -189,8 +202,9 @@ class Engine(ABC):
         """Set the number of updates so far, when a run resumes."""
         self.optimizer_steps = steps
         # An UnshardedOptimizer has nothing here, because it restores its counts along with the rest of its state.
-        for state in self.optimizer.state.values():
-            state["step"].fill_(steps)
+        for optimizer in self._list_optimizers():
+            for state in optimizer.state.values():
+                state["step"].fill_(steps)
 
     def evaluation_weights(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the weights are those to evaluate and export.
@@ -209,7 +223,9 @@ class Engine(ABC):
         total_weight = torch.where(total_weight > 0, total_weight, 1.0)
 
         self.layout.loss_factor = self._loss_scale_value() / total_weight
+        self.balancer.start_update()
         sums = self._run_batch(micro_batches, training=True)
+        self.balancer.finish_update(total_weight)
         self._loss = sums.loss / total_weight
         self.metrics = sums.metrics / total_weight
         self.flops = sums.flops
@@ -266,7 +282,8 @@ class Engine(ABC):
         """Clip the gradients and apply them. The update is skipped unless the gradients and the loss are finite.
 
         In order, this measures the global gradient norm, steps the optimizer at the rate `lr`, updates the moving
-        average of the weights, and in fp16 adjusts the loss scale. It also reseeds the global random generators.
+        average of the weights and the routers' biases, and in fp16 adjusts the loss scale. It also reseeds the global
+        random generators.
         """
         gradient_scale = self.gradient_scale
         with self._backend.computing():
@@ -279,6 +296,7 @@ class Engine(ABC):
                 self._apply_gradients(self._clip_factor(grad_norm) / gradient_scale)
                 self.optimizer_steps += 1
                 self._update_averages()
+                self.balancer.update_biases()
             else:
                 self._apply_gradients(None)
 
@@ -300,10 +318,11 @@ class Engine(ABC):
 
     def _prepare_optimizer(self, lr: float) -> None:
         """Set the learning rate, choose AdamW's kernel, and seed the generators for the next step."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-            if group.get("fused") and not self._backend.has_fused_adamw:
-                group.update(fused=False, foreach=True)
+        for optimizer in self._list_optimizers():
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+                if group.get("fused") and not self._backend.has_fused_adamw:
+                    group.update(fused=False, foreach=True)
 
         # Some optimizers draw random numbers, and the replicas must stay alike under those too.
         seed = derive_seed(self._job.train.seed, "optimizer", self.optimizer_steps)
@@ -344,17 +363,21 @@ class Engine(ABC):
         weight = self._backend.to_device(torch.tensor([local_weight], dtype=torch.float32))
         return self._backend.all_reduce(weight)[0]
 
-    def _prepare_local_batch(self, micro_batch: MicroBatch) -> QueuedBatch:
+    def _prepare_local_batch(self, micro_batch: MicroBatch, *, training: bool) -> QueuedBatch:
         """Return this rank's part of a micro-batch, ready for the stages."""
         parallel = self._job.parallel
         sequence_ranks = parallel.cp * parallel.tp if parallel.sequence_parallel else parallel.cp
         padded = self._family.pad_batch(micro_batch.batch, sequence_ranks)
         local_batch = self._family.finish_local_batch(self._shard_batch(padded))
+        if training:
+            cp_rank = self.layout.coordinates.cp
+            routed = self.layout.experts.describe_training_batch(padded, unpadded=micro_batch.batch, cp_rank=cp_rank)
+            local_batch = {**local_batch, **routed}
         return QueuedBatch(local_batch, micro_batch.seed, self.layout.local_stream_shapes(local_batch))
 
     def _run_batch(self, micro_batches: Sequence[MicroBatch], *, training: bool) -> _BatchSums:
         """Run one global batch through the stages, and return its sums over all replicas."""
-        queued_batches = [self._prepare_local_batch(micro_batch) for micro_batch in micro_batches]
+        queued_batches = [self._prepare_local_batch(micro_batch, training=training) for micro_batch in micro_batches]
 
         # Every stage can compute every shape, so none is exchanged. All micro-batches travel at the largest's size.
         packed_elements = max(count_packed_elements(queued.shapes) for queued in queued_batches)
@@ -426,7 +449,7 @@ class Engine(ABC):
         master = self._find_library_shard(local, "weight")
         if master is None:
             return None
-        return FlatShard(self._averages[local.spec.name], master.start)
+        return replace(master, flat=self._averages[local.spec.name])
 
     def _is_replica(self, local: LocalTensor, shard: FlatShard) -> bool:
         """Return whether `shard` duplicates a lower rank's values, so that norms and checkpoints must skip it."""
@@ -434,6 +457,8 @@ class Engine(ABC):
             return True
         coordinates = self.layout.coordinates
         is_replicated = shard.start is None
+        if local.is_expert and self.layout.expert_parallel:
+            return is_replicated and self.layout.expert_parallel.replica > 0
         return is_replicated and (coordinates.dp > 0 or coordinates.cp > 0)
 
     def _master_weights(self) -> dict[str, Tensor]:

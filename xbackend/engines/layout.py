@@ -18,6 +18,9 @@ from torch import Tensor, nn
 from xbackend.backend import Backend
 from xbackend.engines.allocation import LocalTensor, WeightAllocator, named_unit_tensors
 from xbackend.engines.dropout import DropoutSeeds
+from xbackend.engines.experts.exchange import ExpertParallel
+from xbackend.engines.experts.runner import ExpertRunner
+from xbackend.engines.experts.sharding import shard_experts
 from xbackend.engines.flops import FlopCounter
 from xbackend.engines.partition import partition_units, require_trained_stages, select_recomputed_blocks
 from xbackend.engines.sequence_parallel import enter_sequence_parallelism, leave_sequence_parallelism
@@ -46,6 +49,7 @@ class RankLayout:
     Args:
         tensor_parallel: The parallel layers and collectives of the engine's library, or None without tensor
             parallelism.
+        expert_parallel: The ranks that share the experts, or None if those are placed like any other weight.
         wrap_attention: Wraps the attention kernel. Context parallelism uses this to attend over all of the sequence.
         sum_over_sequence_ranks: Sums a tensor over the context-parallel ranks.
         trained_dtype: The dtype of the trained parameters, if it is not the family's.
@@ -61,6 +65,7 @@ class RankLayout:
         coordinates: MeshCoordinates,
         tensor_parallel: TensorParallel | None = None,
         *,
+        expert_parallel: ExpertParallel | None = None,
         wrap_attention: Callable[[Attention], Attention] = lambda attention: attention,
         sum_over_sequence_ranks: Callable[[Tensor], Tensor] = torch.clone,
         trained_dtype: torch.dtype | None = None,
@@ -74,14 +79,26 @@ class RankLayout:
         self._micro_batch_seed = 0
         self.coordinates = coordinates
         self.tensor_parallel = tensor_parallel
+        self.expert_parallel = expert_parallel
         #: The summed loss is multiplied by this: the loss scale, divided by the total weight of the global batch.
         self.loss_factor = torch.ones((), device=backend.device)
 
         with torch.device("meta"):
             self.model = family.build()
-        self._sharding = shard_model(self.model, family, tensor_parallel)
+        tensor_sharding = shard_model(self.model, family, tensor_parallel)
+        self._sharding = shard_experts(self.model, family.plan, tensor_sharding, expert_parallel)
         family.base.fuse(self.model, backend.fused)
         self.flops = FlopCounter(self.model, self._sharding.specs, job.parallel.tp)
+        self.experts = ExpertRunner(
+            job,
+            family,
+            backend,
+            model=self.model,
+            flops=self.flops,
+            tensor_parallel=tensor_parallel,
+            expert_parallel=expert_parallel,
+            sum_over_sequence_ranks=sum_over_sequence_ranks,
+        )
 
         kernels = Kernels(
             attention=wrap_attention(self._run_attention),
@@ -90,6 +107,7 @@ class RankLayout:
             sum_over_sequence_ranks=sum_over_sequence_ranks,
             has_sequence_start=coordinates.cp == 0,
             run_block=self._run_nested_block,
+            run_experts=self.experts.run,
         )
         #: Every unit of the model, also those that other ranks run.
         self.units = family.units(self.model, kernels)
@@ -151,6 +169,7 @@ class RankLayout:
         """Allocate and wrap the given units, and join them into a pipeline stage."""
         output_index = len(self.units) - 1
         recomputed = select_recomputed_blocks(unit_indices, len(self.units), self._job.memory.recompute_layers)
+        expert_modules = {self.model.get_submodule(layer.module) for layer in self._family.plan.experts}
 
         unit_modules = []
         for index in unit_indices:
@@ -161,6 +180,7 @@ class RankLayout:
             members = [self.model.get_submodule(name) for name in self.units[index].modules]
             is_block = 0 < index < output_index
             unit_module = UnitModule(members, forward, is_block=is_block, is_nested=self.units[index].is_nested)
+            unit_module.experts = [module for module in unit_module.modules() if module in expert_modules]
 
             on_unit_allocated(unit_module)
             unit_modules.append(unit_module)
@@ -191,6 +211,7 @@ class RankLayout:
         def forward(streams: Streams, batch: Batch, seed: int) -> Streams:
             self._micro_batch_seed = seed
             self._dropout.enter_unit(seed, index, sequence_part)
+            self.experts.enter_unit(index, batch, self.loss_factor)
             if sequence_parallel and is_output:
                 streams = leave_sequence_parallelism(streams, sequence_names, sequence_parallel)
             streams = unit.forward(streams, batch)

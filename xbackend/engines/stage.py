@@ -45,6 +45,8 @@ class UnitModule(nn.Module):
         self.is_block = is_block
         #: Whether the output unit calls this block, so that the stage does not.
         self.is_nested = is_nested
+        #: The modules of routed experts within the members.
+        self.experts: list[nn.Module] = []
         self._forward = forward
 
     def forward(self, streams: Streams, batch: Batch, seed: int) -> Streams:

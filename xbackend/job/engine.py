@@ -65,9 +65,15 @@ def _drop_ignored_settings(job: Job, spec: EngineSpec) -> Job:
 
 
 def parallel_degrees(job: Job) -> dict[str, int]:
-    """Return the degree of each parallel axis, and the ZeRO stage. `cluster.devices_per_node` must be set."""
+    """Return the degree of each parallel axis, and the ZeRO stage. `cluster.devices_per_node` must be set.
+
+    Expert parallelism is listed only where it is used, since most models have no experts.
+    """
     parallel = job.parallel
-    return {"dp": job.dp, "tp": parallel.tp, "pp": parallel.pp, "cp": parallel.cp, "zero": parallel.zero}
+    degrees = {"dp": job.dp, "tp": parallel.tp, "pp": parallel.pp, "cp": parallel.cp}
+    if parallel.ep > 1:
+        degrees["ep"] = parallel.ep
+    return degrees | {"zero": parallel.zero}
 
 
 def format_parallel_degrees(job: Job) -> str:

@@ -5,21 +5,24 @@ suggests the nearest values that would work.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from xbackend.job.divisors import divisors, format_nearest, format_nearest_multiples
+from xbackend.job.expert_problems import find_expert_problems, find_replica_problems
 from xbackend.job.schema import Job, Parallel
 from xbackend.job.task_spec import find_task_spec
 from xbackend.spec.family import ModelSizes
 
 #: NF4 gives one scale to this many consecutive elements of a matrix. transformers uses no other number.
 NF4_BLOCK_ELEMENTS = 64
+#: The keys of `[parallel]` that split a model, and that a model may therefore be unable to take.
+MODEL_AXES = ("tp", "sequence_parallel", "pp", "cp", "ep")
 
 
 def min_devices_per_node(job: Job) -> int:
-    """Return the smallest device count per node that makes the world size a multiple of `tp * pp * cp`."""
-    ranks_per_replica = job.parallel.ranks_per_replica
-    return ranks_per_replica // math.gcd(ranks_per_replica, job.cluster.nodes)
+    """Return the smallest device count per node that makes the world size a multiple of `tp * pp * cp * ep`."""
+    fewest_ranks = job.parallel.ranks_per_replica * job.parallel.ep
+    return fewest_ranks // math.gcd(fewest_ranks, job.cluster.nodes)
 
 
 def find_device_problems(job: Job, available: int | None = None, sizes: ModelSizes | None = None) -> Iterator[str]:
@@ -36,6 +39,7 @@ def find_device_problems(job: Job, available: int | None = None, sizes: ModelSiz
 
     parallel = job.parallel
     if job.world_size % parallel.ranks_per_replica == 0:
+        yield from find_replica_problems(job, sizes)
         return
     fixes = [f"--devices {format_nearest_multiples(devices, min_devices_per_node(job))}"]
     for axis in ("tp", "pp", "cp"):
@@ -91,9 +95,39 @@ def find_model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
 
     yield from task.layout_problems(job)
     if sizes:
+        yield from _find_refused_axes(job.parallel, sizes)
         yield from _find_tensor_parallel_problems(job.parallel, sizes)
         yield from find_nf4_problems(job, sizes)
         yield from _find_pipeline_problems(job.parallel, sizes)
+        yield from find_expert_problems(job, sizes)
+
+
+def list_used_axes(parallel: Parallel) -> list[str]:
+    """Return those of `MODEL_AXES` that the layout uses."""
+    unused = Parallel()
+    return [axis for axis in MODEL_AXES if getattr(parallel, axis) != getattr(unused, axis)]
+
+
+def describe_possible_axes(possible: Sequence[str]) -> str:
+    """Return the sentence that ends the refusal of an axis."""
+    keys = [f"parallel.{axis}" for axis in possible]
+    return f"It can take {', '.join([*keys, 'data parallelism', 'parallel.zero', 'LoRA'])} and recomputation."
+
+
+def list_possible_axes(sizes: ModelSizes) -> list[str]:
+    """Return those of `MODEL_AXES` that nothing in the model's code rules out."""
+    possible = [axis for axis in MODEL_AXES if axis not in sizes.refused_axes]
+    if sizes.experts is None or not sizes.experts.is_dispatched:
+        return [axis for axis in possible if axis != "ep"]
+    return possible
+
+
+def _find_refused_axes(parallel: Parallel, sizes: ModelSizes) -> Iterator[str]:
+    """Yield an error message for each axis of the layout that the model cannot take."""
+    for axis in list_used_axes(parallel):
+        if axis in sizes.refused_axes:
+            possible = describe_possible_axes(list_possible_axes(sizes))
+            yield f"the model cannot take parallel.{axis}: {sizes.refused_axes[axis]}. {possible}"
 
 
 def _find_tensor_parallel_problems(parallel: Parallel, sizes: ModelSizes) -> Iterator[str]:

@@ -19,6 +19,10 @@ class Parallel(Table):
     tp: PositiveInt = setting(1, "Tensor parallelism splits each layer over this many ranks.")
     pp: PositiveInt = setting(1, "The pipeline has this many ranks.")
     cp: PositiveInt = setting(1, "Context parallelism splits each sequence over this many ranks.")
+    ep: PositiveInt = setting(
+        1,
+        "[Expert parallelism](experts.md) spreads the experts over this many ranks, and must divide the replicas.",
+    )
     virtual_stages: PositiveInt = setting(
         1, "Each rank of the pipeline holds this many stages. More than one interleaves the pipeline."
     )

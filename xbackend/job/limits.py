@@ -46,6 +46,7 @@ JOB_LIMITS: Mapping[str, int] = {
     "parallel.tp": 2**12,
     "parallel.pp": 2**12,
     "parallel.cp": 2**12,
+    "parallel.ep": 2**12,
     "parallel.virtual_stages": 2**12,
     "parallel.bucket_elements": 10**11,
     "backend.threads": 2**12,

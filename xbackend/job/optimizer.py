@@ -1,7 +1,7 @@
 """Validate a job's optimizer against its precision and parallel layout, and fill in the optimizer's defaults.
 
-Only plain `adamw` with fp32 master weights can have its state sharded. Any other choice needs `zero = 0`, `tp = 1` and
-`cp = 1`.
+Only plain `adamw` with fp32 master weights can have its state sharded. Any other choice needs `zero = 0`, `tp = 1`,
+`cp = 1` and `ep = 1`.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ AVERAGING_OPTIMIZERS = ("schedulefreeadamw", "schedulefreeradam", "schedulefrees
 _DEFAULT_BETAS = (0.9, 0.95)
 _DEFAULT_EPS = 1e-8
 #: The values of `[parallel]` under which every rank has unsharded tensors.
-_UNSHARDED_LAYOUT = {"zero": 0, "tp": 1, "cp": 1}
+_UNSHARDED_LAYOUT = {"zero": 0, "tp": 1, "cp": 1, "ep": 1}
 
 
 class AdamWArguments(NamedTuple):

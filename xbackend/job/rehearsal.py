@@ -73,7 +73,10 @@ def toy_job(file: JobFile) -> JobFile:
     _require_valid_real_job(job, real_model)
     toy_model = build_toy_model(job, real_model)
 
-    job = _with_generated_data(job, compute_toy_sizes(toy_model))
+    toy_sizes = compute_toy_sizes(toy_model)
+    if toy_sizes.experts:
+        job = _with_ep_that_divides(job, toy_sizes.experts.count, "experts")
+    job = _with_generated_data(job, toy_sizes)
     job = _with_short_fresh_run(job)
     job = _without_network_settings(job)
     job = _with_settings_for_toy_size(job)
@@ -86,6 +89,15 @@ def _require_valid_real_job(job: Job, real_model: ResolvedModel | None) -> None:
     problems = list(find_model_problems(job, real_model.sizes if real_model else None))
     if problems:
         raise InputError("\n".join(problems))
+
+
+def _with_ep_that_divides(job: Job, count: int, noun: str) -> Job:
+    """Return the job with `parallel.ep` lowered, with a note, if it does not divide the toy job's `count` of things."""
+    ep = math.gcd(job.parallel.ep, count)
+    if ep == job.parallel.ep:
+        return job
+    note(f"the rehearsal lowers parallel.ep to {ep}, which divides its number of {noun}, {count}")
+    return job.with_values(parallel={"ep": ep})
 
 
 def _with_generated_data(job: Job, toy_sizes: ModelSizes) -> Job:
@@ -141,6 +153,7 @@ def with_toy_devices(job: Job, devices: int | None, available: int | None) -> Jo
     if devices is None:
         devices = _default_toy_devices(job, available)
     replicas = max(devices // ranks_per_replica, 1)
+    job = _with_ep_that_divides(job, replicas, "replicas")
 
     # An interleaved pipeline needs a number of micro-batches that is a multiple of `pp`.
     micro_batch_multiple = parallel.pp if parallel.virtual_stages > 1 else 1
@@ -165,7 +178,7 @@ def with_toy_devices(job: Job, devices: int | None, available: int | None) -> Jo
 def _default_toy_devices(job: Job, available: int | None) -> int:
     """Return the device count for two replicas if both the real job and this machine have that many, else for one."""
     ranks_per_replica = job.parallel.ranks_per_replica
-    devices_per_node = job.cluster.devices_per_node or available or ranks_per_replica
+    devices_per_node = job.cluster.devices_per_node or available or ranks_per_replica * job.parallel.ep
     max_devices = job.cluster.nodes * devices_per_node
     if available:
         max_devices = min(max_devices, available)

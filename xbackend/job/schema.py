@@ -14,7 +14,7 @@ from xbackend.job.diffusion_tables import Diffusion, Prepare, SampleSettings
 from xbackend.job.input_tables import Data, Eval, Model, WeightedPath
 from xbackend.job.layout_tables import Cluster, Memory, Parallel
 from xbackend.job.output_tables import Checkpoint, Export, Output
-from xbackend.job.training_tables import Dpo, Ema, Lora, Optimizer, Schedule, Train
+from xbackend.job.training_tables import Dpo, Ema, Lora, Moe, Optimizer, Schedule, Train
 from xbackend.job.variables import platform_variables
 from xbackend.secrets import HIDDEN
 from xbackend.spec.intents import Intents
@@ -36,6 +36,7 @@ __all__ = [
     "Lora",
     "Memory",
     "Model",
+    "Moe",
     "Optimizer",
     "Output",
     "Parallel",
@@ -95,6 +96,7 @@ class Job(Table):
     )
     train: Train = setting(Train(), "This table sets the run's task, length, batch and precision.")
     dpo: Dpo = setting(Dpo(), "This table sets the loss of [preference training](preferences.md).")
+    moe: Moe = setting(Moe(), "This table says how the load of a [mixture of experts](experts.md) is balanced.")
     optimizer: Optimizer = setting(Optimizer(), "This table chooses the optimizer and its settings.")
     schedule: Schedule = setting(Schedule(), "This table says how the learning rate changes during the run.")
     ema: Ema | None = setting(

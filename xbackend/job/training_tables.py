@@ -103,6 +103,21 @@ class Dpo(Table):
     )
 
 
+class Moe(Table):
+    """The `[moe]` table."""
+
+    balance_weight: NonNegativeFloat | None = setting(
+        None,
+        "The [balancing loss](experts.md#the-balancing-loss) is added to the loss with this factor.",
+        if_absent="the config's coefficient, or 0",
+    )
+    bias_update_rate: NonNegativeFloat = setting(
+        0.0,
+        "After each update, [the routers' biases](experts.md#bias-balancing) move this far towards an even load. "
+        "DeepSeek-V3 used 0.001.",
+    )
+
+
 class Optimizer(Table):
     """The `[optimizer]` table."""
 

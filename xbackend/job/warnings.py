@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from xbackend.job.expert_problems import find_expert_warnings
 from xbackend.job.likely_mistakes import likely_mistakes
 from xbackend.job.optimizer import ADAMW_OPTIMIZERS, KAHAN_OPTIMIZERS, has_master_weights
 from xbackend.job.schema import Job
@@ -20,6 +21,7 @@ def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         yield job.inferred_task.warning
     if sizes:
         yield from find_task_spec(job, sizes).warnings(job, sizes)
+        yield from find_expert_warnings(job, sizes)
     yield from _optimizer_warnings(job)
     yield from _schedule_warnings(job)
 

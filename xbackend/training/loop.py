@@ -106,8 +106,8 @@ class Trainer:
 
         # Reading these two waits for the device, so the time below covers the whole update.
         engine = self.engine
-        totals = torch.cat([torch.stack([loss_on_device, engine.flops, engine.tokens]), engine.metrics])
-        loss, flops, tokens, *task_metrics = totals.tolist()
+        totals = torch.stack([loss_on_device, engine.flops, engine.tokens])
+        loss, flops, tokens, *named_values = torch.cat([totals, engine.metrics, engine.balancer.metrics]).tolist()
         (peak_memory_bytes,) = self.backend.max_over_ranks(self.backend.memory().peak_bytes)
         seconds = time.perf_counter() - started
 
@@ -125,7 +125,8 @@ class Trainer:
             "mfu": flops / seconds / job.world_size / self.peak_flops,
             "peak_memory_bytes": peak_memory_bytes,
         }
-        metrics.update(zip(self.family.metric_names, task_metrics, strict=True))
+        names = (*self.family.metric_names, *engine.balancer.metric_names)
+        metrics.update(zip(names, named_values, strict=True))
         if result.loss_scale is not None:
             metrics["loss_scale"] = result.loss_scale
         return metrics

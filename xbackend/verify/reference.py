@@ -22,6 +22,7 @@ from xbackend.pieces import Piece
 from xbackend.runplan import Setup
 from xbackend.training.batches import build_micro_batches
 from xbackend.training.starting_scores import with_starting_scores
+from xbackend.verify.balancing import PlainBalancing
 from xbackend.verify.probe import LayerStatistics, UnitModules, merge_into_layers
 from xbackend.verify.sketch import sketch_trained_weights
 from xbackend.verify.stock import load_stock_model
@@ -57,7 +58,8 @@ def trace_reference(setup: Setup, identity: TrainingIdentity, units: UnitModules
 
     # This family also makes the batches, since a diffusion model's inputs have the precision of its weights.
     working_family = family if precision == "fp32" else load_family(setup.model, precision)
-    working = _WorkingModel(model, trained, family=working_family, precision=precision)
+    balancing = PlainBalancing(working_family, job.moe)
+    working = _WorkingModel(model, trained, family=working_family, precision=precision, balancing=balancing)
     samples = with_starting_scores(samples, job, working_family, score=working.score, dp_rank=0, steps=identity.steps)
 
     statistics = LayerStatistics()
@@ -80,6 +82,7 @@ def trace_reference(setup: Setup, identity: TrainingIdentity, units: UnitModules
             torch.nn.utils.clip_grads_with_norm_(trained.values(), max_norm, torch.tensor(grad_norm))
         optimizer.step()
         optimizer.zero_grad()
+        balancing.update_biases(model)
 
         losses.append(loss)
         grad_norms.append(grad_norm)
@@ -99,12 +102,19 @@ class _WorkingModel:
     """The model that runs the forward and backward passes: the fp32 master model, or its copy in half precision."""
 
     def __init__(
-        self, master: nn.Module, trained_weights: Mapping[str, Tensor], *, family: Family, precision: str
+        self,
+        master: nn.Module,
+        trained_weights: Mapping[str, Tensor],
+        *,
+        family: Family,
+        precision: str,
+        balancing: PlainBalancing,
     ) -> None:
         """`trained_weights` are the tensors of `master` that get gradients. `family` computes in `precision`."""
         self._master = master
         self._trained_weights = trained_weights
         self._family = family
+        self._balancing = balancing
         self._loss_scale = _FP16_LOSS_SCALE if precision == "fp16" else 1.0
         self._is_copy = precision != "fp32"
 
@@ -128,8 +138,10 @@ class _WorkingModel:
         total_weight = sum(micro_batch.loss_weight for micro_batch in batches) or 1.0
         total_loss = 0.0
         for micro_batch in batches:
-            loss = self._family.plain_loss(self.module, micro_batch.batch) / total_weight
-            (loss * self._loss_scale).backward()
+            with self._balancing.collecting_losses(self.module, micro_batch.batch) as balancing_losses:
+                loss = self._family.plain_loss(self.module, micro_batch.batch) / total_weight
+            objective = loss + sum(balancing_losses) / total_weight
+            (objective * self._loss_scale).backward()
             total_loss += loss.item()
             if self._is_copy:
                 self._move_gradients_to_master()

@@ -176,6 +176,8 @@ def _describe_model(job: Job, model: ResolvedModel) -> JsonObject:
         description["model.added_tokens"] = list(model.added_tokens.texts)
     if model.freeze:
         description["model.freeze"] = sorted(model.freeze)
+    if model.sizes.experts:
+        description.update({f"moe.{key}": value for key, value in job.moe.model_dump(exclude_defaults=True).items()})
     description.update(job.memory.model_dump(include=_QUANTIZATION_KEYS, exclude_defaults=True))
     return description
 

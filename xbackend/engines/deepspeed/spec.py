@@ -9,7 +9,7 @@ from xbackend.messages import note
 
 
 class DeepSpeedSpec(EngineSpec):
-    """DeepSpeed has every ZeRO stage, offloading and pipelines, but no tensor or context parallelism."""
+    """DeepSpeed has every ZeRO stage, offloading and pipelines, but no tensor, context or expert parallelism."""
 
     name = "deepspeed"
     preference = 2
@@ -23,6 +23,8 @@ class DeepSpeedSpec(EngineSpec):
             yield f"parallel.tp = {parallel.tp}"
         if parallel.cp > 1:
             yield f"parallel.cp = {parallel.cp}"
+        if parallel.ep > 1:
+            yield f"parallel.ep = {parallel.ep}"
         if parallel.pp > 1 and parallel.zero > 1:
             yield f"parallel.zero = {parallel.zero} together with parallel.pp = {parallel.pp}"
         if job.memory.offload_optimizer and parallel.zero == 0:

@@ -136,6 +136,15 @@ def copy_masters_to_model(optimizer: MegatronOptimizer) -> None:
     optimizer._copy_main_params_to_model_params()
 
 
+def mark_as_expert(parameter: Tensor) -> None:
+    """Make megatron-core reduce and shard a parameter over the ranks that have the same experts."""
+    vars(parameter)["allreduce"] = False
+
+
+def is_marked_as_expert(parameter: Tensor) -> bool:
+    return not vars(parameter).get("allreduce", True)
+
+
 def main_gradient(parameter: Tensor) -> Tensor:
     """Return the buffer in which DistributedDataParallel accumulates and reduces a parameter's gradient."""
     gradient: Tensor = vars(parameter)["main_grad"]

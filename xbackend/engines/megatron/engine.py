@@ -9,7 +9,7 @@ why the schedules get no data iterator, and a hidden size and micro-batch size o
 from xbackend.engines.megatron import compat  # isort: skip
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor
 from xbackend.backend import Backend
 from xbackend.engines.allocation import LocalTensor
 from xbackend.engines.base import Engine, FlatShard
+from xbackend.engines.experts.exchange import ExpertParallel, has_expert_groups
 from xbackend.engines.gradients import all_reduce_gradients
 from xbackend.engines.layout import MeshCoordinates, RankLayout
 from xbackend.engines.megatron.context_parallel import shard_batch, sum_over_ranks, with_context_parallelism
@@ -37,7 +38,7 @@ _LossResult = tuple[Tensor, Tensor, dict[str, Tensor]]
 
 
 class MegatronEngine(Engine):
-    """Tensor, sequence, context and pipeline parallelism, with interleaving, and data parallelism up to ZeRO 1."""
+    """Tensor, sequence, context, expert and (interleaved) pipeline parallelism, and data parallelism up to ZeRO 1."""
 
     def __init__(self, job: Job, family: Family, backend: Backend) -> None:
         super().__init__(job, family, backend)
@@ -53,6 +54,9 @@ class MegatronEngine(Engine):
             tensor_parallel = MegatronTensorParallel(
                 groups.tp, sequence_parallel=job.parallel.sequence_parallel, dtype=family.dtype
             )
+        expert_parallel = None
+        if family.plan.experts and has_expert_groups(job.parallel):
+            expert_parallel = ExpertParallel(groups.ep, replica=groups.expert_dp.rank())
 
         self.layout = RankLayout(
             job,
@@ -60,15 +64,19 @@ class MegatronEngine(Engine):
             backend,
             coordinates=coordinates,
             tensor_parallel=tensor_parallel,
+            expert_parallel=expert_parallel,
             wrap_attention=functools.partial(with_context_parallelism, group=groups.cp),
             sum_over_sequence_ranks=functools.partial(sum_over_ranks, group=groups.cp),
         )
+        for local in self.layout.tensors.values():
+            if expert_parallel and local.is_expert:
+                compat.mark_as_expert(local.tensor)
 
         config = _build_schedule_config(job.parallel, family.dtype)
         chunks = [ModelChunk(config, stage, self._find_tied_weight()) for stage in self.layout.stages]
         self._chunks = wrap_in_data_parallel(job, backend, chunks)
         self._megatron_optimizer = MegatronAdamW(job, self._chunks)
-        self.optimizer = self._megatron_optimizer.adamw
+        self.optimizer = self._megatron_optimizer.adamws[0]
 
         # The interleaved schedule takes a list of these functions, and the other schedules take a single one.
         no_sync_functions = [chunk.no_sync for chunk in self._chunks]
@@ -78,6 +86,9 @@ class MegatronEngine(Engine):
 
     def weights_changed(self) -> None:
         self._megatron_optimizer.copy_masters_to_model()
+
+    def _list_optimizers(self) -> Sequence[torch.optim.Optimizer]:
+        return self._megatron_optimizer.adamws
 
     def _find_library_shard(self, local: LocalTensor, kind: StateKind) -> FlatShard | None:
         if not local.is_trained:

@@ -11,12 +11,15 @@ from xbackend.job.schema import Parallel
 
 @dataclass(frozen=True)
 class ProcessGroups:
-    """This rank's tensor-, pipeline-, context- and data-parallel groups."""
+    """This rank's tensor-, pipeline-, context-, data- and expert-parallel groups."""
 
     tp: ProcessGroup
     pp: ProcessGroup
     cp: ProcessGroup
     dp: ProcessGroup
+    ep: ProcessGroup
+    #: The ranks that have the same experts.
+    expert_dp: ProcessGroup
 
 
 def make_process_groups(parallel: Parallel, backend: Backend) -> ProcessGroups:
@@ -27,6 +30,9 @@ def make_process_groups(parallel: Parallel, backend: Backend) -> ProcessGroups:
         pipeline_model_parallel_size=parallel.pp,
         virtual_pipeline_model_parallel_size=parallel.virtual_stages if is_interleaved else None,
         context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        # Tensor-parallel ranks split the experts' tokens and not their matrices, and so count as their replicas.
+        expert_tensor_parallel_size=1,
         distributed_timeout_minutes=backend.group_timeout.total_seconds() / 60,
         create_gloo_process_groups=False,
     )
@@ -35,4 +41,6 @@ def make_process_groups(parallel: Parallel, backend: Backend) -> ProcessGroups:
         pp=parallel_state.get_pipeline_model_parallel_group(),
         cp=parallel_state.get_context_parallel_group(),
         dp=parallel_state.get_data_parallel_group(),
+        ep=parallel_state.get_expert_model_parallel_group(),
+        expert_dp=parallel_state.get_expert_data_parallel_group(),
     )

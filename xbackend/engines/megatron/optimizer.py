@@ -50,25 +50,27 @@ class MegatronAdamW:
     """megatron-core's optimizer: torch's AdamW on fp32 master weights.
 
     With `parallel.zero = 1`, the masters and the moments are sharded over the data- and context-parallel ranks.
+    Experts that have replicas of their own get a second optimizer, which is sharded over those.
     """
 
     def __init__(self, job: Job, chunks: list[compat.DataParallelChunk]) -> None:
         self._chunks = chunks
         self._is_sharded = job.parallel.zero == 1
         self._is_half_precision = job.train.precision != "fp32"
+        #: megatron-core's optimizers, by whether they are for the experts.
         self._inner = self._build(job)
+        #: The torch optimizers inside megatron-core's.
+        self.adamws: list[torch.optim.Optimizer] = [inner.optimizer for inner in self._inner.values()]
 
-        for group in self._inner.param_groups:
-            # megatron-core leaves `wd_mult` to its scheduler. Without one, norms and biases would be decayed.
-            group["weight_decay"] = job.optimizer.weight_decay * group["wd_mult"]
-            group["fused"] = True
+        for inner in self._inner.values():
+            for group in inner.param_groups:
+                # megatron-core leaves `wd_mult` to its scheduler. Without one, norms and biases would be decayed.
+                group["weight_decay"] = job.optimizer.weight_decay * group["wd_mult"]
+                group["fused"] = True
+            allocate_adam_state(inner.optimizer, inner.get_parameters())
 
-        #: The torch optimizer inside megatron-core's.
-        self.adamw: torch.optim.Optimizer = self._inner.optimizer
-        allocate_adam_state(self.adamw, self._inner.get_parameters())
-
-    def _build(self, job: Job) -> compat.MegatronOptimizer:
-        """Have megatron-core build its optimizer over the chunks' parameters."""
+    def _build(self, job: Job) -> dict[bool, compat.MegatronOptimizer]:
+        """Have megatron-core build its optimizers over the chunks' parameters."""
         settings = job.optimizer
         betas, eps = adamw_arguments(settings)
         config = OptimizerConfig(
@@ -91,14 +93,16 @@ class MegatronAdamW:
         with compat.cuda_type_names(parameters), torch.no_grad():
             chain = get_megatron_optimizer(config, self._chunks, overrides, use_gloo_process_groups=False)
 
-        # Only a model with experts would have a second optimizer in the chain.
-        (optimizer,) = chain.chained_optimizers
-        return optimizer
+        # The chain has the dense weights' optimizer, and then any for the experts. A stage may need only one of them.
+        needed = {compat.is_marked_as_expert(parameter) for parameter in parameters if parameter.requires_grad}
+        optimizers = dict(zip((False, True), chain.chained_optimizers, strict=False))
+        return {is_for_experts: optimizers[is_for_experts] for is_for_experts in sorted(needed)}
 
     def zero_grad(self) -> None:
         for chunk in self._chunks:
             chunk.zero_grad_buffer()
-        self._inner.zero_grad()
+        for inner in self._inner.values():
+            inner.zero_grad()
 
     @torch.no_grad()
     def step(self, gradient_factor: float) -> None:
@@ -107,20 +111,22 @@ class MegatronAdamW:
         This is megatron-core's `step` without its gradient norm, which waits for the device once per tensor unless
         Apex is installed.
         """
-        self._inner.prepare_grads()
-        scale_gradients(self._inner.get_parameters(), gradient_factor)
-        self._inner.step_with_ready_grads()
+        for inner in self._inner.values():
+            inner.prepare_grads()
+            scale_gradients(inner.get_parameters(), gradient_factor)
+            inner.step_with_ready_grads()
 
     def shard(self, parameter: Tensor, kind: StateKind) -> FlatShard | None:
         """Return this rank's shard of a trained parameter's master, gradient or moment, or None if it has none.
 
         The shard is a flat view of the live tensor. Its `start` is None without ZeRO, where every rank has all of it.
         """
+        inner = self._inner[compat.is_marked_as_expert(parameter)]
         if self._is_sharded:
-            owned = compat.owned_range(self._inner, parameter)
+            owned = compat.owned_range(inner, parameter)
             if owned is None:
                 return None
-            master = compat.master_shard(self._inner, parameter)
+            master = compat.master_shard(inner, parameter)
         else:
             owned = slice(None)
             # An fp32 parameter is its own master.
@@ -131,14 +137,15 @@ class MegatronAdamW:
         elif kind == "weight":
             flat = master.detach().view(-1)
         else:
-            flat = self.adamw.state[master][kind].detach().view(-1)
+            flat = inner.optimizer.state[master][kind].detach().view(-1)
         return FlatShard(flat, owned.start)
 
     @torch.no_grad()
     def copy_masters_to_model(self) -> None:
         """Round the masters into the model's weights, and gather the weights from the ranks that own them."""
         if self._is_sharded or self._is_half_precision:
-            compat.copy_masters_to_model(self._inner)
+            for inner in self._inner.values():
+                compat.copy_masters_to_model(inner)
         if self._is_sharded:
             for chunk in self._chunks:
                 chunk.start_param_sync(force_sync=True)

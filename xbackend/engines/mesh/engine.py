@@ -14,13 +14,15 @@ from torch.distributed.tensor import DTensor
 from xbackend.backend import Backend
 from xbackend.engines.allocation import LocalTensor
 from xbackend.engines.base import Engine, FlatShard
+from xbackend.engines.experts.exchange import has_expert_groups
 from xbackend.engines.gradients import all_reduce_gradients, make_embedding_group
 from xbackend.engines.layout import MeshCoordinates, RankLayout
+from xbackend.engines.mesh.experts import ExpertMesh
 from xbackend.engines.mesh.fsdp import apply_fsdp, get_data_parallel_mesh, prepare_mesh
 from xbackend.engines.mesh.layers import MeshTensorParallel
 from xbackend.engines.mesh.pipeline import Pipeline
 from xbackend.engines.mesh.process_mesh import ProcessMesh
-from xbackend.engines.optimizers.adamw import AdamW, allocate_adam_state
+from xbackend.engines.optimizers.adamw import AdamW, allocate_adam_state, scale_gradients
 from xbackend.engines.optimizers.factory import make_optimizer
 from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
 from xbackend.engines.stage import UnitModule
@@ -47,10 +49,16 @@ class MeshEngine(Engine):
         ranks = torch.arange(backend.world_size).view(parallel.pp, job.dp, parallel.tp)
         self._mesh = prepare_mesh(ProcessMesh(ranks, ["pp", "dp", "mp"]), parallel.zero)
 
-        # Only a single replica in fp32 can do without FSDP, which also provides the mixed precision.
-        uses_fsdp = job.dp > 1 or family.dtype != torch.float32
+        self._expert_mesh = None
+        if family.plan.experts and has_expert_groups(parallel):
+            self._expert_mesh = ExpertMesh(job, family.dtype)
+
+        # Only a single replica in fp32 can do without FSDP, which also provides the mixed precision. Under tensor
+        # parallelism, even that replica has several copies of its experts.
+        uses_fsdp = job.dp > 1 or family.dtype != torch.float32 or self._expert_mesh is not None
         self._dp_mesh = get_data_parallel_mesh(self._mesh, parallel.zero) if uses_fsdp else None
         self._fsdp_modules: list[FSDPModule] = []
+        self._parameters_without_fsdp: set[nn.Parameter] = set()
 
         self.layout = self._build_layout()
         (self._stage,) = self.layout.stages
@@ -85,6 +93,8 @@ class MeshEngine(Engine):
             )
 
         def shard_if_block(unit: UnitModule) -> None:
+            for experts in unit.experts:
+                self._apply_fsdp_to_experts(experts)
             if unit.is_block:
                 self._apply_fsdp(unit)
 
@@ -94,6 +104,7 @@ class MeshEngine(Engine):
             self._backend,
             coordinates=coordinates,
             tensor_parallel=tensor_parallel,
+            expert_parallel=self._expert_mesh.expert_parallel if self._expert_mesh else None,
             trained_dtype=torch.float32 if has_master_weights(job) else None,
             on_unit_allocated=shard_if_block,
         )
@@ -101,8 +112,23 @@ class MeshEngine(Engine):
     def _apply_fsdp(self, module: nn.Module) -> None:
         if self._dp_mesh is None:
             return
-        sharded = apply_fsdp(module, self._dp_mesh, self._job.parallel.zero, compute_dtype=self._family.dtype)
+        sharded = apply_fsdp(
+            module,
+            self._dp_mesh,
+            self._job.parallel.zero,
+            compute_dtype=self._family.dtype,
+            ignored=self._parameters_without_fsdp,
+        )
         self._fsdp_modules.append(sharded)
+
+    def _apply_fsdp_to_experts(self, experts: nn.Module) -> None:
+        """Keep experts that have replicas of their own out of their block's FSDP."""
+        if self._expert_mesh is None:
+            return
+        if self._expert_mesh.uses_fsdp:
+            self._fsdp_modules.append(self._expert_mesh.apply_fsdp(experts))
+        else:
+            self._parameters_without_fsdp.update(experts.parameters())
 
     def weights_changed(self) -> None:
         """Do nothing, because the masters are the only weights that last between updates."""
@@ -125,10 +151,18 @@ class MeshEngine(Engine):
         if len(flat) == 0:
             return None
 
+        replica = self.dp_rank
+        replicas = self._job.dp
+        dimension = 0
+        if local.is_expert and self._expert_mesh:
+            replica = self._expert_mesh.expert_parallel.replica
+            replicas = self._expert_mesh.replicas
+            dimension = self._expert_mesh.choose_sharded_dimension(local.tensor)
+
         # FSDP shards by complete rows, as torch.chunk does.
-        rows_per_rank = math.ceil(local.shape[0] / self._job.dp)
-        row_elements = math.prod(local.shape[1:])
-        return FlatShard(flat, start=self.dp_rank * rows_per_rank * row_elements)
+        rows_per_rank = math.ceil(local.shape[dimension] / replicas)
+        row_elements = math.prod(local.shape[dimension + 1 :])
+        return FlatShard(flat, start=replica * rows_per_rank * row_elements, runs=math.prod(local.shape[:dimension]))
 
     def _run_schedule(self, micro_batches: int, packed_elements: int, *, training: bool) -> None:
         if self._pipeline:
@@ -142,6 +176,7 @@ class MeshEngine(Engine):
         if training:
             self._point_masters_at_parameters()
             self._sum_model_parallel_gradients()
+            self._rescale_expert_gradients()
 
     def _run_micro_batch(self, *, training: bool, is_last: bool) -> None:
         """Run the next queued micro-batch, without a pipeline."""
@@ -175,6 +210,12 @@ class MeshEngine(Engine):
         tied_gradients = [_plain_gradient(local.tensor) for local in trained if local.tied_across_stages]
         if tied_gradients:
             all_reduce_gradients(tied_gradients, self._embedding_group, self._backend)
+
+    def _rescale_expert_gradients(self) -> None:
+        """Give the experts' gradients the divisor of all the others. FSDP has divided them by their own replicas."""
+        if self._expert_mesh:
+            masters = [master for name, master in self._masters.items() if self._trained[name].is_expert]
+            scale_gradients(masters, self._expert_mesh.replicas / self._gradient_divisor)
 
     def _apply_gradients(self, gradient_factor: float | None) -> None:
         self.optimizer.gradient_factor = gradient_factor
