@@ -27,6 +27,7 @@ from torch.utils.checkpoint import checkpoint
 from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
 from xbackend.kernels.attention_dispatch import AttentionDispatch
+from xbackend.kernels.grouped import RowGroups, multiply_groups
 from xbackend.kernels.recompute import selective_recompute_contexts
 from xbackend.libraries.older_torch import silence_older_torch
 from xbackend.libraries.torch_compat import all_process_groups
@@ -291,3 +292,17 @@ class Backend(AttentionDispatch):
             return result
 
         return recomputed
+
+    def grouped_linear(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        """Apply `weights[0]` to the first `counts[0]` rows, `weights[1]` to the next `counts[1]`, and so on.
+
+        `rows` is (rows, in), `weights` is (groups, out, in), and the result is (rows, out). The counts are integers on
+        the device, and must add up to the number of rows. That is not checked, since it would take a wait.
+        """
+        fits = rows.ndim == 2 and weights.ndim == 3 and rows.shape[1] == weights.shape[2]
+        if not fits or counts.shape != weights.shape[:1]:
+            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (rows, weights, counts))
+            raise InputError(f"grouped_linear takes (rows, in), (groups, out, in) and (groups,), but got {shapes}.")
+        if rows.dtype != weights.dtype or counts.is_floating_point():
+            raise InputError("grouped_linear takes rows and weights of one dtype, and counts that are integers.")
+        return multiply_groups(rows, weights, RowGroups(counts.long()), self.fused.grouped)

@@ -6,10 +6,14 @@ unaffected. If a kernel returns None, the module falls back to plain torch for t
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from xbackend.libraries.transformers_compat import get_rotary_function, replace_rotary_function
+
+if TYPE_CHECKING:
+    from xbackend.kernels.grouped import GroupedKernels
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class FusedKernels:
     #: `(states, cos, sin)` rotates states of shape (batch, heads, sequence, head size) by tables of shape
     #: (1, 1, sequence, head size). Each feature is paired with the one half a head away.
     rotary: Callable[[Tensor, Tensor, Tensor], Tensor | None] | None = None
+    #: The products of routed experts, which `xbackend.kernels.grouped.multiply_groups` takes.
+    grouped: "GroupedKernels | None" = None
 
 
 def fuse_rms_norm(norm: nn.Module, eps: float, kernels: FusedKernels) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from xbackend.kernels.attention_options import AttentionOptions
+from xbackend.kernels.grouped import RowGroups
 from xbackend.libraries.torch_compat import disable_dispatch_modes, is_tensor_wrapper
 
 #: The module torch_npu, which has no types, or its emulator.
@@ -36,6 +37,16 @@ _RMS_NORM_DIMENSIONS = range(2, 9)
 
 _MAX_ROTARY_HEAD_SIZE = 894
 _MAX_ROTARY_SAMPLES_OR_HEADS = 999
+
+_MAX_GROUPS = 1024
+_MAX_GROUPED_WIDTH = 65535
+# The values of `group_type`: the groups divide the rows of the result, or the dimension that is summed over.
+_GROUPED_BY_ROWS = 0
+_GROUPED_BY_SUMMED_DIMENSION = 2
+#: The `split_item` that asks for one result tensor.
+_ONE_RESULT = 2
+#: The `group_list_type` of a list that says where each group ends.
+_LIST_OF_ENDS = 0
 
 
 def _are_supported(*tensors: Tensor) -> bool:
@@ -162,3 +173,34 @@ def rotary(torch_npu: TorchNpu, states: Tensor, cos: Tensor, sin: Tensor) -> Ten
         return None
     output: Tensor = torch_npu.npu_rotary_mul(states, cos, sin, rotary_mode="half")
     return output
+
+
+def multiply_groups(torch_npu: TorchNpu, rows: Tensor, weights: Tensor, groups: RowGroups) -> Tensor | None:
+    """Compute `GroupedKernels.multiply`."""
+    if max(weights.shape[1:]) > _MAX_GROUPED_WIDTH:
+        return None
+    return _grouped_matmul(torch_npu, rows, weights, groups, _GROUPED_BY_ROWS)
+
+
+def sum_outer_products(torch_npu: TorchNpu, left: Tensor, right: Tensor, groups: RowGroups) -> Tensor | None:
+    """Compute `GroupedKernels.sum_outer_products`."""
+    if max(left.shape[1], right.shape[1]) > _MAX_GROUPED_WIDTH:
+        return None
+    return _grouped_matmul(torch_npu, left.T, right, groups, _GROUPED_BY_SUMMED_DIMENSION)
+
+
+def _grouped_matmul(
+    torch_npu: TorchNpu, left: Tensor, right: Tensor, groups: RowGroups, group_type: int
+) -> Tensor | None:
+    if len(groups.counts) > _MAX_GROUPS or not _are_supported(left, right):
+        return None
+    # A list of ends, unlike one of counts, may have a single entry.
+    results: list[Tensor] = torch_npu.npu_grouped_matmul(
+        [left],
+        [right],
+        group_list=groups.ends.long(),
+        split_item=_ONE_RESULT,
+        group_type=group_type,
+        group_list_type=_LIST_OF_ENDS,
+    )
+    return results[0]

@@ -18,6 +18,7 @@ from xbackend.backend import Backend
 from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
 from xbackend.kernels.attention_options import AttentionOptions
+from xbackend.kernels.grouped import GroupedKernels
 from xbackend.libraries.extras import format_install_advice
 from xbackend.spec.intents import Intents
 
@@ -47,6 +48,10 @@ class AscendBackend(AcceleratorBackend):
                 rms_norm=functools.partial(kernels.rms_norm, torch_npu),
                 swiglu=functools.partial(kernels.swiglu, torch_npu),
                 rotary=functools.partial(kernels.rotary, torch_npu),
+                grouped=GroupedKernels(
+                    multiply=functools.partial(kernels.multiply_groups, torch_npu),
+                    sum_outer_products=functools.partial(kernels.sum_outer_products, torch_npu),
+                ),
             )
 
     def supports(self, dtype: torch.dtype) -> bool:

@@ -14,6 +14,8 @@ from torch.nn.functional import silu
 from xbackend.fused import FusedKernels
 from xbackend.libraries.torch_compat import AutogradContext
 
+from .grouped import GROUPED_KERNELS
+
 
 class _RmsNorm(torch.autograd.Function):
     """Computes `hidden * inverse_rms * weight` over the last dimension, with the statistic in fp32."""
@@ -113,4 +115,5 @@ KERNELS = FusedKernels(
     rms_norm=_restrict_to_plain_tensors(_RmsNorm.apply),
     swiglu=_restrict_to_plain_tensors(_SwiGlu.apply),
     rotary=_restrict_to_plain_tensors(_Rotary.apply),
+    grouped=GROUPED_KERNELS,
 )

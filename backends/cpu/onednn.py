@@ -20,6 +20,8 @@ from xbackend.libraries.torch_compat import DispatchKeySet, has_onednn_linear, o
 #: Below these sizes, the call and the packing of an operand cost more than oneDNN saves.
 _MIN_MULTIPLICATIONS = 1 << 22
 _MIN_SIDE = 16
+#: Below this many elements in each group's weight, a loop in Python costs more than oneDNN saves.
+_MIN_GROUP_WEIGHT_ELEMENTS = 1 << 14
 #: A product is added to a tensor in chunks of this many elements, so that no second tensor of its size is made.
 _CHUNK_ELEMENTS = 1 << 20
 
@@ -60,6 +62,11 @@ def use_onednn_matmul() -> Iterator[None]:
         _thread.uses_onednn = previous
 
 
+def takes_grouped_products(dtype: torch.dtype, weight_elements: int) -> bool:
+    """Return whether oneDNN should compute this thread's grouped products, with weights of that size for each group."""
+    return _thread.uses_onednn and dtype == torch.float32 and weight_elements >= _MIN_GROUP_WEIGHT_ELEMENTS
+
+
 def _is_large_fp32_matmul(left: Tensor, right: Tensor) -> bool:
     """Return whether `left @ right` is a valid product of two fp32 matrices that is large enough to gain."""
     if left.ndim != 2 or right.ndim != 2:
@@ -72,7 +79,7 @@ def _is_large_fp32_matmul(left: Tensor, right: Tensor) -> bool:
     return is_large and inner == right_rows
 
 
-def _multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `left @ right + bias` with oneDNN."""
     weight = right.t()
     # oneDNN is fast for a contiguous weight and for the transpose of one. Other strides get its reference kernel.
@@ -85,7 +92,7 @@ def _mm(left: Tensor, right: Tensor) -> Tensor | None:
     """Replace `aten::mm`."""
     if not _is_large_fp32_matmul(left, right):
         return None
-    return _multiply(left, right)
+    return multiply(left, right)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor | None:
@@ -94,7 +101,7 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: fl
         return None
     if bias.shape != right.shape[1:] or bias.dtype != right.dtype:
         return None
-    return _multiply(left, right, bias.contiguous())
+    return multiply(left, right, bias.contiguous())
 
 
 def _addmm_(total: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor | None:
@@ -106,7 +113,7 @@ def _addmm_(total: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: 
 
     rows_per_chunk = max(_CHUNK_ELEMENTS // total.shape[1], _MIN_SIDE)
     for total_rows, left_rows in zip(total.split(rows_per_chunk), left.split(rows_per_chunk), strict=True):
-        total_rows.add_(_multiply(left_rows, right), alpha=alpha)
+        total_rows.add_(multiply(left_rows, right), alpha=alpha)
     return total
 
 

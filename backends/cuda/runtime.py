@@ -8,6 +8,7 @@ from torch import Tensor
 from xbackend.backend import Backend
 from xbackend.fused import FusedKernels
 from xbackend.kernels.attention_options import AttentionOptions
+from xbackend.kernels.torch_grouped import TORCH_GROUPED_KERNELS
 from xbackend.spec.intents import Intents
 
 from ..accelerator import AcceleratorBackend, Driver, make_unavailable_error
@@ -27,7 +28,7 @@ class CudaBackend(AcceleratorBackend):
     def __init__(self, intents: Intents, driver: Driver) -> None:
         super().__init__(intents, driver)
         if intents.fused_kernels:
-            self.fused = FusedKernels(rms_norm=kernels.rms_norm)
+            self.fused = FusedKernels(rms_norm=kernels.rms_norm, grouped=TORCH_GROUPED_KERNELS)
 
     def supports(self, dtype: torch.dtype) -> bool:
         # By default torch's `is_bf16_supported` also counts older GPUs, which only emulate bf16.

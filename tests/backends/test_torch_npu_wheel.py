@@ -124,10 +124,14 @@ def test_an_operator_has_as_many_results_as_the_real_one(name):
     schema = real_schema(name)
     states = torch.ones(1, 1, 2, 4)
     other_values = {"head_num": 1, "input_layout": "BNSD", "gamma": torch.ones(4)}
+    options = {}
+    if name == "npu_grouped_matmul":
+        other_values |= {"x": [torch.ones(2, 4)], "weight": [torch.ones(1, 4, 4)]}
+        options = {"group_list": torch.tensor([2]), "split_item": 2, "group_type": 0}
     required = [argument.name for argument in schema.arguments if not argument.has_default_value()]
     arguments = [other_values.get(argument, states) for argument in required]
 
-    result = getattr(EMULATED, name)(*arguments)
+    result = getattr(EMULATED, name)(*arguments, **options)
 
     result_count = len(result) if isinstance(result, tuple) else 1
     assert result_count == len(schema.returns)

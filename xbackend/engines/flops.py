@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from xbackend.kernels.attention_flops import count_attention_flops
+from xbackend.kernels.grouped import reporting_flops
 from xbackend.pieces import ShardSpec
 
 _FLOPS_PER_MULTIPLY_ADD = 2
@@ -65,9 +66,15 @@ class FlopCounter:
         """Count the forward passes inside this context, unless gradients are off, as they are in an evaluation."""
         self._is_counting = torch.is_grad_enabled()
         try:
-            yield
+            # Routed experts do not run as modules, and only their products know how many rows this rank has got.
+            with reporting_flops(self._count_grouped_product):
+                yield
         finally:
             self._is_counting = False
+
+    def _count_grouped_product(self, flops: float) -> None:
+        if self._is_counting:
+            self.total += flops
 
     def count_attention(
         self, query: Tensor, key: Tensor, *, causal: bool, window: int | None, document_lengths: Sequence[int] = ()

@@ -73,6 +73,7 @@ def emulated_torch_npu() -> TorchNpu:
         npu=AscendEmulator(),
         profiler=make_emulated_profiler(),
         npu_fusion_attention=operators.npu_fusion_attention,
+        npu_grouped_matmul=operators.npu_grouped_matmul,
         npu_rms_norm=operators.npu_rms_norm,
         npu_swiglu=operators.npu_swiglu,
         npu_rotary_mul=operators.npu_rotary_mul,

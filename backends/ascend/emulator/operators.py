@@ -226,3 +226,58 @@ def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "hal
     first, second = states.chunk(2, dim=-1)
     output = states * r1 + torch.cat([-second, first], dim=-1) * r2
     return output.to(self.dtype)
+
+
+def npu_grouped_matmul(
+    x: Sequence[Tensor],
+    weight: Sequence[Tensor],
+    *,
+    group_list: Tensor | None = None,
+    split_item: int = 0,
+    group_type: int | None = None,
+    group_list_type: int = 0,
+) -> list[Tensor]:
+    """Multiply by groups. Like the real operator, this has no derivative.
+
+    `group_list` says where each group ends. With `group_type` 0, the groups divide the rows of `x`, and each has a
+    matrix of `weight`. With 2, they divide the dimension that is summed over, and each has a matrix of the result.
+    """
+    require(len(x) == len(weight) == 1, "the emulator's grouped product takes one tensor on each side")
+    left = x[0].detach()
+    right = weight[0].detach()
+    _require_one_dtype("npu_grouped_matmul", left, right)
+    require(split_item in (2, 3), "npu_grouped_matmul needs split_item 2 or 3 for single tensors")
+    require(group_list_type == 0, "the emulator's grouped product takes only the ends of the groups")
+    require(isinstance(group_list, Tensor) and group_list.dtype == torch.int64, "group_list must be a tensor of int64")
+    assert group_list is not None
+    require(len(group_list) <= 1024, "npu_grouped_matmul takes up to 1024 groups")
+
+    if group_type == 0:
+        require(left.ndim == 2 and left.is_contiguous(), "with group_type 0, x is a matrix that is not transposed")
+        require(right.ndim == 3 and len(right) == len(group_list), "with group_type 0, weight has a matrix per group")
+        require(max(right.shape[1:]) < 65536, "npu_grouped_matmul takes widths below 65536")
+        rows = len(left)
+    else:
+        require(group_type == 2, "the emulator's grouped product has only the group types 0 and 2")
+        require(left.ndim == 2 and left.T.is_contiguous(), "with group_type 2, x is a transposed matrix")
+        require(right.ndim == 2 and right.is_contiguous(), "with group_type 2, weight is a matrix, not transposed")
+        require(max(len(left), right.shape[1]) < 65536, "npu_grouped_matmul takes widths below 65536")
+        rows = len(right)
+
+    bounds = [0, *read_on_device(group_list)]
+    counts = [end - start for start, end in itertools.pairwise(bounds)]
+    require(min(counts) >= 0 and bounds[-1] == rows, "group_list must not decrease, and must end with the last row")
+    if group_type == 0:
+        return [torch.cat([part @ matrix for part, matrix in zip(left.split(counts), right, strict=True)])]
+
+    sums = torch.stack([a @ b for a, b in zip(left.split(counts, dim=1), right.split(counts), strict=True)])
+    # The documentation does not say what an empty group gets, so nothing may rely on it.
+    for index, count in enumerate(counts):
+        if count == 0:
+            sums[index].fill_(torch.nan)
+    return [sums]
+
+
+def read_on_device(numbers: Tensor) -> list[int]:
+    """Read numbers that the real operator reads on the device. The tests' simulated NPU replaces this function."""
+    return numbers.tolist()

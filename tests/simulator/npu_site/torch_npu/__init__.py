@@ -9,6 +9,8 @@ from xbackend.backends.ascend.emulator import operators, rules
 from xbackend.backends.ascend.emulator.collectives import install_hccl_checks
 from xbackend.backends.ascend.emulator.facilities import make_emulated_profiler
 
+from xbackend.libraries.torch_compat import tree_leaves
+
 torch.utils.rename_privateuse1_backend("npu")
 
 from torch_npu import npu  # noqa: E402  (It needs the device type's name.)
@@ -25,7 +27,7 @@ def _only_on_device(operator):
 
     @functools.wraps(operator)
     def checked(*arguments, **options):
-        tensors = [value for value in (*arguments, *options.values()) if isinstance(value, torch.Tensor)]
+        tensors = [value for value in tree_leaves((arguments, options)) if isinstance(value, torch.Tensor)]
         if any(tensor.device.type != "npu" for tensor in tensors):
             raise NotImplementedError(f"Could not run 'npu::{operator.__name__}' with arguments from the 'CPU' backend")
         return operator(*arguments, **options)
@@ -33,8 +35,14 @@ def _only_on_device(operator):
     return checked
 
 
+def _read_without_waiting(numbers):
+    return torch.ops.simulator.host_alias(numbers).tolist()
+
+
+operators.read_on_device = _read_without_waiting
 profiler = make_emulated_profiler()
 npu_fusion_attention = _only_on_device(operators.npu_fusion_attention)
+npu_grouped_matmul = _only_on_device(operators.npu_grouped_matmul)
 npu_rms_norm = _only_on_device(operators.npu_rms_norm)
 npu_rotary_mul = _only_on_device(operators.npu_rotary_mul)
 npu_swiglu = _only_on_device(operators.npu_swiglu)
