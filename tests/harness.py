@@ -27,6 +27,7 @@ from xbackend.job.lora import resolve_lora
 from xbackend.launch.workers import run_workers
 from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.weights import fill_pretrained, fill_random
+from xbackend.pieces import MOMENTS
 from xbackend.spec.registry import backend_spec, family_spec, load_object
 from xbackend.training.batches import build_micro_batches
 from xbackend.training.starting_scores import with_starting_scores
@@ -213,6 +214,9 @@ class Trace:
     eval_loss: float = 0.0
     #: The moving average of the weights after the last update, if the job keeps one.
     average: object = ()
+    #: For a model with experts: the balancing metrics of each update, and Adam's moments after the last, by kind.
+    balance: list = field(default_factory=list)
+    moments: dict = field(default_factory=dict)
 
 
 def _trace_rank(rank_info, fault, job, model, samples, *start_options):
@@ -229,6 +233,7 @@ def _trace_rank(rank_info, fault, job, model, samples, *start_options):
         for step in range(1, job.train.steps + 1):
             loss = engine.backward(build_micro_batches(job, family, samples, engine.dp_rank, step))
             trace.losses.append(float(loss))
+            trace.balance.append(dict(zip(engine.balancer.metric_names, engine.balancer.metrics.tolist(), strict=True)))
             trace.grads.append(_copy_pieces(engine, "grad"))
             trace.steps.append(engine.step(job.optimizer.lr))
             trace.weights.append(_copy_pieces(engine, "weight"))
@@ -238,6 +243,8 @@ def _trace_rank(rank_info, fault, job, model, samples, *start_options):
                 evaluation = engine.evaluate(build_micro_batches(job, family, samples, engine.dp_rank, 1))
                 trace.eval_loss = float(evaluation.summed_loss / evaluation.total_weight)
 
+        if family.plan.experts and job.optimizer.name == "adamw":
+            trace.moments = {kind: _copy_pieces(engine, kind) for kind in MOMENTS}
         if job.ema:
             trace.average = _copy_pieces(engine, "ema")
             moments = _copy_pieces(engine, "exp_avg")
@@ -257,6 +264,7 @@ def run_trace(job, model, samples, weights=None, platform="cpu", emulate=False, 
     for rank in ranks:
         assert repr(rank.losses) == repr(first.losses)
         assert repr(rank.steps) == repr(first.steps)
+        assert repr(rank.balance) == repr(first.balance)
 
     weights_by_update = zip(*(rank.weights for rank in ranks), strict=True)
     grads_by_update = zip(*(rank.grads for rank in ranks), strict=True)
@@ -267,6 +275,8 @@ def run_trace(job, model, samples, weights=None, platform="cpu", emulate=False, 
         grads=[_assemble(copies) for copies in grads_by_update],
         eval_loss=first.eval_loss,
         average=_assemble(rank.average for rank in ranks),
+        balance=first.balance,
+        moments={kind: _assemble(rank.moments[kind] for rank in ranks) for kind in first.moments},
     )
 
 

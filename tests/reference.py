@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.diffusion.stock import TRANSFORMERS, Latents, diffusion_loss, stock_transformer
 from tests.jobs import CONFIGS, GLOBAL_BATCH, LORA, OPTIMIZER, SEQ_LEN
+from tests.stock_balancing import balancing_gradient_term
 from tests.stock_documents import chat_loss, dpo_loss
 from tests.toy_family import ToyModel, toy_samples
 
@@ -72,7 +73,11 @@ def global_batches(samples):
 
 
 def mean_loss(model, samples):
-    """Return a stock model's weighted mean loss over the samples."""
+    """Return a stock model's weighted mean loss over the samples. A balancing loss adds only to its gradient."""
+    return _mean_task_loss(model, samples) + balancing_gradient_term(model, samples)
+
+
+def _mean_task_loss(model, samples):
     if isinstance(model, diffusers.ModelMixin):
         return diffusion_loss(model, samples)
     if isinstance(model, ToyModel):
