@@ -2,27 +2,18 @@
 
 This class builds the model, makes its batches and generates text. A subclass cuts the model into pipeline units, and
 supplies the sharding plan.
-
-Importing this module registers an attention implementation with transformers, which forwards each block's attention to
-the engine's function.
 """
 
 import copy
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AttentionInterface,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-)
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoTokenizer
 
 from xbackend.data.samples import IGNORED_LABEL, Sample
 from xbackend.errors import InputError
@@ -32,45 +23,29 @@ from xbackend.spec.family import Config
 
 from . import joined_batches
 from .captions import Tokenizer
+from .causal.configs import StockConfig, make_stock_config
+from .causal.structure import run_forward
+from .engine_attention import ENGINE_ATTENTION
 from .generation import StockGenerator
 
-#: A config of transformers, whose attributes depend on the model type.
-StockConfig: TypeAlias = Any
 
-#: The name under which transformers knows the attention function below.
-_ATTENTION_IMPLEMENTATION = "xbackend"
-
-
-def _engine_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    attention: Attention,
-    scaling: float,
-    dropout: float = 0.0,
-    sliding_window: int | None = None,
-    **_: object,
-) -> tuple[Tensor, None]:
-    """Compute a stock block's attention with the engine's function `attention`, in transformers' calling convention.
-
-    The result is (batch, sequence, heads, head size), and None in place of the attention weights. A stock block
-    forwards unknown keywords to this function, which is how a unit passes `attention=` to it.
-    """
-    output = attention(query, key, value, causal=True, window=sliding_window, scale=scaling, dropout=dropout)
-    return output.transpose(1, 2), None
-
-
-AttentionInterface.register(_ATTENTION_IMPLEMENTATION, _engine_attention)
+def build_stock_model(config: StockConfig, attention: str, dtype: torch.dtype) -> StockModel:
+    """Return the model that `AutoModelForCausalLM` builds, with the given attention implementation."""
+    # The model writes its choice of attention into the config, so it gets a copy.
+    config = copy.deepcopy(config)
+    try:
+        return AutoModelForCausalLM.from_config(
+            config, attn_implementation=attention, experts_implementation="eager", dtype=dtype
+        )
+    except (AssertionError, ArithmeticError, AttributeError, ImportError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"transformers cannot build the model: {error!r}. Check model.config.") from None
 
 
 class CausalLM(TextFamily):
     """A family that predicts the next token. Its units pass on one tensor, `hidden`: (batch, sequence, width)."""
 
     #: The name of the token embedding in transformers' model, such as "model.embed_tokens".
-    embedding: str
+    embedding: str = ""
     #: The prefix of the base model's tensors, which a file that was saved without the head leaves out.
     base_prefix: str
     peft_task = "CAUSAL_LM"
@@ -79,16 +54,11 @@ class CausalLM(TextFamily):
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
-        values = copy.deepcopy(dict(config))
-        try:
-            self.config: StockConfig = AutoConfig.for_model(values.pop("model_type"), **values)
-        except Exception as error:  # transformers' validators raise the errors of several libraries.
-            reason = " ".join(str(error).split())
-            raise InputError(f"transformers refuses the model's config: {reason}") from None
+        self.config = make_stock_config(config)
 
         #: Maps the alias of a tied parameter to the name that the parameter is stored under.
         self.tied: dict[str, str] = {}
-        if self.config.tie_word_embeddings:
+        if getattr(self.config, "tie_word_embeddings", False):
             self.tied["lm_head.weight"] = f"{self.embedding}.weight"
 
     @property
@@ -97,22 +67,14 @@ class CausalLM(TextFamily):
 
     def build(self) -> nn.Module:
         """Return the stock model, with its attention routed to the engine."""
-        return self._build_with_attention(_ATTENTION_IMPLEMENTATION)
+        return self._build_with_attention(ENGINE_ATTENTION)
 
     def build_plain(self) -> nn.Module:
         """Return the stock model with torch's own attention, as the reference for `xb verify`."""
         return self._build_with_attention("sdpa")
 
-    def _build_with_attention(self, implementation: str) -> nn.Module:
-        # The model writes its choice of attention into the config, so it gets a copy.
-        config = copy.deepcopy(self.config)
-        try:
-            model: nn.Module = AutoModelForCausalLM.from_config(
-                config, attn_implementation=implementation, dtype=self.dtype
-            )
-        except (AssertionError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"transformers cannot build the model: {error!r}. Check model.config.") from None
-        return model
+    def _build_with_attention(self, implementation: str) -> StockModel:
+        return build_stock_model(self.config, implementation, self.dtype)
 
     def stored_names(self, name: str) -> Sequence[str]:
         """Return the names under which a pretrained file may store the parameter `name`, in order of preference.
@@ -183,7 +145,11 @@ class CausalLM(TextFamily):
         return nn.functional.cross_entropy(logits, batch["labels"].flatten(), reduction="sum")
 
     def plain_document_losses(self, model: StockModel, batch: Batch) -> Tensor:
-        return joined_batches.compute_plain_losses(model, batch)
+        def compute_logits(document: joined_batches.DocumentTensors) -> Tensor:
+            logits: Tensor = run_forward(model, document.tokens, document.positions)
+            return logits
+
+        return joined_batches.compute_plain_losses(compute_logits, batch)
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         """Write the config.json that transformers needs to load exported weights of `dtype`."""

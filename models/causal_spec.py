@@ -18,7 +18,7 @@ from .config_values import require_count
 from .rope_config import ROPE_KEYS, apply_rope_overrides, find_ignored_rope_theta, resolve_rope_parameters
 
 #: Keys that do not affect what a trained model computes.
-_INCIDENTAL_KEYS = (
+INCIDENTAL_KEYS = (
     "architectures",
     "dtype",
     "torch_dtype",
@@ -30,24 +30,16 @@ _INCIDENTAL_KEYS = (
     "initializer_range",
 )
 #: The keys that every model type has.
-COMMON_KEYS = ("model_type", "tie_word_embeddings", *_INCIDENTAL_KEYS)
+COMMON_KEYS = ("model_type", "tie_word_embeddings", *INCIDENTAL_KEYS)
 #: The vocabulary size of the tiny model that `--rehearse` trains. It is odd, so tensor parallelism must pad it.
 TOY_VOCABULARY = 259
 #: The last parts of the names that transformers' models give their token embedding.
 _EMBEDDING_SUFFIXES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 
 
-class CausalSpec(FamilySpec):
-    """The base of a language family's spec. A subclass lists its config's keys, and this class checks and merges."""
+class LanguageSpec(FamilySpec):
+    """What the specs of all language models share: how `from_pretrained` treats their configs and their weights."""
 
-    #: Per model type, transformers' default for each size. None means that the size follows from the others.
-    default_sizes: ClassVar[Mapping[str, Mapping[str, int | None]]]
-    #: Per model type, the config's keys that are neither sizes nor `COMMON_KEYS`.
-    other_keys: ClassVar[Mapping[str, Collection[str]]]
-    #: Maps each alias that transformers accepts to its canonical key, such as GPT-2's hidden_size to n_embd.
-    aliases: ClassVar[Mapping[str, str]] = {}
-    #: The keys that hold a dropout probability.
-    dropout_keys: ClassVar[Collection[str]]
     #: Whether the head is tied to the embedding where a config does not say.
     ties_by_default: ClassVar[bool] = True
 
@@ -59,6 +51,56 @@ class CausalSpec(FamilySpec):
                 "predict them. Name a causal language model."
             )
         return stored
+
+    def ties_head(self, config: Config) -> bool:
+        """Return whether the config ties the head to the embedding."""
+        return bool(config.get("tie_word_embeddings", self.ties_by_default))
+
+    def config_warnings(self, config: Config) -> list[str]:
+        """Warn of a rotary base that transformers ignores, and of random weights that would all be zero."""
+        warnings = []
+        theta = find_ignored_rope_theta(config)
+        if theta is not None:
+            warnings.append(
+                "the source's config has rope_scaling beside rope_parameters, so transformers and this job ignore the "
+                f"rope_theta = {theta} in the latter. To keep it, set model.config.rope_theta = {theta}"
+            )
+        if config.get("initializer_range") == 0:
+            warnings.append("model.config.initializer_range is 0: random weights start as zeros, and cannot learn")
+        return warnings
+
+    def changes_by_weights(self, config: Config, tensors: Mapping[str, StoredTensor]) -> Mapping[str, ConfigChange]:
+        """Untie a head that is stored with other values than the embedding, as `from_pretrained` does.
+
+        `tensors` describes the pretrained weights. The result maps each config key that must change to its new value
+        and the reason, and is empty if the config fits the weights.
+        """
+        if not self.ties_head(config):
+            return {}
+        head = _find_tensor(tensors, suffixes=("lm_head.weight",))
+        embedding = _find_tensor(tensors, suffixes=_EMBEDDING_SUFFIXES)
+        if head is None or embedding is None or have_same_values(head, embedding):
+            return {}
+        reason = f"its {head.key} differs from its {embedding.key}"
+        return {"tie_word_embeddings": ConfigChange(value=False, reason=reason)}
+
+    def find_head(self, tensors: Mapping[str, StoredTensor]) -> StoredTensor | None:
+        """Return the head, or else the embedding, since a head that is tied to it is not stored."""
+        head = _find_tensor(tensors, suffixes=("lm_head.weight",))
+        return head or _find_tensor(tensors, suffixes=_EMBEDDING_SUFFIXES)
+
+
+class CausalSpec(LanguageSpec):
+    """The base of a language family's spec. A subclass lists its config's keys, and this class checks and merges."""
+
+    #: Per model type, transformers' default for each size. None means that the size follows from the others.
+    default_sizes: ClassVar[Mapping[str, Mapping[str, int | None]]]
+    #: Per model type, the config's keys that are neither sizes nor `COMMON_KEYS`.
+    other_keys: ClassVar[Mapping[str, Collection[str]]]
+    #: Maps each alias that transformers accepts to its canonical key, such as GPT-2's hidden_size to n_embd.
+    aliases: ClassVar[Mapping[str, str]] = {}
+    #: The keys that hold a dropout probability.
+    dropout_keys: ClassVar[Collection[str]]
 
     def merge_as_format_1(self, base: Config, overrides: Config) -> Config:
         """Merge as for a run that began with checkpoint format 1, so that such a run resumes with the same model.
@@ -130,39 +172,6 @@ class CausalSpec(FamilySpec):
             if value != base[key]:
                 raise InputError(f"model.config.{key} is in the source's config, but a {model_type} ignores it. {hint}")
 
-    def config_warnings(self, config: Config) -> list[str]:
-        """Warn of a rotary base that transformers ignores, and of random weights that would all be zero."""
-        warnings = []
-        theta = find_ignored_rope_theta(config)
-        if theta is not None:
-            warnings.append(
-                "the source's config has rope_scaling beside rope_parameters, so transformers and this job ignore the "
-                f"rope_theta = {theta} in the latter. To keep it, set model.config.rope_theta = {theta}"
-            )
-        if config.get("initializer_range") == 0:
-            warnings.append("model.config.initializer_range is 0: random weights start as zeros, and cannot learn")
-        return warnings
-
-    def changes_by_weights(self, config: Config, tensors: Mapping[str, StoredTensor]) -> Mapping[str, ConfigChange]:
-        """Untie a head that is stored with other values than the embedding, as `from_pretrained` does.
-
-        `tensors` describes the pretrained weights. The result maps each config key that must change to its new value
-        and the reason, and is empty if the config fits the weights.
-        """
-        if not config.get("tie_word_embeddings", self.ties_by_default):
-            return {}
-        head = _find_tensor(tensors, suffixes=("lm_head.weight",))
-        embedding = _find_tensor(tensors, suffixes=_EMBEDDING_SUFFIXES)
-        if head is None or embedding is None or have_same_values(head, embedding):
-            return {}
-        reason = f"its {head.key} differs from its {embedding.key}"
-        return {"tie_word_embeddings": ConfigChange(value=False, reason=reason)}
-
-    def find_head(self, tensors: Mapping[str, StoredTensor]) -> StoredTensor | None:
-        """Return the head, or else the embedding, since a head that is tied to it is not stored."""
-        head = _find_tensor(tensors, suffixes=("lm_head.weight",))
-        return head or _find_tensor(tensors, suffixes=_EMBEDDING_SUFFIXES)
-
     def with_layers(self, config: Config, layers: int) -> Config:
         return self.merge(config, {"num_hidden_layers": layers})
 
@@ -177,7 +186,7 @@ class CausalSpec(FamilySpec):
         """
         model_type = config["model_type"]
         default_sizes = self.default_sizes[model_type]
-        keys = self._known_keys(model_type).difference(_INCIDENTAL_KEYS, self.dropout_keys)
+        keys = self._known_keys(model_type).difference(INCIDENTAL_KEYS, self.dropout_keys)
         if self._has_rope(model_type):
             keys.difference_update(ROPE_KEYS)
 

@@ -9,8 +9,8 @@ With `shared_prefixes`, one number per document, that many first tokens of a doc
 it. They must have no labels, and are computed only once.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -104,6 +104,23 @@ def pad_to_multiple(batch: Batch, multiple: int, sequence_keys: Collection[str])
     return padded
 
 
+def equalize_documents(batch: Batch) -> dict[str, Any]:
+    """Pad each document at its end to the longest one's length, so that the row can be viewed as a row per document.
+
+    The documents must share no prefixes.
+    """
+    lengths = [document.length for document in batch["documents"]]
+    equalized = dict(batch)
+    for name in SEQUENCE_KEYS:
+        fill_value = IGNORED_LABEL if name == "labels" else 0
+        rows = nn.utils.rnn.pad_sequence(
+            list(batch[name][0].split(lengths)), batch_first=True, padding_value=fill_value
+        )
+        equalized[name] = rows.view(1, -1)
+    equalized["documents"] = (Document(max(lengths)),) * len(lengths)
+    return equalized
+
+
 def find_labelled_rows(labels: Tensor) -> Tensor:
     """Return the indices of the tokens that have a label, given `labels` of shape (1, sequence).
 
@@ -131,16 +148,10 @@ def split_into_documents(batch: Batch) -> Iterator[DocumentTensors]:
         start += document.length
 
 
-def compute_plain_losses(model: nn.Module, batch: Batch) -> Tensor:
-    """Return each document's summed cross-entropy, (documents,), by running the stock model on each one alone."""
+def compute_plain_losses(compute_logits: Callable[[DocumentTensors], Tensor], batch: Batch) -> Tensor:
+    """Return each document's summed cross-entropy, (documents,), from the logits that it has alone."""
     losses = []
     for document in split_into_documents(batch):
-        # Without a mask, transformers would take a position that starts again for a boundary of attention.
-        logits = model(
-            document.tokens,
-            position_ids=document.positions,
-            attention_mask=torch.ones_like(document.tokens),
-            use_cache=False,
-        ).logits
+        logits = compute_logits(document)
         losses.append(nn.functional.cross_entropy(logits[0].double(), document.labels[0], reduction="sum"))
     return torch.stack(losses)

@@ -5,13 +5,14 @@ vocabulary may be sharded over tensor-parallel ranks.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from xbackend.family import LogitTransform
 from xbackend.libraries.torch_compat import AutogradContext
 
 #: The tokens are cut into this many chunks, as long as a chunk's size stays within the two bounds.
@@ -30,6 +31,8 @@ class VocabularyShard:
     size: int
     #: The ranks over which the vocabulary is sharded, or None if this rank has all of it.
     group: dist.ProcessGroup | None = None
+    #: How the products with these rows become logits.
+    transform: LogitTransform = field(default_factory=LogitTransform)
 
 
 class LinearCrossEntropy(nn.Module):
@@ -223,9 +226,11 @@ def _compute_token_losses(
 ) -> Tensor:
     """Return the loss of each token of a chunk, and overwrite `logits`, which is (tokens, local vocabulary) in fp32.
 
-    With a `gradient_scale`, a scalar or (tokens, 1), `logits` ends up as the gradient of the scaled losses with respect
-    to the logits.
+    `logits` comes in as the head's output, before the model's scale and soft cap. With a `gradient_scale`, a scalar or
+    (tokens, 1), it ends up as the gradient of the scaled losses with respect to that output.
     """
+    transform = vocabulary.transform
+    cap_slope = _transform_in_place(logits, transform, needs_slope=gradient_scale is not None)
     logits[:, vocabulary.size :] = -torch.inf
 
     # These are (tokens, 1). A label that another rank has is pointed at column 0, and masked wherever it is used.
@@ -251,6 +256,23 @@ def _compute_token_losses(
     if gradient_scale is not None:
         # The gradient is the softmax minus the one-hot label.
         token_scale = is_counted * gradient_scale
+        if transform.scale != 1:
+            token_scale = token_scale * transform.scale
         exponentials.mul_(token_scale / exponential_sum)
         exponentials.scatter_add_(1, label_column, -token_scale * is_label_local)
+        if cap_slope is not None:
+            exponentials.mul_(cap_slope)
     return losses.squeeze(1)
+
+
+def _transform_in_place(output: Tensor, transform: LogitTransform, *, needs_slope: bool) -> Tensor | None:
+    """Turn the head's output into logits. Returns the soft cap's derivative, if there is a cap and it is needed."""
+    if transform.softcap is None:
+        if transform.scale != 1:
+            output.mul_(transform.scale)
+        return None
+
+    output.mul_(transform.scale / transform.softcap).tanh_()
+    slope = output.square().neg_().add_(1) if needs_slope else None
+    output.mul_(transform.softcap)
+    return slope

@@ -59,6 +59,29 @@ def add_region_hooks(
         source.register_forward_hook(functools.partial(_prepare_first_result, tensor_parallel))
 
 
+def add_output_gathering(column_layer: nn.Module, tensor_parallel: TensorParallel) -> None:
+    """Hook a column-parallel layer outside any region, so that it behaves like a replicated one."""
+
+    def gather_features(module: nn.Module, args: object, output: Tensor) -> Tensor:
+        # The collectives for the sequence work on dimension 1, whatever it is.
+        features_second = output.flatten(0, -2).unsqueeze(-1)
+        gathered = tensor_parallel.join_sequence(features_second, partial_gradients=False)
+        return gathered.reshape(*output.shape[:-1], -1)
+
+    column_layer.register_forward_pre_hook(lambda module, args: tensor_parallel.sum_gradient(args[0]))
+    column_layer.register_forward_hook(gather_features)
+
+
+def add_input_splitting(row_layer: nn.Module, tensor_parallel: TensorParallel) -> None:
+    """Hook a row-parallel layer outside any region, so that it takes its own features of a replicated input."""
+
+    def split_features(module: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        features_second = args[0].flatten(0, -2).unsqueeze(-1)
+        return tensor_parallel.split_sequence(features_second).reshape(*args[0].shape[:-1], -1)
+
+    row_layer.register_forward_pre_hook(split_features)
+
+
 def _prepare_first_result(
     tensor_parallel: TensorParallel, module: nn.Module, args: object, results: tuple[Any, ...]
 ) -> tuple[Any, ...]:

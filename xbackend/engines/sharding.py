@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from xbackend.engines.cross_entropy import LinearCrossEntropy, VocabularyShard
-from xbackend.engines.regions import add_region_hooks
+from xbackend.engines.regions import add_input_splitting, add_output_gathering, add_region_hooks
 from xbackend.engines.sharded_norm import ShardedRmsNorm
 from xbackend.engines.tensor_parallel import TensorParallel
 from xbackend.family import Family, Linear, Region, ShardingPlan, names_matching
@@ -46,6 +46,9 @@ class _MatchedPlan:
     regions: dict[str, Region]
     columns: dict[str, Linear]
     rows: dict[str, Linear]
+    #: The layers outside any region that gather their own output, and those that split their own input.
+    gathered_outputs: list[str]
+    split_inputs: list[str]
     norms: list[str]
     #: The replicated parameters of which each rank computes only a part of the gradient.
     partial_gradients: set[str]
@@ -78,6 +81,10 @@ def shard_model(model: nn.Module, family: Family, tensor_parallel: TensorParalle
         _divide_attributes(modules[name], attributes, tensor_parallel.group.size())
     for name, region in plan.regions.items():
         add_region_hooks(modules, name, region, tensor_parallel)
+    for name in plan.gathered_outputs:
+        add_output_gathering(model.get_submodule(name), tensor_parallel)
+    for name in plan.split_inputs:
+        add_input_splitting(model.get_submodule(name), tensor_parallel)
     return ModelSharding(specs, plan.partial_gradients)
 
 
@@ -92,6 +99,8 @@ def _match_plan(plan: ShardingPlan, *, module_names: Collection[str], tensor_nam
         regions=_match_rules(plan.regions, module_names),
         columns=_match_rules(plan.columns, module_names),
         rows=_match_rules(plan.rows, module_names),
+        gathered_outputs=_match_patterns(plan.gathered_outputs, module_names),
+        split_inputs=_match_patterns(plan.split_inputs, module_names),
         norms=_match_patterns(plan.norms, module_names),
         partial_gradients=set(_match_patterns(plan.summed, tensor_names)),
         divided_attributes=divided_attributes,
@@ -117,7 +126,7 @@ def _match_patterns(patterns: Iterable[str], names: Collection[str]) -> list[str
 
 def _check_inside_region(column_name: str, region_names: Iterable[str]) -> None:
     """Raise LookupError for a column-parallel layer outside every region: nothing would sum its input's gradient."""
-    if not any(column_name.startswith(f"{region_name}.") for region_name in region_names):
+    if not any(f"{column_name}.".startswith(f"{region_name}.") for region_name in region_names):
         raise LookupError(f"the sharding plan's column layer {column_name} is in no region")
 
 
@@ -142,6 +151,8 @@ def _shard_vocabulary(
     The head becomes a fused linear cross-entropy. Returns the new specs of the weights that were replaced.
     """
     plan = family.plan
+    if not plan.shards_vocabulary:
+        return {}
     group = tensor_parallel.group if tensor_parallel else None
     degree = 1 if group is None else group.size()
     rank = 0 if group is None else group.rank()
@@ -158,7 +169,7 @@ def _shard_vocabulary(
         first_row = rank * rows_per_rank
         # With a small vocabulary, the last ranks may have nothing but padding.
         real_rows = min(max(vocabulary_size - first_row, 0), rows_per_rank)
-        shard = VocabularyShard(first_row, real_rows, group)
+        shard = VocabularyShard(first_row, real_rows, group, plan.logits)
 
         layer: nn.Module
         if name == plan.head and tensor_parallel:
@@ -169,6 +180,8 @@ def _shard_vocabulary(
             layer = tensor_parallel.make_embedding(padded_size, width, original_layer.padding_idx)
         else:
             layer = nn.Embedding(padded_size, width, original_layer.padding_idx)
+        if name == plan.embedding and plan.embedding_scale != 1:
+            layer.register_forward_hook(lambda module, args, embedded: embedded * plan.embedding_scale)
         _replace_layer(model, name, layer)
 
         span = Span(local_start=0, full_start=first_row, length=real_rows)
@@ -189,7 +202,7 @@ class _LayerSharder:
         """Replace all the linear layers and norms that the plan names."""
         new_specs: dict[str, ShardSpec] = {}
         for name, rule in plan.columns.items():
-            _check_inside_region(name, plan.regions)
+            _check_inside_region(name, [*plan.regions, *plan.gathered_outputs])
             new_specs |= self.shard_linear(name, rule, is_column=True)
         for name, rule in plan.rows.items():
             new_specs |= self.shard_linear(name, rule, is_column=False)

@@ -208,11 +208,15 @@ def find_family(stored: Config, overrides: Config, explicit_family: FamilySpec |
     if explicit_family is not None and model_type in list(explicit_family.model_types):
         return explicit_family
 
-    found = find_family_by("model_types", model_type)
+    if explicit_family is not None and model_type in list(explicit_family.list_fallback_types()):
+        return explicit_family
+
+    found = find_family_by("model_types", model_type) or _find_fallback_family(model_type)
     if found is None:
-        known = ", ".join(_all_model_types())
+        hint = suggest(str(model_type), _all_model_types())
         raise InputError(
-            f"no family trains the model_type {model_type!r}. These are known: {known}.{describe_broken_families()}"
+            f"no family trains the model_type {model_type!r}, and the installed transformers has no causal language "
+            f"model of that type. A new model needs a newer transformers. {hint}{describe_broken_families()}"
         )
     if explicit_family is not None:
         raise InputError(
@@ -222,8 +226,15 @@ def find_family(stored: Config, overrides: Config, explicit_family: FamilySpec |
     return found
 
 
+def _find_fallback_family(model_type: object) -> FamilySpec | None:
+    for family in family_specs():
+        if model_type in list(family.list_fallback_types()):
+            return family
+    return None
+
+
 def _all_model_types() -> list[str]:
     model_types: list[str] = []
     for family in family_specs():
-        model_types += family.model_types
+        model_types += [*family.model_types, *family.list_fallback_types()]
     return model_types

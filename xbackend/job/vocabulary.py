@@ -21,7 +21,7 @@ def with_vocabulary_size(family: FamilySpec, config: Config, size: int) -> Confi
     """Return a merged config whose embedding and head have `size` rows."""
     if family.sizes(config).vocabulary == size:
         return config
-    resized = {**config, "vocab_size": size}
+    resized = family.with_vocabulary(config, size)
     if family.sizes(resized).vocabulary != size:
         raise InputError(f"the family {family.name} cannot change the size of its vocabulary to {size}.")
     return resized

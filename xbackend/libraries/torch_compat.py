@@ -4,6 +4,7 @@ They are the same in torch 2.9 and 2.13, which are the versions that the tests r
 pipeline schedules are in `torch_pipelining_compat.py`, because that package is slow to import.
 """
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,7 @@ __all__ = [
     "can_unflatten",
     "checkpoint_metadata_classes",
     "convolution_unfolds_input",
+    "copy_with_children",
     "default_store",
     "disable_dispatch_modes",
     "disable_function_modes",
@@ -275,3 +277,10 @@ def can_unflatten(mesh: DeviceMesh) -> bool:
 def unflatten_mesh(mesh: DeviceMesh, dim_name: str, new_dims: dict[str, int]) -> DeviceMesh:
     """Return `mesh` with one dimension split into `new_dims`, which gives their sizes by name."""
     return mesh._unflatten(dim_name, tuple(new_dims.values()), tuple(new_dims))
+
+
+def copy_with_children(module: torch.nn.Module, children: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
+    """Return a shallow copy of `module` that has other `children`. `copy.copy` alone shares the table of children."""
+    copied = copy.copy(module)
+    copied._modules = {**module._modules, **children}
+    return copied

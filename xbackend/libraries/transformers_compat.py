@@ -7,6 +7,7 @@ that function for one model, and patching the global would also change the refer
 import inspect
 import types
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -21,6 +22,22 @@ def get_rotary_function(attention: nn.Module) -> RotaryFunction:
     forward = inspect.unwrap(type(attention).forward)
     function: RotaryFunction = forward.__globals__[_ROTARY_FUNCTION]
     return function
+
+
+def find_rotary_function(module: nn.Module) -> RotaryFunction | None:
+    """Like `get_rotary_function`, but return None for a module whose `forward` does not call such a function."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if code is None or _ROTARY_FUNCTION not in code.co_names:
+        return None
+    return get_rotary_function(module)
+
+
+def find_rotary_function(module: nn.Module) -> RotaryFunction | None:
+    """Like `get_rotary_function`, but return None for a module whose `forward` does not call such a function."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if code is None or _ROTARY_FUNCTION not in code.co_names:
+        return None
+    return get_rotary_function(module)
 
 
 def replace_rotary_function(attention: nn.Module, rotate: RotaryFunction) -> None:
@@ -40,3 +57,8 @@ def replace_rotary_function(attention: nn.Module, rotate: RotaryFunction) -> Non
 def get_ignored_tensor_patterns(model: object) -> list[str]:
     """Return the regular expressions of stored tensors that a transformers or diffusers model knowingly ignores."""
     return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
+def initialize_module(model: Any, module: nn.Module) -> None:
+    """Give one module the initial values that `model`, the nearest transformers model around it, defines for it."""
+    model._init_weights(module)

@@ -1,0 +1,51 @@
+"""Makes the smallest toy-sized config that has every kind of module of the real model.
+
+A comparison at toy size says nothing about a kind of layer that the toy lacks.
+"""
+
+import re
+
+import torch
+
+from xbackend.errors import InputError
+from xbackend.spec.family import Config
+
+from ..causal_lm import build_stock_model
+from .configs import fill_defaults, get_text_values, make_stock_config
+from .layer_choice import count_layers
+from .toy import make_toy
+from .values import without_dropout
+
+#: Two ranks can split the toy's heads, and four its layers.
+_HEADS = 2
+_DEPTHS = (4, 8)
+
+
+def make_faithful_toy(config: Config) -> Config:
+    """Return a toy-sized config without dropout. Raises InputError if none has all of the model's modules."""
+    if make_stock_config(config).is_encoder_decoder:
+        raise InputError("it is an encoder-decoder model")
+
+    real_modules = _list_kinds_of_module(config)
+    real_depth = count_layers(get_text_values(fill_defaults(config)))
+    missing: set[str] = set()
+    for depth in (*_DEPTHS, real_depth):
+        toy = without_dropout(make_toy(config, layers=depth, heads=_HEADS))
+        try:
+            missing = real_modules - _list_kinds_of_module(toy)
+        except InputError:
+            # Some configs are valid only at certain depths.
+            if depth == real_depth:
+                raise
+            continue
+        if not missing:
+            return toy
+    raise InputError(f"no toy-sized copy of it has its {min(missing)}, so it cannot be checked")
+
+
+def _list_kinds_of_module(config: Config) -> set[str]:
+    """Return the model's modules by name and class, with `*` for every number. Towers beside the text are left out."""
+    with torch.device("meta"):
+        model = build_stock_model(make_stock_config(config), "eager", torch.float32)
+    decoder = model.get_decoder()
+    return {f"{re.sub(r'[0-9]+', '*', name)} ({type(module).__name__})" for name, module in decoder.named_modules()}

@@ -1,0 +1,212 @@
+"""Adapts any causal language model of transformers to the training engines."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from xbackend.data.samples import Sample
+from xbackend.errors import InputError
+from xbackend.family import Batch, Initial, Kernels, ShardingPlan, StockModel, Unit
+from xbackend.fused import FusedKernels
+from xbackend.spec.family import Config
+from xbackend.spec.registry import load_object
+
+from .. import joined_batches
+from ..causal_lm import CausalLM
+from .arguments import make_batch_entries
+from .constants import compute_constants, depends_on_length, install_constants
+from .fusing import fuse_like_llama
+from .initial import record_initials
+from .outer import measure_outer_steps, measure_vocabulary_steps
+from .plan import UnusablePlan, translate_plan
+from .skeleton import Skeleton
+from .structure import run_forward
+from .traits import Traits
+from .units import ChainedUnits, NestedUnits
+
+#: A sequence length that no other dimension of a block's argument is likely to have.
+_TELLING_LENGTH = 11
+
+
+class CausalFamily(CausalLM):
+    """A stock model whose units, sharding and initial values all come from its own code and config.
+
+    Beside the base class's entries, a batch has `row_count`, the number of rows in which the model takes its tokens.
+    Unless the blocks are nested, it also has their arguments, as arguments.py describes.
+    """
+
+    #: transformers' attention implementation for `build_plain`. Only the eager one applies every model's soft cap.
+    plain_attention = "eager"
+
+    def __init__(self, config: Config, precision: str, traits: Traits | None = None) -> None:
+        """Without `traits`, they are found by running a toy-sized copy of the model."""
+        super().__init__(config, precision)
+        # The probe builds families itself, so it is imported only here.
+        self.traits: Traits = traits or load_object(f"{__package__}.probe:find_traits")(config)
+
+        with torch.device("meta"):
+            model = self._build_with_attention(self.traits.attention)
+        self.tied = _find_tied_parameters(model)
+        self.base_prefix = f"{model.base_model_prefix}."
+        self._rope_depends_on_length = any(map(depends_on_length, model.modules()))
+        self.can_share_prefixes = self.traits.joins_documents and not self._rope_depends_on_length
+
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
+            #: The buffers that files do not store, on the host.
+            self.constants = compute_constants(model)
+            install_constants(model, self.constants)
+            self.skeleton = Skeleton(model, self.traits.structure, self.dtype)
+            self.plan = self._make_sharding_plan(model)
+            if not self.traits.is_nested:
+                self._measure_chain()
+        self._record_stacked_arguments = functools.lru_cache(maxsize=1)(self._record_plain_arguments)
+
+    def _make_sharding_plan(self, model: StockModel) -> ShardingPlan:
+        #: Why tensor parallelism cannot split the blocks, or None if it can.
+        self.plan_problem: str | None = None
+        try:
+            plan = translate_plan(model, self.traits.structure.blocks)
+        except UnusablePlan as problem:
+            self.plan_problem = str(problem)
+            plan = ShardingPlan()
+
+        self.embedding = self.skeleton.embedding or ""
+        plan = replace(
+            plan,
+            embedding=self.skeleton.embedding,
+            head=self.skeleton.head,
+            tied=self.tied,
+            sequence=joined_batches.SEQUENCE_KEYS | {"hidden"},
+        )
+        vocabulary = measure_vocabulary_steps(self.skeleton)
+        if vocabulary is None:
+            return replace(plan, shards_vocabulary=False)
+        return replace(plan, embedding_scale=vocabulary.embedding_scale, logits=vocabulary.logits)
+
+    def _measure_chain(self) -> None:
+        """Find what happens around the blocks, and which of their arguments have an entry for each token."""
+        self.outer_steps = measure_outer_steps(self.skeleton)
+        if not self.outer_steps.is_chain:
+            raise InputError("the model's forward does more between its blocks than that of its toy-sized copy")
+
+        arguments = self._record_plain_arguments(1, _TELLING_LENGTH)
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        by_token = {name for name, tensor in tensors.items() if tensor.shape[1:2] == (_TELLING_LENGTH,)}
+        self.plan = replace(self.plan, sequence=self.plan.sequence | by_token)
+
+    def build(self) -> nn.Module:
+        model = self._build_with_attention(self.traits.attention)
+        install_constants(model, self.constants)
+        return model
+
+    def build_plain(self) -> nn.Module:
+        return self._build_with_attention(self.plain_attention)
+
+    def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        if self.traits.is_nested:
+            return NestedUnits(self, model, kernels).make()
+        return ChainedUnits(self, model, kernels).make()
+
+    def fuse(self, model: StockModel, kernels: FusedKernels) -> None:
+        super().fuse(model, kernels)
+        structure = self.traits.structure
+        outer_modules = [model.get_submodule(name) for name in structure.output_modules]
+        fuse_like_llama(model.get_submodule(structure.blocks), outer_modules, kernels)
+
+    @functools.cached_property
+    def _initials(self) -> dict[str, Initial]:
+        return record_initials(self.build_plain)
+
+    def initial(self, name: str) -> Initial:
+        return self._initials[name]
+
+    def make_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        batch = super().make_batch(samples)
+        if "documents" in batch:
+            return self._finish_joined_batch(batch, has_own_positions="positions" in samples[0].values)
+
+        rows, length = batch["tokens"].shape
+        batch["row_count"] = rows
+        if self.traits.is_nested:
+            return batch
+        return batch | self._record_stacked_arguments(rows, length)
+
+    def _finish_joined_batch(self, batch: dict[str, Any], *, has_own_positions: bool) -> dict[str, Any]:
+        """Add the rows and the blocks' arguments to a batch of documents."""
+        traits = self.traits
+        if has_own_positions and not traits.takes_positions:
+            raise InputError(
+                "this model counts positions itself, so data.reset_position_ids and its like cannot apply."
+            )
+        if self._rope_depends_on_length and (traits.is_nested or not traits.joins_documents):
+            raise InputError(
+                "this model's rope scaling depends on a sequence's length, and it cannot be applied to each document "
+                "separately. Turn the scaling off with model.config.rope_scaling = {}."
+            )
+
+        batch["row_count"] = 1
+        if not traits.joins_documents:
+            # Layers such as state-space ones would carry one document over into the next, so each gets its own row.
+            batch = joined_batches.equalize_documents(batch)
+            batch["row_count"] = len(batch["documents"])
+        if traits.is_nested:
+            return batch
+        if self._rope_depends_on_length:
+            return batch | self._record_arguments_by_document(batch)
+        positions = batch["positions"].view(batch["row_count"], -1)
+        return batch | self._record_arguments(batch["row_count"], positions)
+
+    def get_row_positions(self, batch: Batch) -> Tensor | None:
+        """Return the positions that the stock `forward` is to get, (rows or 1, length), or None if it counts them."""
+        if not self.traits.takes_positions:
+            return None
+        length = batch["tokens"].numel() // batch["row_count"]
+        positions: Tensor = batch["positions"].view(-1, length)
+        return positions
+
+    def _record_arguments(self, rows: int, positions: Tensor) -> dict[str, Any]:
+        given_positions = positions if self.traits.takes_positions else None
+        return make_batch_entries(self.skeleton.record_calls((rows, positions.shape[1]), given_positions))
+
+    def _record_plain_arguments(self, rows: int, length: int) -> dict[str, Any]:
+        return self._record_arguments(rows, torch.arange(length).unsqueeze(0))
+
+    def _record_arguments_by_document(self, batch: Batch) -> dict[str, Any]:
+        """Return the blocks' arguments as each document would have them alone, joined along the sequence."""
+        parts = []
+        for document in joined_batches.split_into_documents(batch):
+            parts.append(self._record_arguments(1, document.positions))
+        joined = copy.copy(parts[0])
+        for name in joined.keys() & self.plan.sequence:
+            joined[name] = torch.cat([part[name] for part in parts], dim=1)
+        return joined
+
+    def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
+        rows = batch["row_count"]
+        token_shape = (self.config.get_text_config().hidden_size,)
+        if not self.traits.is_nested:
+            token_shape = self.outer_steps.token_shape
+        return {"hidden": (rows, batch["tokens"].numel() // rows, *token_shape)}
+
+    def plain_document_losses(self, model: StockModel, batch: Batch) -> Tensor:
+        def compute_logits(document: joined_batches.DocumentTensors) -> Tensor:
+            positions = document.positions if self.traits.takes_positions else None
+            logits: Tensor = run_forward(model, document.tokens, positions)
+            return logits
+
+        return joined_batches.compute_plain_losses(compute_logits, batch)
+
+
+def _find_tied_parameters(model: nn.Module) -> dict[str, str]:
+    """Map each later name of a parameter that has several to its first name."""
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    tied = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name != first_names[parameter]:
+            tied[name] = first_names[parameter]
+    return tied
