@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from xbackend.data.samples import Sample
 from xbackend.errors import InputError
 from xbackend.fused import FusedKernels, fuse_rms_norm
+from xbackend.job.stored_form import StoredForm
 from xbackend.kernels.attention import Timeline
 from xbackend.kernels.documents import Document
 from xbackend.kernels.experts import ExpertArithmetic, Routing, apply_experts
@@ -302,6 +303,8 @@ class Family(ABC):
     """Builds one kind of stock model, and tells the engines how to split it, feed it and compute its loss."""
 
     plan: ShardingPlan
+    #: How the model's tensors correspond to those in its files. Ask the innermost family, `base`, for it.
+    stored_form = StoredForm()
     #: PEFT's name for the task, which an exported adapter states.
     peft_task: str | None = None
     #: The default of `lora.targets`. None stands for every linear layer that tensor parallelism splits.

@@ -4,8 +4,10 @@ The base is the frozen model that the adapter was trained on. The scale is the f
 alpha / rank. For readers that would not apply the scale, it is folded (multiplied) into the two LoRA matrices.
 """
 
+import itertools
 import json
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,8 +24,10 @@ from xbackend.job.adapters import (
     LORA_MATRIX_SUFFIXES,
     PEFT_CONFIG,
     UPSTREAM_NAMES,
+    strip_format_prefix,
 )
 from xbackend.messages import note
+from xbackend.modeling.expert_lora import name_layers_as_peft, to_peft_layout
 from xbackend.modeling.lora import LoraFamily
 from xbackend.spec.family import Config
 from xbackend.task import load_task
@@ -52,8 +56,12 @@ def write_adapter(
     header = _describe_adapter(model, family)
     header |= _describe_base(model, modified_base)
 
+    # The names of each layer in the file. The second is that in a wrapper, on which the adapter then loads as well.
     task = load_task(model.resolved)
-    exported_names = {layer: task.adapter_layer_name(adapter_format, layer) for layer in family.targets}
+    peft_layers = {layer: layer for layer in family.targets} | name_layers_as_peft(list(family.stacks.values()))
+    exported_names = {}
+    for name in (*peft_layers.values(), *family.trained_parameters):
+        exported_names[name] = [task.adapter_layer_name(adapter_format, own) for own in _list_spellings(family, [name])]
 
     # PEFT reads the scale from its config. ComfyUI reads no header, and diffusers reads `.alpha` tensors for few
     # models, so for those two the scale is multiplied into the matrices.
@@ -70,18 +78,28 @@ def write_adapter(
         )
 
     # Where the format renames a layer, and does not only prefix it, the header tells how to read the file back.
-    upstream_names = {name: layer for layer, name in exported_names.items() if not name.endswith(f".{layer}")}
+    upstream_names = {}
+    for layer, names in exported_names.items():
+        upstream_names |= {name: layer for name in names if strip_format_prefix(name) != layer}
     if upstream_names:
         header[UPSTREAM_NAMES] = json.dumps(upstream_names)
 
     tensors: dict[str, Tensor] = {}
-    for layer, name in exported_names.items():
-        for suffix, factor in factors.items():
-            tensors[name + suffix] = model.read_scaled(layer + suffix, factor)
+    for layer, peft_layer in peft_layers.items():
+        for name, (suffix, factor) in itertools.product(exported_names[peft_layer], factors.items()):
+            matrix = model.read_scaled(layer + suffix, factor)
+            tensors[name + suffix] = to_peft_layout(suffix, matrix) if layer in family.stacks else matrix
     # PEFT reads a tied weight under each of its names.
-    for name in family.trained_parameters:
-        tensors[task.adapter_layer_name(adapter_format, name)] = model.read(family.upstream_name(name))
+    for parameter in family.trained_parameters:
+        for name in exported_names[parameter]:
+            tensors[name] = model.read(family.upstream_name(parameter))
     save_file(tensors, folder / ADAPTER_FORMATS[adapter_format].file, header)
+
+
+def _list_spellings(family: LoraFamily, names: Collection[str]) -> list[str]:
+    """Return the names, and then those that they have in the multimodal model around the trained one, if any."""
+    form = family.base.stored_form
+    return list(dict.fromkeys([*names, *map(form.name_in_wrapper, names)]))
 
 
 def _describe_adapter(model: TrainedModel, family: LoraFamily) -> dict[str, str]:
@@ -138,12 +156,15 @@ def _write_peft_config(family: LoraFamily, base: str | None, folder: Path) -> No
         "lora_alpha": config.lora_alpha,
         "use_rslora": config.use_rslora,
         "lora_dropout": config.lora_dropout,
-        "target_modules": sorted(config.target_modules or ()),
+        "target_modules": sorted(_list_spellings(family, config.target_modules or ())),
         "fan_in_fan_out": config.fan_in_fan_out,
         "bias": "none",
     }
+    if family.stacks:
+        # PEFT refuses dropout beside adapters on stacks.
+        values |= {"target_parameters": _list_spellings(family, family.stacks), "lora_dropout": 0.0}
     if family.trained_modules:
-        values["modules_to_save"] = family.trained_modules
+        values["modules_to_save"] = _list_spellings(family, family.trained_modules)
     if any(name in family.plan.tied for name in family.trained_parameters):
         # Without this, PEFT would give the embedding and the head a copy each.
         values["ensure_weight_tying"] = True

@@ -6,31 +6,28 @@ Exports and `xb sample` read their weights through `TrainedModel`. The run's sou
 
 import functools
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
 from xbackend.checkpoint.average import ScheduleFreeAverager, needs_averaging
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.errors import InputError
 from xbackend.family import named_tensors
+from xbackend.job.adapters import LORA_MATRIX_SUFFIXES
 from xbackend.job.fingerprint import has_fingerprint
 from xbackend.job.model import fetch_weights
 from xbackend.job.stored import StoredTensor, stored_weights
 from xbackend.modeling.loading import load_family
-from xbackend.modeling.lora import is_lora_matrix
+from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.weights import fill_pretrained, fill_random
 from xbackend.pieces import Piece, StateKind
 from xbackend.rundir.manifest import Checkpoint
 
-#: The name that PEFT gives a layer's only adapter.
-_PEFT_ADAPTER_NAME = "default"
 
-
-class _BaseWeights(NamedTuple):
-    """The files of the pretrained weights that a LoRA run froze."""
+class SourceWeights(NamedTuple):
+    """The files of the pretrained weights that a run began with."""
 
     path: Path
     tensors: dict[str, StoredTensor]
@@ -63,22 +60,23 @@ class TrainedModel:
             self._meta_model = self.family.build()
         self._meta_tensors = named_tensors(self._meta_model, self.family)
         self.adapter_names = [name for name in self._meta_tensors if is_lora_matrix(name)]
-        self.model_names = [name for name in self._meta_tensors if not is_lora_matrix(name)]
+        self._form = self.family.base.stored_form
+        #: The model's tensors, without the adapter's and without those that no unit uses.
+        self.model_names = [
+            name for name in self._meta_tensors if not is_lora_matrix(name) and name not in self._form.idle_names
+        ]
 
-    def size_in_bytes(self, name: str) -> int:
-        """Return the size of the tensor that `read` would return."""
-        return self._meta_tensors[name].numel() * self._dtype(name).itemsize
+    def describe(self, name: str) -> Tensor:
+        """Return a tensor on the meta device with the shape and dtype of the one that `read` would return."""
+        return torch.empty(self._meta_tensors[name].shape, dtype=self._dtype(name), device="meta")
 
     def read(self, name: str, *, merged: bool = True) -> Tensor:
         """Return a tensor in the chosen precision. With `merged`, a weight that has an adapter gets it added."""
         dtype = self._dtype(name)
-        layer = name.removesuffix(".weight")
-        has_adapter = f"{layer}.lora_A.weight" in self._meta_tensors
-
         if self.record.lora is None or self._meta_tensors[name].requires_grad:
             tensor = self._read_trained(name, dtype)
-        elif merged and has_adapter:
-            tensor = self._read_merged(name, layer).to(dtype)
+        elif merged:
+            tensor = self._read_merged(name).to(dtype)
         else:
             tensor = self._read_frozen(name, dtype)
         _require_no_fp16_overflow(name, tensor)
@@ -94,20 +92,23 @@ class TrainedModel:
     def _dtype(self, name: str) -> torch.dtype:
         """Return the chosen precision for a parameter. A buffer keeps the dtype that the model gives it."""
         tensor = self._meta_tensors[name]
+        if tensor.is_floating_point() and not is_lora_matrix(name) and self._form.is_saved_in_fp32(name):
+            return torch.float32
         if isinstance(tensor, nn.Parameter):
             return self.family.dtype
         return tensor.dtype
 
-    def _read_merged(self, name: str, layer: str) -> Tensor:
-        """Return the frozen weight of `layer` plus its adapter's update as PEFT computes it, in fp32."""
-        lora_layer = cast(LoraLinear, self._meta_model.get_submodule(layer))
-        for matrix in ("lora_A", "lora_B"):
-            values = self._read_trained(f"{layer}.{matrix}.weight", torch.float32)
-            projection = getattr(lora_layer, matrix)[_PEFT_ADAPTER_NAME]
-            projection.weight = nn.Parameter(values, requires_grad=False)
+    def _read_merged(self, name: str) -> Tensor:
+        """Return a frozen weight plus the update of its adapter, if it has one, in fp32."""
+        family = self.family
+        assert isinstance(family, LoraFamily)
+        layer = family.find_adapted(name)
+        if layer is None:
+            return self._read_frozen(name, self._dtype(name))
 
-        weight = self._read_frozen(name, torch.float32)
-        return weight.add_(lora_layer.get_delta_weight(_PEFT_ADAPTER_NAME))
+        down, up = (self._read_trained(layer + suffix, torch.float32) for suffix in LORA_MATRIX_SUFFIXES)
+        update = (up @ down).mul_(family.settings.scale)
+        return self._read_frozen(name, torch.float32).add_(update.mT if family.is_transposed(layer) else update)
 
     def _read_trained(self, name: str, dtype: torch.dtype) -> Tensor:
         """Return a tensor of the checkpoint as it is evaluated, which for a schedule-free optimizer is its average."""
@@ -135,12 +136,12 @@ class TrainedModel:
         if self.record.fingerprint is None:
             fill_random(pieces, self.family, seed=self.record.seed, no_zeros=self.record.no_zeros)
         else:
-            base = self._base_weights
+            base = self.source_weights
             fill_pretrained(pieces, self.family, path=base.path, stored=base.tensors)
         return tensor
 
     @functools.cached_property
-    def _base_weights(self) -> _BaseWeights:
+    def source_weights(self) -> SourceWeights:
         """The source's weights. Raises InputError if they are gone, or are not those that the run began with."""
         location = str(self.resolved.location)
         is_hub_name = not Path(location).is_absolute()
@@ -148,8 +149,14 @@ class TrainedModel:
             path = fetch_weights(self.resolved.family, location)
             tensors = stored_weights(path, format_1=self.resolved.format_1)
             if has_fingerprint(tensors, str(self.record.fingerprint)):
-                return _BaseWeights(path=path, tensors=tensors)
+                return SourceWeights(path=path, tensors=tensors)
 
+        if self.record.lora is None:
+            parts = ", ".join(self._form.carried_parts)
+            raise InputError(
+                f"the export copies {parts} from the weights that the run began with, which were at "
+                f"{self.record.location}, but {location} does not hold them now. Name their folder with --base."
+            )
         raise InputError(
             f"{location} does not hold the weights that this adapter was trained on, which were at "
             f"{self.record.location}. Name their folder with --base."

@@ -92,11 +92,13 @@ def require_unsplit_blocks(spec: ShardSpec, local_shape: tuple[int, ...]) -> Non
         return
 
     # A shard is (out_features, in_features). One index of the sharded dimension is a row, or one element of a row.
-    elements_per_index = local_shape[1] if spec.dim == 0 else 1
+    # In a stack of experts, it is an expert.
+    elements_per_index = math.prod(local_shape[spec.dim + 1 :])
     if any(span.length * elements_per_index % NF4_BLOCK_ELEMENTS for span in spec.spans):
+        axis = "parallel.ep" if len(local_shape) == 3 else "parallel.tp"
         raise InputError(
-            f'memory.frozen_dtype = "nf4" quantizes blocks of {NF4_BLOCK_ELEMENTS} elements, and parallel.tp would '
-            f"split those of {spec.name}. Lower parallel.tp."
+            f'memory.frozen_dtype = "nf4" quantizes blocks of {NF4_BLOCK_ELEMENTS} elements, and {axis} would '
+            f"split those of {spec.name}. Lower {axis}."
         )
 
 

@@ -20,14 +20,15 @@ FLOAT8 = torch.float8_e4m3fn
 def is_quantized(job: Job, family: Family, name: str, tensor: Tensor) -> bool:
     """Return whether a block's tensor `name` is stored in float8 or NF4.
 
-    That requires `memory.frozen_dtype`, a frozen 2-D parameter, and a name that contains none of the substrings in
-    `family.plan.precise`.
+    That requires `memory.frozen_dtype`, a frozen matrix or stack of experts, and a name that contains none of the
+    substrings in `family.plan.precise`.
     """
     if not job.memory.frozen_dtype:
         return False
-    is_frozen_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim == 2 and not tensor.requires_grad
+    is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    is_matrix = tensor.ndim == 2 or (tensor.ndim == 3 and ".experts." in name)
     is_exempt = any(word in name for word in family.plan.precise)
-    return is_frozen_matrix and not is_exempt
+    return is_frozen and is_matrix and not is_exempt
 
 
 def count_stored_bytes(job: Job, family: Family, name: str, tensor: Tensor) -> int:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 
 #: Settings that xbackend reads and applies.
-_APPLIED_SETTINGS = ("r", "lora_alpha", "use_rslora", "modules_to_save", "ensure_weight_tying")
+_APPLIED_SETTINGS = ("r", "lora_alpha", "use_rslora", "modules_to_save", "ensure_weight_tying", "target_parameters")
 #: Settings that select the adapted layers. They can be ignored, because the tensor names show the same selection, and a
 #: trained bias appears as an extra tensor.
 _LAYER_SELECTION_SETTINGS = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias")

@@ -60,11 +60,12 @@ def read_adapter_tensors(adapter_file: Path) -> dict[str, StoredTensor]:
         layer = _TENSOR_SUFFIX.sub("", name)
         suffix = name.removeprefix(layer)
         upstream_layer = str(upstream_layers.get(layer, layer))
-        tensors[_strip_format_prefix(upstream_layer) + suffix] = tensor
+        tensors[strip_format_prefix(upstream_layer) + suffix] = tensor
     return tensors
 
 
-def _strip_format_prefix(layer: str) -> str:
+def strip_format_prefix(layer: str) -> str:
+    """Return a layer's name in an adapter's file without the prefix of the file's format."""
     for adapter_format in ADAPTER_FORMATS.values():
         if layer.startswith(adapter_format.prefix):
             return layer.removeprefix(adapter_format.prefix)

@@ -73,11 +73,11 @@ def _list_windows(tensor_bytes: int) -> list[range]:
 
 
 def _as_stored(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Return the tensors with each NF4 matrix replaced by the several that its file holds."""
+    """Return the tensors with each quantized one replaced by the several that its file holds."""
     stored = {}
     for name, tensor in tensors.items():
-        if tensor.nf4_parts:
-            stored.update({part.key: part for part in tensor.nf4_parts})
+        if tensor.derivation:
+            stored.update({part.key: part for part in tensor.list_file_tensors()})
         else:
             stored[name] = tensor
     return stored

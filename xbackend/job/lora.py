@@ -22,6 +22,7 @@ from xbackend.job.adapters import (
     read_folded_scale,
     read_peft_config,
 )
+from xbackend.job.expert_adapters import find_adapted_stacks
 from xbackend.job.file import JobFile
 from xbackend.job.hub import fetch, is_hub_name
 from xbackend.job.limits import JOB_LIMITS
@@ -177,8 +178,14 @@ def read_adapter(job_key: str, adapter_file: Path) -> LoraSettings:
     """
     error_prefix = f"{job_key}: {adapter_file}"
     config = read_peft_config(adapter_file)
-    saved = find_saved_modules(config, read_adapter_tensors(adapter_file))
-    summary = _summarize_tensors(error_prefix, adapter_file, skipped={*saved.tensors, *saved.ignored_tensors})
+    tensors = read_adapter_tensors(adapter_file)
+    saved = find_saved_modules(config, tensors)
+    stacks = find_adapted_stacks(error_prefix, config, tensors)
+    summary = _summarize_tensors(
+        error_prefix, adapter_file, skipped={*saved.tensors, *saved.ignored_tensors, *stacks.tensors}
+    )
+    if stacks.targets:
+        summary = replace(summary, targets=summary.targets + stacks.targets, ranks=summary.ranks | {stacks.rank})
     if summary.some_layers_lack_alpha:
         # A layer without an alpha has the scale 1, as if its alpha were its rank.
         summary = replace(summary, alphas=summary.alphas | summary.ranks)

@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from xbackend.errors import InputError
+from xbackend.job.derivations import Nf4
 from xbackend.job.layout_problems import NF4_BLOCK_ELEMENTS
+from xbackend.job.scaled_source import QUANTIZATION_KEY, is_scaled_config
 from xbackend.job.schema import Job
 from xbackend.spec.family import Config
 
 if TYPE_CHECKING:
     from xbackend.job.stored import StoredTensor
 
-_CONFIG_KEY = "quantization_config"
 #: The tensor that holds a weight's settings, as JSON.
 _SETTINGS = "quant_state.bitsandbytes__nf4"
 _QUANTIZATION_STATE = re.compile(rf"(?P<weight>.+)\.((nested_)?(absmax|quant_map)|{re.escape(_SETTINGS)})")
@@ -32,21 +33,22 @@ QUANTIZED_SOURCE_ADVICE = 'Name the original model. To train a LoRA on it in 4 b
 
 def is_nf4_config(config: Config) -> bool:
     """Return whether a stored config says that bitsandbytes has quantized the model to NF4."""
-    settings = config.get(_CONFIG_KEY)
+    settings = config.get(QUANTIZATION_KEY)
     if not isinstance(settings, dict):
         return False
     return bool(settings.get("load_in_4bit")) and settings.get("bnb_4bit_quant_type") == "nf4"
 
 
 def drop_nf4_settings(config: Config) -> Config:
-    """Return the config of the unquantized model. Raises InputError for any quantization but NF4."""
-    if not config.get(_CONFIG_KEY):
+    """Return the config of the unquantized model. Raises InputError for a quantization that cannot be read."""
+    if not config.get(QUANTIZATION_KEY):
         return config
-    if not is_nf4_config(config):
+    if not is_nf4_config(config) and not is_scaled_config(config):
         raise InputError(
-            f"model.source is quantized, and only bitsandbytes' NF4 can be trained on. {QUANTIZED_SOURCE_ADVICE}"
+            "model.source is quantized, and only bitsandbytes' NF4, block-wise float8 and MXFP4 can be trained on. "
+            f"{QUANTIZED_SOURCE_ADVICE}"
         )
-    return {key: value for key, value in config.items() if key != _CONFIG_KEY}
+    return {key: value for key, value in config.items() if key != QUANTIZATION_KEY}
 
 
 def require_qlora(job: Job) -> None:
@@ -77,11 +79,11 @@ def join_nf4_tensors(
                 raise InputError(f"{path} is quantized to NF4, but has no {needed}. Download or copy it again.")
         shape = _read_shape(tensors[f"{name}.{_SETTINGS}"], read_bytes)
         codes = tensors[name]
-        joined[name] = replace(codes, dtype="F32", shape=shape, nf4_parts=(codes, *state))
+        joined[name] = replace(codes, dtype="F32", shape=shape, derivation=Nf4((codes, *state)))
 
     for name, tensor in joined.items():
         is_block_matrix = len(tensor.shape) == 2 and _BLOCK_NUMBER.search(name)
-        if is_block_matrix and not tensor.nf4_parts:
+        if is_block_matrix and not tensor.derivation:
             raise InputError(
                 f"{path} leaves {name} unquantized, but a job keeps every matrix of a block in NF4. "
                 f"{QUANTIZED_SOURCE_ADVICE}"

@@ -16,8 +16,10 @@ from safetensors import SafetensorError, safe_open
 
 from xbackend.errors import InputError
 from xbackend.files.digests import Span, named_digests, span_digests
+from xbackend.job.derivations import Derivation
 from xbackend.job.hub import read_json
 from xbackend.job.nf4_source import is_nf4_config, join_nf4_tensors
+from xbackend.job.scaled_source import is_scaled_config, join_scaled_tensors
 from xbackend.job.weight_files import PICKLED_FILE, find_weight_files
 from xbackend.spec.registry import load_object
 
@@ -60,9 +62,15 @@ class StoredTensor:
     span: range
     #: Whether `torch.save` wrote the file, so that only torch can read the tensor.
     is_pickled: bool = False
-    #: For a matrix that is stored in NF4, its codes and then bitsandbytes' state. `dtype` and `shape` then describe
-    #: the dequantized matrix.
-    nf4_parts: tuple["StoredTensor", ...] = ()
+    #: How to compute the tensor, if no file holds it as it is. `dtype` and `shape` then describe the result, and the
+    #: other fields its first part.
+    derivation: Derivation | None = None
+
+    def list_file_tensors(self) -> list["StoredTensor"]:
+        """Return the tensors in files from which this one is derived, or else itself."""
+        if self.derivation is None:
+            return [self]
+        return [tensor for part in self.derivation.parts for tensor in part.list_file_tensors()]
 
 
 def strip_comfyui_prefix(name: str) -> str:
@@ -117,7 +125,7 @@ def stored_weights(path: Path, *, format_1: bool = False) -> dict[str, StoredTen
 
     Set `format_1` when resuming a run that was started in checkpoint format 1. That release chose among a folder's
     files in a different order, and the run must keep reading the same ones. Raises InputError for quantized weights,
-    unless they are a transformers model in NF4.
+    unless they are a transformers model in NF4, block-wise float8 or MXFP4.
     """
     tensors = {}
     if path.is_file():
@@ -131,6 +139,8 @@ def stored_weights(path: Path, *, format_1: bool = False) -> dict[str, StoredTen
     config = path / "config.json"
     if any(name.endswith(".absmax") for name in tensors) and config.is_file() and is_nf4_config(read_json(config)):
         tensors = join_nf4_tensors(tensors, path, _read_small_tensor)
+    elif config.is_file() and is_scaled_config(read_json(config)):
+        tensors = join_scaled_tensors(tensors, path, read_json(config))
 
     for name in tensors:
         if _QUANTIZATION_SCALE.search(name):
@@ -142,7 +152,7 @@ def component_weights(path: Path, *, format_1: bool = False) -> dict[str, Stored
     """Return `stored_weights` for a diffusion model's component, which must be unquantized safetensors."""
     tensors = stored_weights(path, format_1=format_1)
     for name, tensor in tensors.items():
-        if tensor.nf4_parts:
+        if tensor.derivation:
             raise InputError(f"{path} is quantized with scales, such as {name}'s. Name weights in bf16, fp16 or fp32.")
         if tensor.is_pickled:
             raise InputError(
@@ -195,7 +205,7 @@ def _read_small_tensor(tensor: StoredTensor) -> bytes:
 
 def have_same_values(first: StoredTensor, second: StoredTensor) -> bool:
     """Return whether two tensors are equal, also where one is stored in a wider floating-point type."""
-    if first.shape != second.shape or first.nf4_parts or second.nf4_parts:
+    if first.shape != second.shape or first.derivation or second.derivation:
         return False
     if first.dtype == second.dtype:
         digests = content_digests([first, second])

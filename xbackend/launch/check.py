@@ -100,7 +100,8 @@ def _check_model_files(file: JobFile, model: ResolvedModel, report: CheckReport)
     with report.step():
         _require_readable_weights(model)
     with report.step(notes_are_warnings=True):
-        _compare_weights_with_model(model)
+        for text in _compare_weights_with_model(model):
+            report.add("note", text)
     weights = find_local_weights(model)
     if weights:
         with report.step():
@@ -121,26 +122,28 @@ def _require_readable_weights(model: ResolvedModel) -> None:
     stored_weights(path)
 
 
-def _compare_weights_with_model(model: ResolvedModel) -> None:
+def _compare_weights_with_model(model: ResolvedModel) -> list[str]:
     """Build the model without values, and compare it with the stored tensors, if those are on this machine.
 
-    Unused files and tensors are reported with `note()`. Raises InputError for a missing tensor.
+    Unused files and tensors are reported with `note()`. Returns notes about what trains and what does not. Raises
+    InputError for a missing tensor.
     """
     weights = find_local_weights(model)
     if weights is None and not _needs_model_library(model):
-        return
+        return []
 
     # This import loads torch and takes seconds, so it happens only if there is something to check.
-    from xbackend.modeling.loading import load_family, print_source_warnings
+    from xbackend.modeling.loading import list_source_notes, load_family, print_source_warnings
 
     # The tensors' names and shapes are the same in every precision.
     family = load_family(model, precision="fp32")
     print_source_warnings(model, family, weights)
+    return list_source_notes(model, family, weights)
 
 
 def _needs_model_library(model: ResolvedModel) -> bool:
     """Return whether the job names layers or settings that can be checked only with transformers or diffusers."""
-    if model.lora and (model.lora.adapter or model.lora.targets):
+    if model.lora and (model.lora.adapter or model.lora.targets or model.sizes.experts):
         return True
     return any(key in model.overrides for key in ("dtype", "torch_dtype", *model.family.components))
 

@@ -11,10 +11,11 @@ from pathlib import Path
 from torch import Tensor
 
 from xbackend.family import Family
-from xbackend.job.adapters import LORA_MATRIX_SUFFIXES, read_adapter_tensors, read_folded_scale
+from xbackend.job.adapters import LORA_MATRIX_SUFFIXES, read_folded_scale
 from xbackend.job.lora import LoraSettings
 from xbackend.job.stored import StoredTensor, stored_weights
-from xbackend.modeling.stored_tensors import find_in_adapter, find_pretrained, open_tensor
+from xbackend.modeling.lora import LoraFamily
+from xbackend.modeling.stored_tensors import find_in_adapter, find_pretrained, open_tensor, read_region
 from xbackend.modeling.weights import fill_pretrained
 from xbackend.pieces import Piece
 
@@ -23,12 +24,13 @@ def fill_merged(pieces: Iterable[Piece], family: Family, path: Path, adapter: Lo
     """Fill pieces with the pretrained weights at `path` plus a stored adapter, added in fp32 as PEFT merges it."""
     assert adapter.adapter is not None
     stored = stored_weights(path)
-    matrices = read_adapter_tensors(adapter.adapter)
+    adapted_family = LoraFamily(family, adapter)
+    matrices = adapted_family.read_adapter(adapter.adapter)
     down_suffix, up_suffix = LORA_MATRIX_SUFFIXES
 
     for piece in pieces:
-        layer = piece.name.removesuffix(".weight")
-        if layer + down_suffix not in matrices:
+        layer = adapted_family.find_adapted(piece.name)
+        if layer is None:
             fill_pretrained([piece], family, path=path, stored=stored)
             continue
 
@@ -36,25 +38,26 @@ def fill_merged(pieces: Iterable[Piece], family: Family, path: Path, adapter: Lo
             piece,
             down=matrices[layer + down_suffix],
             up=matrices[layer + up_suffix],
-            is_transposed=family.plan.is_transposed(layer),
+            is_transposed=adapted_family.is_transposed(layer),
         )
         found = find_pretrained(piece.name, piece.full_shape, family=family, path=path, stored=stored)
-        with open_tensor(found) as values:
-            piece.view.copy_(values[piece.slices].float() + adapter.scale * product)
+        piece.view.copy_(read_region(found, piece.slices).float() + adapter.scale * product)
 
 
 def _compute_lora_delta(piece: Piece, *, down: StoredTensor, up: StoredTensor, is_transposed: bool) -> Tensor:
-    """Return the piece's share of `up @ down` in fp32. `up` is (outputs, rank), and `down` is (rank, inputs)."""
-    rows, columns = piece.slices
-    with open_tensor(down) as down_values, open_tensor(up) as up_values:
-        if is_transposed:
-            return (up_values[columns].float() @ down_values[:, rows].float()).T
-        return up_values[rows].float() @ down_values[:, columns].float()
+    """Return the piece's share of `up @ down` in fp32. `up` ends in (outputs, rank), and `down` in (rank, inputs)."""
+    *experts, outputs, inputs = piece.slices
+    if is_transposed:
+        *experts, inputs, outputs = piece.slices
+    up_values = read_region(up, (*experts, outputs))
+    down_values = read_region(down, (*experts, slice(None), inputs))
+    product = up_values.float() @ down_values.float()
+    return product.mT if is_transposed else product
 
 
-def fill_adapter(pieces: Iterable[Piece], weights: Path, source: str | None) -> None:
+def fill_adapter(pieces: Iterable[Piece], family: LoraFamily, weights: Path, source: str | None) -> None:
     """Fill pieces of LoRA matrices or saved modules from the adapter file `weights`. Errors name `source`."""
-    stored = read_adapter_tensors(weights)
+    stored = family.read_adapter(weights)
     # An export may have multiplied the adapter's scale into its matrices, which is undone here.
     factors = read_folded_scale(weights)
 

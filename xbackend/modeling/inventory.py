@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from xbackend.errors import InputError
 from xbackend.family import Family, named_tensors
-from xbackend.job.adapters import ADAPTER_FORMATS, read_adapter_tensors, read_peft_config
+from xbackend.job.adapters import ADAPTER_FORMATS, read_peft_config
+from xbackend.job.derivations import BlockFp8, Computed, Joined, Mxfp4
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
 from xbackend.job.stored import (
@@ -51,6 +52,7 @@ def collect_source_warnings(model: ResolvedModel, family: Family, weights: Path 
     warnings += _collect_frozen_row_warnings(model, family)
 
     if model.lora and model.lora.adapter:
+        assert isinstance(family, LoraFamily)
         _check_adapter_shapes(model, family, model.lora)
     if model.merged_adapter:
         # This adapter was found beside the pretrained weights, and will be merged into them.
@@ -121,47 +123,71 @@ def _find_unused_tensors(model: ResolvedModel, family: Family, weights: Path) ->
     Raises InputError if a tensor that the model needs is missing or unusable.
     """
     stored = stored_weights(weights, format_1=model.format_1)
+    form = family.base.stored_form
+    converted = form.read(stored)
     meta_model = _build_on_meta_device(family.base)
     replaced_by_adapter = model.lora.saved.tensors if model.lora else ()
 
-    used: set[str] = set()
+    used = [stored[name] for name in form.find_carried(stored)]
     for name, tensor in named_tensors(meta_model, family).items():
-        if name in replaced_by_adapter:
-            used.update(family.stored_names(name))
+        # A file may hold the same tensor under several of its names, as it may a tied head.
+        candidates = [converted[stored_name] for stored_name in family.stored_names(name) if stored_name in converted]
+        if name in replaced_by_adapter or name in form.idle_names:
+            used += candidates
             continue
 
         shape = _get_stored_shape(model, family, name, tensor)
         found = find_pretrained(name, shape, family=family, path=weights, stored=stored)
         _check_stored_tensor(found, tensor)
+        used += [candidate for candidate in candidates if candidate is found or have_same_values(candidate, found)]
 
-        # A file may hold the same tensor under several of its names, as it may a tied head.
-        for stored_name in family.stored_names(name):
-            candidate = stored.get(stored_name)
-            if candidate is None:
-                continue
-            if candidate is found or have_same_values(candidate, found):
-                used.add(stored_name)
-
+    used_keys = {part.key for tensor in used for part in tensor.list_file_tensors()}
     harmless_pattern = "|".join([*_COMPUTED_BUFFERS, *get_ignored_tensor_patterns(meta_model)])
-    unused = [name for name in stored if name not in used]
+    unused = [name for name, tensor in stored.items() if tensor.key not in used_keys]
     return [name for name in unused if not re.search(harmless_pattern, name)]
+
+
+def describe_untrained_parts(model: ResolvedModel, family: Family, weights: Path | None) -> list[str]:
+    """Return notes about what the run does not train as it is stored, such as a vision tower or quantized weights."""
+    form = family.base.stored_form
+    notes = []
+    if form.carried_parts:
+        origin = "copies them from model.source" if model.pretrained else "gives them random weights"
+        notes.append(f"{', '.join(form.carried_parts)} are not loaded or trained. An export of the model {origin}")
+    if weights is None:
+        return notes
+
+    stored = stored_weights(weights, format_1=model.format_1)
+    if any(isinstance(tensor.derivation, BlockFp8 | Mxfp4) for tensor in stored.values()):
+        notes.append(f"{weights} is quantized. Its weights are dequantized as they are read, and exports are plain")
+
+    ignored = form.find_ignored(stored)
+    if ignored:
+        fate = "An export of the model copies them" if form.carried_parts else "Exports leave them out"
+        notes.append(
+            f"{weights} has {len(ignored)} tensor(s) that transformers does not load, such as {ignored[0]}. {fate}"
+        )
+    return notes
 
 
 def _check_stored_tensor(stored: StoredTensor, needed: Tensor) -> None:
     """Refuse a stored tensor whose file is truncated, or that has integers where the model needs floats."""
-    if stored.span.stop > stored.file.stat().st_size:
-        raise InputError(f"{stored.file} cannot be read: it ends before {stored.key} does. Download or copy it again.")
+    for part in stored.list_file_tensors():
+        if part.span.stop > part.file.stat().st_size:
+            raise InputError(f"{part.file} cannot be read: it ends before {part.key} does. Download or copy it again.")
 
-    is_stored_as_float = stored.dtype.startswith(("F", "BF"))
-    if needed.is_floating_point() and not is_stored_as_float:
-        raise InputError(f"{stored.file}: {stored.key} is quantized to {stored.dtype}. Name weights in bf16 or fp32.")
+    parts = stored.derivation.parts if isinstance(stored.derivation, Joined | Computed) else (stored,)
+    for part in parts:
+        is_stored_as_float = part.dtype.startswith(("F", "BF"))
+        if needed.is_floating_point() and not is_stored_as_float:
+            raise InputError(f"{part.file}: {part.key} is quantized to {part.dtype}. Name weights in bf16 or fp32.")
 
 
-def _check_adapter_shapes(model: ResolvedModel, lora_family: Family, settings: LoraSettings) -> None:
+def _check_adapter_shapes(model: ResolvedModel, lora_family: LoraFamily, settings: LoraSettings) -> None:
     """Refuse a stored adapter unless it has every LoRA matrix and saved module in the right shape."""
     adapter_file = settings.adapter
     assert adapter_file is not None
-    stored = read_adapter_tensors(adapter_file)
+    stored = lora_family.read_adapter(adapter_file)
 
     meta_model = _build_on_meta_device(lora_family)
     tensors = named_tensors(meta_model, lora_family)
@@ -176,10 +202,10 @@ def _check_adapter_shapes(model: ResolvedModel, lora_family: Family, settings: L
 
     # A run that was started under checkpoint format 1 trains all the adapter's tensors, whatever its config targets.
     if not model.format_1:
-        _check_adapter_targets(settings, read_peft_config(adapter_file))
+        _check_adapter_targets(lora_family, read_peft_config(adapter_file))
 
 
-def _check_adapter_targets(settings: LoraSettings, config: Mapping[str, object]) -> None:
+def _check_adapter_targets(lora_family: LoraFamily, config: Mapping[str, object]) -> None:
     """Refuse an adapter with tensors for a layer that its PEFT `config` does not target, since PEFT would drop them."""
     if config.get("target_modules") in (None, "all-linear"):
         return
@@ -188,9 +214,10 @@ def _check_adapter_targets(settings: LoraSettings, config: Mapping[str, object])
     for key in _PEFT_LAYER_KEYS:
         setattr(layer_choice, key, config.get(key))
 
-    for layer in settings.targets or ():
-        if not check_target_module_exists(layer_choice, layer):
+    for layer in lora_family.targets:
+        spellings = (layer, lora_family.base.stored_form.name_in_wrapper(layer))
+        if not any(check_target_module_exists(layer_choice, name) for name in spellings):
             raise InputError(
-                f"{settings.adapter} has weights for {layer}, which its config does not target, so PEFT would leave "
-                "them out. Give the adapter its own config, or remove those tensors."
+                f"{lora_family.settings.adapter} has weights for {layer}, which its config does not target, so PEFT "
+                "would leave them out. Give the adapter its own config, or remove those tensors."
             )

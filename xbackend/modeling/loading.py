@@ -12,7 +12,7 @@ from xbackend.messages import note
 from xbackend.modeling.adapter_weights import fill_adapter, fill_merged
 from xbackend.modeling.added_tokens import fill_with_added_tokens, find_vocabulary_weights
 from xbackend.modeling.freezing import PartlyFrozenFamily
-from xbackend.modeling.inventory import collect_source_warnings
+from xbackend.modeling.inventory import collect_source_warnings, describe_untrained_parts
 from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.weights import fill_pretrained, fill_random
 from xbackend.pieces import Piece
@@ -35,17 +35,27 @@ def print_source_warnings(model: ResolvedModel, family: Family, weights: Path | 
         note(f"warning: {warning}")
 
 
+def list_source_notes(model: ResolvedModel, family: Family, weights: Path | None) -> list[str]:
+    """Return what a user should know about the parts of the model that do and do not train."""
+    notes = describe_untrained_parts(model, family, weights)
+    if isinstance(family, LoraFamily):
+        notes += family.describe_coverage()
+    return notes
+
+
 def fill_initial_weights(pieces: Iterable[Piece], setup: Setup, family: Family, *, report: bool = True) -> None:
     """Fill `pieces`, the writable views of a rank's weights, with the values that a new run starts from.
 
     The base model's weights are random if `setup.weights` is None. Otherwise they are read from those files, with
     `model.merged_adapter` added if there is one. LoRA matrices and saved modules come from the job's adapter file if
     it names one. Without one, the matrices are newly initialised. Added tokens start from the mean of the old ones.
-    With `report`, the warnings of `print_source_warnings` are printed first.
+    With `report`, the warnings and notes about the source are printed first.
     """
     model = setup.model
     if report:
         print_source_warnings(model, family, setup.weights)
+        for text in list_source_notes(model, family, setup.weights):
+            note(text)
 
     remaining = list(pieces)
     fill = functools.partial(_fill_as_stored, setup=setup, family=family)
@@ -85,7 +95,10 @@ def _fill_as_stored(pieces: Sequence[Piece], *, setup: Setup, family: Family) ->
         stored = stored_weights(setup.weights, format_1=model.format_1)
         fill_pretrained(base_pieces, family, setup.weights, stored)
 
+    if not adapter_pieces:
+        return
     if model.lora and model.lora.adapter:
-        fill_adapter(adapter_pieces, model.lora.adapter, setup.job.model.source)
+        assert isinstance(family, LoraFamily)
+        fill_adapter(adapter_pieces, family, model.lora.adapter, setup.job.model.source)
     else:
         fill_random(adapter_pieces, family, seed, no_zeros=setup.no_zeros)

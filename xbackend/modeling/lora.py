@@ -7,6 +7,7 @@ PEFT turns a layer `q_proj` into `q_proj.base_layer`, `q_proj.lora_A.default` an
 those names. Checkpoints use the names from `upstream_name`, which drops `.base_layer` and `.default`.
 
 A module of `lora.train_modules` is simply left unfrozen. PEFT would wrap a copy of it, which only an export describes.
+Stacks of experts are no linear layers, and get their adapters from `expert_lora`.
 """
 
 import math
@@ -14,22 +15,25 @@ import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import peft
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
-from xbackend.errors import InputError, suggest
+from xbackend.errors import InputError
 from xbackend.family import Family, FamilyWrapper, Initial, Linear, names_matching
-from xbackend.job.adapters import LORA_MATRIX_SUFFIXES
+from xbackend.job.adapters import LORA_MATRIX_SUFFIXES, read_adapter_tensors
 from xbackend.job.lora import LoraSettings
-from xbackend.modeling.selection import choose_parameters, find_matching_layers, list_parameters, set_trained
+from xbackend.job.stored import StoredTensor
+from xbackend.modeling import expert_lora
+from xbackend.modeling.lora_targets import ALL_LINEAR, TargetChooser, get_short_name
+from xbackend.modeling.selection import choose_parameters, list_parameters, set_trained
 
 #: Matches what PEFT adds to a parameter's name: ".base_layer" in "q_proj.base_layer.weight", and ".default" in
 #: "q_proj.lora_A.default.weight".
 _PEFT_NAME_PARTS = re.compile(r"\.base_layer(?=\.[^.]+$)|(?<=\.lora_[AB])\.default")
-#: PEFT's word for every linear layer but the head.
-_ALL_LINEAR = "all-linear"
 
 
 def is_lora_matrix(name: str) -> bool:
@@ -53,20 +57,22 @@ class LoraFamily(FamilyWrapper):
         rows = _expand_patterns(base.plan.rows, modules)
         sharded_layers = columns | rows
         self._transposed = {name for name, layer in sharded_layers.items() if layer.transposed}
+        self._transposed.update(name for name, module in modules.items() if isinstance(module, Conv1D))
 
         #: The parameters that train in full, and the modules that own them. A tied weight is under both its names.
         self.trained_parameters = _choose_trained_parameters(settings.train_modules, base)
         self.trained_modules = sorted({_get_owner(name) for name in self.trained_parameters})
 
-        matching_layers = _choose_targets(
-            settings.targets or base.lora_targets, modules, sharded_layers=list(sharded_layers), head=base.plan.head
-        )
+        self._chooser = TargetChooser(base.base, stock_model, list(sharded_layers))
+        matching = self._chooser.choose(settings.targets or base.lora_targets)
         #: The names of the layers that get an adapter. As in PEFT, a layer that trains in full gets none.
-        self.targets = [name for name in matching_layers if name not in self.trained_modules]
-        if matching_layers and not self.targets:
+        self.targets = [name for name in matching.layers if name not in self.trained_modules]
+        #: The stacks of experts that get an adapter, by their names.
+        self.stacks = {stack.name: stack for stack in matching.stacks if stack.module not in self.trained_modules}
+        if (matching.layers or matching.stacks) and not (self.targets or self.stacks):
             raise InputError("lora.train_modules covers every layer of lora.targets. Narrow it, or leave [lora] out.")
 
-        self._in_features: dict[str, int] = {}
+        self._in_features = {name: stack.inputs for name, stack in self.stacks.items()}
         for name in self.targets:
             # A weight is (out, in), or (in, out) where it is transposed.
             input_dimension = 0 if name in self._transposed else 1
@@ -111,33 +117,78 @@ class LoraFamily(FamilyWrapper):
         patterns += [f"{name}.lora_*.default.weight" for name in self.targets if name in partial_layers]
         return tuple(patterns)
 
+    def find_adapted(self, name: str) -> str | None:
+        """Return the layer or the stack whose adapter adds to the base model's tensor `name`, if there is one."""
+        if name in self.stacks:
+            return name
+        layer, _, attribute = name.rpartition(".")
+        return layer if attribute == "weight" and layer in self._in_features else None
+
+    def is_transposed(self, adapted: str) -> bool:
+        """Return whether the weight of an adapted layer or stack ends in (inputs, outputs)."""
+        if adapted in self.stacks:
+            return self.stacks[adapted].is_transposed
+        return adapted in self._transposed
+
+    def read_adapter(self, file: Path) -> Mapping[str, StoredTensor]:
+        """Return the tensors of an adapter's file with the names and shapes that they have in checkpoints."""
+        form = self.base.stored_form
+        tensors = {form.name_in_model(name): tensor for name, tensor in read_adapter_tensors(file).items()}
+        return expert_lora.read_peft_layout(tensors, list(self.stacks.values()), self.settings.rank)
+
+    def describe_coverage(self) -> list[str]:
+        """Return what the user may not expect of the targets: whether experts train, and which layers are skipped."""
+        notes = []
+        if self.stacks:
+            layers = len({stack.module for stack in self.stacks.values()})
+            notes.append(f"LoRA trains the routed experts of {layers} layer(s): {_list_short_names(self.stacks)}")
+            if self.settings.dropout:
+                notes.append("lora.dropout does not apply to the routed experts, as PEFT has none for them")
+        elif any(stack.module in self.trained_modules for stack in self._chooser.stacks):
+            notes.append("routed experts train in full, as lora.train_modules says")
+        elif self._chooser.stacks:
+            notes.append('LoRA leaves the routed experts frozen. To train them, add "experts" to lora.targets')
+
+        patterns = self.settings.targets or self.lora_targets or ()
+        skipped = [name for name in self._chooser.unreachable if name not in self.trained_modules]
+        if skipped and any(pattern == ALL_LINEAR or pattern.endswith("*") for pattern in patterns):
+            notes.append(f"these layers cannot have an adapter, and stay frozen: {_list_short_names(skipped)}")
+        return notes
+
     def peft_config(self) -> peft.LoraConfig:
-        """Return PEFT's config for this adapter.
+        """Return PEFT's config for this adapter's linear layers.
 
         `target_modules` has short names such as `q_proj` if those select exactly the targets, and otherwise full names.
         """
-        short_names = sorted({_get_short_name(name) for name in self.targets})
+        short_names = sorted({get_short_name(name) for name in self.targets})
         suffixes = tuple(f".{short_name}" for short_name in short_names)
         selected_by_short_names = {name for name in self._module_names if f".{name}".endswith(suffixes)}
-        target_modules = short_names if selected_by_short_names == set(self.targets) else self.targets
+        # PEFT 0.22 takes a short name such as `down_proj` to mean the experts' stacks too.
+        may_mean_experts = bool(self._chooser.stacks)
+        # A wrapper's vision tower has layers of the same short names.
+        may_mean_tower = bool(self.base.stored_form.carried_parts)
+        is_exact = selected_by_short_names == set(self.targets) and not (may_mean_experts or may_mean_tower)
 
         return peft.LoraConfig(
             r=self.settings.rank,
             lora_alpha=self.settings.alpha,  # type: ignore[arg-type]  # PEFT takes fractions too.
             lora_dropout=self.settings.dropout,
             use_rslora=self.settings.rslora,
-            target_modules=target_modules,
-            fan_in_fan_out=self.targets[0] in self._transposed,
+            target_modules=short_names if is_exact else self.targets,
+            fan_in_fan_out=any(name in self._transposed for name in self.targets[:1]),
         )
 
     def adapt(self, model: nn.Module) -> nn.Module:
         """Inject the LoRA layers into a model that the inner family has built, and return it."""
-        with warnings.catch_warnings():
-            # PEFT corrects this setting for each layer, and warns each time.
-            warnings.filterwarnings("ignore", "fan_in_fan_out")
-            adapted = peft.inject_adapter_in_model(self.peft_config(), model)
-        set_trained(adapted, self.trained_parameters, is_trained=True)
-        return adapted
+        model.requires_grad_(False)
+        if self.targets:
+            with warnings.catch_warnings():
+                # PEFT corrects this setting for each layer, and warns each time.
+                warnings.filterwarnings("ignore", "fan_in_fan_out")
+                model = peft.inject_adapter_in_model(self.peft_config(), model)
+        expert_lora.add_adapters(model, list(self.stacks.values()), rank=self.settings.rank, scale=self.settings.scale)
+        set_trained(model, self.trained_parameters, is_trained=True)
+        return model
 
     def build(self) -> nn.Module:
         return self.adapt(self.inner.build())
@@ -146,7 +197,7 @@ class LoraFamily(FamilyWrapper):
         return self.adapt(self.inner.build_plain())
 
     def upstream_name(self, name: str) -> str:
-        return self.inner.upstream_name(_PEFT_NAME_PARTS.sub("", name))
+        return self.inner.upstream_name(_PEFT_NAME_PARTS.sub("", expert_lora.to_checkpoint_name(name)))
 
     def stored_names(self, name: str) -> Sequence[str]:
         """A head that the adapter has untied starts as the embedding, if the source stores no head of its own."""
@@ -175,7 +226,8 @@ def _choose_trained_parameters(patterns: Sequence[str], base: Family) -> list[st
             "Leave lora.train_modules out."
         )
     modules = {_get_owner(name) for name in choose_parameters("lora.train_modules", patterns, base)}
-    return [name for name in list_parameters(base) if _get_owner(name) in modules]
+    idle_names = base.base.stored_form.idle_names
+    return [name for name in list_parameters(base) if _get_owner(name) in modules and name not in idle_names]
 
 
 def _get_owner(parameter_name: str) -> str:
@@ -192,33 +244,5 @@ def _expand_patterns(plan_layers: Iterable[Linear], module_names: Collection[str
     return layers
 
 
-def _get_short_name(name: str) -> str:
-    """Return the end of a layer's name that says what it is, such as `q_proj` or `to_out.0`."""
-    owner, _, last = name.rpartition(".")
-    if last.isdigit() and owner:
-        return f"{_get_short_name(owner)}.{last}"
-    return last
-
-
-def _choose_targets(
-    patterns: Sequence[str] | None, modules: Mapping[str, nn.Module], *, sharded_layers: list[str], head: str | None
-) -> list[str]:
-    """Return the linear layers that match any of `patterns`, or by default those that tensor parallelism shards.
-
-    The head is never a target. Raises InputError for a pattern that matches no layer.
-    """
-    if not patterns:
-        return sharded_layers
-
-    # GPT-2's projections are Conv1D and not nn.Linear, so they are found only among the sharded layers.
-    torch_linears = [name for name, module in modules.items() if isinstance(module, nn.Linear) and name != head]
-    candidates = list(dict.fromkeys([*sharded_layers, *torch_linears]))
-
-    chosen: set[str] = set()
-    for pattern in patterns:
-        found = candidates if pattern == _ALL_LINEAR else find_matching_layers(pattern, candidates)
-        if not found:
-            hint = suggest(pattern, {_get_short_name(name) for name in candidates})
-            raise InputError(f"the LoRA target {pattern} matches no linear layer in the model's blocks. {hint}")
-        chosen.update(found)
-    return [name for name in candidates if name in chosen]
+def _list_short_names(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(get_short_name(name) for name in names))

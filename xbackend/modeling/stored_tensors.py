@@ -4,12 +4,10 @@ A `StoredTensor` describes one tensor of such a file: its key, its type and its 
 """
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -18,6 +16,7 @@ from xbackend.family import Family
 from xbackend.files import torch_pickle
 from xbackend.job.adapters import base_model_name
 from xbackend.job.stored import StoredTensor
+from xbackend.modeling.derived_tensors import DerivedTensor, Region
 
 
 class LazyTensor(Protocol):
@@ -31,6 +30,7 @@ def find_pretrained(
 ) -> StoredTensor:
     """Return where the source at `path` keeps the model's tensor `name`. Raises InputError if it has none that fits."""
     advice = 'Make model.config match the files, or set model.init = "random".'
+    stored = family.base.stored_form.read(stored)
     return _find_tensor(name, shape, stored_names=family.stored_names(name), stored=stored, path=path, advice=advice)
 
 
@@ -68,8 +68,8 @@ def _find_tensor(
 @contextlib.contextmanager
 def open_tensor(tensor: StoredTensor) -> Iterator[LazyTensor]:
     """Open a stored tensor for reading parts of it. A failure to read it raises InputError."""
-    if tensor.nf4_parts:
-        yield _dequantize(tensor)
+    if tensor.derivation:
+        yield DerivedTensor(tensor, read_region)
         return
     if tensor.is_pickled:
         yield torch_pickle.open_tensor(tensor.file, tensor.key)
@@ -83,27 +83,7 @@ def open_tensor(tensor: StoredTensor) -> Iterator[LazyTensor]:
         raise InputError(f"{tensor.file} cannot be read ({error}). Download or copy it again.") from None
 
 
-def _dequantize(tensor: StoredTensor) -> Tensor:
-    """Return all of a matrix that bitsandbytes stored in NF4, in fp32. Quantizing that gives the same codes again."""
-    from bitsandbytes.functional import QuantState, dequantize_4bit
-
-    parts = {}
-    for part in tensor.nf4_parts:
-        with open_tensor(part) as values:
-            parts[part.key] = values[:]
-
-    codes = parts.pop(tensor.key)
-    state = QuantState.from_dict(parts, device=codes.device)
-    state.dtype = torch.float32
-
-    # bitsandbytes' kernels trust these sizes, and would read past the end of a shorter tensor.
-    elements = math.prod(tensor.shape)
-    if codes.nbytes != math.ceil(elements / 2) or state.absmax.numel() != math.ceil(elements / state.blocksize):
-        raise InputError(f"{tensor.file}: {tensor.key} does not fit its NF4 settings. Download or copy it again.")
-
-    # On CPUs with AVX-512, bitsandbytes 0.50 takes the wrong scales for some widths, unless each row is whole blocks.
-    state.shape = torch.Size([state.absmax.numel(), state.blocksize])
-    missing_bytes = state.shape.numel() // 2 - codes.nbytes
-    padded_codes = torch.nn.functional.pad(codes.view(-1).view(torch.uint8), (0, missing_bytes))
-    blocks: Tensor = dequantize_4bit(padded_codes.view(-1, 1), state)
-    return blocks.view(-1)[:elements].view(tensor.shape)
+def read_region(tensor: StoredTensor, region: Region = ()) -> Tensor:
+    """Return a region of a stored tensor, which by default is all of it."""
+    with open_tensor(tensor) as values:
+        return values[region]

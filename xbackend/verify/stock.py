@@ -21,6 +21,7 @@ from torch import nn
 from xbackend.errors import InputError
 from xbackend.family import Family, StockModel, named_tensors
 from xbackend.job.model import ResolvedModel
+from xbackend.job.scaled_source import QUANTIZATION_KEY, is_scaled_config
 from xbackend.libraries.quiet import quiet_transformers
 from xbackend.messages import note
 from xbackend.modeling.freezing import PartlyFrozenFamily
@@ -45,7 +46,9 @@ def load_stock_model(setup: Setup, family: Family) -> nn.Module:
 
         model = _load_base_model(setup, family.base)
         adapter = setup.model.lora.adapter if setup.model.lora else None
-        has_adapter = adapter is not None and try_to_load_adapter(model, adapter)
+        # PEFT keeps the matrices of stacked experts in other shapes, so their gradients could not be compared.
+        has_stacks = isinstance(family, LoraFamily) and bool(family.stacks)
+        has_adapter = adapter is not None and not has_stacks and try_to_load_adapter(model, adapter)
         if setup.weights is not None and isinstance(model, transformers.PreTrainedModel):
             _add_token_rows(model, setup.model)
 
@@ -133,7 +136,8 @@ def _load_with_transformers(resolved: ResolvedModel, folder: Path) -> nn.Module:
     # transformers applies an adapter that lies in the folder. That adapter is merged into the weights, unless the job
     # continues to train an adapter, which then takes its place.
     continues_an_adapter = resolved.lora is not None and resolved.lora.adapter is not None
-    for name, layer in list(model.named_modules()):
+    # Innermost first, since PEFT wraps a module of experts once for each of its stacks.
+    for name, layer in reversed(list(model.named_modules())):
         if not isinstance(layer, LoraLayer):
             continue
         if not continues_an_adapter:
@@ -171,6 +175,8 @@ def _load_config_with_changes(resolved: ResolvedModel, folder: Path) -> transfor
                 values[key] = resolved.overrides[key]
         elif key not in unchanged or value != unchanged[key]:
             values[key] = value
+    if is_scaled_config(values):
+        values[QUANTIZATION_KEY]["dequantize"] = True
     values.setdefault("model_type", resolved.config["model_type"])
 
     with tempfile.TemporaryDirectory() as temporary_folder:

@@ -1,0 +1,175 @@
+"""LoRA on stacks of experts, which transformers keeps in 3-D parameters and not in linear layers.
+
+A stack `NAME` gets two more parameters in its own module, with the experts along dimension 0, so that expert
+parallelism shards them as it does the stack: `NAME_lora_A`, (experts, rank, inputs), and `NAME_lora_B`, (experts,
+outputs, rank). The module also gets `lora_scale`.
+
+PEFT computes the same for its `target_parameters`, but wraps the module and keeps each matrix in two dimensions. That
+form is used only in an adapter's file.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from xbackend.job.adapters import LORA_MATRIX_SUFFIXES
+from xbackend.job.derivations import Computed
+from xbackend.job.stored import StoredTensor
+
+_DOWN_SUFFIX = LORA_MATRIX_SUFFIXES[0]
+_MATRIX_ATTRIBUTE = re.compile(r"_lora_([AB])$")
+
+
+@dataclass(frozen=True)
+class ExpertStack:
+    """One projection of all of a layer's experts."""
+
+    module: str
+    attribute: str
+    shape: tuple[int, ...]
+    #: Whether the shape is (experts, inputs, outputs). As in PEFT, only the module's `is_transposed` says so.
+    is_transposed: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.attribute}"
+
+    @property
+    def inputs(self) -> int:
+        return self.shape[1] if self.is_transposed else self.shape[2]
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[2] if self.is_transposed else self.shape[1]
+
+
+def find_expert_stacks(model: nn.Module) -> list[ExpertStack]:
+    """Return the 3-D parameters of the modules that hold experts, in the model's order."""
+    stacks = []
+    for module_name, module in model.named_modules():
+        if "expert" not in f"{type(module).__name__} {module_name}".lower():
+            continue
+        is_transposed = bool(getattr(module, "is_transposed", False))
+        for attribute, parameter in module.named_parameters(recurse=False):
+            if parameter.ndim == 3:
+                stacks.append(ExpertStack(module_name, attribute, tuple(parameter.shape), is_transposed))
+    return stacks
+
+
+def to_checkpoint_name(name: str) -> str:
+    """Return `experts.down_proj.lora_A.weight` for `experts.down_proj_lora_A`, and any other name as it is."""
+    return _MATRIX_ATTRIBUTE.sub(r".lora_\1.weight", name)
+
+
+def add_adapters(model: nn.Module, stacks: Sequence[ExpertStack], *, rank: int, scale: float) -> None:
+    """Give each of the model's `stacks` its two matrices, as zeros."""
+    for module_name, own_stacks in _group_by_module(stacks).items():
+        module = model.get_submodule(module_name)
+        for stack in own_stacks:
+            weight = module.get_parameter(stack.attribute)
+            down = weight.new_zeros(len(weight), rank, stack.inputs)
+            up = weight.new_zeros(len(weight), stack.outputs, rank)
+            module.register_parameter(f"{stack.attribute}_lora_A", nn.Parameter(down))
+            module.register_parameter(f"{stack.attribute}_lora_B", nn.Parameter(up))
+        vars(module)["lora_scale"] = scale
+
+        merger = _WeightMerger(own_stacks, scale)
+        module.register_forward_pre_hook(merger.shadow)
+        module.register_forward_hook(merger.restore, always_call=True)
+
+
+def _group_by_module(stacks: Sequence[ExpertStack]) -> dict[str, list[ExpertStack]]:
+    by_module: dict[str, list[ExpertStack]] = {}
+    for stack in stacks:
+        by_module.setdefault(stack.module, []).append(stack)
+    return by_module
+
+
+class _WeightMerger:
+    """Shows a module's own `forward` its weights with the adapters added, unless it has `applies_lora` and adds them.
+
+    An entry of the module's `__dict__` hides a parameter of the same name, and leaves the parameter to its engine.
+    """
+
+    def __init__(self, stacks: Sequence[ExpertStack], scale: float) -> None:
+        self._stacks = stacks
+        self._scale = scale
+        self._shadows: dict[str, Tensor | None] = {}
+        #: The entries that the shadows have replaced. A weight that is quantized or swapped is such an entry.
+        self._replaced: dict[str, Tensor] = {}
+
+    def shadow(self, module: nn.Module, arguments: object) -> None:
+        if getattr(module, "applies_lora", False):
+            return
+        for stack in self._stacks:
+            down_name = f"{stack.attribute}_lora_A"
+            up_name = f"{stack.attribute}_lora_B"
+            product = multiply_matrices(stack, down=getattr(module, down_name), up=getattr(module, up_name))
+            merged = getattr(module, stack.attribute).add(product, alpha=self._scale)
+            self._shadows |= {stack.attribute: merged, down_name: None, up_name: None}
+        self._replaced = {name: vars(module)[name] for name in self._shadows if name in vars(module)}
+        vars(module).update(self._shadows)
+
+    def restore(self, module: nn.Module, arguments: object, output: object) -> None:
+        for name in self._shadows:
+            vars(module).pop(name, None)
+        vars(module).update(self._replaced)
+        self._shadows = {}
+        self._replaced = {}
+
+
+def multiply_matrices(stack: ExpertStack, *, down: Tensor, up: Tensor) -> Tensor:
+    """Return each expert's `up @ down`, laid out as the stack is."""
+    product = torch.bmm(up, down)
+    return product.mT if stack.is_transposed else product
+
+
+def name_layers_as_peft(stacks: Sequence[ExpertStack]) -> dict[str, str]:
+    """Return, by each adapted stack's name, that of its layer in PEFT, which wraps a module once for each stack."""
+    names = {}
+    for module_name, own_stacks in _group_by_module(stacks).items():
+        for depth, stack in enumerate(reversed(own_stacks)):
+            names[stack.name] = module_name + ".base_layer" * depth
+    return names
+
+
+def to_peft_layout(suffix: str, matrices: Tensor) -> Tensor:
+    """Return a stack's A as (experts * rank, inputs), or its B as (outputs, rank * experts)."""
+    if suffix == _DOWN_SUFFIX:
+        return matrices.flatten(0, 1)
+    return matrices.permute(1, 2, 0).flatten(1, 2).contiguous()
+
+
+def read_peft_layout(
+    stored: Mapping[str, StoredTensor], stacks: Sequence[ExpertStack], rank: int
+) -> dict[str, StoredTensor]:
+    """Return an adapter's tensors, with the matrices of `stacks` under our names and in three dimensions.
+
+    A matrix of another shape than PEFT's is only renamed, so that the check of its shape refuses it.
+    """
+    layer_names = name_layers_as_peft(stacks)
+    tensors = dict(stored)
+    for stack in stacks:
+        for suffix in LORA_MATRIX_SUFFIXES:
+            matrix = tensors.pop(layer_names[stack.name] + suffix, None)
+            if matrix is not None:
+                tensors[stack.name + suffix] = _unflatten(matrix, suffix, experts=stack.shape[0], rank=rank)
+    return tensors
+
+
+def _unflatten(matrix: StoredTensor, suffix: str, *, experts: int, rank: int) -> StoredTensor:
+    is_down = suffix == _DOWN_SUFFIX
+    joined_dim = 0 if is_down else 1
+    if len(matrix.shape) != 2 or matrix.shape[joined_dim] != experts * rank:
+        return matrix
+
+    def compute(values: list[Tensor]) -> Tensor:
+        if is_down:
+            return values[0].unflatten(0, (experts, rank))
+        return values[0].unflatten(1, (rank, experts)).permute(2, 0, 1)
+
+    shape = compute([torch.empty(matrix.shape, device="meta")]).shape
+    return replace(matrix, shape=tuple(shape), derivation=Computed((matrix,), compute))
