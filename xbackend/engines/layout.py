@@ -94,7 +94,6 @@ class RankLayout:
             family,
             backend,
             model=self.model,
-            flops=self.flops,
             tensor_parallel=tensor_parallel,
             expert_parallel=expert_parallel,
             sum_over_sequence_ranks=sum_over_sequence_ranks,

@@ -13,7 +13,6 @@ from torch.nn import functional
 from xbackend.backend import Backend
 from xbackend.engines.experts.balancing import BalancedBatch, Balancer, describe_sequences
 from xbackend.engines.experts.exchange import ExpertParallel
-from xbackend.engines.flops import FlopCounter
 from xbackend.engines.tensor_parallel import TensorParallel
 from xbackend.family import Batch, ExpertLayer, Family
 from xbackend.job.schema import Job
@@ -21,7 +20,6 @@ from xbackend.kernels.experts import ExpertArithmetic, Routing, apply_experts
 
 #: The entry of a training batch with the indices of the units that have run on it, which tells a recomputation apart.
 _FINISHED_UNITS = "routed_units"
-_FLOPS_PER_MULTIPLY_ADD = 2
 
 
 class ExpertRunner:
@@ -39,19 +37,16 @@ class ExpertRunner:
         backend: Backend,
         *,
         model: nn.Module,
-        flops: FlopCounter,
         tensor_parallel: TensorParallel | None,
         expert_parallel: ExpertParallel | None,
         sum_over_sequence_ranks: Callable[[Tensor], Tensor],
     ) -> None:
         self._parallel = job.parallel
         self._family = family
-        self._flops = flops
         self._tensor_parallel = tensor_parallel
         self._tp_rank = tensor_parallel.group.rank() if tensor_parallel else 0
         self._apply_experts = expert_parallel.apply_experts if expert_parallel else apply_experts
         self._sum_over_sequence_ranks = sum_over_sequence_ranks
-        self._matrices = {layer: _describe_matrices(model, layer) for layer in family.plan.experts}
         self.balancer = Balancer(model, family.plan, job.moe, backend, sum_over_token_ranks=self._sum_over_token_ranks)
 
     def describe_training_batch(self, padded_batch: Batch, *, unpadded: Batch, cp_rank: int) -> Batch:
@@ -71,12 +66,12 @@ class ExpertRunner:
     def enter_unit(self, index: int, batch: Batch, loss_factor: Tensor) -> None:
         """Note the micro-batch for which a unit is about to run, or to be recomputed."""
         finished_units = batch.get(_FINISHED_UNITS, {index})
-        self._is_first_training_pass = index not in finished_units
+        is_first_pass = index not in finished_units
         finished_units.add(index)
 
         # Without sequence parallelism, the routers of all the tensor-parallel ranks see the same tokens.
         has_own_tokens = self._parallel.sequence_parallel or self._tp_rank == 0
-        self._running = BalancedBatch(batch, loss_factor, is_counted=self._is_first_training_pass and has_own_tokens)
+        self._running = BalancedBatch(batch, loss_factor, is_counted=is_first_pass and has_own_tokens)
 
     def run(self, layer: ExpertLayer, hidden: Tensor, routing: Routing, arithmetic: ExpertArithmetic) -> Tensor:
         """Return the weighted sum of each token's experts, as (tokens, width)."""
@@ -84,24 +79,16 @@ class ExpertRunner:
 
         tensor_parallel = self._tensor_parallel
         if tensor_parallel is None or tensor_parallel.sequence_parallel:
-            return self._dispatch(layer, hidden, routing, arithmetic)
+            return self._apply_experts(hidden, routing, arithmetic, experts=layer.experts)
 
         own_routing = Routing(
             choices=_take_own_tokens(routing.choices, tensor_parallel),
             weights=_take_own_tokens(routing.weights, tensor_parallel),
         )
-        own_output = self._dispatch(layer, _take_own_tokens(hidden, tensor_parallel), own_routing, arithmetic)
+        own_hidden = _take_own_tokens(hidden, tensor_parallel)
+        own_output = self._apply_experts(own_hidden, own_routing, arithmetic, experts=layer.experts)
         output = tensor_parallel.join_sequence(own_output.unsqueeze(0), partial_gradients=False)
         return output.squeeze(0)[: len(hidden)]
-
-    def _dispatch(self, layer: ExpertLayer, hidden: Tensor, routing: Routing, arithmetic: ExpertArithmetic) -> Tensor:
-        """Run the experts on tokens that no other rank has. Their FLOPs count here, wherever they are computed."""
-        if self._is_first_training_pass:
-            for matrix in self._matrices[layer]:
-                # The weight's gradient and the input's gradient each cost as much as the forward product.
-                products = 1 + int(matrix.requires_grad) + int(hidden.requires_grad)
-                self._flops.total += _FLOPS_PER_MULTIPLY_ADD * routing.choices.numel() * matrix.numel() * products
-        return self._apply_experts(hidden, routing, arithmetic, experts=layer.experts)
 
     def _sum_over_token_ranks(self, matrix: Tensor) -> Tensor:
         """Sum a matrix that has no gradient over the context-parallel and the sequence-parallel ranks."""
@@ -109,11 +96,6 @@ class ExpertRunner:
             terms = self._tensor_parallel.join_sequence(matrix.unsqueeze(0), partial_gradients=False)
             matrix = terms.view(-1, *matrix.shape).sum(dim=0)
         return self._sum_over_sequence_ranks(matrix)
-
-
-def _describe_matrices(model: nn.Module, layer: ExpertLayer) -> list[Tensor]:
-    """Return a meta tensor for each matrix of one expert."""
-    return [stacked[0] for stacked in model.get_submodule(layer.module).parameters() if stacked.ndim == 3]
 
 
 def _take_own_tokens(values: Tensor, tensor_parallel: TensorParallel) -> Tensor:
