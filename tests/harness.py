@@ -28,7 +28,7 @@ from xbackend.launch.workers import run_workers
 from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.weights import fill_pretrained, fill_random
 from xbackend.pieces import MOMENTS
-from xbackend.spec.registry import backend_spec, family_spec, load_object
+from xbackend.spec.registry import backend_spec, family_spec, find_family_by, load_object
 from xbackend.training.batches import build_micro_batches
 from xbackend.training.starting_scores import with_starting_scores
 
@@ -38,6 +38,7 @@ _TIMEOUT_SECONDS = 120
 _PRELOADED_MODULES = (
     "backends.ascend.runtime",
     "backends.cuda.runtime",
+    "models.causal.probe",
     "models.gpt2.family",
     "models.llama.family",
     "engines.megatron.engine",
@@ -60,6 +61,8 @@ _PRELOADED_CLASSES = (
     "MistralForCausalLM",
     "Qwen2ForCausalLM",
     "Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM",
+    "DeepseekV3ForCausalLM",
     "GPT2LMHeadModel",
     "T5EncoderModel",
     "UMT5EncoderModel",
@@ -92,8 +95,8 @@ def load_family(model, precision="fp32"):
         return spec.load(spec.merge({}, config), precision)
 
     config = CONFIGS[model] if isinstance(model, str) else model
-    family_name = "gpt2" if config["model_type"] == "gpt2" else "llama"
-    return family_spec(family_name).load(config, precision)
+    spec = find_family_by("model_types", config["model_type"]) or family_spec("causal")
+    return spec.load(config, precision)
 
 
 def spawn(count, function, *arguments):
