@@ -148,7 +148,7 @@ class RankLayout:
         """Return the unit indices of every stage. Raises InputError if a stage has no trained parameter."""
         parallel = self._job.parallel
         stages = partition_units(
-            [self._count_parameters(unit) for unit in self.units],
+            [self.count_parameters(unit) for unit in self.units],
             parallel.pp * parallel.virtual_stages,
             by_parameters=parallel.partition == "parameters",
         )
@@ -156,7 +156,7 @@ class RankLayout:
         require_trained_stages(stages, [self._has_trainable_parameter(unit) for unit in self.units])
         return stages
 
-    def _count_parameters(self, unit: Unit) -> int:
+    def count_parameters(self, unit: Unit) -> int:
         """Count the elements of a unit's unsharded parameters and buffers."""
         names = dict(named_unit_tensors(self.model, unit))
         return sum(math.prod(self._sharding.specs[name].full_shape) for name in names)
