@@ -1,5 +1,6 @@
 """Generating tokens with a stock causal language model, through transformers' `generate`."""
 
+import sys
 from pathlib import Path
 
 import torch
@@ -18,7 +19,10 @@ class StockGenerator(TokenGenerator):
     def __init__(self, model: StockModel, assets: Path, device: torch.device) -> None:
         self._model = model.to(device)
         self._device = device
-        self.positions = model.config.max_position_embeddings
+        text_config = model.config.get_text_config()
+        # A state-space model has no limit, and XLNet says so with -1.
+        limit = getattr(text_config, "max_position_embeddings", None) or 0
+        self.positions = limit if limit > 0 else sys.maxsize
 
         eos_setting = read_json(assets / "generation_config.json").get("eos_token_id")
         eos_tokens = eos_setting if isinstance(eos_setting, list) else [eos_setting]
@@ -27,7 +31,7 @@ class StockGenerator(TokenGenerator):
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(assets, trust_remote_code=False)
         self._pad_token = tokenizer.eos_token_id
         # A model's vocabulary may be padded beyond its tokenizer's.
-        self._unknown_tokens = list(range(len(tokenizer), model.config.vocab_size))
+        self._unknown_tokens = list(range(len(tokenizer), text_config.vocab_size))
 
     def generate(self, prompt: list[int], decoding: Decoding) -> list[int]:
         free_positions = self.positions - len(prompt)

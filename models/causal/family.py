@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,20 +12,24 @@ from torch import Tensor, nn
 
 from xbackend.data.samples import Sample
 from xbackend.errors import InputError
-from xbackend.family import Batch, Initial, Kernels, ShardingPlan, StockModel, Unit
+from xbackend.family import Batch, Initial, Kernels, ShardingPlan, StockModel, TokenGenerator, Unit
 from xbackend.fused import FusedKernels
+from xbackend.libraries.portable_config import write_portable_config
 from xbackend.spec.family import Config
 from xbackend.spec.registry import load_object
 
 from .. import joined_batches
 from ..causal_lm import CausalLM
+from ..generation import StockGenerator
 from .arguments import make_batch_entries
 from .constants import compute_constants, depends_on_length, install_constants
 from .fusing import fuse_like_llama
 from .initial import record_initials
 from .outer import measure_outer_steps, measure_vocabulary_steps
 from .plan import UnusablePlan, translate_plan
+from .precise import list_precise_names
 from .skeleton import Skeleton
+from .stored_form import TransformersForm
 from .structure import run_forward
 from .traits import Traits
 from .units import ChainedUnits, NestedUnits
@@ -42,6 +47,8 @@ class CausalFamily(CausalLM):
 
     #: transformers' attention implementation for `build_plain`. Only the eager one applies every model's soft cap.
     plain_attention = "eager"
+    lora_targets = ("all-linear",)
+    stored_form: TransformersForm
 
     def __init__(self, config: Config, precision: str, traits: Traits | None = None) -> None:
         """Without `traits`, they are found by running a toy-sized copy of the model."""
@@ -64,6 +71,7 @@ class CausalFamily(CausalLM):
             self.plan = self._make_sharding_plan(model)
             if not self.traits.is_nested:
                 self._measure_chain()
+        self.stored_form = TransformersForm(self)
         self._record_stacked_arguments = functools.lru_cache(maxsize=1)(self._record_plain_arguments)
 
     def _make_sharding_plan(self, model: StockModel) -> ShardingPlan:
@@ -81,6 +89,7 @@ class CausalFamily(CausalLM):
             embedding=self.skeleton.embedding,
             head=self.skeleton.head,
             tied=self.tied,
+            precise=list_precise_names(model, self.traits.structure.blocks),
             sequence=joined_batches.SEQUENCE_KEYS | {"hidden"},
         )
         vocabulary = measure_vocabulary_steps(self.skeleton)
@@ -200,6 +209,29 @@ class CausalFamily(CausalLM):
             return logits
 
         return joined_batches.compute_plain_losses(compute_logits, batch)
+
+    def write_config(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write the config of the whole model, which is the wrapper's if the language model has one."""
+        config = copy.deepcopy(self.config)
+        config.architectures = [type(self.stored_form.wrapper.model).__name__]
+        config.dtype = dtype
+        config.get_text_config().dtype = dtype
+        write_portable_config(config, folder)
+
+    def load_generator(self, weights: dict[str, Tensor], assets: Path, device: torch.device) -> TokenGenerator:
+        meta_model = self.skeleton.model
+        meta_tensors = meta_model.state_dict()
+        # Text never reaches these, and transformers would report them as missing.
+        idle = {name: torch.zeros_like(meta_tensors[name], device="cpu") for name in self.stored_form.idle_names}
+        model = type(meta_model).from_pretrained(
+            None,
+            config=copy.deepcopy(meta_model.config),
+            state_dict=weights | idle,
+            dtype=self.dtype,
+            attn_implementation=self.plain_attention,
+            experts_implementation="eager",
+        )
+        return StockGenerator(model, assets, device)
 
 
 def _find_tied_parameters(model: nn.Module) -> dict[str, str]:

@@ -3,42 +3,45 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from xbackend.errors import InputError
-from xbackend.family import Kernels, StockModel
+from xbackend.family import StockModel
 from xbackend.job.stored import StoredTensor
 from xbackend.job.stored_form import SavedGroup, StoredForm
 from xbackend.libraries.transformers_compat import get_ignored_tensor_patterns
-from xbackend.libraries.transformers_conversion_compat import Conversion, is_kept_in_fp32, plan_loading, plan_saving
+from xbackend.libraries.transformers_conversion_compat import (
+    Conversion,
+    build_without_values,
+    is_kept_in_fp32,
+    plan_loading,
+    plan_saving,
+)
 from xbackend.seeds import derive_seed
 
 from .conversions import convert_stored
 from .wrappers import Wrapper, find_wrapper
 
 if TYPE_CHECKING:
-    from ..causal_lm import CausalLM
+    from .family import CausalFamily
 
 
 class TransformersForm(StoredForm):
     """Reads what `from_pretrained` reads, and writes what `save_pretrained` writes."""
 
-    def __init__(self, family: "CausalLM") -> None:
+    def __init__(self, family: "CausalFamily") -> None:
         self._family = family
         #: The source that was read last, and the result. A run asks for it once for each tensor.
         self._last_stored: Mapping[str, StoredTensor] | None = None
         self._last_converted: Mapping[str, StoredTensor] = {}
 
-    def _build_model(self) -> StockModel:
-        with torch.device("meta"):
-            return self._family.build()
-
     @functools.cached_property
     def _model(self) -> StockModel:
-        return self._build_model()
+        with torch.device("meta"):
+            return self._family.build()
 
     @functools.cached_property
     def wrapper(self) -> Wrapper:
@@ -47,11 +50,9 @@ class TransformersForm(StoredForm):
 
     @functools.cached_property
     def idle_names(self) -> frozenset[str]:
-        # A family may change a model as it cuts it into units, so it gets one of its own.
-        model = self._build_model()
-        names = list(model.state_dict())
-        kernels = Kernels(attention=_never_called, cross_entropy=_never_called, token_cross_entropy=_never_called)
-        prefixes = tuple(f"{module}." for unit in self._family.units(model, kernels) for module in unit.modules)
+        structure = self._family.traits.structure
+        names = list(self._model.state_dict())
+        prefixes = tuple(f"{name}." for name in (*structure.input_modules, structure.blocks, *structure.output_modules))
         used = {self._family.upstream_name(name) for name in names if name.startswith(prefixes)}
         return frozenset(name for name in names if self._family.upstream_name(name) not in used)
 
@@ -122,7 +123,7 @@ class TransformersForm(StoredForm):
 
     def draw_carried(self, seed: int) -> dict[str, Tensor]:
         """transformers initializes the carried tensors, in a wrapper whose other tensors stay on the meta device."""
-        wrapper = find_wrapper(self._family.config, self._build_model(), self._family.dtype).model
+        wrapper = build_without_values(type(self.wrapper.model), self.wrapper.model.config, self._family.dtype)
         names = [tied[0] for tied in _group_tied(wrapper, self._carried_names)]
         for name in names:
             owner_name, _, attribute = name.rpartition(".")
@@ -188,8 +189,3 @@ def _list_prefixes(name: str) -> list[str]:
     """Return "a", "a.b" and "a.b.c" for the name "a.b.c"."""
     parts = name.split(".")
     return [".".join(parts[: count + 1]) for count in range(len(parts))]
-
-
-def _never_called(*arguments: object, **options: object) -> NoReturn:
-    """Take the place of a kernel in units that are listed and never run."""
-    raise AssertionError("a unit was run on the meta device")

@@ -15,7 +15,7 @@ from xbackend.errors import InputError
 from xbackend.family import StockModel
 from xbackend.libraries.transformers_conversion_compat import build_without_values
 
-from ..causal_lm import StockConfig
+from .configs import StockConfig
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,24 @@ transformers 5 writes new keys, such as `rope_parameters`, which version 4 silen
 old keys, so exports use those.
 """
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
 
+from xbackend.libraries.quiet import quiet_transformers
+
 #: A table of a config.json.
 _ConfigTable = dict[str, Any]
 
 #: This key names the source's file of weights, which an export does not have.
 _WEIGHTS_FILE_KEY = "transformers_weights"
+#: The table of a multimodal model's config that has the language model's settings.
+_TEXT_CONFIG = "text_config"
+#: Version 4 has this rotary setting at the top level of a config.
+_PARTIAL_KEY = "partial_rotary_factor"
 
 
 def write_portable_config(config: PreTrainedConfig, folder: Path) -> None:
@@ -24,10 +31,9 @@ def write_portable_config(config: PreTrainedConfig, folder: Path) -> None:
     if values.get("dtype"):
         values["torch_dtype"] = values["dtype"]
 
-    # With both spellings in the file, an edit of either would reach only one version.
-    rope_parameters = values.pop("rope_parameters", None)
-    if rope_parameters:
-        values |= _convert_rope_parameters(rope_parameters, config)
+    _respell_rope(values, config)
+    if isinstance(values.get(_TEXT_CONFIG), dict):
+        _respell_rope(values[_TEXT_CONFIG], config.get_text_config())
     if values.get("use_sliding_window") and values.get("layer_types"):
         values |= _convert_layer_types(values["layer_types"])
 
@@ -36,11 +42,43 @@ def write_portable_config(config: PreTrainedConfig, folder: Path) -> None:
     (folder / "config.json").write_text(text, encoding="utf-8")
 
 
+def _respell_rope(values: _ConfigTable, config: PreTrainedConfig) -> None:
+    """Give `values` version 4's rotary keys, unless version 5 would not read the same settings back from those."""
+    rope_parameters = getattr(config, "rope_parameters", None)
+    if not rope_parameters:
+        return
+    if "rope_theta" in rope_parameters:
+        old_keys = _convert_rope_parameters(rope_parameters, config)
+    elif config.model_type in ("gemma3_text", "gemma3n_text"):
+        old_keys = _convert_rope_parameters(rope_parameters["full_attention"], config)
+        old_keys["rope_local_base_freq"] = rope_parameters["sliding_attention"]["rope_theta"]
+    else:
+        return
+
+    other_values = {key: value for key, value in config.to_dict().items() if key != "rope_parameters"}
+    with quiet_transformers():
+        read_back = type(config).from_dict(copy.deepcopy(other_values | old_keys))
+    if _has_settings(read_back.rope_parameters, rope_parameters):
+        # With both spellings in the file, an edit of either would reach only one version.
+        values.pop("rope_parameters", None)
+        values |= old_keys
+
+
+def _has_settings(table: object, settings: object) -> bool:
+    """Return whether `table` has every value of `settings` that is set, also in the tables inside it."""
+    if not isinstance(table, dict) or not isinstance(settings, dict):
+        return settings is None or table == settings
+    return all(_has_settings(table.get(key), value) for key, value in settings.items() if key != "type")
+
+
 def _convert_rope_parameters(rope_parameters: _ConfigTable, config: PreTrainedConfig) -> _ConfigTable:
     """Return version 5's `rope_parameters` as version 4's `rope_theta` and `rope_scaling`."""
     scaling = dict(rope_parameters)
     theta = scaling.pop("rope_theta")
     keys = {"rope_theta": theta, "rope_scaling": scaling}
+
+    if _PARTIAL_KEY in scaling:
+        keys[_PARTIAL_KEY] = scaling[_PARTIAL_KEY]
 
     rope_type = scaling["rope_type"]
     if "type" in scaling:

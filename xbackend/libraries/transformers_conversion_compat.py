@@ -140,6 +140,11 @@ def build_without_values(model_class: _Stock, config: _Stock, dtype: torch.dtype
         return model_class._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
 
 
+def get_attention_implementation(model: _Stock) -> str:
+    """Return the `attn_implementation` with which `from_pretrained` gives a model the same attention as `model`."""
+    return str(model.config._attn_implementation)
+
+
 def dequantize_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
     """Return a stack of experts in fp32, as (experts, inputs, outputs). `scales` is (experts, outputs, blocks)."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors

@@ -2,12 +2,14 @@
 
 A stack `NAME` gets two more parameters in its own module, with the experts along dimension 0, so that expert
 parallelism shards them as it does the stack: `NAME_lora_A`, (experts, rank, inputs), and `NAME_lora_B`, (experts,
-outputs, rank). The module also gets `lora_scale`.
+outputs, rank). The module also gets `lora_scale`, and a `forward` that adds the adapters to its weights. A family
+that replaces that `forward` must apply the adapters itself.
 
 PEFT computes the same for its `target_parameters`, but wraps the module and keeps each matrix in two dimensions. That
 form is used only in an adapter's file.
 """
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -76,9 +78,8 @@ def add_adapters(model: nn.Module, stacks: Sequence[ExpertStack], *, rank: int, 
             module.register_parameter(f"{stack.attribute}_lora_B", nn.Parameter(up))
         vars(module)["lora_scale"] = scale
 
-        merger = _WeightMerger(own_stacks, scale)
-        module.register_forward_pre_hook(merger.shadow)
-        module.register_forward_hook(merger.restore, always_call=True)
+        # This is no hook, because the engines' own hooks, which make the weights ready, would run after it.
+        module.forward = functools.partial(_run_with_merged_weights, module, own_stacks, scale)
 
 
 def _group_by_module(stacks: Sequence[ExpertStack]) -> dict[str, list[ExpertStack]]:
@@ -88,43 +89,26 @@ def _group_by_module(stacks: Sequence[ExpertStack]) -> dict[str, list[ExpertStac
     return by_module
 
 
-class _WeightMerger:
-    """Shows a module's own `forward` its weights with the adapters added, unless it has `applies_lora` and adds them.
+def _run_with_merged_weights(
+    module: nn.Module, stacks: Sequence[ExpertStack], scale: float, /, *arguments: object, **options: object
+) -> object:
+    """Run the stock `forward` of a module of experts, on its weights with their adapters added."""
+    merged = {}
+    for stack in stacks:
+        product = getattr(module, f"{stack.attribute}_lora_B") @ getattr(module, f"{stack.attribute}_lora_A")
+        update = product.mT if stack.is_transposed else product
+        merged[stack.attribute] = getattr(module, stack.attribute).add(update, alpha=scale)
 
-    An entry of the module's `__dict__` hides a parameter of the same name, and leaves the parameter to its engine.
-    """
-
-    def __init__(self, stacks: Sequence[ExpertStack], scale: float) -> None:
-        self._stacks = stacks
-        self._scale = scale
-        self._shadows: dict[str, Tensor | None] = {}
-        #: The entries that the shadows have replaced. A weight that is quantized or swapped is such an entry.
-        self._replaced: dict[str, Tensor] = {}
-
-    def shadow(self, module: nn.Module, arguments: object) -> None:
-        if getattr(module, "applies_lora", False):
-            return
-        for stack in self._stacks:
-            down_name = f"{stack.attribute}_lora_A"
-            up_name = f"{stack.attribute}_lora_B"
-            product = multiply_matrices(stack, down=getattr(module, down_name), up=getattr(module, up_name))
-            merged = getattr(module, stack.attribute).add(product, alpha=self._scale)
-            self._shadows |= {stack.attribute: merged, down_name: None, up_name: None}
-        self._replaced = {name: vars(module)[name] for name in self._shadows if name in vars(module)}
-        vars(module).update(self._shadows)
-
-    def restore(self, module: nn.Module, arguments: object, output: object) -> None:
-        for name in self._shadows:
-            vars(module).pop(name, None)
-        vars(module).update(self._replaced)
-        self._shadows = {}
-        self._replaced = {}
-
-
-def multiply_matrices(stack: ExpertStack, *, down: Tensor, up: Tensor) -> Tensor:
-    """Return each expert's `up @ down`, laid out as the stack is."""
-    product = torch.bmm(up, down)
-    return product.mT if stack.is_transposed else product
+    # An entry of `__dict__` hides a parameter of its name. A quantized or swapped weight is such an entry itself.
+    entries = vars(module)
+    replaced = {name: entries[name] for name in merged if name in entries}
+    entries.update(merged)
+    try:
+        return type(module).forward(module, *arguments, **options)
+    finally:
+        for name in merged:
+            del entries[name]
+        entries.update(replaced)
 
 
 def name_layers_as_peft(stacks: Sequence[ExpertStack]) -> dict[str, str]:

@@ -22,6 +22,8 @@ ALL_LINEAR = "all-linear"
 _STACK_PARTS = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("w2",),)}
 #: The subclasses of nn.Linear that have a `forward` of their own, and still compute a linear layer.
 _PLAIN_SUBCLASSES = ("FalconLinear",)
+#: PEFT 0.22 refuses an adapter on the `out_proj` of these model types.
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 #: Reading these of a weight does not use its values.
 _WEIGHT_PROPERTIES = ("dtype", "device", "shape")
 #: BLOOM reads its layers' weights only under this key of its config.
@@ -135,7 +137,11 @@ def _find_unreachable(model: PreTrainedModel, layers: Sequence[str]) -> dict[str
         has_own_forward = layer_class.forward not in (nn.Linear.forward, Conv1D.forward)
         if has_own_forward and layer_class.__name__ not in _PLAIN_SUBCLASSES:
             reasons[name] = f"a {layer_class.__name__} is not a plain linear layer"
+        if model.config.model_type in _MAMBA_TYPES and name.endswith(".out_proj"):
+            reasons[name] = "PEFT refuses that layer of a Mamba model"
         for owner, path in _list_owners(name, modules):
+            if type(owner).__name__.endswith("Indexer"):
+                reasons[name] = "it only chooses the tokens to attend to, and gets no gradient"
             if path in _find_weight_reads(type(owner), has_slicing=has_slicing):
                 reasons[name] = f"{type(owner).__name__} reads its weight directly, and would skip the adapter"
     return reasons

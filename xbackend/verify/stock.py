@@ -23,6 +23,7 @@ from xbackend.family import Family, StockModel, named_tensors
 from xbackend.job.model import ResolvedModel
 from xbackend.job.scaled_source import QUANTIZATION_KEY, is_scaled_config
 from xbackend.libraries.quiet import quiet_transformers
+from xbackend.libraries.transformers_conversion_compat import get_attention_implementation
 from xbackend.messages import note
 from xbackend.modeling.freezing import PartlyFrozenFamily
 from xbackend.modeling.loading import fill_initial_weights
@@ -96,10 +97,11 @@ def _load_base_model(setup: Setup, family: Family) -> nn.Module:
     """Return the model without the job's LoRA. Weights that are random, or that no library reads, come from the job."""
     if setup.weights is not None:
         with torch.device("meta"):
-            stock_class = type(family.build_plain())
+            plain_model = family.build_plain()
+        stock_class = type(plain_model)
 
-        if issubclass(stock_class, transformers.PreTrainedModel):
-            return _load_with_transformers(setup.model, setup.weights)
+        if isinstance(plain_model, transformers.PreTrainedModel):
+            return _load_with_transformers(setup.model, setup.weights, get_attention_implementation(plain_model))
         if setup.model.family.components:
             model = _load_with_diffusers(stock_class, setup.weights, resolved=setup.model, family=family)
             if model is not None:
@@ -120,11 +122,16 @@ def _fill_with_xbackend_loader(model: nn.Module, setup: Setup, family: Family, *
     fill_initial_weights(pieces, setup, family, report=False)
 
 
-def _load_with_transformers(resolved: ResolvedModel, folder: Path) -> nn.Module:
+def _load_with_transformers(resolved: ResolvedModel, folder: Path, attention: str) -> nn.Module:
     """Load a language model with `from_pretrained`, as a plain model whose weights are all trainable."""
     config = _load_config_with_changes(resolved, folder)
     model: StockModel = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, config=config, dtype=torch.float32, attn_implementation="sdpa", trust_remote_code=False
+        folder,
+        config=config,
+        dtype=torch.float32,
+        attn_implementation=attention,
+        experts_implementation="eager",
+        trust_remote_code=False,
     )
     if resolved.is_source_nf4:
         for weight in model.parameters():
