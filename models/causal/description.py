@@ -10,6 +10,7 @@ from torch import nn
 from xbackend.spec.family import Config, ModelSizes
 
 from ..engine_attention import ENGINE_ATTENTION
+from ..experts.discovery import describe_experts
 from .configs import fill_defaults, get_text_values
 from .family import CausalFamily
 
@@ -44,6 +45,7 @@ def _describe_sizes_once(config_json: str) -> ModelSizes:
         positions=max(positions, 0),
         positions_are_learned=any(0 <= table.num_embeddings - positions <= 2 for table in tables[1:]),
         row_parallel_inputs={"inputs of row-parallel layers": math.gcd(*row_inputs)} if row_inputs else {},
+        experts=describe_experts(model, family.plan.experts),
         refused_axes=_find_refused_axes(family),
     )
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from xbackend.data.samples import Sample
 from xbackend.errors import InputError
-from xbackend.family import Batch, Initial, Kernels, ShardingPlan, StockModel, TokenGenerator, Unit
+from xbackend.family import Batch, Initial, Kernels, RoutedSequence, ShardingPlan, StockModel, TokenGenerator, Unit
 from xbackend.fused import FusedKernels
 from xbackend.libraries.portable_config import write_portable_config
 from xbackend.spec.family import Config
@@ -20,6 +20,9 @@ from xbackend.spec.registry import load_object
 
 from .. import joined_batches
 from ..causal_lm import CausalLM
+from ..experts.discovery import find_balance_weight, find_expert_layers
+from ..experts.sequences import list_labelled_sequences
+from ..experts.wiring import dispatch_through_engine
 from ..generation import StockGenerator
 from .arguments import make_batch_entries
 from .constants import compute_constants, depends_on_length, install_constants
@@ -47,6 +50,8 @@ class CausalFamily(CausalLM):
 
     #: transformers' attention implementation for `build_plain`. Only the eager one applies every model's soft cap.
     plain_attention = "eager"
+    #: The platform's kernels, once `fuse` has been given them.
+    _fused_kernels = FusedKernels()
     lora_targets = ("all-linear",)
     stored_form: TransformersForm
 
@@ -91,6 +96,8 @@ class CausalFamily(CausalLM):
             tied=self.tied,
             precise=list_precise_names(model, self.traits.structure.blocks),
             sequence=joined_batches.SEQUENCE_KEYS | {"hidden"},
+            experts=find_expert_layers(model, within=self.traits.structure.blocks),
+            balance_weight=find_balance_weight(model),
         )
         vocabulary = measure_vocabulary_steps(self.skeleton)
         if vocabulary is None:
@@ -117,12 +124,14 @@ class CausalFamily(CausalLM):
         return self._build_with_attention(self.plain_attention)
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        dispatch_through_engine(model, self.plan.experts, kernels, self._fused_kernels)
         if self.traits.is_nested:
             return NestedUnits(self, model, kernels).make()
         return ChainedUnits(self, model, kernels).make()
 
     def fuse(self, model: StockModel, kernels: FusedKernels) -> None:
         super().fuse(model, kernels)
+        self._fused_kernels = kernels
         structure = self.traits.structure
         outer_modules = [model.get_submodule(name) for name in structure.output_modules]
         fuse_like_llama(model.get_submodule(structure.blocks), outer_modules, kernels)
@@ -194,6 +203,9 @@ class CausalFamily(CausalLM):
         for name in joined.keys() & self.plan.sequence:
             joined[name] = torch.cat([part[name] for part in parts], dim=1)
         return joined
+
+    def list_sequences(self, batch: Batch) -> Sequence[RoutedSequence]:
+        return list_labelled_sequences(batch)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         rows = batch["row_count"]

@@ -30,14 +30,13 @@ _SCORE_FUNCTIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def find_expert_layers(model: StockModel, within: tuple[str, ...]) -> tuple[ExpertLayer, ...]:
-    """Return the standard layers of experts in or below the modules `within`, in the model's order."""
-    prefixes = tuple(f"{name}." for name in within)
+def find_expert_layers(model: StockModel, within: str) -> tuple[ExpertLayer, ...]:
+    """Return the standard layers of experts below the module `within`, in the model's order."""
     recorders = find_router_recorders(model)
 
     layers = []
-    for name, module in model.named_modules():
-        if not f"{name}.".startswith(prefixes) or not is_standard_experts(module):
+    for name, module in model.get_submodule(within).named_modules(prefix=within):
+        if not is_standard_experts(module):
             continue
         experts = len(module.down_proj)
         # A weight that all the experts share could not be sharded with them.

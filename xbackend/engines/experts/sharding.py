@@ -12,20 +12,28 @@ from xbackend.pieces import Span
 
 
 def list_expert_parameters(model: nn.Module, plan: ShardingPlan) -> set[str]:
-    """Return the names of the routed experts' parameters. Raises LookupError for one that is not stacked by expert."""
+    """Return the names of the routed experts' parameters."""
     names = set()
+    for layer in plan.experts:
+        names.update(name for name, _ in model.get_submodule(layer.module).named_parameters(layer.module))
+    return names
+
+
+def _require_stacked_experts(model: nn.Module, plan: ShardingPlan) -> None:
     for layer in plan.experts:
         for name, parameter in model.get_submodule(layer.module).named_parameters(layer.module):
             if parameter.shape[:1] != (layer.experts,):
                 raise LookupError(f"{name} does not have the sharding plan's {layer.experts} experts in dimension 0")
-            names.add(name)
-    return names
 
 
 def shard_experts(
     model: nn.Module, plan: ShardingPlan, sharding: ModelSharding, expert_parallel: ExpertParallel | None
 ) -> ModelSharding:
-    """Cut each of the experts' parameters down to this rank's experts, in place, and return the new sharding."""
+    """Cut each of the experts' parameters down to this rank's experts, in place, and return the new sharding.
+
+    Raises LookupError, in any layout, for a parameter that is not stacked by expert.
+    """
+    _require_stacked_experts(model, plan)
     if expert_parallel is None or expert_parallel.group.size() == 1:
         return sharding
 
