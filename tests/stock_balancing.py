@@ -31,7 +31,7 @@ def _split_into_sequences(samples):
 
 
 def _compute_layer_loss(router, logits, choices):
-    """Return transformers' loss, or for a sigmoid router that of DeepSeek-V3's report (equations 17-20) times top-k."""
+    """Return transformers' loss, or for a sigmoid router DeepSeek-V3's sequence-wise loss times top-k."""
     tokens, experts = logits.shape
     top_k = choices.shape[1]
     if not hasattr(router, "e_score_correction_bias"):
