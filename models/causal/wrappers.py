@@ -37,7 +37,14 @@ def find_wrapper(config: StockConfig, language_model: StockModel, dtype: torch.d
     if type(language_model.config) is type(config) or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return Wrapper(language_model, child_names={})
 
-    wrapper = build_without_values(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], config, dtype)
+    try:
+        wrapper = build_without_values(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], config, dtype)
+    except (ArithmeticError, ImportError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"transformers cannot build the whole {config.model_type} model, which an export needs: {error!r}. Check "
+            "model.config, or save the language model alone and name that in model.source."
+        ) from None
+
     child_names = {}
     for name, child in language_model.named_children():
         if child.state_dict():

@@ -147,6 +147,8 @@ def _build_diffusers_config(family: LoraFamily, *, prefix: str) -> Config:
 def _write_peft_config(family: LoraFamily, base: str | None, folder: Path) -> None:
     """Write PEFT's config with only the keys that this adapter needs, since an older PEFT refuses unknown ones."""
     config = family.peft_config()
+    # A wrapper's vision tower may have layers of the same short names.
+    targets = family.targets if family.base.stored_form.carried_parts else config.target_modules or ()
     values: dict[str, object] = {
         "peft_type": "LORA",
         "task_type": family.base.peft_task,
@@ -156,7 +158,7 @@ def _write_peft_config(family: LoraFamily, base: str | None, folder: Path) -> No
         "lora_alpha": config.lora_alpha,
         "use_rslora": config.use_rslora,
         "lora_dropout": config.lora_dropout,
-        "target_modules": sorted(_list_spellings(family, config.target_modules or ())),
+        "target_modules": sorted(_list_spellings(family, targets)),
         "fan_in_fan_out": config.fan_in_fan_out,
         "bias": "none",
     }

@@ -27,6 +27,7 @@ from xbackend.job.stored import stored_weights
 from xbackend.launch.environment import export_job_variables
 from xbackend.launch.fitting import find_target_hardware, resolve_auto_keys
 from xbackend.launch.memory_advice import find_memory_warnings
+from xbackend.launch.proof import require_proof
 from xbackend.launch.resolve import CHECK_TRAINED_PARAMETERS, trains_chosen_parameters, try_optimizer
 from xbackend.rundir.inherited import with_inherited_settings
 from xbackend.spec.backend import BackendSpec
@@ -166,6 +167,7 @@ def _check_layout(
         with report.step():
             if trains_chosen_parameters(job, model):
                 _run_in_this_process(CHECK_TRAINED_PARAMETERS, job, model)
+            require_proof(job, model)
             for text in _estimate_memory_warnings(file, job, model, platform):
                 report.add("warning", text)
     return job

@@ -165,9 +165,7 @@ class LoraFamily(FamilyWrapper):
         selected_by_short_names = {name for name in self._module_names if f".{name}".endswith(suffixes)}
         # PEFT 0.22 takes a short name such as `down_proj` to mean the experts' stacks too.
         may_mean_experts = bool(self._chooser.stacks)
-        # A wrapper's vision tower has layers of the same short names.
-        may_mean_tower = bool(self.base.stored_form.carried_parts)
-        is_exact = selected_by_short_names == set(self.targets) and not (may_mean_experts or may_mean_tower)
+        is_exact = selected_by_short_names == set(self.targets) and not may_mean_experts
 
         return peft.LoraConfig(
             r=self.settings.rank,

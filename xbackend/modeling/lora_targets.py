@@ -81,10 +81,10 @@ class TargetChooser:
         reachable = [name for name in self._layers if name not in self.unreachable]
         stack_names = [name for stack in self.stacks for name in _list_names(stack)]
         chosen: set[str] = set()
-        for pattern in map(self._form.name_in_model, patterns):
+        for pattern in patterns:
             found = [*reachable, *stack_names]
             if pattern != ALL_LINEAR:
-                found = find_matching_layers(pattern, found)
+                found = self._match(pattern, found)
                 self._require_reachable(pattern, has_matches=bool(found))
             if not found:
                 hint = suggest(pattern, {get_short_name(name) for name in [*reachable, *stack_names]})
@@ -93,6 +93,10 @@ class TargetChooser:
 
         stacks = [stack for stack in self.stacks if _is_chosen(stack, chosen)]
         return Targets([name for name in reachable if name in chosen], stacks)
+
+    def _match(self, pattern: str, names: Sequence[str]) -> list[str]:
+        """Return the names that match a pattern, which may also spell them as a wrapper around the model does."""
+        return find_matching_layers(pattern, names) or find_matching_layers(self._form.name_in_model(pattern), names)
 
     def _require_reachable(self, pattern: str, *, has_matches: bool) -> None:
         """Refuse a pattern that names a layer which cannot be adapted. A wildcard may pass over such layers."""
