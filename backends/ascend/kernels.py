@@ -67,14 +67,19 @@ def _causal_mask(device: torch.device) -> Tensor:
 
 
 def attention(
-    torch_npu: TorchNpu, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    torch_npu: TorchNpu,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: AttentionOptions,
+    sinks: Tensor | None = None,
 ) -> Tensor | None:
     """Compute attention over tensors of shape (batch, heads, sequence, head size)."""
     if not _fits_attention(query, key, value, options.dropout):
         return None
 
     _batch, heads, query_count, _head_size = query.shape
-    keywords = _make_keywords(options, query.device, query_count=query_count, key_count=key.shape[2])
+    keywords = _make_keywords(options, sinks, query.device, query_count=query_count, key_count=key.shape[2])
     output: Tensor = torch_npu.npu_fusion_attention(query, key, value, heads, "BNSD", **keywords)[0]
     return output
 
@@ -86,6 +91,7 @@ def document_attention(
     value: Tensor,
     options: AttentionOptions,
     document_lengths: Sequence[int],
+    sinks: Tensor | None = None,
 ) -> Tensor | None:
     """Compute causal attention within each of several joined documents, over (1, heads, tokens, head size).
 
@@ -97,7 +103,7 @@ def document_attention(
 
     heads = query.shape[1]
     longest = max(document_lengths)
-    keywords = _make_keywords(options, query.device, query_count=longest, key_count=longest)
+    keywords = _make_keywords(options, sinks, query.device, query_count=longest, key_count=longest)
 
     outputs = []
     start = 0
@@ -127,10 +133,12 @@ def _fits_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -
 
 
 def _make_keywords(
-    options: AttentionOptions, device: torch.device, *, query_count: int, key_count: int
+    options: AttentionOptions, sinks: Tensor | None, device: torch.device, *, query_count: int, key_count: int
 ) -> dict[str, object]:
-    """Return the attention operator's keywords for `options`."""
+    """Return the attention operator's keywords for `options` and `sinks`."""
     keywords: dict[str, object] = {"scale": options.scale, "keep_prob": 1 - options.dropout}
+    if sinks is not None:
+        keywords["sink"] = sinks.float()
     if options.causal:
         # Without a mask, the operator would ignore the mode and attend to every key.
         keywords["atten_mask"] = _causal_mask(device)

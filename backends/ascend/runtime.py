@@ -31,6 +31,8 @@ from .variables import longest_wait_seconds
 
 #: A process group waits this much longer than HCCL does, so that HCCL has time to log the cause of a hang.
 _TIMEOUT_MARGIN_SECONDS = 30
+#: torch_npu has torch's version number. This is the oldest one whose attention is known to train sinks.
+_FIRST_TORCH_WITH_SINKS = "2.13"
 
 
 class AscendBackend(AcceleratorBackend):
@@ -72,6 +74,22 @@ class AscendBackend(AcceleratorBackend):
         if not self.intents.fused_kernels:
             return None
         return kernels.document_attention(self._torch_npu, query, key, value, options, document_lengths)
+
+    def _own_sink_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        options: AttentionOptions,
+        document_lengths: Sequence[int],
+        sinks: Tensor,
+    ) -> Tensor | None:
+        """Compute attention with sinks by torch_npu's fused operator, or return None to compute it in blocks."""
+        if not self.intents.fused_kernels or torch.__version__ < _FIRST_TORCH_WITH_SINKS:
+            return None
+        if document_lengths:
+            return kernels.document_attention(self._torch_npu, query, key, value, options, document_lengths, sinks)
+        return kernels.attention(self._torch_npu, query, key, value, options, sinks)
 
     def _mask_dtype(self, query_dtype: torch.dtype) -> torch.dtype:
         return torch.bool  # An additive mask would take attention off its fused path.

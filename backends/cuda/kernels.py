@@ -3,6 +3,7 @@
 Each function returns None for inputs that its operator does not cover. The caller then falls back to plain torch.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -10,11 +11,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from xbackend.libraries.torch_compat import (
-    disable_dispatch_modes,
-    flash_attention_in_documents,
-    flash_attention_in_window,
-)
+from xbackend.kernels.attention_options import AttentionOptions
+from xbackend.libraries.torch_compat import AutogradContext, disable_dispatch_modes
+from xbackend.libraries.torch_flash_compat import FlashCall, FlashResults
 
 _FLASH_DTYPES = (torch.float16, torch.bfloat16)
 _FLASH_HEAD_MULTIPLE = 8
@@ -33,34 +32,65 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     return torch.nn.functional.rms_norm(hidden, weight.shape, weight, eps)
 
 
-def windowed_attention(query: Tensor, key: Tensor, value: Tensor, *, window: int, scale: float | None) -> Tensor | None:
-    """Compute causal sliding-window attention with FlashAttention, without building a mask.
-
-    The tensors are (batch, heads, sequence, head size). The caller must check that the GPU is Ampere or later.
-    """
-    if not _fits_flash_attention(query, key, value):
-        return None
-    return flash_attention_in_window(query, key, value, window=window, scale=scale)
-
-
-def document_attention(
+def flash_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    *,
-    document_lengths: Sequence[int],
-    window: int | None,
-    scale: float | None,
+    options: AttentionOptions,
+    document_lengths: Sequence[int] = (),
+    sinks: Tensor | None = None,
 ) -> Tensor | None:
-    """Compute causal attention within each of several joined documents, in one variable-length FlashAttention call.
+    """Compute causal attention in one FlashAttention call, with any window, joined documents and sinks.
 
-    The tensors are (1, heads, tokens, head size). The caller must check that the GPU is Ampere or later.
+    The tensors are (batch, heads, sequence, head size). The caller must check that the GPU is Ampere or later.
     """
-    if len(document_lengths) > _MAX_FLASH_DOCUMENTS or not _fits_flash_attention(query, key, value):
+    if options.dropout or not options.causal or len(document_lengths) > _MAX_FLASH_DOCUMENTS:
         return None
-    offsets = _copy_offsets_to_device(tuple(document_lengths), query.device)
-    longest = max(document_lengths)
-    return flash_attention_in_documents(query, key, value, offsets=offsets, longest=longest, window=window, scale=scale)
+    if not _fits_flash_attention(query, key, value):
+        return None
+
+    call = FlashCall(window=options.window, scale=options.scale)
+    if document_lengths:
+        offsets = _copy_offsets_to_device(tuple(document_lengths), query.device)
+        call = dataclasses.replace(call, offsets=offsets, longest_document=max(document_lengths))
+
+    if sinks is None:
+        return call.forward(query, key, value).output
+    output: Tensor = _FlashAttentionWithSinks.apply(call, query, key, value, sinks)  # type: ignore[no-untyped-call]
+    return output
+
+
+class _FlashAttentionWithSinks(torch.autograd.Function):
+    """A sink only adds a term to the softmax's denominator, so the kernels need not know of it.
+
+    The forward pass corrects the output and the log-sum-exp. The backward kernel derives the probabilities from those
+    two, and so gives the gradients of attention with sinks.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: AutogradContext, call: FlashCall, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor
+    ) -> Tensor:
+        plain = call.forward(query, key, value)
+        log_sum_exp = torch.logaddexp(plain.log_sum_exp, sinks.float().unsqueeze(1))
+        share_of_keys = torch.exp(plain.log_sum_exp - log_sum_exp)
+        # Selective recompute keeps the kernel's results, so they must not be changed in place.
+        output = (plain.output * share_of_keys.unsqueeze(-1)).to(query.dtype)
+
+        ctx.call = call
+        ctx.save_for_backward(query, key, value, sinks, *plain._replace(output=output, log_sum_exp=log_sum_exp))
+        return output
+
+    @staticmethod
+    def backward(ctx: AutogradContext, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, sinks, *saved_results = ctx.saved_tensors
+        results = FlashResults(*saved_results)
+        state_gradients = ctx.call.backward(gradient, query, key, value, results)
+
+        share_of_sink = torch.exp(sinks.float().unsqueeze(1) - results.log_sum_exp)
+        along_output = (gradient.float() * results.output).sum(dim=-1)
+        sinks_gradient = -(share_of_sink * along_output).sum(dim=(0, 2))
+        return None, *state_gradients, sinks_gradient.to(sinks.dtype)
 
 
 def _fits_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -49,24 +49,34 @@ class CudaBackend(AcceleratorBackend):
     def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor | None:
         """Compute sliding-window attention with FlashAttention, or return None to fall back to torch's attention."""
         # Only a sliding window needs a kernel of our choosing. For all else, torch picks a fused one by itself.
-        if options.window is None or options.window >= key.shape[2]:
+        if options.window is None or options.window >= key.shape[2] or not self._may_call_flash_attention():
             return None
-        if not self._may_call_flash_attention(options):
-            return None
-        return kernels.windowed_attention(query, key, value, window=options.window, scale=options.scale)
+        return kernels.flash_attention(query, key, value, options)
 
     def _own_document_attention(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, document_lengths: Sequence[int]
     ) -> Tensor | None:
         """Attend within all documents in one FlashAttention call, or return None to make a call for each."""
-        if not self._may_call_flash_attention(options):
+        if not self._may_call_flash_attention():
             return None
-        return kernels.document_attention(
-            query, key, value, document_lengths=document_lengths, window=options.window, scale=options.scale
-        )
+        return kernels.flash_attention(query, key, value, options, document_lengths)
 
-    def _may_call_flash_attention(self, options: AttentionOptions) -> bool:
-        return not options.dropout and self.intents.fused_kernels and self._is_ampere_or_later()
+    def _own_sink_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        options: AttentionOptions,
+        document_lengths: Sequence[int],
+        sinks: Tensor,
+    ) -> Tensor | None:
+        """Compute attention with sinks in one FlashAttention call, or return None to compute it in blocks."""
+        if not self._may_call_flash_attention():
+            return None
+        return kernels.flash_attention(query, key, value, options, document_lengths, sinks)
+
+    def _may_call_flash_attention(self) -> bool:
+        return self.intents.fused_kernels and self._is_ampere_or_later()
 
     def _fuses_grouped_heads(self, dtype: torch.dtype, masked: bool) -> bool:
         """Return whether torch's attention stays on a fused kernel when keys have fewer heads than queries."""

@@ -171,6 +171,13 @@ def test_the_profiler_exists():
         assert f"ProfilerActivity.{name}" in read_from_wheel("profiler/profiler_interface.py")
 
 
+def test_attention_keeps_its_sinks_for_the_backward_pass_and_the_grouped_product_has_none():
+    backward_nodes = read_from_wheel("include/torch_npu/csrc/aten/Functions.h")
+    attention_node = backward_nodes.split("struct TORCH_API NpuFusionAttentionBackward0")[1].split("struct ")[0]
+    assert "SavedVariable sink_;" in attention_node
+    assert "NpuGroupedMatmulBackward" not in backward_nodes
+
+
 def test_torch_npu_has_fused_adamw_and_replaces_batched_transfers():
     assert "func: _fused_adamw_(" in read_from_wheel(SCHEMAS_FILE)
     assert "distributed.distributed_c10d._batch_isend_irecv" in read_from_wheel("_init/patches/distributed_patches.py")

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.backends.helpers import attend_to_each_document
+from tests.kernels.test_blockwise_attention import MASKS, SCALE, TOKENS, stock_attention
 from xbackend.engines.pinned import allocate_pinned_tensors, count_pinned_bytes
 from xbackend.ranks import RankInfo
 from xbackend.spec.intents import Intents
@@ -29,6 +30,11 @@ def _collect_earlier_tests_garbage():
     gc.collect()
 
 
+def count_kept_bytes(result):
+    """Return the bytes of FlashAttention's result, and of the log-sum-exp that it saves for each query and head."""
+    return result.nbytes + result.shape[:-1].numel() * torch.float32.itemsize
+
+
 def test_a_window_in_half_precision_keeps_no_mask_and_has_torchs_gradients(backend):
     torch.manual_seed(0)
     tokens = 256
@@ -40,7 +46,7 @@ def test_a_window_in_half_precision_keeps_no_mask_and_has_torchs_gradients(backe
 
     before = torch.cuda.memory_allocated()
     result = backend.attention(*on_device, window=5)
-    assert torch.cuda.memory_allocated() - before == result.nbytes
+    assert torch.cuda.memory_allocated() - before == count_kept_bytes(result)
 
     expected = functional.scaled_dot_product_attention(*on_host, mask, enable_gqa=True)
     gradients = torch.autograd.grad(result.square().sum(), on_device)
@@ -105,7 +111,7 @@ def test_layers_share_one_copy_of_the_offsets_and_the_host_never_waits(backend):
 
     first, second = calls.forward_offsets
     assert first.data_ptr() == second.data_ptr()
-    assert kept_bytes == 2 * query.nbytes + first.nbytes
+    assert kept_bytes == 2 * count_kept_bytes(query) + first.nbytes
     assert native.take_waits() == {}
 
 
@@ -124,6 +130,25 @@ def test_selective_recompute_attends_to_joined_documents_once(backend, mode, cal
         assert_close_with_gradients(result, on_device, expected, on_host)
 
     assert len(calls.forward_offsets) == call_count
+
+
+@pytest.mark.parametrize("mask", ["causal", "window", "documents", "documents in a window"])
+@pytest.mark.parametrize("mode", [None, "selective"])
+def test_sinks_take_one_flash_attention_call_and_agree_with_gpt_oss(backend, mask, mode):
+    on_device, on_host = make_joined_states([TOKENS], torch.float16)
+    sinks = torch.randn(4).half()
+    on_device.append(sinks.cuda().requires_grad_())
+    on_host.append(sinks.float().requires_grad_())
+
+    def attend(query, key, value, sinks):
+        return backend.attention(query, key, value, sinks=sinks, scale=SCALE, **MASKS[mask])
+
+    expected = stock_attention(*on_host[:3], sinks=on_host[3], **MASKS[mask])
+    with FlashCalls() as calls:
+        result = (backend.recompute(attend, mode) if mode else attend)(*on_device)
+        assert_close_with_gradients(result, on_device, expected, on_host)
+
+    assert len(calls.forward_offsets) == 1
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,8 @@ def test_a_sound_machine_passes_every_check(xb, monkeypatch):
     assert result.status == 0
     for subject in ("megatron-core", "all to all", "windowed attention", "RMS norm", "SwiGLU", "rotary", "AdamW"):
         assert subject in checks
-    assert "document attention" in checks
+    for subject in ("document attention", "soft-capped attention", "attention with sinks", "grouped product"):
+        assert subject in checks
     assert "GB/s" in checks["bandwidth"]["text"]
     assert checks["mesh training"]["text"].startswith("trained and saved")
 
@@ -81,7 +82,7 @@ def test_a_wrong_kernel_or_collective_on_any_rank_is_named():
     diagnoses_of_rank_0 = spawn(2, _check_device_with_faults_on_rank_1)[0]
 
     errors = {diagnosis.subject: diagnosis.text for diagnosis in diagnoses_of_rank_0 if diagnosis.status == "error"}
-    assert errors.keys() == {"broadcast", "windowed attention", "windowed documents", "SwiGLU"}
+    assert errors.keys() == {"broadcast", "windowed attention", "windowed documents", "documents with sinks", "SwiGLU"}
     assert errors["SwiGLU"].startswith("on ranks [1]: fails: division by zero")
 
 

@@ -24,6 +24,10 @@ _GROUPED_KV_SHAPE = (_BATCH_SIZE, _HEADS // 2, _SEQ_LEN, _HEAD_DIM)
 _DECODING_QUERY_SHAPE = (_BATCH_SIZE, _HEADS, 16, _HEAD_DIM)
 #: Joined documents, of which one has a single token and one is longer than a kernel's tile of 128.
 _DOCUMENT_LENGTHS = (23, 1, 131, 5)
+#: This cap is low enough that a kernel which ignores it fails the check.
+_SOFTCAP = 2.0
+#: The rows of each group of a grouped product. One group is empty, and no size is a multiple of a kernel's tile.
+_GROUP_SIZES = (23, 0, 131, 1, 5)
 #: This epsilon is large enough that a kernel which ignores it fails the check.
 _NORM_EPSILON = 1e-2
 
@@ -40,20 +44,21 @@ class KernelCase:
 
 
 def make_attention_cases(backend: Backend) -> list[KernelCase]:
-    """Return cases for full, causal grouped-query, sliding-window, key/value-cached and per-document attention."""
+    """Return cases for full, causal grouped-query, sliding-window, cached, per-document and modified attention."""
 
     def make_case(
         name: str,
         *,
         causal: bool,
         window: int | None = None,
+        softcap: float | None = None,
         query_shape: tuple[int, ...] = _STATES_SHAPE,
         kv_shape: tuple[int, ...] = _STATES_SHAPE,
     ) -> KernelCase:
         return KernelCase(
             name=name,
-            kernel=functools.partial(backend.attention, causal=causal, window=window),
-            reference=functools.partial(_reference_attention, causal=causal, window=window),
+            kernel=functools.partial(backend.attention, causal=causal, window=window, softcap=softcap),
+            reference=functools.partial(_reference_attention, causal=causal, window=window, softcap=softcap),
             input_shapes=[query_shape, kv_shape, kv_shape],
         )
 
@@ -64,29 +69,45 @@ def make_attention_cases(backend: Backend) -> list[KernelCase]:
         make_case("cached attention", causal=True, query_shape=_DECODING_QUERY_SHAPE),
         _make_document_case(backend, "document attention", window=None),
         _make_document_case(backend, "windowed documents", window=5),
+        make_case("soft-capped attention", causal=True, softcap=_SOFTCAP, kv_shape=_GROUPED_KV_SHAPE),
+        _make_sink_case(backend),
+        _make_document_case(backend, "documents with sinks", window=5, has_sinks=True),
     ]
 
 
-def _make_document_case(backend: Backend, name: str, *, window: int | None) -> KernelCase:
-    """Return a case of causal grouped-query attention over joined documents, which must not see each other."""
+def _make_sink_case(backend: Backend) -> KernelCase:
+    def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor) -> Tensor:
+        return backend.attention(query, key, value, causal=True, sinks=sinks)
 
-    def attend_to_each_document(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        parts = [tensor.split(list(_DOCUMENT_LENGTHS), dim=2) for tensor in (query, key, value)]
-        outputs = [_reference_attention(*states, causal=True, window=window) for states in zip(*parts, strict=True)]
-        return torch.cat(outputs, dim=2)
-
-    tokens = sum(_DOCUMENT_LENGTHS)
-    kv_shape = (1, _HEADS // 2, tokens, _HEAD_DIM)
     return KernelCase(
-        name=name,
-        kernel=functools.partial(backend.attention, causal=True, window=window, document_lengths=_DOCUMENT_LENGTHS),
-        reference=attend_to_each_document,
-        input_shapes=[(1, _HEADS, tokens, _HEAD_DIM), kv_shape, kv_shape],
+        name="attention with sinks",
+        kernel=attend,
+        reference=functools.partial(_reference_attention, causal=True, window=None),
+        input_shapes=[_STATES_SHAPE, _GROUPED_KV_SHAPE, _GROUPED_KV_SHAPE, (_HEADS,)],
     )
 
 
+def _make_document_case(backend: Backend, name: str, *, window: int | None, has_sinks: bool = False) -> KernelCase:
+    """Return a case of causal grouped-query attention over joined documents, which must not see each other."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return backend.attention(query, key, value, window=window, sinks=sinks, document_lengths=_DOCUMENT_LENGTHS)
+
+    def attend_to_each_document(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        parts = [tensor.split(list(_DOCUMENT_LENGTHS), dim=2) for tensor in (query, key, value)]
+        attend_to_one = functools.partial(_reference_attention, sinks=sinks, causal=True, window=window)
+        return torch.cat([attend_to_one(*states) for states in zip(*parts, strict=True)], dim=2)
+
+    tokens = sum(_DOCUMENT_LENGTHS)
+    kv_shape = (1, _HEADS // 2, tokens, _HEAD_DIM)
+    input_shapes: list[tuple[int, ...]] = [(1, _HEADS, tokens, _HEAD_DIM), kv_shape, kv_shape]
+    if has_sinks:
+        input_shapes.append((_HEADS,))
+    return KernelCase(name=name, kernel=attend, reference=attend_to_each_document, input_shapes=input_shapes)
+
+
 def make_fused_cases(backend: Backend) -> list[KernelCase]:
-    """Return a case for each of RMS norm, SwiGLU and rotary embedding for which the backend has a fused kernel."""
+    """Return a case for each of RMS norm, SwiGLU, rotary embedding and grouped products that the backend fuses."""
     fused = backend.fused
     cases = []
     if fused.rms_norm is not None:
@@ -95,7 +116,25 @@ def make_fused_cases(backend: Backend) -> list[KernelCase]:
         cases.append(_make_swiglu_case(fused.swiglu))
     if fused.rotary is not None:
         cases.append(_make_rotary_case(fused.rotary))
+    if fused.grouped is not None:
+        cases.append(_make_grouped_case(backend))
     return cases
+
+
+def _make_grouped_case(backend: Backend) -> KernelCase:
+    def multiply(rows: Tensor, weights: Tensor) -> Tensor:
+        return backend.grouped_linear(rows, weights, torch.tensor(_GROUP_SIZES, device=rows.device))
+
+    def multiply_each_group(rows: Tensor, weights: Tensor) -> Tensor:
+        groups = rows.split(list(_GROUP_SIZES))
+        return torch.cat([functional.linear(group, weight) for group, weight in zip(groups, weights, strict=True)])
+
+    return KernelCase(
+        name="grouped product",
+        kernel=multiply,
+        reference=multiply_each_group,
+        input_shapes=[(sum(_GROUP_SIZES), _HEAD_DIM), (len(_GROUP_SIZES), _HEAD_DIM, _HEAD_DIM)],
+    )
 
 
 def _make_rms_norm_case(rms_norm: Kernel) -> KernelCase:
@@ -140,7 +179,16 @@ def _reference_rotary(hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return hidden * cos + rotated * sin
 
 
-def _reference_attention(query: Tensor, key: Tensor, value: Tensor, *, causal: bool, window: int | None) -> Tensor:
+def _reference_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    causal: bool,
+    window: int | None,
+    softcap: float | None = None,
+) -> Tensor:
     """Compute attention from its definition, over tensors of shape (batch, heads, sequence, head dim).
 
     If there are fewer queries than keys, the queries are those of the last positions.
@@ -154,8 +202,14 @@ def _reference_attention(query: Tensor, key: Tensor, value: Tensor, *, causal: b
     distance = query_positions[:, None] - key_positions
 
     scores = query @ key.mT / _HEAD_DIM**0.5
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
     if causal:
         scores = scores.masked_fill(distance < 0, -torch.inf)
     if window is not None:
         scores = scores.masked_fill(distance >= window, -torch.inf)
-    return torch.matmul(scores.softmax(-1), value)
+
+    log_denominator = scores.logsumexp(dim=-1, keepdim=True)
+    if sinks is not None:
+        log_denominator = torch.logaddexp(log_denominator, sinks.view(-1, 1, 1))
+    return torch.matmul(torch.exp(scores - log_denominator), value)

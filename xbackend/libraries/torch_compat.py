@@ -42,10 +42,10 @@ __all__ = [
     "default_store",
     "disable_dispatch_modes",
     "disable_function_modes",
-    "flash_attention_in_window",
     "foreach_copy",
     "foreach_multiply",
     "foreach_norm",
+    "has_forward_pre_hooks",
     "has_kernel",
     "has_onednn_linear",
     "is_tensor_wrapper",
@@ -150,57 +150,9 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return output
 
 
-def flash_attention_in_window(query: Tensor, key: Tensor, value: Tensor, *, window: int, scale: float | None) -> Tensor:
-    """Run causal FlashAttention in a sliding window, over (batch, heads, sequence, head size).
-
-    `scaled_dot_product_attention` calls the same operator, but cannot pass a window on to it.
-    """
-    results = torch.ops.aten._flash_attention_forward(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        cum_seq_q=None,
-        cum_seq_k=None,
-        max_q=query.shape[2],
-        max_k=key.shape[2],
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-        scale=scale,
-        window_size_left=window - 1,
-        window_size_right=0,
-    )
-    output: Tensor = results[0]
-    return output.transpose(1, 2)
-
-
-def flash_attention_in_documents(
-    query: Tensor, key: Tensor, value: Tensor, *, offsets: Tensor, longest: int, window: int | None, scale: float | None
-) -> Tensor:
-    """Run causal FlashAttention within each of several joined documents, over (1, heads, tokens, head size).
-
-    `offsets` is FlashAttention's `cu_seqlens`: int32 on the device, with each document's first token and then the
-    number of tokens. `longest` is the length of the longest document.
-
-    `torch.nn.attention.varlen.varlen_attn` wraps the same operator, but torch 2.9 does not have it.
-    """
-    results = torch.ops.aten._flash_attention_forward(
-        query.squeeze(0).transpose(0, 1),
-        key.squeeze(0).transpose(0, 1),
-        value.squeeze(0).transpose(0, 1),
-        cum_seq_q=offsets,
-        cum_seq_k=offsets,
-        max_q=longest,
-        max_k=longest,
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-        scale=scale,
-        window_size_left=None if window is None else window - 1,
-        window_size_right=None if window is None else 0,
-    )
-    output: Tensor = results[0]
-    return output.transpose(0, 1).unsqueeze(0)
+def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    """Return whether something runs before each call of the module. torch has no public way to list hooks."""
+    return bool(module._forward_pre_hooks)
 
 
 #: The context of a `torch.autograd.Function`. It takes arbitrary attributes, so torch gives it no useful type.

@@ -57,11 +57,13 @@ def npu_fusion_attention(
     actual_seq_qlen: Sequence[int] | None = None,
     actual_seq_kvlen: Sequence[int] | None = None,
     sparse_mode: int = _MASK_WITHIN_BAND,
+    sink: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Compute attention in the layout BNSD, or within each of several joined sequences in the layout TND.
 
     `atten_mask` is true where a key is hidden. `pre_tockens` and `next_tockens` are how many keys before and after
     its own position a query sees. For TND, `actual_seq_qlen` and `actual_seq_kvlen` say where each sequence ends.
+    `sink` has one more logit for each head's softmax.
     """
     _require_one_dtype("npu_fusion_attention", query, key, value)
     require(input_layout in ("BNSD", "TND"), "the emulator's attention has only the layouts BNSD and TND")
@@ -71,6 +73,7 @@ def npu_fusion_attention(
     require(heads % key.shape[1] == 0, "the query's head count must be a multiple of the key's")
     require(query.shape[-1] <= 768, "attention takes heads of up to 768 features")
     require(0 < keep_prob <= 1, "keep_prob must be above 0 and at most 1")
+    require(sink is None or (sink.dtype == torch.float32 and sink.shape == (heads,)), "sink is one fp32 for each head")
 
     attend = functools.partial(
         _attend,
@@ -80,6 +83,7 @@ def npu_fusion_attention(
         after=next_tockens,
         scale=scale,
         dropout=1 - keep_prob,
+        sink=sink,
     )
     unread = (None,) * _ATTENTION_EXTRA_RESULTS
     if input_layout == "BNSD":
@@ -122,6 +126,7 @@ def _attend(
     after: int,
     scale: float,
     dropout: float,
+    sink: Tensor | None,
 ) -> Tensor:
     """Compute attention in the layout BNSD. `_compute_visible_keys` explains the arguments that choose the keys."""
     key_count = key.shape[2]
@@ -134,11 +139,29 @@ def _attend(
         is_visible = _compute_visible_keys(mask, query.shape, key_count, mode=mode, before=before, after=after)
         require(bool(is_visible.any(dim=-1).all()), "a query that sees no key needs inner_precise=2, which TND lacks")
 
+    if sink is not None:
+        return _attend_with_sink(query, key, value, sink, is_visible=is_visible, scale=scale, dropout=dropout)
+
     # The emulator's rules for torch's own attention do not apply to this operator.
     with disable_function_modes():
         return functional.scaled_dot_product_attention(
             query, key, value, attn_mask=is_visible, dropout_p=dropout, scale=scale, enable_gqa=True
         )
+
+
+def _attend_with_sink(
+    query: Tensor, key: Tensor, value: Tensor, sink: Tensor, *, is_visible: Tensor | None, scale: float, dropout: float
+) -> Tensor:
+    """Compute attention in fp32, with `sink` as a last column of the scores that is dropped after the softmax."""
+    queries_per_key = query.shape[1] // key.shape[1]
+    scores = query.float() @ key.float().repeat_interleave(queries_per_key, dim=1).mT * scale
+    if is_visible is not None:
+        scores = scores.masked_fill(~is_visible, -torch.inf)
+
+    sink_column = sink.view(-1, 1, 1).expand(*scores.shape[:-1], 1)
+    probabilities = torch.cat([scores, sink_column], dim=-1).softmax(dim=-1)[..., :-1]
+    output = functional.dropout(probabilities, dropout) @ value.float().repeat_interleave(queries_per_key, dim=1)
+    return output.to(query.dtype)
 
 
 def _compute_visible_keys(

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from simulated_device import collectives, flash_attention, native
+from simulated_device import collectives, flash_attention, grouped_mm, native
 from simulated_device.driver import (
     MEMORY_BYTES,
     Driver,
@@ -55,6 +55,7 @@ def install():
     _hide_a_cuda_build()
     _allow_resizing_storages()
     flash_attention.install()
+    grouped_mm.install()
     # bitsandbytes' compiled kernels cannot run here. Without them it takes its own default ones, written in torch.
     sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("ops")
 

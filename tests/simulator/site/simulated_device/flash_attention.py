@@ -58,8 +58,8 @@ def _sum_per_key_head(gradient, key):
     return by_key_head.sum(3).to(key.dtype)
 
 
-def _compute_probabilities(query, key, *, is_causal, scale, window_size_left=None, window_size_right=None):
-    """Return the attention probabilities in fp32, with the shape (batch, heads, queries, keys).
+def _compute_scores(query, key, *, is_causal, scale, window_size_left=None, window_size_right=None):
+    """Return the masked scores in fp32, with the shape (batch, heads, queries, keys).
 
     The last query has the position of the last key, and both bounds of a window are inclusive.
     """
@@ -76,7 +76,7 @@ def _compute_probabilities(query, key, *, is_causal, scale, window_size_left=Non
     is_hidden = (key_offsets < -reach_left) | (key_offsets > reach_right)
 
     scores = torch.einsum("bqhd,bkhd->bhqk", query.float(), _repeat_per_query_head(key, query)) * scale
-    return scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+    return scores.masked_fill(is_hidden, -torch.inf)
 
 
 def _scale_or_default(query, scale):
@@ -130,41 +130,47 @@ def _forward(query, key, value, starts_q, starts_k, max_q, max_k, dropout, is_ca
     queries = _split_sequences(query, starts_q, max_q)
     keys = _split_sequences(key, starts_k, max_k)
     values = _split_sequences(value, starts_k, max_k)
-    outputs = [_attend(*states, **options) for states in zip(queries, keys, values, strict=True)]
+    results = [_attend(*states, **options) for states in zip(queries, keys, values, strict=True)]
+    outputs, logsumexps = zip(*results, strict=True)
+    # The log-sum-exp is (batch, heads, queries), or (heads, tokens) for joined sequences.
+    logsumexp = logsumexps[0] if starts_q is None else torch.cat(logsumexps, dim=2).squeeze(0)
 
-    # The real kernel returns four more tensors, which the simulated backward pass does not need.
-    unused_results = [query.new_empty(0) for _ in range(4)]
-    return _join_sequences(outputs, starts_q), *unused_results
+    # The real kernel returns three more tensors, which the simulated backward pass does not need.
+    unused_results = [query.new_empty(0) for _ in range(3)]
+    return _join_sequences(outputs, starts_q), logsumexp, *unused_results
 
 
 def _attend(query, key, value, **options):
-    probabilities = _compute_probabilities(query, key, **options)
-    output = torch.einsum("bhqk,bkhd->bqhd", probabilities, _repeat_per_query_head(value, query))
-    return output.to(query.dtype)
+    scores = _compute_scores(query, key, **options)
+    output = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), _repeat_per_query_head(value, query))
+    return output.to(query.dtype), scores.logsumexp(-1)
 
 
 def _backward(grad_output, query, key, value, output, logsumexp, *settings, scale=None, **window):
     """Compute `_flash_attention_backward`: the gradients of the query, the key and the value."""
     starts_q, starts_k, max_q, max_k, _dropout, is_causal, _random_state, _unused = settings
+    _require(logsumexp.dtype == torch.float32 and logsumexp.is_contiguous(), "needs a contiguous log-sum-exp in fp32")
     options = {"is_causal": is_causal, "scale": _scale_or_default(query, scale), **window}
     sequences = zip(
         _split_sequences(grad_output, starts_q, max_q),
         _split_sequences(query, starts_q, max_q),
         _split_sequences(key, starts_k, max_k),
         _split_sequences(value, starts_k, max_k),
+        _split_sequences(output, starts_q, max_q),
+        _split_sequences(logsumexp.mT.unsqueeze(-1), starts_q, max_q),
         strict=True,
     )
     gradients_by_sequence = [_differentiate(*tensors, **options) for tensors in sequences]
     return tuple(_join_sequences(gradients, starts_q) for gradients in zip(*gradients_by_sequence, strict=True))
 
 
-def _differentiate(grad_output, query, key, value, *, scale, **options):
-    """Return the gradients of `_attend` for the query, the key and the value."""
-    probabilities = _compute_probabilities(query, key, scale=scale, **options)
+def _differentiate(grad_output, query, key, value, output, logsumexp, *, scale, **options):
+    """Return the gradients of `_attend`. As in the real kernel, they follow from the given output and log-sum-exp."""
+    probabilities = torch.exp(_compute_scores(query, key, scale=scale, **options) - logsumexp.transpose(1, 2))
 
     grad_probabilities = torch.einsum("bqhd,bkhd->bhqk", grad_output.float(), _repeat_per_query_head(value, query))
     # This is the derivative of the softmax.
-    weighted_mean = (grad_probabilities * probabilities).sum(-1, keepdim=True)
+    weighted_mean = (grad_output.float() * output).sum(-1, keepdim=True).transpose(1, 2)
     grad_scores = probabilities * (grad_probabilities - weighted_mean) * scale
 
     grad_query = torch.einsum("bhqk,bkhd->bqhd", grad_scores, _repeat_per_query_head(key, query))
