@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from diffusers import HiDreamImageTransformer2DModel
-from diffusers.models.transformers.transformer_hidream_image import HiDreamImageFeedForwardSwiGLU
+from diffusers.models.transformers.transformer_hidream_image import HiDreamImageFeedForwardSwiGLU, MOEFeedForwardSwiGLU
 from diffusers.pipelines.hidream_image.pipeline_hidream_image import calculate_shift
 from torch import Tensor
 
@@ -26,6 +26,7 @@ from ..captions import Encoder, TokenizedCaptions, Tokenizer, tokenize
 from ..denoising import FLOW_TIMESTEPS, ImageFamily, NoisedSample, Scheduler
 from ..diffusers_compat import run_every_hidream_expert
 from ..patches import image_position_ids
+from .experts import route_through_sorted_rows
 from .spec import FIRST_CLIP, LLAMA, SECOND_CLIP, SPEC, T5
 
 _BLOCK = "*_stream_blocks.*.block"
@@ -146,11 +147,13 @@ class HiDreamFamily(ImageFamily):
         return streams | {"hidden": hidden, "text": text[:, :text_tokens]}
 
     def fuse(self, model: StockModel, kernels: FusedKernels) -> None:
-        """Install the platform's fused kernels in the RMS norms and the SwiGLU layers."""
+        """Install the platform's fused kernels in the RMS norms, the SwiGLU layers and the mixtures of experts."""
         super().fuse(model, kernels)
         for module in model.modules():
             if isinstance(module, HiDreamImageFeedForwardSwiGLU):
                 fuse_swiglu(module, kernels, gate="w1", up="w3", down="w2")
+            if isinstance(module, MOEFeedForwardSwiGLU):
+                route_through_sorted_rows(module, kernels.grouped)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         batch_size, image_tokens = batch["noisy"].shape[:2]

@@ -137,9 +137,14 @@ def _stack(weights: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(weights))
 
 
+def _lacks_values(tensor: Tensor) -> bool:
+    """Return whether this is a meta tensor, or a fake one, which names a device but has a meta tensor's storage."""
+    return tensor.untyped_storage().device.type == "meta"
+
+
 def _multiply(rows: Tensor, weights: Tensor, groups: RowGroups, kernels: GroupedKernels | None) -> Tensor:
     """Compute `GroupedKernels.multiply`, for any sizes."""
-    if rows.is_meta:
+    if _lacks_values(rows):
         # The counts are unknown. This form has the FLOPs and the memory traffic of any split.
         return rows @ weights.sum(dim=0)
 
@@ -159,7 +164,7 @@ def _multiply(rows: Tensor, weights: Tensor, groups: RowGroups, kernels: Grouped
 def _sum_outer_products(left: Tensor, right: Tensor, groups: RowGroups, kernels: GroupedKernels | None) -> Tensor:
     """Compute `GroupedKernels.sum_outer_products`, for any sizes, and with zeros for an empty group."""
     shape = (len(groups.counts), left.shape[1], right.shape[1])
-    if left.is_meta:
+    if _lacks_values(left):
         return (left.T @ right).expand(shape).contiguous()
 
     if kernels is not None and len(left):
