@@ -3,14 +3,17 @@
 import argparse
 import statistics
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 
 from benchmarks.runs import MIB, TIMEOUT_SECONDS, ResolvedJob, Table, resolve_job
+from xbackend.data.samples import Sample
+from xbackend.family import Family
 from xbackend.hardware.table import load_hardware_table
 from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.job.file import JobFile, validate_job
@@ -19,6 +22,7 @@ from xbackend.job.schema import Job
 from xbackend.kernels.tracer import LiveTensors
 from xbackend.launch.processes import preload
 from xbackend.launch.workers import run_workers
+from xbackend.libraries.extensions import hide_extensions
 from xbackend.messages import collected_notes
 from xbackend.modeling.loading import load_family
 from xbackend.modeling.weights import fill_random
@@ -34,9 +38,9 @@ _ALLOWED_WORST_ERROR = 0.10
 
 @dataclass(frozen=True)
 class _SmallModel:
-    """A preset, the changes to its config that make it small, and the job's `[data]` table."""
+    """A preset if there is one, the config's values that make the model small, and the job's `[data]` table."""
 
-    source: str
+    source: str | None
     config: Table
     data: Table
 
@@ -53,6 +57,8 @@ _FLUX = _ROTARY_HEADS | {"num_layers": 2, "num_single_layers": 2, "joint_attenti
 _TEXT_DATA = {"seq_len": 256}
 _IMAGE_DATA = {"sizes": "256x256", "caption_tokens": 32}
 _VIDEO_DATA = {"sizes": "160x128", "frames": 17, "caption_tokens": 32}
+_SMALL_TEXT_MODEL = {"vocab_size": 4096, "hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
+_SMALL_EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 128, "intermediate_size": 512}
 _MODELS = {
     "llama": _SmallModel(
         source="llama-7b",
@@ -70,6 +76,66 @@ _MODELS = {
     "gpt2": _SmallModel(
         source="gpt2-medium",
         config={"vocab_size": 4096, "n_embd": 192, "n_head": 4, "n_layer": 4, "n_positions": 256},
+        data=_TEXT_DATA,
+    ),
+    "qwen3_moe": _SmallModel(
+        source="qwen3-30b-a3b",
+        config={
+            **_SMALL_TEXT_MODEL,
+            **_SMALL_EXPERTS,
+            "num_experts": 16,
+            "num_key_value_heads": 2,
+            "head_dim": 64,
+            "bos_token_id": 0,
+            "eos_token_id": 0,
+        },
+        data=_TEXT_DATA,
+    ),
+    "deepseek_v3": _SmallModel(
+        source="deepseek-v3",
+        config={
+            **_SMALL_TEXT_MODEL,
+            **_SMALL_EXPERTS,
+            "first_k_dense_replace": 1,
+            "n_routed_experts": 16,
+            "n_group": 4,
+            "topk_group": 2,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 128,
+            "kv_lora_rank": 64,
+            "qk_nope_head_dim": 48,
+            "qk_rope_head_dim": 16,
+            "v_head_dim": 48,
+        },
+        data=_TEXT_DATA,
+    ),
+    # Sinks, and sliding windows in every other layer.
+    "gpt_oss": _SmallModel(
+        source=None,
+        config={
+            **_SMALL_TEXT_MODEL,
+            "model_type": "gpt_oss",
+            "intermediate_size": 128,
+            "num_local_experts": 8,
+            "num_key_value_heads": 2,
+            "sliding_window": 64,
+        },
+        data=_TEXT_DATA,
+    ),
+    # Three layers of linear attention, and then one of full attention.
+    "qwen3_5": _SmallModel(
+        source=None,
+        config={
+            **_SMALL_TEXT_MODEL,
+            "model_type": "qwen3_5_text",
+            "intermediate_size": 512,
+            "num_key_value_heads": 2,
+            "head_dim": 64,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 64,
+            "linear_value_head_dim": 64,
+        },
         data=_TEXT_DATA,
     ),
     "cogvideox": _SmallModel(
@@ -126,6 +192,27 @@ llama 2 engine=mesh tp=2 sequence_parallel=true
 gpt2 2 engine=mesh pp=2
 wan 2 engine=mesh zero=2 memory.recompute=selective
 hidream 2 engine=mesh zero=3
+qwen3_5 1 engine=megatron
+qwen3_5 2 engine=mesh zero=3 memory.recompute=full
+qwen3_moe 2 engine=megatron
+qwen3_moe 2 engine=megatron ep=2 train.micro_batch_size=2
+qwen3_moe 2 engine=megatron ep=2 zero=0 train.precision=bf16 memory.recompute=full
+qwen3_moe 2 engine=megatron ep=2 lora.rank=8
+qwen3_moe 2 engine=megatron tp=2 sequence_parallel=true
+qwen3_moe 4 engine=megatron ep=2 cp=2 memory.recompute=selective
+deepseek_v3 4 engine=megatron ep=2 pp=2
+gpt_oss 2 engine=megatron ep=2 memory.recompute=selective
+qwen3_moe 2 engine=deepspeed zero=1 train.precision=bf16
+qwen3_moe 2 engine=deepspeed zero=2
+deepseek_v3 2 engine=deepspeed zero=3 memory.recompute=full
+qwen3_moe 2 engine=mesh zero=1
+qwen3_moe 2 engine=mesh zero=3 memory.recompute=full
+qwen3_moe 2 engine=mesh ep=2 zero=0
+qwen3_moe 2 engine=mesh ep=2 zero=3 train.precision=bf16
+qwen3_moe 2 engine=mesh tp=2 zero=2
+qwen3_moe 4 engine=mesh ep=2 zero=3 memory.recompute=full
+deepseek_v3 2 engine=mesh ep=2 zero=2 train.micro_batch_size=2
+gpt_oss 2 engine=mesh ep=2 zero=3 lora.rank=8
 """.strip().split("\n")
 
 
@@ -168,10 +255,19 @@ class _LiveDeviceTensors(LiveTensors):
             super().count(storage)
 
 
+def _make_samples(job: Job, model: ResolvedModel, family: Family) -> list[Sample]:
+    """Return a global batch of the largest samples. Text is random, since equal tokens all choose the same experts."""
+    sample = make_largest_sample(job, model, family)
+    if "tokens" in sample.values:
+        tokens = np.random.default_rng(0).integers(model.sizes.vocabulary, size=job.data.seq_len)
+        sample = replace(sample, values={**sample.values, "tokens": tokens})
+    return [sample] * job.global_batch_size
+
+
 def measure(rank_info: RankInfo, job: Job, model: ResolvedModel, platform: str) -> int:
     """Make two updates on one rank, and return the most bytes in tensors during the second."""
     family = load_family(model, job.train.precision)
-    samples = [make_largest_sample(job, model, family)] * job.global_batch_size
+    samples = _make_samples(job, model, family)
     live_tensors = _LiveDeviceTensors()
     stock_resize = torch.UntypedStorage.resize_
 
@@ -218,6 +314,8 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the cases that have this text")
     parser.add_argument("--platform", default="cpu", help="on another, only the cases of one rank run")
     options = parser.parse_args()
+    # The estimates are made in this process, which must build the models as `xb` does.
+    hide_extensions()
 
     engines = [engine_spec(name).runtime for name in engine_names()]
     families = [spec.runtime for spec in family_specs()]

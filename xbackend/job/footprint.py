@@ -16,6 +16,21 @@ _HALF_BYTES = 2
 _STATE_BYTES_OF_8_BIT = {"adamw8bit": 2.03, "adamw8bit_kahan": 2.03}
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExpertWeights:
+    """The weights of the routed experts that one expert-parallel rank has, in a block or in a stage."""
+
+    trainable_numel: int = 0
+    frozen_numel: int = 0
+    frozen_bytes: int = 0
+    #: The shape of the largest tensor, which has the experts first.
+    largest_shape: tuple[int, ...] = ()
+
+    @property
+    def total_numel(self) -> int:
+        return self.trainable_numel + self.frozen_numel
+
+
 @dataclass(frozen=True)
 class RankWeights:
     """The weights of one pipeline stage on one tensor- and expert-parallel rank, before any ZeRO sharding."""
@@ -32,18 +47,16 @@ class RankWeights:
     input_output_trainable_numel: int
     #: The size of the stage's largest trainable tensor.
     largest_trainable_tensor_numel: int
-    #: The parts of `trainable_numel` and of `frozen_bytes` that are this rank's routed experts. Their replicas are not
-    #: the data-parallel ranks: see `count_expert_replicas`.
-    expert_trainable_numel: int = 0
-    expert_frozen_bytes: int = 0
+    #: This rank's routed experts, which are also counted above. `count_expert_replicas` ranks have the same ones.
+    experts: ExpertWeights = ExpertWeights()
 
     @property
     def dense_trainable_numel(self) -> int:
-        return self.trainable_numel - self.expert_trainable_numel
+        return self.trainable_numel - self.experts.trainable_numel
 
     @property
     def dense_frozen_bytes(self) -> int:
-        return self.frozen_bytes - self.expert_frozen_bytes
+        return self.frozen_bytes - self.experts.frozen_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +101,9 @@ class Footprint:
     backward_bytes_per_block_gradient: float = 0
     #: Additional bytes per trainable parameter of a block, after the block's activations are freed.
     post_backward_bytes_per_block_gradient: float = 0
+    #: How many times a parameter of a block's routed experts counts in the three rates above: 0 if the engine makes no
+    #: buffers for them, and more than 1 if it pads them.
+    expert_buffer_factor: float = 1
     #: The number (not bytes) of activation tensors between pipeline stages that the engine keeps, in addition to those
     #: of the micro-batches in flight.
     pipeline_buffer_count: float = 0

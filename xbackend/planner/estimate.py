@@ -1,7 +1,7 @@
 """Estimates the memory and step time of a job under one parallel layout.
 
 A layout is a choice of engine, parallel degrees, ZeRO stage, micro-batch size and recompute mode. A search estimates
-thousands of them, so `Estimator` traces the model once per tensor-parallel setting and caches what layouts share.
+thousands of them, so `Estimator` builds the model once per tensor-parallel setting, and caches what layouts share.
 """
 
 import functools
@@ -17,7 +17,7 @@ from xbackend.modeling.loading import load_family
 from xbackend.planner.memory import StageMemory, estimate_stage_memory
 from xbackend.planner.stages import PlannedStage, StageSettings, plan_stages
 from xbackend.planner.timing import StepTime, StepTimeEstimator
-from xbackend.planner.trace import ModelTrace
+from xbackend.planner.trace import MetaModel, ModelTrace
 from xbackend.planner.workload import count_tokens, make_largest_sample
 from xbackend.spec.registry import backend_spec
 
@@ -90,8 +90,8 @@ class Estimate:
         return estimate_stage_memory(self.job, self.hardware, stage=stage, rank=rank, footprint=self.footprints[stage])
 
 
-class _TraceSettings(NamedTuple):
-    """The keys of a layout that change the model's layers, and so need a separate trace."""
+class _BuildSettings(NamedTuple):
+    """The keys of a layout that change the model's layers, and so need a separate build."""
 
     tp: int
     sequence_parallel: bool
@@ -107,7 +107,8 @@ class Estimator:
         self._family = load_family(model, job.train.precision)
         self._sample = make_largest_sample(job, model, self._family)
         self._traced_micro_batch_size = job.train.micro_batch_size
-        self._traces: dict[_TraceSettings, ModelTrace] = {}
+        self._models: dict[_BuildSettings, MetaModel] = {}
+        self._traces: dict[tuple[_BuildSettings, int], ModelTrace] = {}
         self._stages: dict[tuple[ModelTrace, StageSettings], list[PlannedStage]] = {}
         #: The tokens of the job's largest sample.
         self.tokens_per_sample = count_tokens(self._family, self._sample)
@@ -137,10 +138,13 @@ class Estimator:
         return self._stages[trace, settings]
 
     def _get_trace(self, job: Job) -> ModelTrace:
-        """Return the model's trace for the job's tensor and sequence parallelism, and trace it on first use."""
-        settings = _TraceSettings(job.parallel.tp, job.parallel.sequence_parallel)
-        if settings not in self._traces:
-            self._traces[settings] = ModelTrace(
+        """Return the model's trace for the job's tensor, sequence and expert parallelism, and make it on first use."""
+        settings = _BuildSettings(job.parallel.tp, job.parallel.sequence_parallel)
+        if settings not in self._models:
+            self._models[settings] = MetaModel(
                 job, self._family, self.hardware, sample=self._sample, micro_batch_size=self._traced_micro_batch_size
             )
-        return self._traces[settings]
+        ep = job.parallel.ep
+        if (settings, ep) not in self._traces:
+            self._traces[settings, ep] = self._models[settings].trace(ep)
+        return self._traces[settings, ep]

@@ -145,13 +145,17 @@ def _unit_peaks(
         return
 
     weights = group.weights
-    gathered_weights = footprint.extra_bytes_per_block_weight * weights.total_numel
+    extra_expert_share = footprint.expert_buffer_factor - 1
+    gathered_numel = weights.total_numel + extra_expert_share * weights.experts.total_numel
+    reduced_numel = weights.trainable_numel + extra_expert_share * weights.experts.trainable_numel
+
+    gathered_weights = footprint.extra_bytes_per_block_weight * gathered_numel
     buffers = outside_unit.buffers + footprint.block_peak_extra_bytes + gathered_weights
 
-    buffers_in_backward = buffers + footprint.backward_bytes_per_block_gradient * weights.trainable_numel
+    buffers_in_backward = buffers + footprint.backward_bytes_per_block_gradient * reduced_numel
     yield outside_unit._replace(activations=activations_in_backward, buffers=buffers_in_backward)
 
-    buffers_after_backward = buffers + footprint.post_backward_bytes_per_block_gradient * weights.trainable_numel
+    buffers_after_backward = buffers + footprint.post_backward_bytes_per_block_gradient * reduced_numel
     yield outside_unit._replace(buffers=buffers_after_backward)
 
 

@@ -24,7 +24,7 @@ class MetaTensorParallel(TensorParallel):
 
     def __init__(self, job: Job, dtype: torch.dtype, tracer: Tracer) -> None:
         self._ranks = job.parallel.tp
-        self._meta_group = _MetaProcessGroup(self._ranks, tracer)
+        self._meta_group = MetaProcessGroup(self._ranks, tracer)
         super().__init__(
             cast(ProcessGroup, self._meta_group), sequence_parallel=job.parallel.sequence_parallel, dtype=dtype
         )
@@ -47,16 +47,16 @@ class MetaTensorParallel(TensorParallel):
 
     def sum_gradient(self, hidden: Tensor) -> Tensor:
         """Return `hidden` unchanged, and all-reduce its gradient in the backward pass."""
-        return _communicate(hidden, forward=_identity, backward=self._all_reduce)
+        return communicate(hidden, forward=_identity, backward=self._all_reduce)
 
     def split_sequence(self, hidden: Tensor) -> Tensor:
         """Return this rank's part of the sequence, and all-gather its gradient in the backward pass."""
-        return _communicate(hidden, forward=self._local_part, backward=self._all_gather)
+        return communicate(hidden, forward=self._local_part, backward=self._all_gather)
 
     def join_sequence(self, hidden: Tensor, *, partial_gradients: bool) -> Tensor:
         """All-gather the sequence. The gradient is reduce-scattered if `partial_gradients`, and otherwise sliced."""
         backward = self._reduce_scatter if partial_gradients else self._local_part
-        return _communicate(hidden, forward=self._all_gather, backward=backward)
+        return communicate(hidden, forward=self._all_gather, backward=backward)
 
     def _all_reduce(self, hidden: Tensor) -> Tensor:
         self._meta_group.allreduce([hidden])
@@ -78,7 +78,7 @@ class MetaTensorParallel(TensorParallel):
         return hidden.new_empty(batch, length // self._ranks, *features)
 
 
-class _MetaProcessGroup:
+class MetaProcessGroup:
     """The subset of torch's ProcessGroup that the sharded layers use. Its collectives add their bytes to the tracer."""
 
     def __init__(self, ranks: int, tracer: Tracer) -> None:
@@ -114,7 +114,7 @@ class _CollectivePair(torch.autograd.Function):
         return ctx.backward_collective(gradient), None, None
 
 
-def _communicate(hidden: Tensor, *, forward: _Collective, backward: _Collective) -> Tensor:
+def communicate(hidden: Tensor, *, forward: _Collective, backward: _Collective) -> Tensor:
     """Apply `forward` to `hidden` now, and `backward` to its gradient in the backward pass."""
     result: Tensor = _CollectivePair.apply(hidden, forward, backward)  # type: ignore[no-untyped-call]
     return result
@@ -124,7 +124,7 @@ def _with_output_collective(layer: nn.Module, *, forward: _Collective, backward:
     """Make `layer` apply `forward` to its output and `backward` to that output's gradient, and return the layer."""
 
     def communicate_output(module: nn.Module, args: object, output: Tensor) -> Tensor:
-        return _communicate(output, forward=forward, backward=backward)
+        return communicate(output, forward=forward, backward=backward)
 
     layer.register_forward_hook(communicate_output)
     return layer

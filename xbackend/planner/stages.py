@@ -4,6 +4,7 @@ The units are the model's input layers (index 0), each transformer block, and it
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,14 +14,14 @@ from xbackend.engines.partition import (
     select_recomputed_blocks,
     select_swapped_blocks,
 )
-from xbackend.job.footprint import RankWeights
+from xbackend.job.footprint import ExpertWeights, RankWeights
 from xbackend.job.schema import Job
 from xbackend.planner.trace import ModelTrace, UnitProfiles
 from xbackend.planner.unit_costs import UnitProfile, WeightCounts
 
 
 class StageSettings(NamedTuple):
-    """The keys of a job that its stages depend on, besides tensor parallelism. Many layouts share these values."""
+    """The keys of a job that its stages depend on, besides those of its trace. Many layouts share these values."""
 
     micro_batch_size: int
     cp: int
@@ -81,9 +82,8 @@ class _UnitKey(NamedTuple):
 def plan_stages(trace: ModelTrace, settings: StageSettings) -> list[PlannedStage]:
     """Return the stage of each pipeline rank. A rank's virtual stages are joined into one."""
     profiles = trace.get_profiles(settings.micro_batch_size, settings.cp)
-    unit_parameters = [weights.total_numel for weights in trace.weight_counts]
     stage_count = settings.pp * settings.virtual_stages
-    unit_ranges = partition_units(unit_parameters, stage_count, by_parameters=settings.partitions_by_parameters)
+    unit_ranges = partition_units(trace.unsharded_numels, stage_count, by_parameters=settings.partitions_by_parameters)
     require_trained_stages(unit_ranges, [weights.trainable_numel > 0 for weights in trace.weight_counts])
 
     stages_by_keys: dict[tuple[_UnitKey, ...], PlannedStage] = {}
@@ -149,4 +149,10 @@ def _sum_weights(groups: list[UnitGroup]) -> RankWeights:
         input_output_numel=sum(weights.total_numel for weights in input_and_output),
         input_output_trainable_numel=sum(weights.trainable_numel for weights in input_and_output),
         largest_trainable_tensor_numel=max(group.weights.largest_trainable_numel for group in groups),
+        experts=ExpertWeights(
+            trainable_numel=sum(group.count * group.weights.experts.trainable_numel for group in groups),
+            frozen_numel=sum(group.count * group.weights.experts.frozen_numel for group in groups),
+            frozen_bytes=sum(group.count * group.weights.experts.frozen_bytes for group in on_device),
+            largest_shape=max((weights.experts.largest_shape for weights in blocks), key=math.prod),
+        ),
     )

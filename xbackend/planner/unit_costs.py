@@ -5,6 +5,7 @@ A unit is the model's input layers, one transformer block, or its output layers.
 
 from dataclasses import dataclass, replace
 
+from xbackend.job.footprint import ExpertWeights
 from xbackend.kernels.tracer import OperatorCost
 
 
@@ -64,7 +65,7 @@ class UnitProfile:
 
 @dataclass(frozen=True, kw_only=True)
 class WeightCounts:
-    """The sizes of one unit's weights on one tensor-parallel rank."""
+    """The sizes of one unit's weights on one tensor- and expert-parallel rank."""
 
     trainable_numel: int
     frozen_numel: int
@@ -75,6 +76,8 @@ class WeightCounts:
     tied_numel: int
     #: The elements of the largest single trainable tensor.
     largest_trainable_numel: int
+    #: The unit's routed experts. They are also counted above.
+    experts: ExpertWeights
 
     @property
     def total_numel(self) -> int:

@@ -19,7 +19,7 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
     updated_elements: float = rank_weights.trainable_numel
     if parallel.zero:
         updated_elements = rank_weights.dense_trainable_numel / (job.dp * parallel.cp)
-        updated_elements += rank_weights.expert_trainable_numel / count_expert_replicas(job)
+        updated_elements += rank_weights.experts.trainable_numel / count_expert_replicas(job)
     fp32_copy_bytes = _FP32_BYTES * updated_elements
 
     # Adam has two moments, and a half-precision weight also has an fp32 master.
@@ -39,6 +39,6 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
         ema_bytes=fp32_copy_bytes if job.ema else 0,
         updated_numel=updated_elements,
         ring_bytes_per_update=rank_weights.dense_trainable_numel * sent_bytes_per_weight,
-        expert_ring_bytes_per_update=rank_weights.expert_trainable_numel * sent_bytes_per_weight,
+        expert_ring_bytes_per_update=rank_weights.experts.trainable_numel * sent_bytes_per_weight,
         overlaps_update_collectives=parallel.overlap_grad_reduce is not False,
     )

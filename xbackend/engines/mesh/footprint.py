@@ -2,12 +2,13 @@
 
 The estimate covers weights, gradients, optimizer state and FSDP's buffers. The planner adds the activations. FSDP
 gathers and reduces each transformer block separately, and the model's input and output layers (embedding and head)
-together as one group.
+together as one group. Under tensor or expert parallelism, the routed experts are sharded over replicas of their own.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-from xbackend.job.footprint import Footprint, RankWeights, state_bytes, working_bytes
+from xbackend.job.footprint import Footprint, RankWeights, count_expert_replicas, state_bytes, working_bytes
 from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
@@ -19,26 +20,25 @@ _OUTPUT_SHARE = 1 / 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WeightMemory:
-    """The memory of the weights, and of the copies that FSDP gathers to compute with."""
+class _WeightGroup:
+    """Weights that have the same replicas: a stage's dense weights, or this rank's routed experts."""
 
-    stored_bytes: float
-    #: Gathered copies that are never freed.
-    gathered_bytes: float = 0
-    #: Gathered copies that exist while a block runs, per element of that block.
-    gathered_bytes_per_block_weight: float = 0
-    #: The block that is prefetched while the input or output layers run.
-    prefetched_block_bytes: float = 0
+    trainable_numel: float
+    frozen_bytes: float
+    #: The number of parts into which ZeRO cuts the weights.
+    shards: int
+    uses_fsdp: bool
 
 
 @dataclass(frozen=True, kw_only=True)
-class _GradientMemory:
-    """The memory of the gradients, and of the buffers in which FSDP reduces them."""
+class _Buffers:
+    """FSDP's temporary buffers. `Footprint` describes the rates per element of a block."""
 
-    stored_bytes: float
-    #: Reduction buffers per trainable element of a block, during its backward pass and right after it.
+    gathered_bytes_per_block_weight: float = 0
     backward_bytes_per_block_gradient: float = 0
     post_backward_bytes_per_block_gradient: float = 0
+    #: The block that is prefetched while the input or output layers run.
+    prefetched_block_bytes: float = 0
     #: The output layers' gradients, which wait unreduced while the blocks run backward.
     pending_output_bytes: float = 0
     #: The buffers of the last reduction before the optimizer step, which is that of the input and output layers.
@@ -49,93 +49,135 @@ class _GradientMemory:
 class _RingTraffic:
     """The bytes that go around the data-parallel ring."""
 
-    per_micro_batch: int = 0
-    per_update: int = 0
+    per_micro_batch: float = 0
+    per_update: float = 0
 
 
 def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Footprint:
     """Estimate the bytes that a rank keeps and sends. `rank_weights` is its pipeline stage before FSDP shards it."""
-    updated_numel = rank_weights.trainable_numel / _count_shards(job)
+    expert_replicas = count_expert_replicas(job)
+    padding = _expert_padding(job, rank_weights)
+    is_half_precision = working_bytes(job) < _FP32_BYTES
 
-    # A single fp32 replica runs without FSDP and its buffers.
-    uses_fsdp = job.dp > 1 or working_bytes(job) < _FP32_BYTES
-    if uses_fsdp:
-        weights = _fsdp_weight_memory(job, rank_weights, updated_numel)
-        gradients = _fsdp_gradient_memory(job, rank_weights, updated_numel)
-        traffic = _fsdp_traffic(job, rank_weights)
-    else:
-        weights = _WeightMemory(stored_bytes=_gathered_weight_bytes(job, rank_weights))
-        gradients = _GradientMemory(stored_bytes=_FP32_BYTES * rank_weights.trainable_numel)
-        traffic = _RingTraffic()
+    # Weights in fp32 that no other rank has run without FSDP and its buffers.
+    has_expert_groups = rank_weights.experts.total_numel > 0 and _has_expert_groups(job)
+    dense = _WeightGroup(
+        trainable_numel=rank_weights.dense_trainable_numel,
+        frozen_bytes=rank_weights.dense_frozen_bytes,
+        shards=job.dp if job.parallel.zero else 1,
+        uses_fsdp=job.dp > 1 or is_half_precision or has_expert_groups,
+    )
+    experts = _WeightGroup(
+        trainable_numel=rank_weights.experts.trainable_numel * padding,
+        frozen_bytes=rank_weights.experts.frozen_bytes * padding,
+        shards=expert_replicas if job.parallel.zero else 1,
+        uses_fsdp=expert_replicas > 1 or is_half_precision,
+    )
 
+    groups = (dense, experts)
+    updated_numel = sum(group.trainable_numel / group.shards for group in groups)
+    buffers = _fsdp_buffers(job, rank_weights) if dense.uses_fsdp else _Buffers()
+    dense_traffic = _fsdp_traffic(job, dense)
+    expert_traffic = _fsdp_traffic(job, experts)
     return Footprint(
-        weight_bytes=weights.stored_bytes,
-        gradient_bytes=gradients.stored_bytes,
+        weight_bytes=sum(_stored_weight_bytes(job, group) for group in groups),
+        gradient_bytes=sum(_stored_gradient_bytes(job, group) for group in groups),
         allocates_gradients_in_backward=True,
         optimizer_state_bytes=updated_numel * state_bytes(job),
         ema_bytes=_FP32_BYTES * updated_numel if job.ema else 0,
         updated_numel=updated_numel,
-        persistent_buffer_bytes=weights.gathered_bytes,
-        block_peak_extra_bytes=gradients.pending_output_bytes,
-        input_output_peak_extra_bytes=weights.prefetched_block_bytes,
-        optimizer_peak_extra_bytes=gradients.final_reduction_bytes,
-        extra_bytes_per_block_weight=weights.gathered_bytes_per_block_weight,
-        backward_bytes_per_block_gradient=gradients.backward_bytes_per_block_gradient,
-        post_backward_bytes_per_block_gradient=gradients.post_backward_bytes_per_block_gradient,
+        persistent_buffer_bytes=_lasting_gathered_bytes(job, rank_weights, dense=dense, experts=experts),
+        block_peak_extra_bytes=buffers.pending_output_bytes,
+        input_output_peak_extra_bytes=buffers.prefetched_block_bytes,
+        optimizer_peak_extra_bytes=buffers.final_reduction_bytes,
+        extra_bytes_per_block_weight=buffers.gathered_bytes_per_block_weight,
+        backward_bytes_per_block_gradient=buffers.backward_bytes_per_block_gradient,
+        post_backward_bytes_per_block_gradient=buffers.post_backward_bytes_per_block_gradient,
+        expert_buffer_factor=padding if experts.uses_fsdp else 0,
         # torch's schedules have a buffer for each micro-batch, in each direction.
         pipeline_buffer_count=2 * job.micro_batches,
-        ring_bytes_per_micro_batch=traffic.per_micro_batch,
-        ring_bytes_per_update=traffic.per_update,
+        ring_bytes_per_micro_batch=dense_traffic.per_micro_batch,
+        ring_bytes_per_update=dense_traffic.per_update,
+        expert_ring_bytes_per_micro_batch=expert_traffic.per_micro_batch,
+        expert_ring_bytes_per_update=expert_traffic.per_update,
     )
 
 
-def _fsdp_weight_memory(job: Job, rank_weights: RankWeights, updated_numel: float) -> _WeightMemory:
-    """Estimate the sharded master weights and their gathered copies. `updated_numel` is the rank's trainable shard."""
-    sharded_bytes = updated_numel * _master_bytes(job) + rank_weights.frozen_bytes / _count_shards(job)
+def _has_expert_groups(job: Job) -> bool:
+    """Return whether the engine keeps the experts apart from their blocks' dense weights."""
+    return job.parallel.ep > 1 or job.parallel.tp > 1
+
+
+def _expert_padding(job: Job, rank_weights: RankWeights) -> float:
+    """Return the factor by which FSDP enlarges the experts, when it pads their number to a multiple of the replicas."""
+    if not rank_weights.experts.largest_shape or job.parallel.zero == 0:
+        return 1
+    experts, rows, *_ = rank_weights.experts.largest_shape
+    replicas = count_expert_replicas(job)
+    if rows % replicas == 0:
+        # The engine then shards each expert's rows, unless the replicas divide the experts too.
+        return 1
+    return math.ceil(experts / replicas) * replicas / experts
+
+
+def _stored_weight_bytes(job: Job, group: _WeightGroup) -> float:
+    """Return this rank's shards of the master weights and of the frozen weights."""
+    return (group.trainable_numel * _master_bytes(job) + group.frozen_bytes) / group.shards
+
+
+def _stored_gradient_bytes(job: Job, group: _WeightGroup) -> float:
+    if group.uses_fsdp and _accumulates_unsharded(job):
+        return group.trainable_numel * _FP32_BYTES
+    return group.trainable_numel * _master_bytes(job) / group.shards
+
+
+def _lasting_gathered_bytes(
+    job: Job, rank_weights: RankWeights, *, dense: _WeightGroup, experts: _WeightGroup
+) -> float:
+    """Return the gathered copies of weights that stay for the entire update."""
     if job.parallel.zero < 3:
-        return _WeightMemory(stored_bytes=sharded_bytes, gathered_bytes=_gathered_weight_bytes(job, rank_weights))
+        return sum(_gathered_weight_bytes(job, group) for group in (dense, experts) if group.uses_fsdp)
+    if dense.uses_fsdp:
+        return rank_weights.input_output_numel * working_bytes(job)
+    return 0
 
-    # Under ZeRO 3, only the input and output layers stay gathered. Whatever runs also has the next block gathered.
+
+def _fsdp_buffers(job: Job, rank_weights: RankWeights) -> _Buffers:
+    """Estimate the buffers in which FSDP gathers weights and reduces gradients."""
     bytes_per_weight = working_bytes(job)
-    return _WeightMemory(
-        stored_bytes=sharded_bytes,
-        gathered_bytes=rank_weights.input_output_numel * bytes_per_weight,
-        gathered_bytes_per_block_weight=2 * bytes_per_weight,
-        prefetched_block_bytes=rank_weights.largest_block_numel * bytes_per_weight,
+    # While a gradient is reduced, it exists in the working precision and as an fp32 copy.
+    bytes_per_reduced_gradient = bytes_per_weight + _FP32_BYTES
+    buffers = _Buffers(
+        post_backward_bytes_per_block_gradient=bytes_per_reduced_gradient,
+        final_reduction_bytes=rank_weights.input_output_trainable_numel * bytes_per_reduced_gradient,
     )
 
-
-def _fsdp_gradient_memory(job: Job, rank_weights: RankWeights, updated_numel: float) -> _GradientMemory:
-    """Estimate the gradients and their reduction buffers. `updated_numel` is the rank's trainable shard."""
-    # While a gradient is reduced, it exists in the working precision and as an fp32 copy.
-    bytes_per_reduced_gradient = working_bytes(job) + _FP32_BYTES
-    final_reduction_bytes = rank_weights.input_output_trainable_numel * bytes_per_reduced_gradient
-
-    accumulates_unsharded = job.micro_batches > 1 and not _reduces_every_micro_batch(job)
-    if accumulates_unsharded:
-        return _GradientMemory(
-            stored_bytes=_FP32_BYTES * rank_weights.trainable_numel,
-            post_backward_bytes_per_block_gradient=bytes_per_reduced_gradient,
-            final_reduction_bytes=final_reduction_bytes,
+    if job.parallel.zero == 3:
+        # Whatever runs also has the next block gathered.
+        buffers = replace(
+            buffers,
+            gathered_bytes_per_block_weight=2 * bytes_per_weight,
+            prefetched_block_bytes=rank_weights.largest_block_numel * bytes_per_weight,
         )
+    if _accumulates_unsharded(job):
+        return buffers
 
-    return _GradientMemory(
-        stored_bytes=updated_numel * _master_bytes(job),
+    return replace(
+        buffers,
         # The fp32 gradients of the previous block are still being reduced.
         backward_bytes_per_block_gradient=_FP32_BYTES,
         post_backward_bytes_per_block_gradient=bytes_per_reduced_gradient + _FP32_BYTES,
         # The output's gradients are computed first, but are reduced with the input's, which are computed last.
-        pending_output_bytes=rank_weights.input_output_trainable_numel * working_bytes(job) * _OUTPUT_SHARE,
-        final_reduction_bytes=final_reduction_bytes,
+        pending_output_bytes=rank_weights.input_output_trainable_numel * bytes_per_weight * _OUTPUT_SHARE,
     )
 
 
-def _fsdp_traffic(job: Job, rank_weights: RankWeights) -> _RingTraffic:
+def _fsdp_traffic(job: Job, group: _WeightGroup) -> _RingTraffic:
     """Count the data-parallel traffic. A reduce-scatter or all-gather circles the ring once, an all-reduce twice."""
     zero = job.parallel.zero
-    fp32_gradient_bytes = _FP32_BYTES * rank_weights.trainable_numel
-    per_micro_batch = 0
-    per_update = 0
+    fp32_gradient_bytes = _FP32_BYTES * group.trainable_numel
+    per_micro_batch = 0.0
+    per_update = 0.0
 
     if _reduces_every_micro_batch(job):
         per_micro_batch += fp32_gradient_bytes
@@ -146,9 +188,9 @@ def _fsdp_traffic(job: Job, rank_weights: RankWeights) -> _RingTraffic:
 
     if zero == 3:
         # The weights are gathered for the forward pass, and again for the backward pass.
-        per_micro_batch += 2 * _gathered_weight_bytes(job, rank_weights)
+        per_micro_batch += 2 * _gathered_weight_bytes(job, group)
     elif zero > 0:
-        per_update += _gathered_weight_bytes(job, rank_weights)
+        per_update += _gathered_weight_bytes(job, group)
 
     return _RingTraffic(per_micro_batch=per_micro_batch, per_update=per_update)
 
@@ -158,8 +200,9 @@ def _reduces_every_micro_batch(job: Job) -> bool:
     return job.parallel.zero >= 2 and job.parallel.pp == 1
 
 
-def _count_shards(job: Job) -> int:
-    return job.dp if job.parallel.zero else 1
+def _accumulates_unsharded(job: Job) -> bool:
+    """Return whether a rank adds up the unsharded gradients of several micro-batches before it reduces them."""
+    return job.micro_batches > 1 and not _reduces_every_micro_batch(job)
 
 
 def _master_bytes(job: Job) -> int:
@@ -167,6 +210,6 @@ def _master_bytes(job: Job) -> int:
     return _FP32_BYTES if has_master_weights(job) else working_bytes(job)
 
 
-def _gathered_weight_bytes(job: Job, rank_weights: RankWeights) -> int:
-    """Return the bytes of all of the stage's weights, unsharded and in the precision that the model computes in."""
-    return rank_weights.trainable_numel * working_bytes(job) + rank_weights.frozen_bytes
+def _gathered_weight_bytes(job: Job, group: _WeightGroup) -> float:
+    """Return the bytes of the group's weights, unsharded and in the precision that the model computes in."""
+    return group.trainable_numel * working_bytes(job) + group.frozen_bytes
