@@ -137,4 +137,4 @@ def test_a_routers_bias_stays_in_fp32_in_a_bf16_run(xb):
     name = "model.layers.1.mlp.gate.e_score_correction_bias"
     exported = read_tensors("out")
     assert_same_tensors({name: exported[name]}, {name: read_tensors("base")[name]})
-    assert exported["model.layers.1.mlp.gate.weight"].dtype == torch.bfloat16
+    assert exported["model.layers.1.mlp.experts.0.up_proj.weight"].dtype == torch.bfloat16

@@ -7,6 +7,7 @@ alpha / rank. For readers that would not apply the scale, it is folded (multipli
 import itertools
 import json
 import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,11 +57,15 @@ def write_adapter(
     header = _describe_adapter(model, family)
     header |= _describe_base(model, modified_base)
 
-    # The names of each layer in the file. The second is that in a wrapper, on which the adapter then loads as well.
-    task = load_task(model.resolved)
     peft_layers = {layer: layer for layer in family.targets} | name_layers_as_peft(list(family.stacks.values()))
+    # PEFT reads a tied weight under each of its names, and wants a saved module's buffers too.
+    in_saved_modules = [name for name in model.model_names if name.rpartition(".")[0] in family.trained_modules]
+    saved_names = list(dict.fromkeys([*family.trained_parameters, *in_saved_modules]))
+
+    # A layer or tensor may have a second name in the file, with which the adapter also loads onto a wrapper.
+    task = load_task(model.resolved)
     exported_names = {}
-    for name in (*peft_layers.values(), *family.trained_parameters):
+    for name in (*peft_layers.values(), *saved_names):
         exported_names[name] = [task.adapter_layer_name(adapter_format, own) for own in _list_spellings(family, [name])]
 
     # PEFT reads the scale from its config. ComfyUI reads no header, and diffusers reads `.alpha` tensors for few
@@ -89,10 +94,9 @@ def write_adapter(
         for name, (suffix, factor) in itertools.product(exported_names[peft_layer], factors.items()):
             matrix = model.read_scaled(layer + suffix, factor)
             tensors[name + suffix] = to_peft_layout(suffix, matrix) if layer in family.stacks else matrix
-    # PEFT reads a tied weight under each of its names.
-    for parameter in family.trained_parameters:
-        for name in exported_names[parameter]:
-            tensors[name] = model.read(family.upstream_name(parameter))
+    for saved_name in saved_names:
+        for name in exported_names[saved_name]:
+            tensors[name] = model.read(family.upstream_name(saved_name))
     save_file(tensors, folder / ADAPTER_FORMATS[adapter_format].file, header)
 
 
@@ -147,8 +151,8 @@ def _build_diffusers_config(family: LoraFamily, *, prefix: str) -> Config:
 def _write_peft_config(family: LoraFamily, base: str | None, folder: Path) -> None:
     """Write PEFT's config with only the keys that this adapter needs, since an older PEFT refuses unknown ones."""
     config = family.peft_config()
-    # A wrapper's vision tower may have layers of the same short names.
-    targets = family.targets if family.base.stored_form.carried_parts else config.target_modules or ()
+    carried_parts = family.base.stored_form.carried_parts
+    targets = family.targets if carried_parts else config.target_modules or ()
     values: dict[str, object] = {
         "peft_type": "LORA",
         "task_type": family.base.peft_task,
@@ -162,6 +166,9 @@ def _write_peft_config(family: LoraFamily, base: str | None, folder: Path) -> No
         "fan_in_fan_out": config.fan_in_fan_out,
         "bias": "none",
     }
+    if carried_parts:
+        # A vision tower's layers can have the same short names, and in Llama 4 they even end in the same full names.
+        values["exclude_modules"] = f"({'|'.join(map(re.escape, carried_parts))})\\..*"
     if family.stacks:
         # PEFT refuses dropout beside adapters on stacks.
         values |= {"target_parameters": _list_spellings(family, family.stacks), "lora_dropout": 0.0}
