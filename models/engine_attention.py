@@ -88,7 +88,7 @@ def _attend(
     if s_aux is not None:
         extras["sinks"] = s_aux
     output = attention(query, key, value, causal=True, window=sliding_window, scale=scaling, dropout=dropout, **extras)
-    return output.transpose(1, 2), None
+    return output.transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(ENGINE_ATTENTION, _attend)

@@ -3,6 +3,7 @@
 A comparison at toy size says nothing about a kind of layer that the toy lacks.
 """
 
+import itertools
 import re
 
 import torch
@@ -13,12 +14,13 @@ from xbackend.spec.family import Config
 from ..causal_lm import build_stock_model
 from .configs import fill_defaults, get_text_values, make_stock_config
 from .layer_choice import count_layers
-from .toy import make_toy
+from .toy import MIN_HEAD_SIZE, make_toy
 from .values import without_dropout
 
 #: Two ranks can split the toy's heads, and four its layers.
 _HEADS = 2
 _DEPTHS = (4, 8)
+_HEAD_SIZES = (MIN_HEAD_SIZE, 2 * MIN_HEAD_SIZE)
 
 
 def make_faithful_toy(config: Config) -> Config:
@@ -28,19 +30,19 @@ def make_faithful_toy(config: Config) -> Config:
 
     real_modules = _list_kinds_of_module(config)
     real_depth = count_layers(get_text_values(fill_defaults(config)))
-    missing: set[str] = set()
-    for depth in (*_DEPTHS, real_depth):
-        toy = without_dropout(make_toy(config, layers=depth, heads=_HEADS))
+    problem = None
+    for head_size, depth in itertools.product(_HEAD_SIZES, (*_DEPTHS, real_depth)):
         try:
+            toy = without_dropout(make_toy(config, layers=depth, heads=_HEADS, min_head_size=head_size))
             missing = real_modules - _list_kinds_of_module(toy)
-        except InputError:
-            # Some configs are valid only at certain depths.
-            if depth == real_depth:
-                raise
+        except InputError as error:
+            # Some configs are valid only at certain sizes.
+            problem = str(error)
             continue
         if not missing:
             return toy
-    raise InputError(f"no toy-sized copy of it has its {min(missing)}, so it cannot be checked")
+        problem = f"it lacks {min(missing)}"
+    raise InputError(f"it cannot be checked, since no toy-sized copy is like it: {problem}")
 
 
 def _list_kinds_of_module(config: Config) -> set[str]:

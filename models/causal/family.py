@@ -60,6 +60,10 @@ class CausalFamily(CausalLM):
         super().__init__(config, precision)
         # The probe builds families itself, so it is imported only here.
         self.traits: Traits = traits or load_object(f"{__package__}.probe:find_traits")(config)
+        if self.traits.needs_fp32 and self.dtype != torch.float32:
+            raise InputError(
+                f'this model\'s code does not run with weights in {precision}. Set train.precision = "fp32".'
+            )
 
         with torch.device("meta"):
             model = self._build_with_attention(self.traits.attention)

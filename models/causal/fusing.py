@@ -5,6 +5,7 @@ transformers copies that code from model to model, so the functions are compared
 
 import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -34,24 +35,27 @@ def _rotates_like_llama(module: nn.Module) -> bool:
     if rotate is None or not _is_same_code(rotate, modeling_llama.apply_rotary_pos_emb):
         return False
     # Some models pair neighbouring channels, with another function under the same name.
-    rotate_half = _unwrap(rotate).__globals__["rotate_half"]
+    rotate_half = inspect.getmodule(type(module)).rotate_half  # type: ignore[union-attr]
     return _is_same_code(rotate_half, modeling_llama.rotate_half)
 
 
-def _unwrap(function: Callable[..., Any]) -> Any:
-    """Return the plain function inside decorators, or inside the module with which transformers wraps a kernel."""
-    return inspect.unwrap(function)
+def _find_code(function: Callable[..., Any]) -> CodeType | None:
+    """Return the code inside any decorators. With the package `kernels`, transformers wraps a function in a module."""
+    if isinstance(function, nn.Module):
+        wrapped = inspect.getclosurevars(type(function).forward).nonlocals.values()
+        return next((_find_code(value) for value in wrapped if callable(value)), None)
+    return getattr(inspect.unwrap(function), "__code__", None)
 
 
 def _is_same_code(function: Callable[..., Any], llama_function: Callable[..., Any]) -> bool:
-    code = getattr(_unwrap(function), "__code__", None)
-    llama_code = _unwrap(llama_function).__code__
-    if code is None or code.co_code != llama_code.co_code:
+    code = _find_code(function)
+    llama_code = _find_code(llama_function)
+    if code is None or llama_code is None or code.co_code != llama_code.co_code:
         return False
     same_names = code.co_names == llama_code.co_names and code.co_varnames == llama_code.co_varnames
     return same_names and _list_constants(code) == _list_constants(llama_code)
 
 
-def _list_constants(code: Any) -> list[object]:
+def _list_constants(code: CodeType) -> list[object]:
     """Return the constants of a function's code, without texts such as its docstring."""
     return [constant for constant in code.co_consts if not isinstance(constant, str)]

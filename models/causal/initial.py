@@ -21,6 +21,7 @@ from xbackend.libraries.transformers_compat import initialize_module
 
 from .structure import list_ancestors
 
+_MAX_COMPANION_ELEMENTS = 1 << 20
 _aten = torch.ops.aten
 #: Operators that make a new tensor of one value, with that value. None stands for the operator's second argument.
 _CONSTANT_MAKERS = {_aten.zeros: 0.0, _aten.ones: 1.0, _aten.full: None}
@@ -105,7 +106,9 @@ def compute_stock_values(model: StockModel, name: str) -> Tensor:
     owner = model.get_submodule(owner_name)
     meta_tensors = dict(owner.named_parameters(recurse=False)) | dict(owner.named_buffers(recurse=False))
     for key, meta in meta_tensors.items():
-        setattr(owner, key, _make_unwritten(meta))
+        # The stock code may compute one tensor from another, but an embedding's scale does not need its rows.
+        if key == attribute or meta.numel() <= _MAX_COMPANION_ELEMENTS:
+            setattr(owner, key, _make_unwritten(meta))
 
     try:
         with torch.no_grad(), torch.device("cpu"):

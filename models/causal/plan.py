@@ -21,7 +21,7 @@ _ROW = "rowwise"
 _GATHERED_COLUMN = "colwise_gather_output"
 _ROW_WITH_WHOLE_INPUT = "rowwise_split_input"
 #: Styles whose modules stay replicated. The region around them sums their gradients.
-_REPLICATED_STYLES = ("replicated_with_grad_allreduce", "mla_kv_a_proj", "replicate")
+_REPLICATED_STYLES = ("replicated_with_grad_allreduce", "mla_kv_a_proj", "replicate", "local_params")
 
 
 class UnusablePlan(InputError):
@@ -32,8 +32,12 @@ def translate_plan(model: StockModel, blocks: str) -> ShardingPlan:
     """Return a plan that has the model's regions and split layers, and nothing else. Raises UnusablePlan."""
     styles = _match_styles(model, blocks)
     by_style: dict[str, list[str]] = {_COLUMN: [], _ROW: [], _GATHERED_COLUMN: [], _ROW_WITH_WHOLE_INPUT: []}
+    vectors = []
     for name, style in styles.items():
         if style in _REPLICATED_STYLES:
+            continue
+        if style == _COLUMN and _is_vector(model, name):
+            vectors.append(name)
             continue
         if style not in by_style:
             raise UnusablePlan(f"its plan gives {name} the style {style}, which xbackend does not model")
@@ -60,7 +64,8 @@ def translate_plan(model: StockModel, blocks: str) -> ShardingPlan:
         rows=tuple(map(Linear, rows)),
         gathered_outputs=tuple(by_style[_GATHERED_COLUMN]),
         split_inputs=tuple(by_style[_ROW_WITH_WHOLE_INPUT]),
-        summed=_list_replicated_weights(model, regions, split_layers={*columns, *rows}),
+        split_vectors=tuple(vectors),
+        summed=_list_replicated_weights(model, regions, split={*columns, *rows, *vectors}),
     )
 
 
@@ -91,6 +96,10 @@ def _find_module(model: nn.Module, name: str) -> nn.Module | None:
         return None
 
 
+def _is_vector(model: nn.Module, name: str) -> bool:
+    return _find_module(model, name) is None and model.get_parameter(name).ndim == 1
+
+
 def _is_inside(name: str, regions: list[str]) -> bool:
     return not set(regions).isdisjoint(list_ancestors(name))
 
@@ -101,10 +110,10 @@ def _make_region(model: nn.Module, name: str) -> Region:
     return Region(name, sequence=(first_argument,))
 
 
-def _list_replicated_weights(model: nn.Module, regions: list[str], split_layers: set[str]) -> tuple[str, ...]:
+def _list_replicated_weights(model: nn.Module, regions: list[str], split: set[str]) -> tuple[str, ...]:
     names = []
     for region in regions:
         for name, _ in model.get_submodule(region).named_parameters(region):
-            if name.rpartition(".")[0] not in split_layers:
+            if split.isdisjoint((name, name.rpartition(".")[0])):
                 names.append(name)
     return tuple(names)

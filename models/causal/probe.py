@@ -14,14 +14,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
-from xbackend.data.samples import IGNORED_LABEL, Sample
+from xbackend.data.cache import cache_key
+from xbackend.data.samples import Sample
 from xbackend.errors import InputError
 from xbackend.family import Batch, Kernels, StockModel, Streams
+from xbackend.files.atomic import atomic_write
+from xbackend.files.digests import user_cache
 from xbackend.kernels.documents import Document
 from xbackend.libraries.quiet import quiet_transformers
 from xbackend.libraries.torch_compat import disable_dispatch_modes
+from xbackend.libraries.versions import list_library_versions
 from xbackend.spec.family import Config
 
 from ..causal_lm import build_stock_model
@@ -38,6 +43,7 @@ _DOCUMENT_LENGTHS = (9, 3, 12)
 #: Noise of this size is added to every weight. It is large, so that each part of the model shows in the losses.
 _NOISE = 0.1
 _TOLERANCE = 5e-5
+_TRAITS_JSON = TypeAdapter(Traits)
 
 
 def find_traits(config: Config) -> Traits:
@@ -47,22 +53,36 @@ def find_traits(config: Config) -> Traits:
 
 @functools.cache
 def _find_traits_once(config_json: str) -> Traits:
+    """Probe the model, unless the user's cache has the result, as it has for the workers of a checked job."""
     config = json.loads(config_json)
+    record = user_cache() / "traits" / cache_key(config_json, list_library_versions())
+    with contextlib.suppress(OSError, ValidationError):
+        return _TRAITS_JSON.validate_json(record.read_bytes())
+
     try:
         with _isolated():
-            return _Probe(make_faithful_toy(config)).find_traits()
+            traits = _Probe(make_faithful_toy(config)).find_traits()
     except Exception as error:  # The model's own code can raise anything.
         reason = str(error) if isinstance(error, InputError) else f"a toy-sized copy of it fails with {error!r}"
-        raise InputError(f"xbackend cannot train this {config['model_type']} model: {reason}.") from error
+        raise InputError(f"xbackend cannot train this {config['model_type']} model: {reason.rstrip('.')}.") from error
+
+    with contextlib.suppress(OSError), atomic_write(record) as temporary:
+        temporary.write_bytes(_TRAITS_JSON.dump_json(traits))
+    return traits
 
 
 @contextlib.contextmanager
 def _isolated() -> Iterator[None]:
-    """Compute on the host with a fixed seed, whatever the caller has switched on."""
-    with disable_dispatch_modes(), torch.device("cpu"), torch.enable_grad(), quiet_transformers():
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            yield
+    """Compute on the host, on one thread and with a fixed seed, whatever the caller has switched on."""
+    with contextlib.ExitStack() as stack:
+        for context in (disable_dispatch_modes(), torch.device("cpu"), quiet_transformers()):
+            stack.enter_context(context)
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 class _Probe:
@@ -88,7 +108,7 @@ class _Probe:
             traits = Traits(structure=structure, takes_positions=self._takes_positions())
             traits = self._choose_way(traits)
             traits = replace(traits, joins_documents=self._joins_documents(traits))
-            return replace(traits, keeps_precision=self._keeps_precision(traits))
+            return self._try_half_precision(traits)
 
     def _require_weights_in_parts(self, blocks: str) -> None:
         for ancestor in list_ancestors(blocks):
@@ -148,21 +168,27 @@ class _Probe:
         sums = torch.stack([document.sum() for document in losses.split(_DOCUMENT_LENGTHS)])
         return _agree(sums, family.plain_document_losses(self._stock, batch).float())
 
-    def _keeps_precision(self, traits: Traits) -> bool:
-        if traits.is_nested:
-            return True
-        family = CausalFamily(self._config, "bf16", traits)
+    def _try_half_precision(self, traits: Traits) -> Traits:
+        """Return the traits with what a run in bf16 shows."""
         row = self._tokens[0].numpy()
-        batch = family.make_batch([_make_sample(tokens=row, labels=np.full_like(row, IGNORED_LABEL))])
-        return self._run_units(family, batch, units_left_out=1)["hidden"].dtype == torch.bfloat16
+        try:
+            family = CausalFamily(self._config, "bf16", traits)
+            batch = family.make_batch([_make_sample(tokens=row, labels=row)])
+            self._run_units(family, batch)
+            streams = self._run_units(family, batch, units_left_out=1)
+        except RuntimeError:
+            return replace(traits, needs_fp32=True)
+        keeps_precision = all(stream.dtype == torch.bfloat16 for stream in streams.values())
+        return replace(traits, keeps_precision=keeps_precision)
 
     def _run_units(self, family: CausalFamily, batch: Batch, *, units_left_out: int = 0) -> Streams:
         """Run the family's units with the stock model's weights. The stream `loss` has a value for each token."""
         with torch.device("meta"):
             model: StockModel = family.build()
-        model.load_state_dict(self._stock.state_dict(), assign=True)
-        if family.dtype != torch.float32:
-            _convert_parameters(model, family.dtype)
+        # As in the engines, parameters get the training precision, and buffers keep their own dtype.
+        dtypes = {name: buffer.dtype for name, buffer in model.named_buffers(remove_duplicate=False)}
+        weights = {name: tensor.to(dtypes.get(name, family.dtype)) for name, tensor in self._stock.state_dict().items()}
+        model.load_state_dict(weights, assign=True)
         model.eval()
 
         def cross_entropy(head: nn.Module, hidden: Tensor, labels: Tensor) -> Tensor:
@@ -179,13 +205,6 @@ class _Probe:
             if not unit.is_nested:
                 streams = unit.forward(streams, batch)
         return streams
-
-
-def _convert_parameters(model: nn.Module, dtype: torch.dtype) -> None:
-    """Give the model's parameters the dtype, as the engines do. Its buffers keep theirs."""
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(parameter.to(dtype)))
 
 
 def _make_sample(**values: Any) -> Sample:

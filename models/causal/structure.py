@@ -137,7 +137,7 @@ def trace_structure(toy: StockModel, tokens: Tensor) -> Structure:
         blocks=blocks,
         input_modules=tuple(input_modules),
         output_modules=tuple(output_modules),
-        block_result_length=len(result) if isinstance(result, tuple) else 0,
+        block_result_length=len(result) if isinstance(result, tuple | list) else 0,
     )
 
 

@@ -21,11 +21,12 @@ _QUERY_HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "at
 
 #: The kinds of size, by patterns for their keys. The first match counts.
 _KINDS = {
-    "kept": r"_token_(id|index)$|^seed$|theta|max_position_embeddings|^n_(ctx|positions)$|max_seq_len|_length$|scalar",
+    "kept": r"_token_(id|index)$|^seed$|theta|max_position_embeddings|^n_(ctx|positions)$|max_seq_len|_length$|scalar"
+    r"|indexer_kv_heads",
     "vocabulary": r"vocab",
     "state heads": r"^(mamba_n_heads|mamba_num_heads)$",
     "state width": r"^mamba_d_ssm$",
-    "latent head size": r"^qk_head_dim$",
+    "double head size": r"^(qk|attention)_head_dim$",
     "head size": r"head_?dim|d_head|dim_head|head_size|kv_channels",
     "heads": r"heads?$|heads_per_layer$|num_query_groups",
     "feed-forward": r"intermediate|ffn_(dim|hidden)|^dff$|d_inner|n_inner|dim_ff|feed_forward_size",
@@ -40,7 +41,7 @@ _KINDS = {
 _SMALL = 8
 _WINDOW = 5
 _SOFTCAP = 2.0
-_MIN_HEAD_SIZE = 8
+MIN_HEAD_SIZE = 8
 _MAX_HEAD_SIZE = 64
 
 
@@ -62,11 +63,11 @@ class _ToySizes:
         return self.query_heads * self.head_size
 
 
-def make_toy(config: Config, layers: int, heads: int) -> DocumentTable:
+def make_toy(config: Config, layers: int, heads: int, *, min_head_size: int = MIN_HEAD_SIZE) -> DocumentTable:
     """Return the config at toy size, with `layers` blocks and with head counts that `heads` divides."""
     complete = fill_defaults(config)
     text_values = get_text_values(complete)
-    sizes = _choose_sizes(text_values, heads)
+    sizes = _choose_sizes(text_values, heads, min_head_size)
     toy_text = _shrink_table(_with_depth(text_values, layers), sizes)
     if not complete.get(TEXT_CONFIG):
         return toy_text
@@ -89,7 +90,7 @@ def _find_first(values: Config, keys: tuple[str, ...]) -> int:
     return 0
 
 
-def _choose_sizes(values: Config, heads: int) -> _ToySizes:
+def _choose_sizes(values: Config, heads: int, min_head_size: int) -> _ToySizes:
     real_query_heads = _find_first(values, _QUERY_HEAD_KEYS)
     real_key_value_heads = values.get("num_key_value_heads") or real_query_heads
     has_grouped_queries = real_key_value_heads < real_query_heads
@@ -99,15 +100,15 @@ def _choose_sizes(values: Config, heads: int) -> _ToySizes:
         real_vocabulary=values.get("vocab_size") or 0,
         key_value_heads=heads,
         query_heads=2 * heads if has_grouped_queries else heads,
-        head_size=_choose_head_size(values),
+        head_size=_choose_head_size(values, min_head_size),
         expansion=int(values.get("mamba_expand") or values.get("expand") or 1),
     )
 
 
-def _choose_head_size(values: Config) -> int:
+def _choose_head_size(values: Config, minimum: int) -> int:
     """Return the smallest head size of which the rotary embeddings turn an even number of channels."""
     factors = _list_rotary_factors(values)
-    for size in range(_MIN_HEAD_SIZE, _MAX_HEAD_SIZE, _MIN_HEAD_SIZE):
+    for size in range(minimum, _MAX_HEAD_SIZE, minimum):
         turned = [int(size * factor) for factor in factors]
         if all(channels > 0 and channels % 2 == 0 for channels in turned):
             return size
@@ -131,6 +132,11 @@ def _shrink_table(table: Config, sizes: _ToySizes) -> DocumentTable:
     if "state_size" in toy and "num_heads" in toy:
         # Mamba-2 calls the heads of its state-space layers as other models call those of attention.
         toy["num_heads"] = sizes.expansion * sizes.query_heads
+    if table.get("qk_nope_head_dim"):
+        # Latent attention's heads may be stated as the sum of their two parts.
+        whole_head = table["qk_nope_head_dim"] + (table.get("qk_rope_head_dim") or 0)
+        if table.get("head_dim") == whole_head and table.get("qk_rope_head_dim"):
+            toy["head_dim"] = 2 * sizes.head_size
     return toy
 
 
@@ -183,7 +189,7 @@ def _shrink_number(key: str, value: int, sizes: _ToySizes) -> int:
         "vocabulary": min(value, TOY_VOCABULARY),
         "state heads": sizes.expansion * sizes.query_heads,
         "state width": sizes.expansion * sizes.width,
-        "latent head size": 2 * sizes.head_size,
+        "double head size": 2 * sizes.head_size,
         "head size": sizes.head_size,
         "feed-forward": 2 * sizes.width,
         "active experts": min(value, 2),

@@ -21,3 +21,5 @@ class Traits:
     joins_documents: bool = True
     #: Whether the hidden states between blocks are in the training precision.
     keeps_precision: bool = True
+    #: Whether the model's code fails if all its parameters are in half precision.
+    needs_fp32: bool = False

@@ -119,7 +119,7 @@ class ChainedUnits(_Units):
     def _run_block(self, index: int, streams: Streams, batch: Batch) -> Streams:
         call = restore_call(batch, index, streams["hidden"], self._bind_attention(batch))
         result = self._blocks[index](*call.args, **call.kwargs)
-        return {"hidden": result[0] if isinstance(result, tuple) else result}
+        return {"hidden": result[0] if isinstance(result, tuple | list) else result}
 
     def _run_output(self, streams: Streams, batch: Batch) -> Streams:
         hidden = streams["hidden"]

@@ -49,6 +49,7 @@ class _MatchedPlan:
     #: The layers outside any region that gather their own output, and those that split their own input.
     gathered_outputs: list[str]
     split_inputs: list[str]
+    split_vectors: list[str]
     norms: list[str]
     #: The replicated parameters of which each rank computes only a part of the gradient.
     partial_gradients: set[str]
@@ -101,6 +102,7 @@ def _match_plan(plan: ShardingPlan, *, module_names: Collection[str], tensor_nam
         rows=_match_rules(plan.rows, module_names),
         gathered_outputs=_match_patterns(plan.gathered_outputs, module_names),
         split_inputs=_match_patterns(plan.split_inputs, module_names),
+        split_vectors=_match_patterns(plan.split_vectors, tensor_names),
         norms=_match_patterns(plan.norms, module_names),
         partial_gradients=set(_match_patterns(plan.summed, tensor_names)),
         divided_attributes=divided_attributes,
@@ -206,6 +208,8 @@ class _LayerSharder:
             new_specs |= self.shard_linear(name, rule, is_column=True)
         for name, rule in plan.rows.items():
             new_specs |= self.shard_linear(name, rule, is_column=False)
+        for name in plan.split_vectors:
+            new_specs |= self.shard_vector(name)
         for name in plan.norms:
             new_specs |= self.shard_norm(name)
         return new_specs
@@ -236,6 +240,14 @@ class _LayerSharder:
         if is_column and has_bias:
             new_specs[bias_name] = replace(self._specs[bias_name], spans=spans)
         return new_specs
+
+    def shard_vector(self, name: str) -> dict[str, ShardSpec]:
+        """Replace a parameter that has a value for each head with one for this rank's heads."""
+        owner, _, attribute = name.rpartition(".")
+        original = self._model.get_parameter(name)
+        local = nn.Parameter(original.new_empty(len(original) // self._group.size()), original.requires_grad)
+        setattr(self._model.get_submodule(owner), attribute, local)
+        return {name: replace(self._specs[name], spans=self._compute_local_spans(len(original), parts=1))}
 
     def shard_norm(self, name: str) -> dict[str, ShardSpec]:
         """Replace an RMS norm over a column-parallel layer's output with one over this rank's features."""

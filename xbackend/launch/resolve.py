@@ -5,7 +5,7 @@
 1. It sets the variables of the job's `[env]`, since they can say where models are cached.
 2. It resolves the model. In a rehearsal (`--rehearse`), a toy model takes its place.
 3. It chooses what the job leaves open: the keys that are "auto", the engine, and the number of devices.
-4. It checks the layout against the model and the machine.
+4. It checks the layout against the model and the machine, and has it proved at toy size if the model needs that.
 
 `xbackend.runplan` then adds the data, the weights and the checkpoint to resume. Throughout, `rank_info` is this
 process's rank if an external launcher such as torchrun started it, and otherwise None.
@@ -28,6 +28,7 @@ from xbackend.launch.environment import apply_job_variables
 from xbackend.launch.fitting import resolve_auto_keys
 from xbackend.launch.machine import Machine, open_machine
 from xbackend.launch.options import LaunchOptions
+from xbackend.launch.proof import require_proof
 from xbackend.messages import note
 from xbackend.ranks import RankInfo, launcher_rank_info
 from xbackend.spec.registry import load_object
@@ -83,6 +84,7 @@ def resolve_job(
         machine.run_on_one_rank(f"{__name__}:try_optimizer", job)
     if trains_chosen_parameters(job, model):
         machine.run_on_one_rank(CHECK_TRAINED_PARAMETERS, job, model)
+    require_proof(job, model)
     return ResolvedJob(file=replace(file, job=job), model=model, machine=machine)
 
 

@@ -32,14 +32,6 @@ def find_rotary_function(module: nn.Module) -> RotaryFunction | None:
     return get_rotary_function(module)
 
 
-def find_rotary_function(module: nn.Module) -> RotaryFunction | None:
-    """Like `get_rotary_function`, but return None for a module whose `forward` does not call such a function."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    if code is None or _ROTARY_FUNCTION not in code.co_names:
-        return None
-    return get_rotary_function(module)
-
-
 def replace_rotary_function(attention: nn.Module, rotate: RotaryFunction) -> None:
     """Give one attention module a copy of its original `forward` that calls `rotate` to rotate queries and keys."""
     original_forward = inspect.unwrap(type(attention).forward)

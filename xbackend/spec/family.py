@@ -70,8 +70,6 @@ class ModelSizes:
     row_parallel_inputs: Mapping[str, int] = field(default_factory=dict)
     #: Why the model cannot take an axis, as a clause, by the axis's key in `[parallel]`, such as "tp".
     refused_axes: Mapping[str, str] = field(default_factory=dict)
-    #: Why the model cannot take an axis, as a clause, by the axis's key in `[parallel]`, such as "tp".
-    refused_axes: Mapping[str, str] = field(default_factory=dict)
     #: None for a model without routed experts.
     experts: ExpertSizes | None = None
 
@@ -125,10 +123,6 @@ class FamilySpec(ABC):
         """Return the model types that this family takes if no family has them in `model_types`. This may be slow."""
         return ()
 
-    def list_fallback_types(self) -> Collection[str]:
-        """Return the model types that this family takes if no family has them in `model_types`. This may be slow."""
-        return ()
-
     def read_config(self, stored: Config) -> Config:
         """Return the contents of a config.json as `from_pretrained` interprets them, before any override."""
         return stored
@@ -163,17 +157,6 @@ class FamilySpec(ABC):
     @abstractmethod
     def toy(self, config: Config, layers: int, heads: int) -> Config:
         """Return the same architecture at toy size, with `layers` blocks and head counts that `heads` divides."""
-
-    def toy_for_proof(self, config: Config) -> Config | None:
-        """Return a toy-sized config whose training is compared with the stock model's before a job starts.
-
-        None stands for a family whose own tests make that comparison for all its models.
-        """
-        return None
-
-    def with_vocabulary(self, config: Config, size: int) -> Config:
-        """Return the config of the same model with `size` rows in its embedding and its head."""
-        return {**config, "vocab_size": size}
 
     def toy_for_proof(self, config: Config) -> Config | None:
         """Return a toy-sized config whose training is compared with the stock model's before a job starts.

@@ -34,7 +34,7 @@ class MegatronTensorParallel(TensorParallel):
     def split_sequence(self, x: Tensor) -> Tensor:
         sequence_first = x.transpose(0, 1)
         own_tokens: Tensor = tensor_parallel.scatter_to_sequence_parallel_region(sequence_first, self.group)
-        return own_tokens.transpose(0, 1)
+        return own_tokens.transpose(0, 1).contiguous()
 
     def join_sequence(self, x: Tensor, *, partial_gradients: bool) -> Tensor:
         sequence_first = x.transpose(0, 1)
@@ -86,7 +86,7 @@ class RowLinear(tensor_parallel.RowParallelLinear):
         if self.sequence_parallel:
             sequence_first = x.transpose(0, 1).contiguous()
             output, _unused_bias = super().forward(sequence_first)
-            batch_first: Tensor = output.transpose(0, 1)
+            batch_first: Tensor = output.transpose(0, 1).contiguous()
             return batch_first
 
         output, _unused_bias = super().forward(x.flatten(0, -2))

@@ -23,6 +23,12 @@ class ModelChunk(nn.Module):
         self.post_process = stage.is_last
         self._received: Tensor | None = None
 
+        # megatron-core waits for a gathered weight only when its own module is called, but layers such as Mamba's
+        # read a submodule's weight directly. So each unit owns its weights too, and waits for all of them.
+        for unit in stage.units:
+            for index, weight in enumerate(list(unit.parameters())):
+                unit.register_parameter(f"weight_{index}", weight)
+
         if not stage.is_first and not stage.is_last:
             tied_weight = None
         self.share_embeddings_and_output_weights = tied_weight is not None
