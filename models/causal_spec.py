@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from xbackend.errors import InputError, suggest
 from xbackend.files.documents import DocumentTable
-from xbackend.job.nf4_source import drop_nf4_settings
+from xbackend.job.nf4_source import drop_quantization_settings
 from xbackend.job.stored import StoredTensor, have_same_values
 from xbackend.spec.family import Config, ConfigChange, FamilySpec, drop_paths_with_credentials
 
@@ -123,7 +123,7 @@ class CausalSpec(LanguageSpec):
 
         model_type = str(overrides.get("model_type", base.get("model_type", self.name)))
         self._require_known_keys(model_type, base, overrides)
-        base = drop_nf4_settings(base)
+        base = drop_quantization_settings(base)
 
         if self._has_rope(model_type) and any(key in overrides for key in ROPE_KEYS):
             base = apply_rope_overrides(base, overrides)

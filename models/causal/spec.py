@@ -6,7 +6,7 @@ Only transformers knows such a model's keys and sizes. So the methods load it, a
 from collections.abc import Mapping
 from typing import Any
 
-from xbackend.job.nf4_source import drop_nf4_settings
+from xbackend.job.nf4_source import drop_quantization_settings
 from xbackend.spec.family import Config, ModelSizes, drop_paths_with_credentials
 from xbackend.spec.registry import load_object
 
@@ -33,7 +33,7 @@ class GeneralSpec(LanguageSpec):
         return model_types
 
     def merge(self, base: Config, overrides: Config) -> Config:
-        base = drop_nf4_settings(drop_paths_with_credentials(base))
+        base = drop_quantization_settings(drop_paths_with_credentials(base))
         merged: Config = _call("values:merge_values", base, overrides)
         return merged
 

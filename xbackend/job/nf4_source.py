@@ -39,7 +39,7 @@ def is_nf4_config(config: Config) -> bool:
     return bool(settings.get("load_in_4bit")) and settings.get("bnb_4bit_quant_type") == "nf4"
 
 
-def drop_nf4_settings(config: Config) -> Config:
+def drop_quantization_settings(config: Config) -> Config:
     """Return the config of the unquantized model. Raises InputError for a quantization that cannot be read."""
     if not config.get(QUANTIZATION_KEY):
         return config
