@@ -18,13 +18,15 @@ _COMMON = {
     "initializer_range": 0.15,
     "router_aux_loss_coef": 1.0,
 }
-QWEN = _COMMON | {"model_type": "qwen3_moe", "head_dim": 8, "num_experts": EXPERTS, "moe_intermediate_size": 16}
+QWEN = _COMMON | {"model_type": "qwen3_moe", "num_experts": EXPERTS, "moe_intermediate_size": 16}
 #: Its experts have biases, and their weights are transposed.
 GPT_OSS = _COMMON | {"model_type": "gpt_oss", "head_dim": 8, "num_local_experts": EXPERTS, "sliding_window": 5}
 #: A dense first layer, which is all of a pipeline's first stage of three, a shared expert, and sigmoid routers.
 DEEPSEEK = _COMMON | {
     "model_type": "deepseek_v3",
     "num_hidden_layers": 3,
+    # With the others' larger weights, the plain loop itself drifts 2e-4 from its fp64 twin within three updates.
+    "initializer_range": 0.1,
     "first_k_dense_replace": 1,
     "num_key_value_heads": 4,
     "n_routed_experts": EXPERTS,

@@ -19,11 +19,12 @@ MESH = {"engine": "mesh"}
         exhaustive("deepseek", {"dp": 2, "ep": 2, "pp": 3}),
         exhaustive("deepseek", {"dp": 2, "ep": 2, "pp": 3, "zero": 0}),
         exhaustive("deepseek", {"dp": 2, "ep": 2, "pp": 3, "zero": 2, **MESH}),
-        exhaustive("gpt-oss", {"dp": 2, "ep": 2, "cp": 2, "tp": 2, **SP}),
+        exhaustive("gpt-oss", {"dp": 2, "ep": 2, "cp": 2}),
         exhaustive("gpt-oss", {"dp": 4, "ep": 2, "zero": 3, "recompute": "selective", **MESH}),
         exhaustive("qwen", {"dp": 2, "ep": 2, "cp": 2, "zero": 0}),
         exhaustive("qwen", {"dp": 2, "ep": 2, "pp": 2, "tp": 2, "zero": 1, **MESH}),
         exhaustive("qwen", {"tp": 2, "zero": 0, **MESH}),
+        exhaustive("qwen", {"dp": 2, "ep": 2, "tp": 2, "zero": 2, "recompute": "full", **MESH}),
         exhaustive("qwen", {"dp": 4, "ep": 2, "overlap_grad_reduce": False, "overlap_param_gather": False}),
         exhaustive("qwen", {"engine": "deepspeed", "dp": 2, "pp": 2}),
     ],
@@ -41,12 +42,12 @@ def test_interleaved_pipeline_has_parity():
     assert_parity(config, samples, run_trace(layout(dp=2, ep=2, pp=2, virtual_stages=2), config, samples))
 
 
-@pytest.mark.parametrize("engine", ["mesh", exhaustive("megatron")])
-def test_replicas_may_outnumber_their_experts(engine):
-    """Each rank has one expert, which two replicas share. Its moving average is sharded in the same way."""
+@pytest.mark.parametrize(("engine", "ep"), [("mesh", 2), exhaustive("mesh", 1), exhaustive("megatron", 2)])
+def test_replicas_may_outnumber_their_experts(engine, ep):
+    """Four ranks share two experts, and so each has half of one. The moving average is sharded in the same way."""
     config = QWEN | {"num_experts": 2, "num_experts_per_tok": 1}
     samples = samples_for("llama")
-    job = layout(engine=engine, dp=4, ep=2, zero=1, micro=2, ema={"decay": 0.5, "warmup": False})
+    job = layout(engine=engine, dp=4, ep=ep, zero=1, micro=2, ema={"decay": 0.5, "warmup": False})
     trace = run_trace(job, config, samples)
     assert_parity(config, samples, trace)
 

@@ -180,7 +180,7 @@ UNMAPPED = UnmappedFlags(
         "the vocabulary is padded as each layout needs": "make-vocab-size-divisible-by",
     },
     unsupported={
-        "xbackend's language models have no mixture-of-experts layers": (
+        "a mixture of experts is not imported from flags: it needs a transformers config in [model]": (
             "moe-*",
             "expert-*",
             "num-experts",

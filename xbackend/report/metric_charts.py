@@ -27,6 +27,7 @@ class _ChartStyle:
 _STYLE_BY_METRIC = {
     "loss": _ChartStyle("Loss", Scale.LOGARITHMIC_IF_WIDE),
     "eval_loss": _ChartStyle("Validation loss, and test loss as a square", Scale.LOGARITHMIC_IF_WIDE),
+    "balance_loss": _ChartStyle("Balancing loss of the experts", Scale.LOGARITHMIC_IF_WIDE),
     "grad_norm": _ChartStyle("Gradient norm", Scale.LOGARITHMIC_IF_WIDE),
     "lr": _ChartStyle("Learning rate", Scale.LINEAR_FROM_ZERO),
     "tokens_per_second": _ChartStyle("Throughput, tokens per second", Scale.LINEAR_FROM_ZERO),

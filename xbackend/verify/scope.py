@@ -63,6 +63,8 @@ def truncate_model(job: Job, model: ResolvedModel, layers: int | None) -> Resolv
 
     if layers < depth:
         note(f"the model is cut to its first {layers} of {depth} layers, at full width (see --layers)")
+        if model.sizes.experts and not spec.sizes(config).experts:
+            note("warning: those layers are dense, so the experts are not verified. Raise --layers to include some")
         if lora is not None and lora.targets:
             lora = _drop_unmatched_targets(lora, spec.load(config, "fp32"))
         if lora is not None and lora.train_modules:

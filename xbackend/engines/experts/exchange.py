@@ -18,7 +18,7 @@ from xbackend.kernels.experts import ExpertArithmetic, Fanout, Routing, apply_ex
 from xbackend.libraries.torch_compat import AutogradContext
 
 
-class _Traffic(NamedTuple):
+class Traffic(NamedTuple):
     """The sizes of one layer's exchange, as this rank sees it."""
 
     #: The number of tokens for each rank of the group, and from each.
@@ -71,7 +71,7 @@ class ExpertParallel:
         )
         return fanout.collect(self._all_to_all(outputs, traffic.received, traffic.sent))
 
-    def _measure_traffic(self, destinations: Tensor, owners: Tensor) -> _Traffic:
+    def _measure_traffic(self, destinations: Tensor, owners: Tensor) -> Traffic:
         """Tell each rank how many tokens and choices it will get from this one."""
         ranks = self.group.size()
         tokens = (destinations < ranks).sum(dim=0)
@@ -80,7 +80,7 @@ class ExpertParallel:
         dist.all_to_all_single(incoming, outgoing, group=self.group)
 
         sent, received, rows = torch.stack([tokens, *incoming.unbind(dim=1)]).tolist()
-        return _Traffic(sent=sent, received=received, rows=sum(rows))
+        return Traffic(sent=sent, received=received, rows=sum(rows))
 
     def _apply_own_experts(
         self, hidden: Tensor, decisions: Tensor, arithmetic: ExpertArithmetic, *, experts: int, rows: int

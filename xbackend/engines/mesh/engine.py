@@ -4,12 +4,14 @@ The base class `Engine` normalises the loss and decides on clipping and loss sca
 transformer block, and then to the stage around them. `parallel.zero` selects how much FSDP shards.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from xbackend.backend import Backend
 from xbackend.engines.allocation import LocalTensor
@@ -17,7 +19,7 @@ from xbackend.engines.base import Engine, FlatShard
 from xbackend.engines.experts.exchange import has_expert_groups
 from xbackend.engines.gradients import all_reduce_gradients, make_embedding_group
 from xbackend.engines.layout import MeshCoordinates, RankLayout
-from xbackend.engines.mesh.experts import ExpertMesh
+from xbackend.engines.mesh.experts import ExpertMesh, place_expert_shards
 from xbackend.engines.mesh.fsdp import apply_fsdp, get_data_parallel_mesh, prepare_mesh
 from xbackend.engines.mesh.layers import MeshTensorParallel
 from xbackend.engines.mesh.pipeline import Pipeline
@@ -96,7 +98,7 @@ class MeshEngine(Engine):
             for experts in unit.experts:
                 self._apply_fsdp_to_experts(experts)
             if unit.is_block:
-                self._apply_fsdp(unit)
+                self._apply_fsdp(unit, unit.experts)
 
         return RankLayout(
             job,
@@ -109,14 +111,18 @@ class MeshEngine(Engine):
             on_unit_allocated=shard_if_block,
         )
 
-    def _apply_fsdp(self, module: nn.Module) -> None:
+    def _apply_fsdp(self, module: nn.Module, experts: Sequence[nn.Module] = ()) -> None:
+        """Put a block or the stage under FSDP. `experts` are the modules of routed experts within it."""
         if self._dp_mesh is None:
             return
+        zero = self._job.parallel.zero
+        expert_parameters = set(nn.ModuleList(experts).parameters())
         sharded = apply_fsdp(
             module,
             self._dp_mesh,
-            self._job.parallel.zero,
+            zero,
             compute_dtype=self._family.dtype,
+            place_shards=functools.partial(place_expert_shards, expert_parameters, self._job.dp, zero),
             ignored=self._parameters_without_fsdp,
         )
         self._fsdp_modules.append(sharded)
@@ -153,11 +159,10 @@ class MeshEngine(Engine):
 
         replica = self.dp_rank
         replicas = self._job.dp
-        dimension = 0
         if local.is_expert and self._expert_mesh:
             replica = self._expert_mesh.expert_parallel.replica
             replicas = self._expert_mesh.replicas
-            dimension = self._expert_mesh.choose_sharded_dimension(local.tensor)
+        dimension = _find_expert_shard_dimension(local.tensor) if local.is_expert else 0
 
         # FSDP shards by complete rows, as torch.chunk does.
         rows_per_rank = math.ceil(local.shape[dimension] / replicas)
@@ -222,6 +227,14 @@ class MeshEngine(Engine):
         self.optimizer.step()
         self.optimizer.zero_grad()
         self._stage.zero_grad()
+
+
+def _find_expert_shard_dimension(parameter: Tensor) -> int:
+    """Return the dimension along which FSDP has sharded a parameter of experts, which nothing else shards."""
+    assert isinstance(parameter, DTensor)
+    (placement,) = parameter.placements
+    assert isinstance(placement, Shard)
+    return placement.dim
 
 
 def _plain_tensor(tensor: Tensor) -> Tensor:

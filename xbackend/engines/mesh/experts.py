@@ -1,5 +1,8 @@
 """Expert parallelism in the mesh engine: a second view of the ranks, on which FSDP keeps the experts' weights."""
 
+import functools
+from collections.abc import Set
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -30,20 +33,19 @@ class ExpertMesh:
 
     def apply_fsdp(self, experts: nn.Module) -> FSDPModule:
         """Put one layer's experts under FSDP over their replicas."""
+        place_shards = functools.partial(place_expert_shards, set(experts.parameters()), self.replicas, self._zero)
         return apply_fsdp(
-            experts,
-            self._dp_mesh,
-            self._zero,
-            compute_dtype=self._compute_dtype,
-            place_shards=lambda parameter: Shard(self.choose_sharded_dimension(parameter)),
+            experts, self._dp_mesh, self._zero, compute_dtype=self._compute_dtype, place_shards=place_shards
         )
 
-    def choose_sharded_dimension(self, parameter: Tensor) -> int:
-        """Shard whole experts if the replicas divide them, and else each expert's rows if the replicas divide those.
 
-        FSDP pads dimension 0 to a multiple of the ranks, so 2 experts over 16 replicas would take the memory of 16.
-        """
-        experts, *expert_shape = parameter.shape
-        if self._zero > 0 and experts % self.replicas and expert_shape and expert_shape[0] % self.replicas == 0:
-            return 1
-        return 0
+def place_expert_shards(experts: Set[Tensor], replicas: int, zero: int, parameter: Tensor) -> Shard:
+    """Return how FSDP is to shard a parameter over its replicas. `experts` are those that are stacked by expert.
+
+    FSDP pads dimension 0 to a multiple of the ranks, so 2 experts over 16 replicas would take the memory of 16. Where
+    the replicas do not divide the experts, each expert's rows are therefore sharded, if the replicas divide those.
+    """
+    if zero == 0 or parameter not in experts or parameter.ndim < 2:
+        return Shard(0)
+    stacked, rows, *_ = parameter.shape
+    return Shard(1) if stacked % replicas and rows % replicas == 0 else Shard(0)
