@@ -30,13 +30,24 @@ def list_causal_model_types() -> list[str]:
 
 def make_stock_config(config: Config) -> StockConfig:
     """Return transformers' config object. Raises InputError if transformers refuses the values."""
-    values = copy.deepcopy(dict(config))
+    values = _decode_floats(copy.deepcopy(dict(config)))
     try:
         with quiet_transformers():
             return AutoConfig.for_model(values.pop("model_type"), **values)
     except Exception as error:  # transformers' validators raise the errors of several libraries.
         reason = " ".join(str(error).split())
         raise InputError(f"transformers refuses the model's config: {reason}") from None
+
+
+def _decode_floats(value: Any) -> Any:
+    """Return the value with a float for each table like `{"__float__": "Infinity"}`, as transformers saves those."""
+    if isinstance(value, list):
+        return [_decode_floats(entry) for entry in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return {key: _decode_floats(entry) for key, entry in value.items()}
 
 
 def fill_defaults(config: Config) -> DocumentTable:

@@ -133,7 +133,7 @@ class TransformersForm(StoredForm):
             setattr(owner, attribute, nn.Parameter(zeros) if isinstance(meta, nn.Parameter) else zeros)
 
         with torch.random.fork_rng(devices=[]):
-            torch.random.default_generator.manual_seed(derive_seed(seed, "carried"))
+            torch.default_generator.manual_seed(derive_seed(seed, "carried"))
             wrapper.initialize_weights()
 
         state = wrapper.state_dict()

@@ -11,7 +11,7 @@ from xbackend.errors import InputError
 from xbackend.family import named_tensors
 from xbackend.job.lora import LoraSettings
 from xbackend.job.stored import stored_weights
-from xbackend.modeling.lora import LoraFamily, is_lora_matrix
+from xbackend.modeling.lora import LoraFamily
 from xbackend.modeling.stored_tensors import read_region
 from xbackend.modeling.weights import fill_pretrained
 from xbackend.pieces import Piece

@@ -83,7 +83,7 @@ def write_adapter(
         )
 
     # Where the format renames a layer, and does not only prefix it, the header tells how to read the file back.
-    upstream_names = {}
+    upstream_names: dict[str, str] = {}
     for layer, names in exported_names.items():
         upstream_names |= {name: layer for name in names if strip_format_prefix(name) != layer}
     if upstream_names:

@@ -152,8 +152,8 @@ def _unflatten(matrix: StoredTensor, suffix: str, *, experts: int, rank: int) ->
 
     def compute(values: list[Tensor]) -> Tensor:
         if is_down:
-            return values[0].unflatten(0, (experts, rank))
-        return values[0].unflatten(1, (rank, experts)).permute(2, 0, 1)
+            return torch.unflatten(values[0], 0, (experts, rank))
+        return torch.unflatten(values[0], 1, (rank, experts)).permute(2, 0, 1)
 
     shape = compute([torch.empty(matrix.shape, device="meta")]).shape
     return replace(matrix, shape=tuple(shape), derivation=Computed((matrix,), compute))

@@ -144,10 +144,11 @@ def _find_unreachable(model: PreTrainedModel, layers: Sequence[str]) -> dict[str
         if model.config.model_type in _MAMBA_TYPES and name.endswith(".out_proj"):
             reasons[name] = "PEFT refuses that layer of a Mamba model"
         for owner, path in _list_owners(name, modules):
-            if type(owner).__name__.endswith("Indexer"):
+            owner_class: type = type(owner)
+            if owner_class.__name__.endswith("Indexer"):
                 reasons[name] = "it only chooses the tokens to attend to, and gets no gradient"
-            if path in _find_weight_reads(type(owner), has_slicing=has_slicing):
-                reasons[name] = f"{type(owner).__name__} reads its weight directly, and would skip the adapter"
+            if path in _find_weight_reads(owner_class, has_slicing=has_slicing):
+                reasons[name] = f"{owner_class.__name__} reads its weight directly, and would skip the adapter"
     return reasons
 
 

@@ -73,6 +73,9 @@ class LoraRecord(BaseModel):
 class ModelRecord(BaseModel):
     """A run's model and its initial weights. A LoRA run needs those weights again, as its frozen base."""
 
+    # Mamba-2's config has an infinite limit, which pydantic would write as null.
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     family: str
     config: dict[str, Any]
     #: The folder, file or hub name that the model was loaded from. None for a preset or a bare config.
@@ -154,7 +157,7 @@ class Manifest(BaseModel):
     """The contents of `checkpoint.json`. docs/resuming.md describes the format."""
 
     # The constructor takes the field names. The file has the aliases, so it must be written with `by_alias=True`.
-    model_config = ConfigDict(populate_by_name=True)
+    model_config = ConfigDict(populate_by_name=True, ser_json_inf_nan="constants")
 
     format_version: int = FORMAT_VERSION
     written_by: str
