@@ -16,7 +16,6 @@ from pathlib import Path
 import transformers
 from xbackend.models.causal.configs import list_causal_model_types
 from xbackend.models.causal.faithful_toy import make_faithful_toy
-from xbackend.models.causal.probe import find_traits
 
 from xbackend.errors import InputError
 from xbackend.job.engine_spec import engine_spec
@@ -89,8 +88,6 @@ def survey(model_type: str) -> Result:
     except InputError as error:
         return Result(model_type, refusal=str(error).partition(f"{model_type} model: ")[2] or str(error))
     toy = Toy("causal", make_faithful_toy(config))
-    # The workers then find the result in the cache.
-    find_traits(toy.config)
 
     for job in (
         _make_job(devices=2, engine="mesh", zero=3, recompute="full"),

@@ -20,11 +20,15 @@ from .values import without_dropout
 #: Two ranks can split the toy's heads, and four its layers.
 _HEADS = 2
 _DEPTHS = (4, 8)
+#: Marks such a config, which is its own toy.
+_TOY_NAME = "xbackend's toy-sized copy"
 _HEAD_SIZES = (MIN_HEAD_SIZE, 2 * MIN_HEAD_SIZE)
 
 
 def make_faithful_toy(config: Config) -> Config:
     """Return a toy-sized config without dropout. Raises InputError if none has all of the model's modules."""
+    if config.get("_name_or_path") == _TOY_NAME:
+        return config
     if make_stock_config(config).is_encoder_decoder:
         raise InputError("it is an encoder-decoder model")
 
@@ -40,7 +44,7 @@ def make_faithful_toy(config: Config) -> Config:
             problem = str(error)
             continue
         if not missing:
-            return toy
+            return toy | {"_name_or_path": _TOY_NAME}
         problem = f"it lacks {min(missing)}"
     raise InputError(f"it cannot be checked, since no toy-sized copy is like it: {problem}")
 

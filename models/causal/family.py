@@ -61,9 +61,7 @@ class CausalFamily(CausalLM):
         # The probe builds families itself, so it is imported only here.
         self.traits: Traits = traits or load_object(f"{__package__}.probe:find_traits")(config)
         if self.traits.needs_fp32 and self.dtype != torch.float32:
-            raise InputError(
-                f'this model\'s code does not run with weights in {precision}. Set train.precision = "fp32".'
-            )
+            raise InputError(f'the model does not run with weights in {precision}. Set train.precision = "fp32".')
 
         with torch.device("meta"):
             model = self._build_with_attention(self.traits.attention)
@@ -116,6 +114,8 @@ class CausalFamily(CausalLM):
 
         arguments = self._record_plain_arguments(1, _TELLING_LENGTH)
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        if any(tensor.isnan().any() for tensor in tensors.values()):
+            raise InputError("the model's blocks get arguments that are computed from its embeddings")
         by_token = {name for name, tensor in tensors.items() if tensor.shape[1:2] == (_TELLING_LENGTH,)}
         self.plan = replace(self.plan, sequence=self.plan.sequence | by_token)
 

@@ -10,6 +10,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,20 +56,25 @@ def find_traits(config: Config) -> Traits:
 def _find_traits_once(config_json: str) -> Traits:
     """Probe the model, unless the user's cache has the result, as it has for the workers of a checked job."""
     config = json.loads(config_json)
-    record = user_cache() / "traits" / cache_key(config_json, list_library_versions())
     with contextlib.suppress(OSError, ValidationError):
-        return _TRAITS_JSON.validate_json(record.read_bytes())
+        return _TRAITS_JSON.validate_json(_locate_record(config).read_bytes())
 
     try:
         with _isolated():
-            traits = _Probe(make_faithful_toy(config)).find_traits()
+            toy_config = make_faithful_toy(config)
+            traits = _Probe(toy_config).find_traits()
     except Exception as error:  # The model's own code can raise anything.
         reason = str(error) if isinstance(error, InputError) else f"a toy-sized copy of it fails with {error!r}"
         raise InputError(f"xbackend cannot train this {config['model_type']} model: {reason.rstrip('.')}.") from error
 
-    with contextlib.suppress(OSError), atomic_write(record) as temporary:
-        temporary.write_bytes(_TRAITS_JSON.dump_json(traits))
+    for described in (config, toy_config):
+        with contextlib.suppress(OSError), atomic_write(_locate_record(described)) as temporary:
+            temporary.write_bytes(_TRAITS_JSON.dump_json(traits))
     return traits
+
+
+def _locate_record(config: Config) -> Path:
+    return user_cache() / "traits" / cache_key(json.dumps(config, sort_keys=True), list_library_versions())
 
 
 @contextlib.contextmanager

@@ -79,9 +79,9 @@ class Skeleton:
         return (hidden, *[None] * (length - 1))
 
     def _skip_lookup(self, tokens: Tensor) -> Tensor:
-        """Return memory of the embeddings' shape, which costs nothing as long as nothing touches it."""
+        """Return NaNs for the embeddings, which show in any argument of a block that is computed from them."""
         width = self.model.get_input_embeddings().weight.shape[1]
-        return torch.empty(*tokens.shape, width, dtype=self.dtype, device="cpu")
+        return torch.full((*tokens.shape, width), torch.nan, dtype=self.dtype, device="cpu")
 
 
 def _give_zero_weights(outer_module: nn.Module) -> None:

@@ -24,7 +24,7 @@ _KINDS = {
     "kept": r"_token_(id|index)$|^seed$|theta|max_position_embeddings|^n_(ctx|positions)$|max_seq_len|_length$|scalar"
     r"|indexer_kv_heads",
     "vocabulary": r"vocab",
-    "state heads": r"^(mamba_n_heads|mamba_num_heads)$",
+    "state heads": r"^(mamba_n_heads|n_mamba_heads|mamba_num_heads)$",
     "state width": r"^mamba_d_ssm$",
     "double head size": r"^(qk|attention)_head_dim$",
     "head size": r"head_?dim|d_head|dim_head|head_size|kv_channels",
@@ -132,11 +132,9 @@ def _shrink_table(table: Config, sizes: _ToySizes) -> DocumentTable:
     if "state_size" in toy and "num_heads" in toy:
         # Mamba-2 calls the heads of its state-space layers as other models call those of attention.
         toy["num_heads"] = sizes.expansion * sizes.query_heads
-    if table.get("qk_nope_head_dim"):
-        # Latent attention's heads may be stated as the sum of their two parts.
-        whole_head = table["qk_nope_head_dim"] + (table.get("qk_rope_head_dim") or 0)
-        if table.get("head_dim") == whole_head and table.get("qk_rope_head_dim"):
-            toy["head_dim"] = 2 * sizes.head_size
+    if 0 < (table.get("qk_rope_head_dim") or 0) < (table.get("head_dim") or 0) and table.get("qk_nope_head_dim"):
+        # Latent attention's `head_dim` is then not its rotary part, but the sum of both its parts.
+        toy["head_dim"] = 2 * sizes.head_size
     return toy
 
 

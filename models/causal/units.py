@@ -90,7 +90,11 @@ class _Units:
     def _compute_loss(self, result: Tensor, batch: Batch) -> Streams:
         """Return the loss, given the input of a fused head or else the logits."""
         plan = self._family.plan
-        head = self._model.get_submodule(plan.head) if plan.shards_vocabulary else _LogitsLoss()
+        head: nn.Module = _LogitsLoss()
+        if plan.shards_vocabulary:
+            head = self._model.get_submodule(plan.head)
+            # Some models keep their hidden states in fp32 up to the head.
+            result = result.to(self._family.dtype)
         result = result.reshape(*batch["labels"].shape, -1)
         return {"loss": self._family.compute_loss(self._kernels, head, result, batch)}
 

@@ -63,11 +63,11 @@ class LocalTensor:
         target.copy_(values)
 
 
-def named_unit_tensors(model: nn.Module, unit: Unit) -> Iterator[tuple[str, Tensor]]:
+def named_unit_tensors(model: nn.Module, unit: Unit, *, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]:
     """Yield the parameters and buffers of a unit, each with its name in the model."""
     for module_name in unit.modules:
         module = model.get_submodule(module_name)
-        yield from module.named_parameters(module_name)
+        yield from module.named_parameters(module_name, remove_duplicate=remove_duplicate)
         yield from module.named_buffers(module_name)
 
 
@@ -125,7 +125,7 @@ class WeightAllocator:
 
     def allocate_unit(self, unit_index: int) -> None:
         """Give every parameter and buffer of a unit memory that is filled with zeros."""
-        meta_tensors = list(named_unit_tensors(self._model, self._units[unit_index]))
+        meta_tensors = list(named_unit_tensors(self._model, self._units[unit_index], remove_duplicate=False))
         for name, meta in meta_tensors:
             self._allocate(name, meta, unit_index)
 

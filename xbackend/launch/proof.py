@@ -7,6 +7,7 @@ cache, until the toy, the layout or a library changes.
 
 import contextlib
 import json
+import re
 from typing import NamedTuple
 
 from filelock import FileLock
@@ -105,9 +106,14 @@ def find_failure(toy: Toy, toy_job: Job) -> str | None:
     try:
         failures = run_workers(toy_job.world_size, PROOF_WORKER, toy_job, *toy, timeout=_TIMEOUT_SECONDS)
     except (InputError, RunError) as error:
-        last_line = str(error).strip().splitlines()[-1]
-        return f"it fails with {last_line.rstrip('.')}"
+        return f"it fails with {_find_cause(str(error))}"
     return next(filter(None, failures), None)
+
+
+def _find_cause(message: str) -> str:
+    """Return the line of a traceback that names the last exception, or the first line of any other message."""
+    lines: list[str] = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", message, flags=re.MULTILINE)
+    return (lines or message.splitlines()[:1])[-1].rstrip(".")
 
 
 def _explain_failure(failure: str, toy: Toy, job: Job, candidates: list[str]) -> str:
@@ -118,7 +124,8 @@ def _explain_failure(failure: str, toy: Toy, job: Job, candidates: list[str]) ->
     if base_failure:
         return (
             f"a toy-sized copy of this {model_type} model does not train as the stock model does on the "
-            f"{job.parallel.engine} engine with parallel.zero = {job.parallel.zero}: {base_failure}. Try another engine."
+            f"{job.parallel.engine} engine with parallel.zero = {job.parallel.zero}: {base_failure}. "
+            "Try another engine."
         )
 
     note("that layout differs from the stock model: trying each axis alone")
