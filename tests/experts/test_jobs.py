@@ -130,6 +130,19 @@ def test_verify_holds_a_job_to_the_balancing_loss_and_the_biases(xb):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(("objective", "precision"), [("chat", "fp32"), ("dpo", "fp32"), ("chat", "bf16")])
+def test_verify_passes_on_documents(xb, objective, precision):
+    write_job(
+        model={"config": QWEN | BYTES},
+        data={"seq_len": 192, "chat_template": "chatml", "packing": objective == "chat"},
+        train={"objective": objective, "precision": precision, "micro_batch_size": 2},
+        parallel={"ep": 2},
+    )
+    result = verify(xb, "--devices", 2)
+    assert result.status == 0, result.out + result.err
+
+
+@pytest.mark.exhaustive
 def test_rehearsal_lowers_ep_to_its_replicas(xb):
     write_job(model={"config": QWEN | BYTES}, parallel={"ep": 8})
     result = xb("train", "job.toml", "--platform", "cpu", "--rehearse", "--output", "rehearsal")

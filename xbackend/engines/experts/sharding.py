@@ -13,7 +13,7 @@ from xbackend.pieces import Span
 
 def list_expert_parameters(model: nn.Module, plan: ShardingPlan) -> set[str]:
     """Return the names of the routed experts' parameters."""
-    names = set()
+    names: set[str] = set()
     for layer in plan.experts:
         names.update(name for name, _ in model.get_submodule(layer.module).named_parameters(layer.module))
     return names
