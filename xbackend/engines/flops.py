@@ -77,17 +77,25 @@ class FlopCounter:
             self.total += flops
 
     def count_attention(
-        self, query: Tensor, key: Tensor, *, causal: bool, window: int | None, document_lengths: Sequence[int] = ()
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        causal: bool,
+        window: int | None,
+        document_lengths: Sequence[int] = (),
     ) -> None:
-        """Count one attention call. `query` and `key` are (batch, heads, sequence, head size)."""
+        """Count one attention call. The tensors are (batch, heads, sequence, head size)."""
         if not self._is_counting:
             return
         passes = _ATTENTION_PASSES_IN_TRAINING if query.requires_grad else 1
+        count_flops = functools.partial(count_attention_flops, window=window, value_size=value.shape[-1])
         if not document_lengths:
-            self.total += count_attention_flops(query, key, causal=causal, window=window) * passes
+            self.total += count_flops(query, key, causal=causal) * passes
             return
         for document in query.detach().split(list(document_lengths), dim=2):
-            self.total += count_attention_flops(document, document, causal=True, window=window) * passes
+            self.total += count_flops(document, document, causal=True) * passes
 
     def _count_layer(self, weight: _CountedWeight, module: nn.Module, args: tuple[object, ...], output: Tensor) -> None:
         """The forward hook that counts one call of the layer that has `weight`."""

@@ -263,6 +263,7 @@ class RankLayout:
         self.flops.count_attention(
             query,
             key,
+            value,
             causal=options.get("causal", False),
             window=options.get("window"),
             document_lengths=options.get("document_lengths", ()),
