@@ -157,3 +157,15 @@ def test_quantized_experts_under_expert_parallelism_verify(xb, engine, memory):
     job_on(lora=LORA, memory=memory, **ON_TWO_RANKS | {"parallel": {"ep": 2, "engine": engine}})
     result = xb("verify", "job.toml")
     assert result.status == 0, result.out + result.err
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_an_adapter_on_experts_verifies_on_a_model_that_is_cut(xb, is_merged):
+    save_stock_model(TWELVE, "base")
+    save_peft_adapter("base" if is_merged else "adapter", BOTH_STACKS)
+    job_on(**{} if is_merged else {"lora": {"adapter": "adapter"}})
+
+    result = xb("verify", "job.toml", "--layers", "1")
+    assert result.status == 0, result.out + result.err
+    assert is_merged or "the reference reads it as the job does" in result.err

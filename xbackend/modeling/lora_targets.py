@@ -94,6 +94,11 @@ class TargetChooser:
         stacks = [stack for stack in self.stacks if _is_chosen(stack, chosen)]
         return Targets([name for name in reachable if name in chosen], stacks)
 
+    def has_match(self, pattern: str) -> bool:
+        """Return whether a pattern names any linear layer or stack, whether or not that can be adapted."""
+        stack_names = [name for stack in self.stacks for name in _list_names(stack)]
+        return pattern == ALL_LINEAR or bool(self._match(pattern, [*self._layers, *stack_names]))
+
     def _match(self, pattern: str, names: Sequence[str]) -> list[str]:
         """Return the names that match a pattern, which may also spell them as a wrapper around the model does."""
         return find_matching_layers(pattern, names) or find_matching_layers(self._form.name_in_model(pattern), names)

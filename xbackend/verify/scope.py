@@ -20,7 +20,8 @@ from xbackend.job.saved_modules import SavedModules
 from xbackend.job.schema import Job
 from xbackend.job.stored import read_tensor_headers, stored_weights
 from xbackend.messages import note
-from xbackend.modeling.selection import find_matching_layers, find_matching_parameters, list_parameters
+from xbackend.modeling.lora_targets import TargetChooser
+from xbackend.modeling.selection import find_matching_parameters, list_parameters
 from xbackend.runplan import Setup
 from xbackend.verify.trace import Fingerprints, JsonObject, TrainingIdentity
 
@@ -60,6 +61,7 @@ def truncate_model(job: Job, model: ResolvedModel, layers: int | None) -> Resolv
     if lora is not None:
         lora = replace(lora, dropout=0.0)
     freeze = model.freeze
+    merged_adapter = model.merged_adapter
 
     if layers < depth:
         note(f"the model is cut to its first {layers} of {depth} layers, at full width (see --layers)")
@@ -69,9 +71,13 @@ def truncate_model(job: Job, model: ResolvedModel, layers: int | None) -> Resolv
             lora = _drop_unmatched_targets(lora, spec.load(config, "fp32"))
         if lora is not None and lora.train_modules:
             lora = replace(lora, train_modules=_drop_unmatched_patterns(lora.train_modules, spec.load(config, "fp32")))
+        if merged_adapter is not None:
+            merged_adapter = _drop_unmatched_targets(merged_adapter, spec.load(config, "fp32"))
+            if merged_adapter.adapter is None:
+                merged_adapter = None
         if freeze:
             freeze = _drop_unmatched_patterns(freeze, spec.load(config, "fp32"))
-    return replace(model, config=config, lora=lora, freeze=freeze)
+    return replace(model, config=config, lora=lora, freeze=freeze, merged_adapter=merged_adapter)
 
 
 def _drop_unmatched_patterns(patterns: Sequence[str], truncated_family: Family) -> tuple[str, ...]:
@@ -81,16 +87,15 @@ def _drop_unmatched_patterns(patterns: Sequence[str], truncated_family: Family) 
 
 
 def _drop_unmatched_targets(lora: LoraSettings, truncated_family: Family) -> LoraSettings:
-    """Drop the LoRA targets that match no module of the cut model, such as those that name a late block by number.
+    """Drop the LoRA targets that match nothing in the cut model, such as those that name a late block by number.
 
     If no target remains, the result is a new adapter on the family's default targets.
     """
     with torch.device("meta"):
         model = truncated_family.build()
-    module_names = [name for name, _ in model.named_modules()]
+    chooser = TargetChooser(truncated_family, model, sharded_layers=())
 
-    targets = lora.targets or ()
-    remaining = tuple(target for target in targets if find_matching_layers(target, module_names))
+    remaining = tuple(target for target in lora.targets or () if chooser.has_match(target))
     if not remaining:
         return replace(lora, targets=None, adapter=None, saved=SavedModules())
     return replace(lora, targets=remaining)
