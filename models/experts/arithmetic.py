@@ -4,6 +4,8 @@ The module must be one that transformers decorates with `use_experts_implementat
 expert first, and its flags `has_gate`, `has_bias`, `is_transposed` and `has_post_expert_norm` say what it computes.
 """
 
+import functools
+
 import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
@@ -11,7 +13,7 @@ from transformers.activations import SiLUActivation
 from xbackend.family import StockModel
 from xbackend.fused import FusedKernels
 from xbackend.kernels.experts import ExpertArithmetic, ExpertRows
-from xbackend.kernels.grouped import GroupedKernels, RowGroups, multiply_groups
+from xbackend.kernels.grouped import GroupedKernels, RowGroups, RowRecipe, multiply_groups
 from xbackend.kernels.weighted_swiglu import weighted_swiglu
 from xbackend.libraries.transformers_experts_compat import apply_gate, apply_post_expert_norm, has_default_gate
 
@@ -34,7 +36,7 @@ class _StackedExperts:
         module = self._module
         groups = RowGroups(rows.counts)
         factors = rows.weights.unsqueeze(1)
-        inner = self._project("gate_up_proj" if module.has_gate else "up_proj", rows.hidden, groups)
+        inner = self._project("gate_up_proj" if module.has_gate else "up_proj", rows.hidden, groups, recipe=rows.recipe)
 
         if module.has_post_expert_norm:
             output = self._project("down_proj", self._activate(inner), groups)
@@ -42,11 +44,13 @@ class _StackedExperts:
             return (normalized * factors).to(rows.hidden.dtype)
 
         # The last projection is linear, so scaling its input spares the backward pass a saved copy of its output.
+        recipe = None
         if self._is_swiglu:
             activations = weighted_swiglu(inner, factors)
+            recipe = RowRecipe(weighted_swiglu, (inner, factors))
         else:
             activations = (self._activate(inner) * factors).to(inner.dtype)
-        return self._project("down_proj", activations, groups, bias_factors=factors)
+        return self._project("down_proj", activations, groups, recipe=recipe, bias_factors=factors)
 
     def _activate(self, inner: Tensor) -> Tensor:
         if self._module.has_gate:
@@ -54,20 +58,29 @@ class _StackedExperts:
         activations: Tensor = self._module.act_fn(inner)
         return activations
 
-    def _project(self, name: str, rows: Tensor, groups: RowGroups, bias_factors: Tensor | None = None) -> Tensor:
+    def _project(
+        self,
+        name: str,
+        rows: Tensor,
+        groups: RowGroups,
+        *,
+        recipe: RowRecipe | None = None,
+        bias_factors: Tensor | None = None,
+    ) -> Tensor:
         """Apply the stacked layer `name`, its adapter, and its bias times `bias_factors`, (rows, 1), if given."""
         module = self._module
-        output = multiply_groups(rows, getattr(module, name), groups, self._kernels, transposed=module.is_transposed)
+        multiply = functools.partial(multiply_groups, groups=groups, kernels=self._kernels)
+        output = multiply(rows, getattr(module, name), transposed=module.is_transposed, recipe=recipe)
 
         lora_a = getattr(module, f"{name}_lora_A", None)
         if lora_a is not None:
-            narrow = multiply_groups(rows, lora_a.to(rows.dtype), groups, self._kernels) * module.lora_scale
+            narrow = multiply(rows, lora_a.to(rows.dtype), recipe=recipe) * module.lora_scale
             lora_b = getattr(module, f"{name}_lora_B")
-            output = output + multiply_groups(narrow, lora_b.to(rows.dtype), groups, self._kernels)
+            output = output + multiply(narrow, lora_b.to(rows.dtype))
 
         if module.has_bias:
             # As a product, a bias's gradient is summed in fp32 and in a fixed order. A lookup's gradient is not.
             column = torch.ones_like(rows[:, :1]) if bias_factors is None else bias_factors.to(rows.dtype)
             biases = getattr(module, f"{name}_bias").unsqueeze(2)
-            output = output + multiply_groups(column, biases, groups, self._kernels)
+            output = output + multiply(column, biases)
         return output

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward as gemma2_attention
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward as gpt_oss_attention
 
@@ -11,6 +12,7 @@ from tests.backends.helpers import PLATFORMS, assert_same_output_and_gradients, 
 from tests.backends.test_runtime import AttentionCounter
 from xbackend import InputError
 from xbackend.kernels import blockwise_attention
+from xbackend.kernels.attention_flops import count_attention_flops
 from xbackend.kernels.tracer import LiveTensors
 
 HEADS = 4
@@ -127,6 +129,13 @@ def test_memory_is_linear_in_the_tokens():
         return live.peak_bytes
 
     assert measure_peak_bytes(1024) < 2.1 * measure_peak_bytes(512)
+
+
+def test_the_flops_of_narrower_values_are_torchs_count():
+    query, key, value = make_states(value_size=4)
+    with FlopCounterMode(display=False) as counter:
+        stock_attention(query, key, value)
+    assert count_attention_flops(query, key, causal=False, window=None, value_size=4) == counter.get_total_flops()
 
 
 @pytest.mark.parametrize(

@@ -82,8 +82,7 @@ def test_onednn_computes_groups_in_a_few_sizes(monkeypatch):
 def test_frozen_weights_keep_no_rows():
     rows, weights = make_inputs(UNEVEN)
     output = load_backend("cpu").grouped_linear(rows, weights.detach(), torch.tensor(UNEVEN))
-    saved_rows, _weights = output.grad_fn.saved_tensors
-    assert saved_rows is None
+    assert [saved.shape for saved in output.grad_fn.saved_tensors] == [weights.shape]
 
 
 def test_the_reported_flops_and_those_on_the_meta_device_are_torchs_count():

@@ -70,6 +70,23 @@ def test_the_arithmetic_equals_the_stock_modules(platform, model_type, settings)
     assert_same_output_and_gradients(actual, module(hidden, *routing), inputs)
 
 
+def test_swiglu_experts_keep_one_matrix_of_rows_for_the_backward_pass():
+    module = build_experts("qwen3_moe")
+    hidden, routing = make_inputs()
+    rows = routing.choices.numel()
+    saved_shapes = set()
+
+    def save(tensor):
+        saved_shapes.add(tensor.shape)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+        run_arithmetic(module, "cpu", hidden, routing)
+
+    wide_rows = [shape for shape in saved_shapes if shape[0] == rows and shape.numel() > rows]
+    assert wide_rows == [(rows, module.gate_up_proj.shape[1])]
+
+
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
 def test_an_adapter_equals_its_merged_weights(model_type):
     stock = build_experts(model_type)

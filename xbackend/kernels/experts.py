@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from xbackend.kernels.grouped import RowRecipe
 from xbackend.libraries.torch_compat import AutogradContext
 
 
@@ -36,6 +37,8 @@ class ExpertRows(NamedTuple):
     experts: Tensor
     #: The number of rows of each of this rank's experts, in int64 and on the device. It may have zeros.
     counts: Tensor
+    #: Gives `hidden` again from the tokens, which take several times less memory than their copies.
+    recipe: RowRecipe
 
 
 #: Returns each row's output times its weight, as (rows, width) in the dtype of the input. The weights are applied here
@@ -98,6 +101,7 @@ def apply_experts(
         weights=routing.weights.flatten().index_select(0, fanout.slots),
         experts=fanout.destinations,
         counts=count_values(fanout.destinations, experts),
+        recipe=RowRecipe(fanout.spread, (hidden,)),
     )
     return fanout.collect(arithmetic(expert_rows))
 

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +42,13 @@ class RowGroups:
         return self.counts.tolist()
 
 
+class RowRecipe(NamedTuple):
+    """A cheap way to compute some rows again, from tensors that are smaller or that are kept anyway."""
+
+    function: Callable[..., Tensor]
+    arguments: tuple[Tensor, ...]
+
+
 @dataclass(frozen=True)
 class GroupedKernels:
     """A platform's grouped products. Each may return None for inputs that it does not cover.
@@ -63,15 +71,18 @@ def multiply_groups(
     kernels: GroupedKernels | None,
     *,
     transposed: bool = False,
+    recipe: RowRecipe | None = None,
 ) -> Tensor:
     """Apply each group's linear layer to its rows, (rows, in), and return (rows, out).
 
     `weights` is (groups, out, in), or (groups, in, out) if `transposed`. It may also be one matrix for each group.
     Those are stacked only for the length of a product. A group without rows gets a gradient of zeros.
+
+    The weights' gradient needs the rows. With a `recipe` that gives them, its arguments are saved in their place.
     """
     weights = [weights] if isinstance(weights, Tensor) else weights
     output: Tensor = _GroupedProduct.apply(  # type: ignore[no-untyped-call]
-        groups, kernels, transposed, rows.contiguous(), *weights
+        groups, kernels, transposed, recipe or RowRecipe(Tensor.detach, (rows,)), rows, *weights
     )
 
     listener = _flop_listener.get()
@@ -99,6 +110,7 @@ class _GroupedProduct(torch.autograd.Function):
         groups: RowGroups,
         kernels: GroupedKernels | None,
         transposed: bool,
+        recipe: RowRecipe,
         rows: Tensor,
         *weights: Tensor,
     ) -> Tensor:
@@ -106,28 +118,32 @@ class _GroupedProduct(torch.autograd.Function):
         ctx.kernels = kernels
         ctx.transposed = transposed
         ctx.trains_weights = any(weight.requires_grad for weight in weights)
+        ctx.weight_count = len(weights)
+        ctx.remake_rows = recipe.function
         # Engines free and refill a weight in between the passes. A saved copy or view would keep its memory.
-        ctx.save_for_backward(rows if ctx.trains_weights else None, *weights)
+        ctx.save_for_backward(*weights, *(recipe.arguments if ctx.trains_weights else ()))
 
         stacked = _stack(weights)
-        return _multiply(rows, stacked if transposed else stacked.mT, groups, kernels)
+        return _multiply(rows.contiguous(), stacked if transposed else stacked.mT, groups, kernels)
 
     @staticmethod
     def backward(ctx: AutogradContext, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, *weights = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        weights = saved[: ctx.weight_count]
         gradient = gradient.contiguous()
 
         rows_gradient = None
-        if ctx.needs_input_grad[3]:
+        if ctx.needs_input_grad[4]:
             stacked = _stack(weights)
             rows_gradient = _multiply(gradient, stacked.mT if ctx.transposed else stacked, ctx.groups, ctx.kernels)
 
         weight_gradients: Sequence[Tensor | None] = [None] * len(weights)
         if ctx.trains_weights:
+            rows = ctx.remake_rows(*saved[ctx.weight_count :]).contiguous()
             left, right = (rows, gradient) if ctx.transposed else (gradient, rows)
             stacked_gradient = _sum_outer_products(left, right, ctx.groups, ctx.kernels)
             weight_gradients = [stacked_gradient] if weights[0].ndim == 3 else stacked_gradient.unbind()
-        return None, None, None, rows_gradient, *weight_gradients
+        return None, None, None, None, rows_gradient, *weight_gradients
 
 
 def _stack(weights: Sequence[Tensor]) -> Tensor:
