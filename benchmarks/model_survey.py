@@ -28,6 +28,7 @@ from xbackend.spec.registry import family_spec
 
 _DOCS = Path(__file__).parents[1] / "docs" / "model-types.md"
 _TABLE = re.compile(r"(?<=<!-- survey -->\n).*(?=<!-- end of survey -->)", re.DOTALL)
+_DEEPSPEED_ZERO_3 = "ZeRO 3 on deepspeed"
 _AXIS_NAMES = {"tp": "TP", "sequence_parallel": "SP", "pp": "PP", "cp": "CP", "ep": "EP"}
 
 _EXPERTS = {"n_routed_experts": 64, "n_shared_experts": 1, "num_experts_per_tok": 6}
@@ -38,8 +39,9 @@ _INDEXER = {
     "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
 }
-#: Values that transformers' defaults leave out, and without which it cannot build or run the model.
+#: Values that transformers' defaults leave out, and without which the model cannot be built or is not causal.
 _MISSING_DEFAULTS: dict[str, Config] = {
+    "big_bird": {"attention_type": "original_full"},
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 2048}},
     "deepseek_v2": _EXPERTS,
     "dots1": _EXPERTS,
@@ -89,15 +91,18 @@ def survey(model_type: str) -> Result:
         return Result(model_type, refusal=str(error).partition(f"{model_type} model: ")[2] or str(error))
     toy = Toy("causal", make_faithful_toy(config))
 
-    for job in (
-        _make_job(devices=2, engine="mesh", zero=3, recompute="full"),
-        _make_job(devices=2, engine="deepspeed", zero=3, lora=True),
-    ):
-        failure = find_failure(toy, make_proof_job(job, []))
-        if failure:
-            return Result(model_type, refusal=f"on {job.parallel.engine}, {failure}")
+    failure = find_failure(toy, make_proof_job(_make_job(devices=2, engine="mesh", zero=3, recompute="full"), []))
+    if failure:
+        return Result(model_type, refusal=f"on mesh, {failure}")
 
     result = Result(model_type, refused_axes=dict(sizes.refused_axes))
+    failure = find_failure(toy, make_proof_job(_make_job(devices=2, engine="deepspeed", zero=3, lora=True), []))
+    if failure:
+        result.refused_axes[_DEEPSPEED_ZERO_3] = f"the proof refuses it: {failure}"
+        failure = find_failure(toy, make_proof_job(_make_job(devices=2, engine="mesh", zero=3, lora=True), []))
+    if failure:
+        return Result(model_type, refusal=f"with LoRA, {failure}")
+
     _prove_axes(toy, list_possible_axes(sizes), result)
     return result
 
@@ -156,6 +161,9 @@ def format_table(results: Sequence[Result]) -> str:
     lines = [summarize(results), "", "| Axes | Model types |", "|---|---|"]
     for axes in sorted(by_axes, key=lambda axes: (axes == "none", -len(axes), axes)):
         lines.append(f"| {axes} | {', '.join(by_axes[axes])} |")
+    without_zero_3 = [result.model_type for result in results if _DEEPSPEED_ZERO_3 in result.refused_axes]
+    if without_zero_3:
+        lines += ["", f"These take ZeRO 3 on `mesh`, but not on `deepspeed`: {', '.join(without_zero_3)}."]
     lines += ["", "| Refusal | Model types |", "|---|---|"]
     lines += [f"| {reason} | {', '.join(model_types)} |" for reason, model_types in sorted(by_refusal.items())]
     return "\n".join(lines) + "\n"
@@ -187,7 +195,7 @@ def main() -> None:
 
         print(f"{model_type}: {'refused: ' + result.refusal if result.refusal else _format_axes(result)}", flush=True)
         for axis, reason in result.refused_axes.items():
-            print(f"    no {_AXIS_NAMES[axis]}: {reason}", flush=True)
+            print(f"    no {_AXIS_NAMES.get(axis, axis)}: {reason}", flush=True)
 
     print(summarize(results))
     if options.write_docs:

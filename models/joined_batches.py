@@ -133,12 +133,14 @@ def find_labelled_rows(labels: Tensor) -> Tensor:
 
 
 def split_into_documents(batch: Batch) -> Iterator[DocumentTensors]:
-    """Yield each document of a joined batch, with its own copy of any shared prefix."""
+    """Yield each document of a joined batch, with its own copy of any shared prefix and without padding."""
     start = 0
     previous_start = 0
     for document in batch["documents"]:
         prefix = torch.arange(previous_start, previous_start + document.shared_prefix)
         indices = torch.cat([prefix, torch.arange(start, start + document.length)])
+        is_padding = batch["token_counts"][0, indices] == 0
+        indices = indices[~is_padding]
         yield DocumentTensors(
             tokens=batch["tokens"][:, indices],
             labels=batch["labels"][:, indices],

@@ -39,6 +39,35 @@ _GPT2 = {
 }
 _DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
 
+_GENERAL = _LLAMA | {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LATENT_ATTENTION = {
+    "q_lora_rank": 16,
+    "kv_lora_rank": 8,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 4,
+}
+_LINEAR_ATTENTION = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    # With heads of 4, the stock model's own gradients differ by 2e-5 between its two kinds of attention.
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "full_attention_interval": 2,
+}
+#: Models of the general family, which between them have every trait that it keeps.
+_GENERAL_CONFIGS = {
+    "causal-qwen3_moe": _GENERAL | {"model_type": "qwen3_moe", "num_experts": 4, "mlp_only_layers": [1]},
+    "causal-mixtral": _GENERAL | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 5},
+    "causal-deepseek_v3": _GENERAL
+    | _LATENT_ATTENTION
+    | {"model_type": "deepseek_v3", "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_key_value_heads": 8},
+    "causal-gpt_oss": _GENERAL | {"model_type": "gpt_oss", "num_local_experts": 4, "sliding_window": 5},
+    "causal-gemma3": _LLAMA
+    | {"model_type": "gemma3_text", "sliding_window": 5, "sliding_window_pattern": 2, "final_logit_softcapping": 3.0},
+    "causal-qwen3_5": _LLAMA | _LINEAR_ATTENTION | {"model_type": "qwen3_5_text"},
+}
+
 #: The configs of the tiny language models, by the names that the tests give them.
 CONFIGS = {
     "llama": _LLAMA,
@@ -52,6 +81,7 @@ CONFIGS = {
     "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 5},
     "qwen2": _LLAMA | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2},
     "qwen3": _LLAMA | {"model_type": "qwen3", "tie_word_embeddings": True},
+    **_GENERAL_CONFIGS,
 }
 
 #: Buckets are small, so that even a tiny model has several, and so that shards end inside tensors.

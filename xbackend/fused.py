@@ -77,7 +77,10 @@ def fuse_rotary(attention: nn.Module, kernels: FusedKernels) -> None:
         return
     original_rotate = get_rotary_function(attention)
 
-    def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+        # The kernels take the heads before the sequence, and one table for all the rows of a batch.
+        if unsqueeze_dim != 1 or len(cos) != 1:
+            return original_rotate(query, key, cos, sin, unsqueeze_dim)
         rotated_query = kernel(query, cos.unsqueeze(1), sin.unsqueeze(1))
         rotated_key = kernel(key, cos.unsqueeze(1), sin.unsqueeze(1))
         if rotated_query is None or rotated_key is None:

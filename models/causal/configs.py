@@ -15,6 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from xbackend.errors import InputError
 from xbackend.files.documents import DocumentTable
 from xbackend.libraries.quiet import quiet_transformers
+from xbackend.libraries.transformers_compat import decode_special_floats, encode_special_floats
 from xbackend.spec.family import Config
 
 #: A config of transformers, whose attributes depend on the model type.
@@ -30,7 +31,7 @@ def list_causal_model_types() -> list[str]:
 
 def make_stock_config(config: Config) -> StockConfig:
     """Return transformers' config object. Raises InputError if transformers refuses the values."""
-    values = _decode_floats(copy.deepcopy(dict(config)))
+    values = decode_special_floats(copy.deepcopy(dict(config)))
     try:
         with quiet_transformers():
             return AutoConfig.for_model(values.pop("model_type"), **values)
@@ -39,22 +40,11 @@ def make_stock_config(config: Config) -> StockConfig:
         raise InputError(f"transformers refuses the model's config: {reason}") from None
 
 
-def _decode_floats(value: Any) -> Any:
-    """Return the value with a float for each table like `{"__float__": "Infinity"}`, as transformers saves those."""
-    if isinstance(value, list):
-        return [_decode_floats(entry) for entry in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
-        return float(value["__float__"])
-    return {key: _decode_floats(entry) for key, entry in value.items()}
-
-
 def fill_defaults(config: Config) -> DocumentTable:
     """Return the config with every value that transformers would give it, in transformers' current spelling."""
     values = make_stock_config(config).to_dict()
     # JSON turns tuples into lists and numeric keys into text, as a saved config has them.
-    complete: DocumentTable = json.loads(json.dumps(values))
+    complete: DocumentTable = json.loads(json.dumps(encode_special_floats(values)))
     return complete | {"model_type": config["model_type"]}
 
 

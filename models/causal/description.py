@@ -88,7 +88,7 @@ def _find_refused_axes(family: CausalFamily) -> dict[str, str]:
         refused["tp"] = family.plan_problem
 
     if traits.is_nested:
-        refused["pp"] = "its blocks pass each other more than the hidden states"
+        refused["pp"] = "its forward passes more than the hidden states from one part to the next"
     elif not traits.keeps_precision:
         refused["pp"] = "its hidden states stay in fp32 between blocks"
     elif any(alias != f"{plan.head}.weight" and _spans_units(alias, name, family) for alias, name in plan.tied.items()):

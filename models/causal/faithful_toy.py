@@ -4,7 +4,6 @@ A comparison at toy size says nothing about a kind of layer that the toy lacks.
 """
 
 import itertools
-import re
 
 import torch
 
@@ -14,6 +13,7 @@ from xbackend.spec.family import Config
 from ..causal_lm import build_stock_model
 from .configs import fill_defaults, get_text_values, make_stock_config
 from .layer_choice import count_layers
+from .structure import to_pattern
 from .toy import MIN_HEAD_SIZE, make_toy
 from .values import without_dropout
 
@@ -54,4 +54,4 @@ def _list_kinds_of_module(config: Config) -> set[str]:
     with torch.device("meta"):
         model = build_stock_model(make_stock_config(config), "eager", torch.float32)
     decoder = model.get_decoder()
-    return {f"{re.sub(r'[0-9]+', '*', name)} ({type(module).__name__})" for name, module in decoder.named_modules()}
+    return {f"{to_pattern(name)} ({type(module).__name__})" for name, module in decoder.named_modules()}

@@ -19,13 +19,16 @@ from xbackend.spec.family import Config
 from xbackend.spec.registry import load_object
 
 from .. import joined_batches
-from ..causal_lm import CausalLM
+from ..causal_lm import CausalLM, build_stock_model
 from ..experts.discovery import find_balance_weight, find_expert_layers
 from ..experts.sequences import list_labelled_sequences
 from ..experts.wiring import dispatch_through_engine
 from ..generation import StockGenerator
+from . import loose_weights
 from .arguments import make_batch_entries
+from .configs import make_stock_config
 from .constants import compute_constants, depends_on_length, install_constants
+from .faithful_toy import make_faithful_toy
 from .fusing import fuse_like_llama
 from .initial import record_initials
 from .outer import measure_outer_steps, measure_vocabulary_steps
@@ -33,7 +36,7 @@ from .plan import UnusablePlan, translate_plan
 from .precise import list_precise_names
 from .skeleton import Skeleton
 from .stored_form import TransformersForm
-from .structure import run_forward
+from .structure import find_module_name, run_forward, to_pattern
 from .traits import Traits
 from .units import ChainedUnits, NestedUnits
 
@@ -58,6 +61,7 @@ class CausalFamily(CausalLM):
     def __init__(self, config: Config, precision: str, traits: Traits | None = None) -> None:
         """Without `traits`, they are found by running a toy-sized copy of the model."""
         super().__init__(config, precision)
+        self._values = config
         # The probe builds families itself, so it is imported only here.
         self.traits: Traits = traits or load_object(f"{__package__}.probe:find_traits")(config)
         if self.traits.needs_fp32 and self.dtype != torch.float32:
@@ -122,10 +126,21 @@ class CausalFamily(CausalLM):
     def build(self) -> nn.Module:
         model = self._build_with_attention(self.traits.attention)
         install_constants(model, self.constants)
-        return model
+        loose_weights.move_into_holders(model, self.traits.structure.blocks)
+        return self._freeze_gradientless(model)
+
+    def upstream_name(self, name: str) -> str:
+        return super().upstream_name(loose_weights.restore_name(name))
 
     def build_plain(self) -> nn.Module:
-        return self._build_with_attention(self.plain_attention)
+        return self._freeze_gradientless(self._build_with_attention(self.plain_attention))
+
+    def _freeze_gradientless(self, model: nn.Module) -> nn.Module:
+        """torch's optimizers leave such a parameter alone, whereas the engines would wait for its gradient."""
+        for name, parameter in model.named_parameters():
+            if to_pattern(name) in self.traits.gradientless:
+                parameter.requires_grad_(False)
+        return model
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
         dispatch_through_engine(model, self.plan.experts, kernels, self._fused_kernels)
@@ -142,7 +157,10 @@ class CausalFamily(CausalLM):
 
     @functools.cached_property
     def _initials(self) -> dict[str, Initial]:
-        return record_initials(self.build_plain)
+        def build_toy() -> StockModel:
+            return build_stock_model(make_stock_config(make_faithful_toy(self._values)), "eager", torch.float32)
+
+        return record_initials(self.build_plain, build_toy)
 
     def initial(self, name: str) -> Initial:
         return self._initials[name]
@@ -250,9 +268,13 @@ class CausalFamily(CausalLM):
         return StockGenerator(model, assets, device)
 
 
-def _find_tied_parameters(model: nn.Module) -> dict[str, str]:
-    """Map each later name of a parameter that has several to its first name."""
+def _find_tied_parameters(model: StockModel) -> dict[str, str]:
+    """Map each other name of a parameter that has several to its first name, or to the embedding's."""
     first_names = {parameter: name for name, parameter in model.named_parameters()}
+    embedding = model.get_input_embeddings()
+    for name, parameter in embedding.named_parameters(find_module_name(model, embedding)):
+        first_names[parameter] = name
+
     tied = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name != first_names[parameter]:

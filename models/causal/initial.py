@@ -19,7 +19,7 @@ from xbackend.family import Initial, StockModel
 from xbackend.libraries.torch_compat import TorchDispatchMode
 from xbackend.libraries.transformers_compat import initialize_module
 
-from .structure import list_ancestors
+from .structure import list_ancestors, to_pattern
 
 _MAX_COMPANION_ELEMENTS = 1 << 20
 _aten = torch.ops.aten
@@ -74,8 +74,11 @@ def _describe_write(kind: Any, target: Tensor, arguments: Sequence[Any], before:
     return None
 
 
-def record_initials(build: Callable[[], StockModel]) -> dict[str, Initial]:
-    """Return the initial distribution of each parameter and buffer of the stock model that `build` makes."""
+def record_initials(build: Callable[[], StockModel], build_toy: Callable[[], StockModel]) -> dict[str, Initial]:
+    """Return the initial distribution of each parameter and buffer of the stock model that `build` makes.
+
+    `build_toy` makes a toy-sized copy with values. It is called only for a tensor that just a constructor fills.
+    """
     with _WriteRecorder() as recorder:
         with torch.device("meta"):
             model = build()
@@ -85,9 +88,23 @@ def record_initials(build: Callable[[], StockModel]) -> dict[str, Initial]:
 
     initials = {}
     for name, tensor in model.state_dict().items():
-        computed = Initial(compute=functools.partial(compute_stock_values, model, name))
+        computed = Initial(compute=functools.partial(_compute_or_copy, model, name, build_toy))
         initials[name] = recorder.initials.get(tensor.untyped_storage()) or computed
     return initials
+
+
+def _compute_or_copy(model: StockModel, name: str, build_toy: Callable[[], StockModel]) -> Tensor:
+    """Return a tensor's stock values, or else those of a toy's tensor of the same kind, if its shape is the same."""
+    try:
+        return compute_stock_values(model, name)
+    except InputError:
+        shape = model.state_dict()[name].shape
+        with torch.device("cpu"):
+            toy_tensors: dict[str, Tensor] = build_toy().state_dict()
+        for toy_name, values in toy_tensors.items():
+            if to_pattern(toy_name) == to_pattern(name) and values.shape == shape:
+                return values
+        raise
 
 
 def _untie_parameters(model: nn.Module) -> None:

@@ -35,7 +35,8 @@ from ..engine_attention import ENGINE_ATTENTION
 from .configs import get_text_values, make_stock_config
 from .faithful_toy import make_faithful_toy
 from .family import CausalFamily
-from .structure import list_ancestors, run_forward, trace_structure
+from .loose_weights import has_loose_weights, restore_name
+from .structure import Structure, run_forward, to_pattern, trace_structure
 from .traits import Traits
 
 _ROWS = 2
@@ -108,18 +109,22 @@ class _Probe:
 
     def find_traits(self) -> Traits:
         structure = trace_structure(self._stock, self._tokens)
-        self._require_weights_in_parts(structure.blocks)
+        gradientless = self._list_gradientless(structure)
         with torch.no_grad():
             self._require_causal()
-            traits = Traits(structure=structure, takes_positions=self._takes_positions())
+            traits = Traits(structure=structure, takes_positions=self._takes_positions(), gradientless=gradientless)
             traits = self._choose_way(traits)
             traits = replace(traits, joins_documents=self._joins_documents(traits))
             return self._try_half_precision(traits)
 
-    def _require_weights_in_parts(self, blocks: str) -> None:
-        for ancestor in list_ancestors(blocks):
-            for name, _ in self._stock.get_submodule(ancestor).named_parameters(ancestor, recurse=False):
-                raise InputError(f"its weight {name} belongs to no module that a rank could hold separately")
+    def _list_gradientless(self, structure: Structure) -> tuple[str, ...]:
+        """Return the patterns of the blocks' parameters that got no gradient, in any block, while they were traced."""
+        with_gradient = set()
+        without_gradient = set()
+        for name, parameter in self._stock.get_submodule(structure.blocks).named_parameters(structure.blocks):
+            patterns = without_gradient if parameter.grad is None else with_gradient
+            patterns.add(to_pattern(name))
+        return tuple(sorted(without_gradient - with_gradient))
 
     def _require_causal(self) -> None:
         changed = self._tokens.clone()
@@ -148,7 +153,8 @@ class _Probe:
         expected = _compute_token_losses(logits, self._tokens[:, 1:])
 
         failure = "its losses differ"
-        for is_nested, attention in itertools.product((False, True), (ENGINE_ATTENTION, "sdpa", "eager")):
+        nestings = (True,) if has_loose_weights(self._stock, traits.structure.blocks) else (False, True)
+        for is_nested, attention in itertools.product(nestings, (ENGINE_ATTENTION, "sdpa", "eager")):
             candidate = replace(traits, is_nested=is_nested, attention=attention)
             try:
                 family = CausalFamily(self._config, "fp32", candidate)
@@ -193,7 +199,10 @@ class _Probe:
             model: StockModel = family.build()
         # As in the engines, parameters get the training precision, and buffers keep their own dtype.
         dtypes = {name: buffer.dtype for name, buffer in model.named_buffers(remove_duplicate=False)}
-        weights = {name: tensor.to(dtypes.get(name, family.dtype)) for name, tensor in self._stock.state_dict().items()}
+        stock_weights = self._stock.state_dict()
+        weights = {}
+        for name in model.state_dict():
+            weights[name] = stock_weights[restore_name(name)].to(dtypes.get(name, family.dtype))
         model.load_state_dict(weights, assign=True)
         model.eval()
 

@@ -5,7 +5,7 @@ embeddings and to the logits.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from xbackend.family import StockModel
 
 from .arguments import BlockCall
-from .structure import StopForward, Structure, Substitute, find_module_name, run_forward, substitute
+from .structure import StopForward, Structure, Substitute, find_module_name, list_ancestors, run_forward, substitute
 
 #: Takes a block's number and its call, and returns its hidden states.
 BlockAnswer = Callable[[int, BlockCall], Tensor]
@@ -31,7 +31,8 @@ class Skeleton:
         self.embedding = find_module_name(model, model.get_input_embeddings())
         self.head = find_module_name(model, model.get_output_embeddings())
         for name in (*structure.input_modules, *structure.output_modules):
-            _give_zero_weights(model.get_submodule(name))
+            _give_zero_weights(model.get_submodule(name).modules())
+        _give_zero_weights(map(model.get_submodule, list_ancestors(structure.blocks)))
 
     def run(
         self,
@@ -84,9 +85,9 @@ class Skeleton:
         return torch.full((*tokens.shape, width), torch.nan, dtype=self.dtype, device="cpu")
 
 
-def _give_zero_weights(outer_module: nn.Module) -> None:
-    """Replace the module's meta tensors with zeros on the host, each of which has the memory of one element."""
-    for module in outer_module.modules():
+def _give_zero_weights(modules: Iterable[nn.Module]) -> None:
+    """Replace the modules' own meta tensors with zeros on the host, each of which has the memory of one element."""
+    for module in modules:
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(_expand_zero(parameter), requires_grad=False))
         for name, buffer in list(module.named_buffers(recurse=False)):

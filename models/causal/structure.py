@@ -96,6 +96,11 @@ def list_outer_modules(model: nn.Module, blocks: str) -> list[str]:
     return names
 
 
+def to_pattern(name: str) -> str:
+    """Return a dotted name with `*` for each number, such as "model.layers.*.mlp"."""
+    return ".".join("*" if part.isdigit() else part for part in name.split("."))
+
+
 def find_module_name(model: nn.Module, module: nn.Module | None) -> str | None:
     """Return the name of one of the model's modules."""
     for name, candidate in model.named_modules():

@@ -21,8 +21,9 @@ _QUERY_HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "at
 
 #: The kinds of size, by patterns for their keys. The first match counts.
 _KINDS = {
+    # With few heads, a sparse attention's index would have ties, which torch breaks by the sequence's length.
     "kept": r"_token_(id|index)$|^seed$|theta|max_position_embeddings|^n_(ctx|positions)$|max_seq_len|_length$|scalar"
-    r"|indexer_kv_heads",
+    r"|^index\w*_heads$",
     "vocabulary": r"vocab",
     "state heads": r"^(mamba_n_heads|n_mamba_heads|mamba_num_heads)$",
     "state width": r"^mamba_d_ssm$",

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from xbackend.family import Attention, Batch, Kernels, StockModel, Streams, Unit
 
+from . import loose_weights
 from .arguments import BlockCall, bind_mask, restore_call
 from .constants import ConstantMover
 from .structure import StopForward, Substitute, run_forward, substitute
@@ -77,6 +78,7 @@ class _Units:
     def _run_stock_forward(self, batch: Batch, replacements: dict[str, nn.Module]) -> Any:
         """Run the real model's `forward` on the batch."""
         model = substitute(self._model, replacements, training=self._is_training(self._structure.input_modules))
+        loose_weights.hand_out_weights(model, self._structure.blocks)
         tokens = batch["tokens"].view(batch["row_count"], -1)
         return run_forward(model, tokens, self._family.get_row_positions(batch))
 
@@ -192,7 +194,8 @@ class NestedUnits(_Units):
     """The units of any other model. The output unit runs the stock `forward`, which calls the blocks' units."""
 
     def make(self) -> list[Unit]:
-        outer_modules = (*self._structure.input_modules, *self._structure.output_modules)
+        holders = loose_weights.list_holders(self._model, self._structure.blocks)
+        outer_modules = (*self._structure.input_modules, *self._structure.output_modules, *holders)
         return [
             Unit((), lambda streams, batch: {}),
             *self._make_block_units(self._run_block, is_nested=True),

@@ -1,11 +1,14 @@
 """Merges and edits the config values of any causal language model. transformers' config class says which are valid."""
 
 import dataclasses
+import inspect
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from xbackend.errors import InputError, suggest
 from xbackend.files.documents import DocumentTable
+from xbackend.libraries.transformers_compat import encode_special_floats
 from xbackend.spec.family import Config
 
 from ..causal_overrides import require_valid_overrides
@@ -23,7 +26,7 @@ _SIZE_KEYS = ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value
 def merge_values(base: Config, overrides: Config) -> DocumentTable:
     """Return the source's config `base` with the job's overrides, which may name a wrapper's text values directly."""
     model_type = overrides.get("model_type", base.get("model_type"))
-    base = {**base, "model_type": model_type}
+    base = encode_special_floats({**base, "model_type": model_type})
     stock = make_stock_config(base)
     text_stock = getattr(stock, TEXT_CONFIG, None)
     if text_stock is None:
@@ -31,9 +34,20 @@ def merge_values(base: Config, overrides: Config) -> DocumentTable:
     else:
         merged = _merge_wrapper(base, overrides, stock, text_stock)
 
-    if get_text_values(fill_defaults(merged)).get("layerdrop"):
-        raise InputError("the model skips random layers in training, which ranks cannot agree on. Set layerdrop = 0.0.")
+    _require_no_hidden_behaviour(get_text_values(fill_defaults(merged)))
     return merged
+
+
+def _require_no_hidden_behaviour(values: Config) -> None:
+    """Refuse the settings whose effect no toy-sized copy would show."""
+    if values.get("layerdrop"):
+        raise InputError(
+            "the model skips random layers in training, which ranks cannot agree on. Set model.config.layerdrop = 0.0."
+        )
+    if values.get("attention_type") == "block_sparse":
+        raise InputError(
+            'in long sequences, the model\'s tokens see later ones. Set model.config.attention_type = "original_full".'
+        )
 
 
 def _merge_wrapper(base: Config, overrides: Config, stock: StockConfig, text_stock: StockConfig) -> DocumentTable:
@@ -62,6 +76,13 @@ def _list_known_keys(stock: StockConfig) -> set[str]:
     return keys
 
 
+def _is_read_by_code(key: str, stock: StockConfig) -> bool:
+    """Return whether the model's code reads a key that its config does not declare, such as Qwen3-MoE's `head_dim`."""
+    reading = re.compile(rf"(getattr\([\w.]*(config|self), |kwargs\.(get|pop)\()\"{re.escape(key)}\"")
+    folder = Path(inspect.getfile(type(stock))).parent
+    return any(reading.search(file.read_text(encoding="utf-8")) for file in folder.glob("*.py"))
+
+
 def _merge_table(base: Config, overrides: Config, stock: StockConfig) -> DocumentTable:
     """Apply overrides to one table. `stock` is transformers' object for `base`."""
     # A job without a source may hold a whole config, such as a toy's. Then it is not told from a saved one.
@@ -71,7 +92,7 @@ def _merge_table(base: Config, overrides: Config, stock: StockConfig) -> Documen
 
     known = _list_known_keys(stock)
     for key, value in overrides.items():
-        if key not in known and key not in base:
+        if key not in known and base.get(key) != value and not _is_read_by_code(key, stock):
             raise InputError(f"unknown key model.config.{key} for {stock.model_type}. {suggest(key, known)}")
         if key in _SIZE_KEYS:
             require_count(key, value)
@@ -80,7 +101,7 @@ def _merge_table(base: Config, overrides: Config, stock: StockConfig) -> Documen
     for key, value in overrides.items():
         canonical = stock.attribute_map.get(key, key)
         if canonical in DEPTH_KEYS:
-            merged = _cut_layer_settings(merged, stock, value)
+            merged = _cut_layer_settings(merged, value)
     for key, value in overrides.items():
         canonical = stock.attribute_map.get(key, key)
         # transformers would prefer the source's value under another of the key's names.
@@ -99,7 +120,7 @@ def _merge_table(base: Config, overrides: Config, stock: StockConfig) -> Documen
     return merged
 
 
-def _cut_layer_settings(base: Config, stock: StockConfig, depth: int) -> DocumentTable:
+def _cut_layer_settings(base: Config, depth: int) -> DocumentTable:
     """Return `base` with its per-layer settings cut to the first `depth` layers, if it has more."""
     if depth >= count_layers(base):
         return dict(base)

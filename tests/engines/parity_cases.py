@@ -83,6 +83,15 @@ LAYOUTS = _MEGATRON_LAYOUTS | _on_engine("deepspeed", _DEEPSPEED_LAYOUTS) | _on_
 
 #: One tiny model of each family. A model's name begins with its family's.
 LANGUAGE_MODELS = ("llama", "gpt2")
+#: The general family's models, each with the settings of `[parallel]` that it refuses.
+GENERAL_MODELS = {
+    "causal-qwen3_moe": (),
+    "causal-mixtral": (),
+    "causal-deepseek_v3": (),
+    "causal-gpt_oss": ("tp",),
+    "causal-gemma3": (),
+    "causal-qwen3_5": ("cp", "sequence_parallel"),
+}
 DIFFUSION_MODELS = ("cogvideox-i2v", "hidream", "flux", "wan", "pyramid_flow")
 
 
@@ -114,7 +123,11 @@ class Case(NamedTuple):
         if is_diffusion(self.model):
             # The checks of a diffusion job drop this setting too.
             settings.pop("sequence_parallel", None)
-        return layout(precision=self.precision, lora=LORA if self.lora else None, **settings)
+        lora = LORA
+        if self.model in GENERAL_MODELS:
+            # PEFT adapts stacked experts in another way, which tests/experts compares.
+            lora = LORA | {"targets": ["self_attn.*_proj"]}
+        return layout(precision=self.precision, lora=lora if self.lora else None, **settings)
 
 
 #: The cases that `make test` runs.
@@ -133,6 +146,13 @@ DEFAULT_CASES = (
     Case("gpt2", "cp2", "bf16"),
     Case("gpt2", "tp2-sp", "bf16", lora=True),
     Case("gpt2", "dp2-zero1-no-overlap", "fp16"),
+    Case("causal-qwen3_moe", "tp2-sp"),
+    Case("causal-mixtral", "deepspeed-dp2-zero2"),
+    Case("causal-deepseek_v3", "mesh-tp2", lora=True),
+    Case("causal-gpt_oss", "cp2"),
+    Case("causal-qwen3_5", "dp2-zero1"),
+    Case("causal-gemma3", "pp2", "bf16"),
+    Case("causal-gemma3", "tp2", "fp16"),
     Case("cogvideox-i2v", "recompute-selective"),
     Case("cogvideox-i2v", "tp2", lora=True),
     Case("cogvideox-i2v", "deepspeed-dp2-zero2-offload", "bf16"),
@@ -174,13 +194,34 @@ _FURTHER_HALF_PRECISION_CASES = (
 )
 
 
+#: The layouts of each of the general family's models, and whether they have LoRA.
+_GENERAL_LAYOUTS = (
+    ("dp2-zero1", False),
+    ("tp2-sp", False),
+    ("cp2", False),
+    ("pp2-interleaved", False),
+    ("recompute-full", True),
+    ("deepspeed-dp2-zero2", False),
+    ("deepspeed-dp2-zero3-offload", False),
+    ("deepspeed-dp2-pp2", True),
+    ("mesh-tp2", True),
+    ("mesh-dp4-zero3", False),
+    ("mesh-pp3-by-parameters", False),
+)
+
+
 def fp32_cases():
-    """Return every model in every layout, both with and without LoRA."""
+    """Return every model in every layout, both with and without LoRA. The general family's share a set of layouts."""
     cases = [Case("toy", layout_name) for layout_name in LAYOUTS]
     for model in (*LANGUAGE_MODELS, *DIFFUSION_MODELS):
         for layout_name in LAYOUTS:
             cases.append(Case(model, layout_name))
             cases.append(Case(model, layout_name, lora=True))
+
+    for model, refused in GENERAL_MODELS.items():
+        for case in (Case(model, name, lora=lora) for name, lora in _GENERAL_LAYOUTS):
+            if not any(setting in LAYOUTS[case.layout_name] for setting in refused):
+                cases.append(case)
     return cases
 
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.engines.recorder import OperatorRecorder
-from xbackend.engines.cross_entropy import VocabularyShard, linear_cross_entropy
+from xbackend.engines.cross_entropy import VocabularyShard, linear_cross_entropy, token_cross_entropy
+from xbackend.family import LogitTransform
 
 TOKENS = 1000
 WIDTH = 8
@@ -77,3 +78,23 @@ def test_an_evaluation_costs_no_gradient(inputs):
         fused_loss(inputs)
 
     assert count_products(recorder) == CHUNKS
+
+
+@pytest.mark.parametrize(("scale", "softcap"), [(0.25, None), (1.0, 3.0), (2.0, 5.0)])
+@pytest.mark.parametrize("is_per_token", [False, True])
+def test_a_scale_and_a_soft_cap_apply_to_the_logits(inputs, scale, softcap, is_per_token):
+    logits = scale * F.linear(inputs.hidden, inputs.weight[:VOCABULARY])
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
+    torch_loss = F.cross_entropy(logits.flatten(0, 1), inputs.labels.flatten(), reduction="sum")
+    torch_gradients = torch.autograd.grad(torch_loss / 4, (inputs.hidden, inputs.weight))
+
+    vocabulary = VocabularyShard(start=0, size=VOCABULARY, transform=LogitTransform(scale, softcap))
+    if is_per_token:
+        loss = token_cross_entropy(*inputs, vocabulary=vocabulary).sum()
+    else:
+        loss = linear_cross_entropy(*inputs, vocabulary=vocabulary, expected_gradient=torch.tensor(1.0))
+    gradients = torch.autograd.grad(loss / 4, (inputs.hidden, inputs.weight))
+
+    torch.testing.assert_close(loss, torch_loss)
+    torch.testing.assert_close(gradients, torch_gradients)

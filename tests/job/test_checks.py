@@ -45,7 +45,10 @@ def set_options(*assignments):
         (set_options("model.source=llama-7b", "model.init=pretrained"), "llama-7b has no weights"),
         (set_options("model={ source = 'gpt2-medium' }", "data.seq_len=2048"), "1024 learned positions"),
         (set_options("model={}"), "the job has no model"),
-        (set_options("model={ config = { n_layer = 2 } }"), "Set model.family to one of: cogvideox, flux, gpt2"),
+        (
+            set_options("model={ config = { n_layer = 2 } }"),
+            "Set model.family to one of: causal, cogvideox, flux, gpt2",
+        ),
         (["--platform", "cdua"], "Did you mean cuda?"),
         (["--platform", "cpu", "--emulate"], "Name one with --platform: ascend, cuda"),
         (["--launcher", "mpirun"], "unknown launcher"),
@@ -78,8 +81,8 @@ def test_the_family_and_sizes_come_from_the_sources_config(xb):
     Path("xb.toml").write_text('model.source = "model"')
     assert "8 key/value heads" in xb("render", *set_options("parallel.tp=16")).err
 
-    Path("model/config.json").write_text(json.dumps({"model_type": "bert"}))
-    assert "no family trains the model_type 'bert'" in xb("render").err
+    Path("model/config.json").write_text(json.dumps({"model_type": "vit"}))
+    assert "no family trains the model_type 'vit'" in xb("render").err
 
 
 def build_rehearsal(*assignments, devices=None):

@@ -52,7 +52,8 @@ def parameters_of_units(model, units):
 
 
 # With dropout, two forward passes would differ by their random masks.
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "gpt2-dropout"])
+# The general family's models, whose heads and experts need an engine, are in test_general.py and tests/engines.
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "gpt2-dropout" and not name.startswith("causal")])
 def test_units_are_the_stock_forward(name):
     family = load_family(name)
     stock = scattered(stock_model(name))

@@ -337,7 +337,7 @@ def test_a_runtime_that_does_not_load_is_named(xb, install_other):
 
 def test_a_model_of_no_family_points_to_the_broken_one(xb, install_other):
     install_other("models", "other", "import vendor_sdk")
-    result = xb("render", "--set", "model.config.model_type=olmo")
+    result = xb("render", "--set", "model.config.model_type=vendor_lm")
     assert result.status == 2
     assert "no family trains" in result.err
     assert "other is broken" in result.err

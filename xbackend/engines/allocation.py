@@ -184,7 +184,10 @@ class WeightAllocator:
 
     def _is_tied_across_stages(self, spec: ShardSpec) -> bool:
         """Return whether the first and the last pipeline stage both use this weight, as with a tied embedding."""
-        return self._job.parallel.pp > 1 and spec.name in self._family.plan.tied.values()
+        if self._job.parallel.pp == 1 or spec.name not in self._family.plan.tied.values():
+            return False
+        # BERT's head has two names for its bias, and both are in the last stage.
+        return any(spec.name.startswith(f"{module}.") for module in self._units[0].modules)
 
     def _has_partial_gradient(self, name: str, meta: Tensor, unit_index: int) -> bool:
         """Return whether each tensor-parallel rank computes only a part of this parameter's gradient."""

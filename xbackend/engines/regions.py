@@ -53,10 +53,28 @@ def add_region_hooks(
         prepared_kwargs = {key: prepare(key, value) for key, value in kwargs.items()}
         return prepared_args, prepared_kwargs
 
+    if tensor_parallel.sequence_parallel:
+        _accept_flat_tokens(module)
     module.register_forward_pre_hook(prepare_arguments, with_kwargs=True)
     if region.source:
         source = modules[f"{name}.{region.source}"]
         source.register_forward_hook(functools.partial(_prepare_first_result, tensor_parallel))
+
+
+def _accept_flat_tokens(module: nn.Module) -> None:
+    """Let a region take (tokens, width), as a shared expert does. The collectives need the tokens in dimension 1."""
+    is_flat = False
+
+    def add_batch_dimension(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        nonlocal is_flat
+        is_flat = len(args) == 1 and args[0].ndim == 2
+        return (args[0].unsqueeze(0),) if is_flat else args
+
+    def drop_batch_dimension(module: nn.Module, args: object, output: Any) -> Any:
+        return output.squeeze(0) if is_flat else output
+
+    module.register_forward_pre_hook(add_batch_dimension)
+    module.register_forward_hook(drop_batch_dimension)
 
 
 def add_output_gathering(column_layer: nn.Module, tensor_parallel: TensorParallel) -> None:

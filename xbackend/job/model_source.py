@@ -5,6 +5,7 @@ without weights.
 """
 
 import contextlib
+import difflib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -211,13 +212,12 @@ def find_family(stored: Config, overrides: Config, explicit_family: FamilySpec |
     if explicit_family is not None and model_type in list(explicit_family.list_fallback_types()):
         return explicit_family
 
-    found = find_family_by("model_types", model_type) or _find_fallback_family(model_type)
+    found = find_family_by("model_types", model_type)
+    is_diffusers = "model_type" not in overrides and "model_type" not in stored
+    if found is None and not is_diffusers:
+        found = _find_fallback_family(model_type)
     if found is None:
-        hint = suggest(str(model_type), _all_model_types())
-        raise InputError(
-            f"no family trains the model_type {model_type!r}, and the installed transformers has no causal language "
-            f"model of that type. A new model needs a newer transformers. {hint}{describe_broken_families()}"
-        )
+        raise InputError(_describe_unknown_type(model_type, is_diffusers=is_diffusers))
     if explicit_family is not None:
         raise InputError(
             f"model.family is {explicit_family.name}, but the model is a {model_type}. "
@@ -233,8 +233,17 @@ def _find_fallback_family(model_type: object) -> FamilySpec | None:
     return None
 
 
-def _all_model_types() -> list[str]:
-    model_types: list[str] = []
+def _describe_unknown_type(model_type: object, *, is_diffusers: bool) -> str:
+    listed: list[str] = []
     for family in family_specs():
-        model_types += [*family.model_types, *family.list_fallback_types()]
-    return model_types
+        listed += family.model_types
+    message = (
+        f"no family trains the model_type {model_type!r}. These are known: {', '.join(listed)}, and the causal "
+        "language models of the installed transformers."
+    )
+    if not is_diffusers:
+        for family in family_specs():
+            listed += family.list_fallback_types()
+        nearest = difflib.get_close_matches(str(model_type).lower(), listed, n=1, cutoff=0.8)
+        message += f" Did you mean {nearest[0]}?" if nearest else " A new model may need a newer transformers."
+    return message + describe_broken_families()

@@ -54,7 +54,8 @@ def compare_with_stock(rank_info: RankInfo, job: Job, family_name: str, config: 
         fill_random(engine.pieces("weight"), family, job.train.seed, no_zeros=True)
         engine.weights_changed()
 
-        stock = family.build_plain().train()
+        # Apertus makes a few of its parameters in bf16, whatever precision is asked for.
+        stock = family.build_plain().float().train()
         rows = _make_rows(job)
         failures = []
         for step in range(1, job.train.steps + 1):

@@ -92,22 +92,29 @@ class LayerStatistics:
     def _add_counted_output(
         self, block_name: str, tp_rank: int, unit: nn.Module, inputs: tuple[Streams, Batch, int], output: Streams
     ) -> None:
-        """Add the squares of a block's hidden states, (1, tokens, channels), each as often as its token counts."""
-        _streams, batch, _seed = inputs
-        hidden_states = next(iter(output.values()))[0].detach().float().cpu().numpy()
-        counts = batch["token_counts"][0].cpu().numpy()
+        """Add the squares of a block's hidden states, each as often as its token counts.
 
-        local_tokens = len(hidden_states)
+        The states are (rows, length, channels). Some models have a further dimension, of several states per token.
+        """
+        _streams, batch, _seed = inputs
+        squares = np.square(next(iter(output.values())).detach().float().cpu().numpy(), dtype=np.float64)
+        counts = batch["token_counts"][0].cpu().numpy()
+        if squares.ndim == 4:
+            has_tokens_last = squares.shape[0] * squares.shape[1] != len(counts) and squares.shape[0] > 1
+            squares = squares.mean(axis=0 if has_tokens_last else 2)
+        squares = squares.reshape(-1, squares.shape[-1])
+
+        local_tokens = len(squares)
         is_sequence_parallel = local_tokens < len(counts)
         if is_sequence_parallel:
             counts = counts[tp_rank * local_tokens : (tp_rank + 1) * local_tokens]
-        self.activations.add(block_name, counts @ np.square(hidden_states, dtype=np.float64), count=counts.sum())
+        self.activations.add(block_name, counts @ squares, count=counts.sum())
 
     def _add_output(
         self, block_name: str, module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]
     ) -> None:
         """Add the squares of a block's hidden states, whose shape is (..., channels). This is a forward hook."""
-        hidden_states = output[0] if isinstance(output, tuple) else output
+        hidden_states = output[0] if isinstance(output, tuple | list) else output
         tokens_by_channels = hidden_states.detach().flatten(0, -2).float().cpu().numpy()
         squares = np.square(tokens_by_channels, dtype=np.float64)
         self.activations.add(block_name, squares.sum(axis=0), count=len(squares))
