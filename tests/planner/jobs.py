@@ -32,6 +32,15 @@ def llama_7b(**changes):
     return "7b.toml"
 
 
+def job_for(model, **changes):
+    """Write the job of `llama_7b` with another `[model]` table, and return the file's name."""
+    name = llama_7b(**changes)
+    job = tomlkit.parse(Path(name).read_text())
+    job["model"] = model
+    Path(name).write_text(tomlkit.dumps(job))
+    return name
+
+
 def example(name):
     return Path(__file__).parents[2] / "examples" / f"{name}.toml"
 

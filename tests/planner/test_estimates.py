@@ -9,8 +9,13 @@ from benchmarks.planner_memory import CASES, compare_peak_memory
 from tests.jobs import exhaustive
 from tests.planner.jobs import FIXED, GIB, example, llama_7b
 
-#: The default suite has one case for each engine. The other cases are exhaustive.
-DEFAULT_CASES = ("llama 2 engine=megatron pp=2", "llama 2 engine=deepspeed zero=3", "llama 2 engine=mesh zero=3")
+#: The default suite has one case for each engine, and one with experts. The other cases are exhaustive.
+DEFAULT_CASES = (
+    "llama 2 engine=megatron pp=2",
+    "llama 2 engine=deepspeed zero=3",
+    "llama 2 engine=mesh zero=3",
+    "qwen3_moe 2 engine=mesh ep=2 zero=0",
+)
 A100_BF16_FLOPS = 312e12
 
 

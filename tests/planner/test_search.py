@@ -47,6 +47,12 @@ def test_omitted_keys_are_searched_and_stated_keys_are_kept(plan):
     assert applied["step_seconds"] == pytest.approx(slowest["step_seconds"], rel=0.01)
 
 
+def test_the_short_search_skips_only_layouts_that_do_not_fit(xb, plan):
+    job = llama_7b(parallel={"tp": 1, "cp": 1}, train={"global_batch_size": 128})
+    fitting = [layout for layout in plan(job, "--all")["candidates"] if layout["fits"]]
+    assert f"Layouts that fit: {len(fitting)}." in xb("plan", job).out
+
+
 def test_the_text_has_a_breakdown_the_total_time_and_the_flags(xb):
     result = xb("plan", llama_7b(parallel={"tp": 1}))
     for part in ("8 x a100-80gb", "MFU", "in all", "slower: ", "activations", "To use it: --set", "estimates"):

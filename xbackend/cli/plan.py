@@ -78,7 +78,8 @@ def plan(
     # The planner loads torch, so it comes after the checks that can refuse the command at once.
     from xbackend.planner.planning import plan as plan_layouts
 
-    _print_plan(plan_layouts(file, model, device), device, everything=everything, as_json=as_json)
+    layout_plan = plan_layouts(file, model, device, everything=everything)
+    _print_plan(layout_plan, device, everything=everything, as_json=as_json)
 
 
 def _choose_hardware(file: JobFile, spec: BackendSpec, *, named: str | None, has_platform_option: bool) -> "Hardware":

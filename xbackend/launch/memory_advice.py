@@ -38,7 +38,9 @@ def find_memory_warnings(job: Job, model: ResolvedModel, hardware: Hardware | No
         return []
     try:
         warnings: list[str] = run(_ESTIMATE_FUNCTION, job, model, hardware)
-    except (RunError, RuntimeError) as error:
+    except InputError:
+        raise
+    except Exception as error:  # The planner runs the model's own code, which can raise anything.
         return [f"the job's memory could not be estimated: {_last_line(error)}"]
     return warnings
 
@@ -74,12 +76,16 @@ def _clearly_fits(job: Job, model: ResolvedModel, hardware: Hardware) -> bool:
     tokens = model.task.max_sample_tokens(job, sizes)
 
     # A standard block has about 12 * width**2 parameters. The factor 100 leaves a wide margin.
-    parameters = 100 * sizes.width**2 * sizes.layers + 2 * sizes.vocabulary * sizes.width
+    # Each routed expert counts as a standard block more.
+    experts = sizes.experts.count if sizes.experts else 0
+    parameters = (100 + 12 * experts) * sizes.width**2 * sizes.layers + 2 * sizes.vocabulary * sizes.width
     # A parameter has a weight, a master weight, a gradient and two moments.
     state_bytes = 20 * parameters
 
     attention_bytes_per_token = tokens * sizes.width // 4
-    bytes_per_token = sizes.layers * (400 * sizes.width + attention_bytes_per_token) + 8 * sizes.vocabulary
+    bytes_per_token = (
+        sizes.layers * ((400 + 8 * experts) * sizes.width + attention_bytes_per_token) + 8 * sizes.vocabulary
+    )
     activation_bytes = bytes_per_token * tokens * job.train.micro_batch_size
 
     ranks_sharing_memory = job.world_size if hardware.is_memory_shared else 1

@@ -65,6 +65,15 @@ class Estimate:
         return self.peak_memory.total <= self.capacity_bytes
 
     @property
+    def rules_out_larger_micro_batches(self) -> bool:
+        """Whether the memory that a larger micro-batch cannot reduce is too much already.
+
+        Gradients and buffers do not count, because an engine may need less of them for fewer micro-batches.
+        """
+        memory = self.peak_memory
+        return memory.weights + memory.optimizer + memory.ema + memory.activations > self.capacity_bytes
+
+    @property
     def barely_fits(self) -> bool:
         """Whether the layout fits, but with less than `MEMORY_MARGIN` of the capacity to spare."""
         return self.fits and self.peak_memory.total > (1 - MEMORY_MARGIN) * self.capacity_bytes

@@ -131,4 +131,5 @@ def _with_output_collective(layer: nn.Module, *, forward: _Collective, backward:
 
 
 def _identity(hidden: Tensor) -> Tensor:
-    return hidden.view_as(hidden)
+    """Return the same memory. Autograd would forbid changing a view in place, as some stock layers do."""
+    return hidden.detach()

@@ -44,10 +44,13 @@ class Plan:
         return remedies or [_NO_REMEDY]
 
 
-def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, *, only_auto: bool = False) -> Plan:
+def plan(
+    file: JobFile, model: ResolvedModel, hardware: Hardware, *, only_auto: bool = False, everything: bool = False
+) -> Plan:
     """Rank the job's layouts on `hardware`, over the keys that the job omits or calls "auto".
 
     With `only_auto`, only the "auto" keys and an omitted engine are searched. Other omitted keys keep their defaults.
+    With `everything`, the ranking also has the layouts that are known not to fit without an estimate.
     """
     searched_keys = find_omitted_keys(file.job, model.sizes)
     if only_auto:
@@ -61,7 +64,7 @@ def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, *, only_auto: 
         model = replace(model, lora=resolve_lora(file))
 
     estimator = Estimator(job, model, hardware)
-    ranking = rank_layouts(job, model, estimator, searched_keys)
+    ranking = rank_layouts(job, model, estimator, searched_keys, everything=everything)
     return Plan(file=replace(file, job=job), model=model, estimator=estimator, ranking=ranking)
 
 

@@ -133,7 +133,7 @@ def format_ranking_text(ranking: Ranking, estimates: list[Estimate], tokens_per_
     yield from _format_layout_table(estimates, first, tokens_per_sample, has_experts=has_experts)
 
     fitting_count = sum(1 for estimate in ranking.estimates if estimate.fits)
-    yield f"\n{fitting_count:,} of {len(ranking.estimates):,} valid layouts fit. GiB per rank of the first:"
+    yield f"\nLayouts that fit: {fitting_count:,}. GiB per rank of the first:"
     yield from _format_memory_table(first)
 
     time_parts = []

@@ -33,7 +33,7 @@ _RECOMPUTE_MODES = ("none", "selective", "full")
 
 @dataclass(frozen=True)
 class Ranking:
-    """The estimates of all valid layouts of a job."""
+    """The estimates of a job's valid layouts."""
 
     #: The layouts that fit, fastest first, followed by those that do not fit, in order of peak memory.
     estimates: list[Estimate]
@@ -57,15 +57,20 @@ class Ranking:
         return self.best
 
 
-def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, searched_keys: Collection[str]) -> Ranking:
-    """Estimate every valid choice for `searched_keys`. The job must state its number of devices."""
+def rank_layouts(
+    job: Job, model: ResolvedModel, estimator: Estimator, searched_keys: Collection[str], *, everything: bool = False
+) -> Ranking:
+    """Estimate the valid choices for `searched_keys`. The job must state its number of devices.
+
+    Unless `everything` is true, a layout is left out if a smaller micro-batch has shown that it cannot fit.
+    """
     job = with_global_batch(job)
     space = _SearchSpace(
         job=job, sizes=model.sizes, searched_keys=searched_keys, largest_tp=estimator.hardware.ranks_per_node(job)
     )
     # Notes about individual candidates would flood the user, so they are collected and discarded.
     with collected_notes():
-        estimates = _estimate_layouts(space.enumerate_layouts(), estimator)
+        estimates = _estimate_layouts(space, estimator, everything=everything)
         if not estimates:
             # If the job's own layout is invalid, this call raises the more precise error.
             resolve_layout(job, model.sizes, warn=False)
@@ -82,18 +87,33 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, searched_
     return Ranking(fitting + too_large, searched_keys=searched_keys, fixed_keys=fixed_keys)
 
 
-def _estimate_layouts(layouts: Iterable[Job], estimator: Estimator) -> list[Estimate]:
+def _estimate_layouts(space: "_SearchSpace", estimator: Estimator, *, everything: bool) -> list[Estimate]:
     """Estimate the layouts in which every pipeline stage trains. Raises FrozenStageError if all have an idle one."""
-    estimates = []
+    estimates: list[Estimate] = []
     refusal = None
-    for layout in layouts:
+    for series in space.enumerate_series():
         try:
-            estimates.append(estimator(layout))
+            estimates += _estimate_series(series, space.recompute_modes, estimator, everything=everything)
         except FrozenStageError as error:
             refusal = error
     if refusal and not estimates:
         raise refusal
     return estimates
+
+
+def _estimate_series(
+    series: Iterable[Job], recompute_modes: Sequence[str], estimator: Estimator, *, everything: bool
+) -> Iterator[Estimate]:
+    """Estimate one layout at rising micro-batch sizes, under each mode of recompute. No check depends on the mode."""
+    hopeful_modes = list(recompute_modes)
+    for job in series:
+        for mode in tuple(hopeful_modes):
+            estimate = estimator(job.with_values(memory={"recompute": mode}))
+            yield estimate
+            if not everything and estimate.rules_out_larger_micro_batches:
+                hopeful_modes.remove(mode)
+        if not hopeful_modes:
+            return
 
 
 class _Degrees(NamedTuple):
@@ -117,29 +137,42 @@ class _SearchSpace:
     #: Tensor parallelism stays within a node.
     largest_tp: int
 
-    def enumerate_layouts(self) -> Iterator[Job]:
-        """Yield the job under each valid layout once, with its defaults filled in. Simpler layouts come first."""
-        seen = set()
-        for candidate in self._enumerate_candidates():
+    @property
+    def recompute_modes(self) -> Sequence[str]:
+        return self._values_to_try("memory.recompute", _RECOMPUTE_MODES)
+
+    def enumerate_series(self) -> Iterator[Iterator[Job]]:
+        """Yield, for each choice of the parallel keys, its valid layouts by rising micro-batch size.
+
+        Each layout comes once, with its defaults filled in. Simpler layouts come first.
+        """
+        seen: set[tuple[object, ...]] = set()
+        for degrees in self._enumerate_degrees():
+            samples_per_replica = self.job.global_batch_size // degrees.dp
+            sizes = [size for size in divisors(samples_per_replica) if size <= _LARGEST_MICRO_BATCH]
+            for candidate in self._with_each_engine_setting(degrees):
+                yield self._with_each_micro_batch_size(candidate, sizes, seen)
+
+    def _with_each_micro_batch_size(
+        self, candidate: Job, sizes: Sequence[int], seen: set[tuple[object, ...]]
+    ) -> Iterator[Job]:
+        """Yield the candidate at each size at which it is valid and not among the layouts in `seen`, which grows."""
+        for size in self._values_to_try("train.micro_batch_size", sizes):
             try:
-                validated = resolve_layout(candidate, self.sizes, warn=False)
+                sized = candidate.with_values(train={"micro_batch_size": size})
+                validated = resolve_layout(sized, self.sizes, warn=False)
             except InputError:
                 continue
 
             # Filling in the defaults can turn two candidates into the same layout.
             choices = tuple(get_job_value(validated, key) for key in PLANNABLE_KEYS)
-            if choices not in seen:
-                seen.add(choices)
-                yield from self._with_each_recompute_mode(validated)
-
-    def _enumerate_candidates(self) -> Iterator[Job]:
-        """Yield the job with each combination of parallel keys and micro-batch size, valid or not."""
-        for degrees in self._enumerate_degrees():
-            samples_per_replica = self.job.global_batch_size // degrees.dp
-            sizes = [size for size in divisors(samples_per_replica) if size <= _LARGEST_MICRO_BATCH]
-            for candidate in self._with_each_engine_setting(degrees):
-                for size in self._values_to_try("train.micro_batch_size", sizes):
-                    yield candidate.with_values(train={"micro_batch_size": size})
+            if choices in seen:
+                continue
+            seen.add(choices)
+            if "memory.recompute" in self.searched_keys:
+                # Validation has dropped this limit if the job's own mode is "none".
+                validated = validated.with_values(memory={"recompute_layers": self.job.memory.recompute_layers})
+            yield validated
 
     def _enumerate_degrees(self) -> Iterator[_Degrees]:
         """Yield each way to factor the devices into parallel degrees that divide the global batch."""
@@ -199,18 +232,13 @@ class _SearchSpace:
             return [1, 0, 2, 3]
         return [1]
 
-    def _with_each_recompute_mode(self, validated: Job) -> Iterator[Job]:
-        """Yield a validated job under each mode of recompute. No check depends on the mode, so each stays valid."""
-        if "memory.recompute" not in self.searched_keys:
-            yield validated
-            return
-        for mode in _RECOMPUTE_MODES:
-            yield validated.with_values(
-                memory={"recompute": mode, "recompute_layers": self.job.memory.recompute_layers}
-            )
-
     def _values_to_try(self, key: str, choices: Sequence[_Value]) -> Sequence[_Value]:
-        """Return the values to try for a key: `choices`, or only the job's own value if the key is fixed."""
-        if key in self.searched_keys:
-            return choices
-        return [get_job_value(self.job, key)]
+        """Return the values to try for a key: `choices`, or only the job's own value if the key is fixed.
+
+        Of an axis that the model cannot take, only the first choice is tried, which leaves the axis unused.
+        """
+        if key not in self.searched_keys:
+            return [get_job_value(self.job, key)]
+        if key.removeprefix("parallel.") in self.sizes.refused_axes:
+            return choices[:1]
+        return choices

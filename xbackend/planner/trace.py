@@ -116,7 +116,8 @@ class MetaModel:
         self._representatives = find_representatives(self._units)
         self._unsharded_numels = [self._layout.count_parameters(unit) for unit in self._layout.units]
 
-        self._batches = {size: self._make_batch([sample] * size) for size in (micro_batch_size, 2 * micro_batch_size)}
+        sizes = (micro_batch_size, 2 * micro_batch_size)
+        self._host_batches = {size: family.make_batch([sample] * size) for size in sizes}
         #: The latest trace of each unit, by its index and the number of samples.
         self._traced_units: dict[tuple[int, int], TracedUnit] = {}
 
@@ -159,9 +160,9 @@ class MetaModel:
             for weight in self._layout.model.get_submodule(layer.module).parameters():
                 weight.data = weight.new_empty(layer.experts // ep, *weight.shape[1:])
 
-    def _make_batch(self, samples: list[Sample]) -> Batch:
-        """Return a training batch on the meta device, with the entries from which the routers are balanced."""
-        unpadded = self._family.make_batch(samples)
+    def _make_meta_batch(self, size: int) -> Batch:
+        """Return a new training batch on the meta device, with the entries from which the routers are balanced."""
+        unpadded = self._host_batches[size]
         padded = unpadded
         if self._job.parallel.sequence_parallel:
             padded = self._family.pad_batch(unpadded, self._job.parallel.tp)
@@ -177,12 +178,13 @@ class MetaModel:
 
         Only a unit with experts depends on their degree of parallelism, so the others are traced once.
         """
+        batch = self._make_meta_batch(size)
         profiles = {}
         streams: dict[str, OutputStream] = {}
         for index in dict.fromkeys(self._representatives):
             unit = self._units[index]
             if unit.experts or (index, size) not in self._traced_units:
-                self._traced_units[index, size] = self._trace_unit(unit, streams, self._batches[size])
+                self._traced_units[index, size] = self._trace_unit(unit, streams, batch)
             profiles[index] = self._traced_units[index, size].profile
             streams = self._traced_units[index, size].outputs
         return profiles

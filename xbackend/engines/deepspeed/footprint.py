@@ -11,8 +11,9 @@ from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
 
 DEFAULT_BUCKET_ELEMENTS = 50_000_000
-#: Without ZeRO, DeepSpeed flattens gradients into buckets of this size, whatever its config says.
-_ZERO0_BUCKET_ELEMENTS = 500_000_000
+#: Without ZeRO, and in its bf16 optimizer, DeepSpeed flattens gradients into buckets of this size, whatever its config
+#: says.
+_FIXED_BUCKET_ELEMENTS = 500_000_000
 _FP32_BYTES = 4
 
 
@@ -29,8 +30,10 @@ class _GradientMemory(NamedTuple):
     stored_bytes: float
     #: Whether the memory is allocated during the backward pass, instead of persisting between updates.
     is_allocated_in_backward: bool
-    #: The flat fp32 copy of the gradients that exists during the optimizer step.
+    #: The flat fp32 copy of the gradients that exists during their last reduction or the optimizer step.
     update_buffer_bytes: float
+    #: One micro-batch's gradients, which are added to the stored ones only after its backward pass.
+    incoming_bytes: float = 0
 
 
 def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Footprint:
@@ -52,7 +55,7 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
         optimizer_state_bytes=updated_on_device * (_master_bytes(job) + state_bytes(job)),
         ema_bytes=_FP32_BYTES * updated_on_device if job.ema else 0,
         updated_numel=updated_elements,
-        block_peak_extra_bytes=communication_buffers,
+        block_peak_extra_bytes=communication_buffers + gradients.incoming_bytes,
         input_output_peak_extra_bytes=communication_buffers,
         optimizer_peak_extra_bytes=gradients.update_buffer_bytes,
         ring_bytes_per_micro_batch=ring_traffic.per_micro_batch,
@@ -66,19 +69,26 @@ def _gradient_memory(job: Job, rank_weights: RankWeights, updated_on_device: flo
     """Estimate the gradients of a rank whose optimizer updates `updated_on_device` elements in device memory."""
     zero = job.parallel.zero
     trainable_numel = rank_weights.trainable_numel
+    fixed_bucket_elements = min(trainable_numel, _FIXED_BUCKET_ELEMENTS)
 
     if zero == 1 and job.train.precision == "bf16" and not job.memory.offload_optimizer:
         # DeepSpeed's bf16 optimizer accumulates in a persistent fp32 buffer, and keeps the bf16 gradients too.
         stored_bytes = (gradient_bytes(job) + working_bytes(job)) * trainable_numel
-        return _GradientMemory(stored_bytes=stored_bytes, is_allocated_in_backward=False, update_buffer_bytes=0)
+        return _GradientMemory(
+            stored_bytes=stored_bytes,
+            is_allocated_in_backward=False,
+            update_buffer_bytes=gradient_bytes(job) * fixed_bucket_elements,
+        )
 
     are_gradients_sharded = zero >= 2
     stored_elements = updated_on_device if are_gradients_sharded else trainable_numel
-    flattened_elements = min(trainable_numel, _ZERO0_BUCKET_ELEMENTS) if zero == 0 else updated_on_device
+    flattened_elements = fixed_bucket_elements if zero == 0 else updated_on_device
+    incoming_elements = updated_on_device if zero == 2 and job.micro_batches > 1 else 0
     return _GradientMemory(
         stored_bytes=gradient_bytes(job) * stored_elements,
         is_allocated_in_backward=not are_gradients_sharded,
         update_buffer_bytes=_FP32_BYTES * flattened_elements,
+        incoming_bytes=working_bytes(job) * incoming_elements,
     )
 
 
