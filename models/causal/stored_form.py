@@ -23,6 +23,7 @@ from xbackend.libraries.transformers_conversion_compat import (
 from xbackend.seeds import derive_seed
 
 from .conversions import convert_stored
+from .structure import list_ancestors
 from .wrappers import Wrapper, find_wrapper
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class TransformersForm(StoredForm):
     @functools.cached_property
     def _model(self) -> StockModel:
         with torch.device("meta"):
-            return self._family.build()
+            return self._family.build_plain()
 
     @functools.cached_property
     def wrapper(self) -> Wrapper:
@@ -54,6 +55,10 @@ class TransformersForm(StoredForm):
         names = list(self._model.state_dict())
         prefixes = tuple(f"{name}." for name in (*structure.input_modules, structure.blocks, *structure.output_modules))
         used = {self._family.upstream_name(name) for name in names if name.startswith(prefixes)}
+        # The parameters beside the list of blocks belong to a unit too.
+        for ancestor in list_ancestors(structure.blocks):
+            own_parameters = self._model.get_submodule(ancestor).named_parameters(ancestor, recurse=False)
+            used.update(name for name, _ in own_parameters)
         return frozenset(name for name in names if self._family.upstream_name(name) not in used)
 
     @functools.cached_property

@@ -146,6 +146,8 @@ def _find_unreachable(model: PreTrainedModel, layers: Sequence[str]) -> dict[str
         has_own_forward = layer_class.forward not in (nn.Linear.forward, Conv1D.forward)
         if has_own_forward and layer_class.__name__ not in _PLAIN_SUBCLASSES:
             reasons[name] = f"a {layer_class.__name__} is not a plain linear layer"
+        if not any(parameter.requires_grad for parameter in modules[name].parameters()):
+            reasons[name] = "the model itself keeps it frozen"
         if model.config.model_type in _MAMBA_TYPES and name.endswith(".out_proj"):
             reasons[name] = "PEFT refuses that layer of a Mamba model"
         for owner, path in _list_owners(name, modules):
