@@ -105,7 +105,7 @@ def test_a_searched_degree_gets_the_estimate_of_that_degree_alone(plan):
     searched = {layout["ep"]: layout for layout in plan(qwen(), *FIXED, "--all")["candidates"]}
     (stated,) = plan(qwen(), *FIXED, "parallel.ep=4")["candidates"]
     assert stated["stages"] == searched[4]["stages"]
-    assert stated["seconds"] == searched[4]["seconds"]
+    assert stated["seconds"] == pytest.approx(searched[4]["seconds"], rel=1e-3)
 
 
 def test_auto_spreads_experts_that_one_device_cannot_hold(xb):

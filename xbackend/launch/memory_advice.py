@@ -83,9 +83,8 @@ def _clearly_fits(job: Job, model: ResolvedModel, hardware: Hardware) -> bool:
     state_bytes = 20 * parameters
 
     attention_bytes_per_token = tokens * sizes.width // 4
-    bytes_per_token = (
-        sizes.layers * ((400 + 8 * experts) * sizes.width + attention_bytes_per_token) + 8 * sizes.vocabulary
-    )
+    block_bytes_per_token = (400 + 8 * experts) * sizes.width + attention_bytes_per_token
+    bytes_per_token = sizes.layers * block_bytes_per_token + 8 * sizes.vocabulary
     activation_bytes = bytes_per_token * tokens * job.train.micro_batch_size
 
     ranks_sharing_memory = job.world_size if hardware.is_memory_shared else 1
