@@ -26,8 +26,9 @@ def with_job_values(job: Job, values: Mapping[str, KeyValue]) -> Job:
 
 
 def list_layout_keys(sizes: ModelSizes) -> list[str]:
-    """Return those of `PLANNABLE_KEYS` that apply to a model: all but `parallel.ep`, unless it has experts."""
-    return [key for key in PLANNABLE_KEYS if key != "parallel.ep" or sizes.experts]
+    """Return those of `PLANNABLE_KEYS` that apply to a model. `parallel.ep` needs experts that can be spread out."""
+    takes_ep = sizes.experts is not None and sizes.experts.is_dispatched
+    return [key for key in PLANNABLE_KEYS if key != "parallel.ep" or takes_ep]
 
 
 def find_omitted_keys(job: Job, sizes: ModelSizes) -> list[str]:
