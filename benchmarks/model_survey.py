@@ -42,6 +42,7 @@ _INDEXER = {
 #: Values that transformers' defaults leave out, and without which the model cannot be built or is not causal.
 _MISSING_DEFAULTS: dict[str, Config] = {
     "big_bird": {"attention_type": "original_full"},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 50000.0}}},
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 2048}},
     "deepseek_v2": _EXPERTS,
     "dots1": _EXPERTS,

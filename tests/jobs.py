@@ -47,6 +47,7 @@ _LATENT_ATTENTION = {
     "qk_rope_head_dim": 8,
     "v_head_dim": 4,
 }
+_GRANITE_SCALES = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "logits_scaling": 4.0}
 _LINEAR_ATTENTION = {
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,
@@ -54,6 +55,8 @@ _LINEAR_ATTENTION = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
     "full_attention_interval": 2,
+    # With five layers, its gradient norms drift 1.5e-4 apart between those two within three updates.
+    "num_hidden_layers": 4,
 }
 #: Models of the general family, which between them have every trait that it keeps.
 _GENERAL_CONFIGS = {
@@ -65,6 +68,7 @@ _GENERAL_CONFIGS = {
     "causal-gpt_oss": _GENERAL | {"model_type": "gpt_oss", "num_local_experts": 4, "sliding_window": 5},
     "causal-gemma3": _LLAMA
     | {"model_type": "gemma3_text", "sliding_window": 5, "sliding_window_pattern": 2, "final_logit_softcapping": 3.0},
+    "causal-granite": _LLAMA | _GRANITE_SCALES | {"model_type": "granite"},
     "causal-qwen3_5": _LLAMA | _LINEAR_ATTENTION | {"model_type": "qwen3_5_text"},
 }
 

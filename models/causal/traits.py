@@ -19,7 +19,7 @@ class Traits:
     takes_positions: bool = True
     #: Whether the engine's attention is all that mixes tokens. Documents can then share a row, and ranks a sequence.
     joins_documents: bool = True
-    #: Patterns of the parameters that the loss has no gradient for, such as a sparse attention's index. They are frozen.
+    #: Patterns of the parameters that get no gradient, such as those of a sparse attention's index. They are frozen.
     gradientless: tuple[str, ...] = ()
     #: Whether the hidden states between blocks are in the training precision.
     keeps_precision: bool = True

@@ -117,6 +117,9 @@ TABLE = {
     "python -m benchmarks.corpus": Run("--tiny", prints="one document of ", slow=True),
     "python -m benchmarks.chat": Run("--tiny --pairs 1", prints="dpo-fastest: speed", slow=True),
     "python -m benchmarks.chat_preparing": Run("--tiny", prints="ten times the rows", slow=True),
+    "python -m benchmarks.model_survey --write-docs": Run(
+        replacements={"--write-docs": "mixtral bart"}, prints="1 train, and 1 of those take TP and PP", slow=True
+    ),
     "python -m benchmarks.teach": Run("--tiny", prints="after dpo: ", slow=True),
     "python -m benchmarks.checkpoint_memory": Run("--tiny", prints="an export", slow=True),
     "python -m benchmarks.finetune bible.txt --steps 20": Run(

@@ -151,8 +151,10 @@ DEFAULT_CASES = (
     Case("causal-deepseek_v3", "mesh-tp2", lora=True),
     Case("causal-gpt_oss", "cp2"),
     Case("causal-qwen3_5", "dp2-zero1"),
-    Case("causal-gemma3", "pp2", "bf16"),
-    Case("causal-gemma3", "tp2", "fp16"),
+    Case("causal-gemma3", "mesh-pp3-by-parameters"),
+    # In half precision, rounding changes a token's experts, and stock Gemma 3 exceeds the bounds by itself.
+    Case("causal-granite", "pp2", "bf16"),
+    Case("causal-granite", "tp2", "fp16"),
     Case("cogvideox-i2v", "recompute-selective"),
     Case("cogvideox-i2v", "tp2", lora=True),
     Case("cogvideox-i2v", "deepspeed-dp2-zero2-offload", "bf16"),

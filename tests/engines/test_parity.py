@@ -116,10 +116,9 @@ def test_emulated_cuda_has_parity(pretrained, case):
     check_parity(pretrained, case.model, case.job(), platform="cuda")
 
 
-#: With the scattered weights, these tiny models amplify rounding beyond the bounds, also in stock diffusers. Stock
-#: Gemma 3 in fp16 takes up three quarters of them. They therefore start from their family's own random weights, and are
-#: compared with the plain loop at equal weights.
-SENSITIVE_TO_ROUNDING = ("flux", "hidream", "pyramid_flow", "causal-gemma3")
+#: With the scattered weights, these tiny models amplify rounding beyond the bounds, also in stock diffusers. They
+#: therefore start from their family's own random weights, and are compared with the plain loop at equal weights.
+SENSITIVE_TO_ROUNDING = ("flux", "hidream", "pyramid_flow")
 #: Rounding moves the weights, and at the tests' learning rate the third gradient norm of stock Llama in bf16 is then
 #: 2.5 to 2.8% above that in fp32, which is nearly all of the bound. This case strays the same way, by 3.7%. Its norms
 #: are therefore held to the plain loop in bf16, and at equal weights to fp32 within a single rounding.

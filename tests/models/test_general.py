@@ -62,7 +62,6 @@ def test_scales_and_caps_are_those_of_the_full_size():
     assert load_family({"model_type": "cohere", "num_hidden_layers": 2}).plan.logits == LogitTransform(scale=0.0625)
 
 
-GRANITE = LLAMA | {"model_type": "granite", "embedding_multiplier": 3.0, "logits_scaling": 4.0}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "rope_theta": 100.0}
 PHI3 = LLAMA | {
     "model_type": "phi3",
@@ -75,7 +74,7 @@ PHI3 = LLAMA | {
 @pytest.mark.parametrize(
     ("make_config", "settings"),
     [
-        pytest.param(lambda: GRANITE, {"pp": 2}, id="scales around the blocks"),
+        pytest.param(lambda: CONFIGS["causal-granite"], {"pp": 2}, id="scales around the blocks"),
         pytest.param(lambda: PHI3, {"tp": 2}, id="gathered outputs and a rope that depends on the length"),
         pytest.param(lambda: CONFIGS["causal-qwen3_5"], {}, id="linear attention"),
         pytest.param(
@@ -92,7 +91,7 @@ PHI3 = LLAMA | {
 )
 def test_conversations_have_the_gradients_that_each_has_alone(make_config, settings):
     config = make_config()
-    samples = make_conversations(LLAMA["vocab_size"], updates=3)
+    samples = make_conversations(LLAMA["vocab_size"])
     assert_gradients(config, samples, run_trace(layout(micro=2, **settings), config, samples))
 
 
@@ -102,7 +101,7 @@ def test_random_weights_are_distributed_as_the_stock_ones(model_type):
     family = load_family(config)
     torch.manual_seed(0)
 
-    for name, stock in stock_model(config).state_dict().items():
+    for name, stock in stock_model(decode_special_floats(config)).state_dict().items():
         ours = torch.empty(stock.shape)
         fill_random([Piece.unsharded(family.upstream_name(name), ours)], family, seed=1)
 

@@ -60,6 +60,8 @@ class TargetChooser:
         for name, module in model.named_modules():
             if isinstance(module, nn.Linear | Conv1D) and module not in heads and f"{name}.weight" not in idle_names:
                 linears.append(name)
+        # A family freezes the weights that get no gradient, and their adapters would get none either.
+        linears = [name for name in linears if model.get_parameter(f"{name}.weight").requires_grad]
         self._layers = list(dict.fromkeys([*sharded_layers, *linears]))
 
         #: The layers that cannot have an adapter, each with the reason.

@@ -66,17 +66,20 @@ def compare_with_stock(rank_info: RankInfo, job: Job, family_name: str, config: 
 
 
 def _make_rows(job: Job) -> list[Values]:
-    """Return a global batch of plain sequences, and then one of pairs of documents that begin alike."""
+    """Return a global batch of plain sequences, and then one of pairs of documents that begin alike.
+
+    No token comes twice in a document. A sparse attention would score the two alike, and break the tie by chance.
+    """
     generator = np.random.default_rng(job.train.seed)
     length = job.data.seq_len
     rows: list[Values] = []
     for _ in range(job.global_batch_size):
-        tokens = generator.choice(_TOKENS, length + 1)
+        tokens = generator.choice(_TOKENS, length + 1, replace=False)
         rows.append({"tokens": tokens[:-1], "labels": tokens[1:]})
 
     for _ in range(job.global_batch_size):
         lengths = generator.integers(_SHARED_PREFIX + 2, length, size=2)
-        tokens, labels = generator.choice(_TOKENS, (2, lengths.sum()))
+        tokens, labels = generator.choice(_TOKENS, (2, lengths.sum()), replace=False)
         second_prefix = slice(lengths[0], lengths[0] + _SHARED_PREFIX)
         tokens[second_prefix] = tokens[:_SHARED_PREFIX]
         labels[second_prefix] = IGNORED_LABEL
