@@ -14,8 +14,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import transformers
-from xbackend.models.causal.configs import list_causal_model_types
-from xbackend.models.causal.faithful_toy import make_faithful_toy
 
 from xbackend.errors import InputError
 from xbackend.job.engine_spec import engine_spec
@@ -90,7 +88,9 @@ def survey(model_type: str) -> Result:
         sizes = family_spec("causal").sizes(config)
     except InputError as error:
         return Result(model_type, refusal=str(error).partition(f"{model_type} model: ")[2] or str(error))
-    toy = Toy("causal", make_faithful_toy(config))
+    toy_config = family_spec("causal").toy_for_proof(config)
+    assert toy_config is not None
+    toy = Toy("causal", toy_config)
 
     failure = find_failure(toy, make_proof_job(_make_job(devices=2, engine="mesh", zero=3, recompute="full"), []))
     if failure:
@@ -187,7 +187,7 @@ def main() -> None:
             known[result.model_type] = result
 
     results = []
-    for model_type in options.model_types or list_causal_model_types():
+    for model_type in options.model_types or family_spec("causal").list_fallback_types():
         result = known.get(model_type) or survey(model_type)
         results.append(result)
         if options.results and model_type not in known:

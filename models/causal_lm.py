@@ -65,11 +65,11 @@ class CausalLM(TextFamily):
     def _stock_class(self) -> StockModel:
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
 
-    def build(self) -> nn.Module:
+    def build(self) -> StockModel:
         """Return the stock model, with its attention routed to the engine."""
         return self._build_with_attention(ENGINE_ATTENTION)
 
-    def build_plain(self) -> nn.Module:
+    def build_plain(self) -> StockModel:
         """Return the stock model with torch's own attention, as the reference for `xb verify`."""
         return self._build_with_attention("sdpa")
 

@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from xbackend.errors import InputError
 from xbackend.files.documents import DocumentTable
 from xbackend.libraries.quiet import quiet_transformers
-from xbackend.libraries.transformers_compat import decode_special_floats, encode_special_floats
+from xbackend.libraries.transformers_conversion_compat import decode_special_floats, encode_special_floats
 from xbackend.spec.family import Config
 
 #: A config of transformers, whose attributes depend on the model type.

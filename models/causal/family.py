@@ -231,7 +231,7 @@ class CausalFamily(CausalLM):
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         rows = batch["row_count"]
-        token_shape = (self.config.get_text_config().hidden_size,)
+        token_shape: tuple[int, ...] = (self.config.get_text_config().hidden_size,)
         if not self.traits.is_nested:
             token_shape = self.outer_steps.token_shape
         return {"hidden": (rows, batch["tokens"].numel() // rows, *token_shape)}

@@ -119,8 +119,8 @@ class _Probe:
 
     def _list_gradientless(self, structure: Structure) -> tuple[str, ...]:
         """Return the patterns of the blocks' parameters that got no gradient, in any block, while they were traced."""
-        with_gradient = set()
-        without_gradient = set()
+        with_gradient: set[str] = set()
+        without_gradient: set[str] = set()
         for name, parameter in self._stock.get_submodule(structure.blocks).named_parameters(structure.blocks):
             patterns = without_gradient if parameter.grad is None else with_gradient
             patterns.add(to_pattern(name))

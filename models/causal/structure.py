@@ -105,7 +105,7 @@ def find_module_name(model: nn.Module, module: nn.Module | None) -> str | None:
     """Return the name of one of the model's modules."""
     for name, candidate in model.named_modules():
         if candidate is module:
-            return name
+            return str(name)
     return None
 
 
@@ -152,7 +152,7 @@ def _contains_any(outer_name: str, names: list[str]) -> bool:
 
 def _find_block_list(toy: nn.Module, called: list[str]) -> str:
     """Return the name of the largest list of modules whose first member was called."""
-    sizes = {}
+    sizes: dict[str, int] = {}
     for name, module in toy.named_modules():
         if isinstance(module, nn.ModuleList) and f"{name}.0" in called:
             sizes[name] = sum(parameter.numel() for parameter in module.parameters())

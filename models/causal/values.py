@@ -8,7 +8,7 @@ from pathlib import Path
 
 from xbackend.errors import InputError, suggest
 from xbackend.files.documents import DocumentTable
-from xbackend.libraries.transformers_compat import encode_special_floats
+from xbackend.libraries.transformers_conversion_compat import encode_special_floats
 from xbackend.spec.family import Config
 
 from ..causal_overrides import require_valid_overrides

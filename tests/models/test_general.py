@@ -17,7 +17,7 @@ from xbackend.errors import InputError
 from xbackend.family import LogitTransform
 from xbackend.fused import FusedKernels
 from xbackend.job.hub import read_json
-from xbackend.libraries.transformers_compat import decode_special_floats
+from xbackend.libraries.transformers_conversion_compat import decode_special_floats
 from xbackend.modeling.weights import fill_random
 from xbackend.pieces import Piece
 from xbackend.spec.registry import family_spec

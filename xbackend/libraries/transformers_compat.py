@@ -54,20 +54,3 @@ def get_ignored_tensor_patterns(model: object) -> list[str]:
 def initialize_module(model: Any, module: nn.Module) -> None:
     """Give one module the initial values that `model`, the nearest transformers model around it, defines for it."""
     model._init_weights(module)
-
-
-def encode_special_floats(values: Any) -> Any:
-    """Return a config's values with each infinity as `{"__float__": "Infinity"}`, as transformers saves it."""
-    return _get_config_base()._encode_special_floats(values)
-
-
-def decode_special_floats(values: Any) -> Any:
-    """Undo `encode_special_floats`. transformers does so only as it reads a file."""
-    return _get_config_base()._decode_special_floats(values)
-
-
-def _get_config_base() -> Any:
-    # Diffusion jobs use this module too, and need not load transformers for it.
-    from transformers import PreTrainedConfig
-
-    return PreTrainedConfig

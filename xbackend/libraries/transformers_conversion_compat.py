@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from transformers import core_model_loading
+from transformers import PreTrainedConfig, core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, PrefixChange, WeightConverter, WeightRenaming
 
@@ -150,3 +150,13 @@ def dequantize_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     return convert_moe_packed_tensors(codes, scales, dtype=torch.float32)
+
+
+def encode_special_floats(values: Any) -> Any:
+    """Return a config's values with each infinity as `{"__float__": "Infinity"}`, as transformers saves it."""
+    return PreTrainedConfig._encode_special_floats(values)
+
+
+def decode_special_floats(values: Any) -> Any:
+    """Undo `encode_special_floats`. transformers does so only as it reads a file."""
+    return PreTrainedConfig._decode_special_floats(values)

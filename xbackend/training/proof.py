@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from xbackend.data.samples import IGNORED_LABEL, Values
+from xbackend.data.samples import IGNORED_LABEL, Sample, Values
 from xbackend.engines.base import Engine
 from xbackend.family import Family, named_tensors
 from xbackend.job.engine_spec import engine_spec
@@ -56,11 +56,11 @@ def compare_with_stock(rank_info: RankInfo, job: Job, family_name: str, config: 
 
         # Apertus makes a few of its parameters in bf16, whatever precision is asked for.
         stock = family.build_plain().float().train()
-        rows = _make_rows(job)
+        samples = [Sample(values, seed=0) for values in _make_rows(job)]
         failures = []
-        for step in range(1, job.train.steps + 1):
+        for step in (1, 2):
             _copy_weights(engine.pieces("weight"), named_tensors(stock, family))
-            failures.append(_compare_update(engine, stock, job=job, family=family, rows=rows, step=step))
+            failures.append(_compare_update(engine, stock, job=job, family=family, samples=samples, step=step))
             engine.step(_LEARNING_RATE)
     return next(filter(None, failures), None)
 
@@ -101,17 +101,17 @@ def _copy_weights(own_pieces: Iterable[Piece], stock_tensors: dict[str, Tensor])
 
 
 def _compare_update(
-    engine: Engine, stock: nn.Module, *, job: Job, family: Family, rows: list[Values], step: int
+    engine: Engine, stock: nn.Module, *, job: Job, family: Family, samples: list[Sample], step: int
 ) -> str | None:
-    loss = float(engine.backward(build_micro_batches(job, family, rows, engine.dp_rank, step)))
+    loss = float(engine.backward(build_micro_batches(job, family, samples, engine.dp_rank, step)))
 
     batches = []
     for dp_rank in range(job.dp):
-        batches += build_micro_batches(job, family, rows, dp_rank, step)
+        batches += build_micro_batches(job, family, samples, dp_rank, step)
     summed_loss = torch.stack([family.plain_loss(stock, micro_batch.batch) for micro_batch in batches]).sum()
     stock_loss = summed_loss / sum(micro_batch.loss_weight for micro_batch in batches)
     stock.zero_grad()
-    stock_loss.backward()  # type: ignore[no-untyped-call]
+    stock_loss.backward()
 
     if not abs(loss - stock_loss.item()) <= _LOSS_TOLERANCE * stock_loss.item():
         return f"its loss is {loss:.6f} and not {stock_loss.item():.6f}"
