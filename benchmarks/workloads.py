@@ -43,6 +43,25 @@ def _llama_tables(*, layers: int, width: int, mlp_width: int, heads: int, vocabu
     return {"model": {"family": "llama", "config": config}, "data": {"path": "tokens", "seq_len": seq_len}}
 
 
+def make_experts_job(*, tiny: bool) -> Tables:
+    """Return a Qwen3-MoE job with 64 experts, which two CPU ranks share."""
+    if tiny:
+        tables = _llama_tables(layers=2, width=32, mlp_width=16, heads=4, vocabulary=256, seq_len=16)
+    else:
+        tables = _llama_tables(layers=4, width=512, mlp_width=256, heads=8, vocabulary=8192, seq_len=512)
+
+    config = tables["model"]["config"]
+    config.update(
+        model_type="qwen3_moe",
+        num_key_value_heads=2,
+        num_experts=64,
+        num_experts_per_tok=8,
+        moe_intermediate_size=config.pop("intermediate_size"),
+    )
+    tables["model"]["family"] = "causal"
+    return _training_tables("cpu", micro_batch_size=2, global_batch_size=8) | tables | {"parallel": {"ep": 2}}
+
+
 def make_cogvideox_job(platform: str, *, tiny: bool) -> Tables:
     """Return a CogVideoX 1.5 job: a small model on the CPU, and the 5B one elsewhere."""
     config = _cogvideox_5b_config()

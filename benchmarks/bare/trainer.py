@@ -1,10 +1,10 @@
-"""A baseline that trains Llama with transformers' Trainer and its defaults: SDPA, fused AdamW and torch's DDP."""
+"""A baseline that trains a language model with transformers' Trainer and its defaults: SDPA, fused AdamW and DDP."""
 
 import itertools
 from pathlib import Path
 
 import torch.distributed as dist
-from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.bare.timing import UpdateClock, generate_random_tokens, join_process_group
 from benchmarks.untyped import StockObject
@@ -20,8 +20,11 @@ class _TickAfterUpdate(TrainerCallback):
         self._clock.tick()
 
 
-def run(rank_info: RankInfo, job: Job, platform: str, output: Path) -> None:
-    """Train the job on one rank, and write the time of each update to the folder `output`."""
+def run(rank_info: RankInfo, job: Job, platform: str, output: Path, experts_implementation: str | None = None) -> None:
+    """Train the job on one rank, and write the time of each update to the folder `output`.
+
+    The model is a Llama, unless the job's config names a `model_type`.
+    """
     device = join_process_group(rank_info, platform)
     clock = UpdateClock(job, platform)
     steps = job.train.steps or 0
@@ -46,7 +49,9 @@ def run(rank_info: RankInfo, job: Job, platform: str, output: Path) -> None:
         disable_tqdm=True,
     )
 
-    model = LlamaForCausalLM(LlamaConfig(**job.model.config, use_cache=False))
+    settings = {"model_type": "llama", "use_cache": False} | job.model.config
+    config = AutoConfig.for_model(**settings)
+    model = AutoModelForCausalLM.from_config(config, experts_implementation=experts_implementation)
     trainer = Trainer(model, arguments, train_dataset=samples, callbacks=[_TickAfterUpdate(clock)])
     trainer.remove_callback(PrinterCallback)
     assert arguments.world_size == job.world_size

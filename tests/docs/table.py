@@ -115,6 +115,7 @@ TABLE = {
     "python -m benchmarks.scaling": Run("--tiny", prints="mesh: ", slow=True),
     "python -m benchmarks.indexing": Run("--tiny", prints="again: ", slow=True),
     "python -m benchmarks.corpus": Run("--tiny", prints="one document of ", slow=True),
+    "python -m benchmarks.experts": Run("--tiny --pairs 1", prints="ep = 2 beside ", slow=True),
     "python -m benchmarks.chat": Run("--tiny --pairs 1", prints="dpo-fastest: speed", slow=True),
     "python -m benchmarks.chat_preparing": Run("--tiny", prints="ten times the rows", slow=True),
     "python -m benchmarks.model_survey --write-docs": Run(
