@@ -211,6 +211,7 @@ qwen3_moe 2 engine=mesh ep=2 zero=0
 qwen3_moe 2 engine=mesh ep=2 zero=3 train.precision=bf16
 qwen3_moe 2 engine=mesh tp=2 zero=2
 qwen3_moe 4 engine=mesh ep=2 zero=3 memory.recompute=full
+qwen3_moe 4 engine=mesh ep=2 zero=1 train.precision=bf16 train.global_batch_size=8
 deepseek_v3 2 engine=mesh ep=2 zero=2 train.micro_batch_size=2
 gpt_oss 2 engine=mesh ep=2 zero=3 lora.rank=8
 """.strip().split("\n")

@@ -49,6 +49,8 @@ class RankWeights:
     largest_trainable_tensor_numel: int
     #: This rank's routed experts, which are also counted above. `count_expert_replicas` ranks have the same ones.
     experts: ExpertWeights = ExpertWeights()
+    #: The size of the stage's largest block, if routed experts are left out.
+    largest_dense_block_numel: int = 0
 
     @property
     def dense_trainable_numel(self) -> int:
@@ -57,6 +59,17 @@ class RankWeights:
     @property
     def dense_frozen_bytes(self) -> int:
         return self.frozen_bytes - self.experts.frozen_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertBuffers:
+    """Additional bytes per parameter of a block's routed experts, during the block's backward pass and right after."""
+
+    backward_per_weight: float = 0
+    post_backward_per_weight: float = 0
+    #: These two apply only to the trainable parameters.
+    backward_per_gradient: float = 0
+    post_backward_per_gradient: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,9 +114,8 @@ class Footprint:
     backward_bytes_per_block_gradient: float = 0
     #: Additional bytes per trainable parameter of a block, after the block's activations are freed.
     post_backward_bytes_per_block_gradient: float = 0
-    #: How many times a parameter of a block's routed experts counts in the three rates above: 0 if the engine makes no
-    #: buffers for them, and more than 1 if it pads them.
-    expert_buffer_factor: float = 1
+    #: The rates for a block's routed experts. With None, they count in the three rates above like its other parameters.
+    expert_buffers: ExpertBuffers | None = None
     #: The number (not bytes) of activation tensors between pipeline stages that the engine keeps, in addition to those
     #: of the micro-batches in flight.
     pipeline_buffer_count: float = 0

@@ -145,17 +145,26 @@ def _unit_peaks(
         return
 
     weights = group.weights
-    extra_expert_share = footprint.expert_buffer_factor - 1
-    gathered_numel = weights.total_numel + extra_expert_share * weights.experts.total_numel
-    reduced_numel = weights.trainable_numel + extra_expert_share * weights.experts.trainable_numel
+    total_numel = weights.total_numel
+    trainable_numel = weights.trainable_numel
+    buffers_in_backward = outside_unit.buffers + footprint.block_peak_extra_bytes
+    buffers_after_backward = buffers_in_backward
 
-    gathered_weights = footprint.extra_bytes_per_block_weight * gathered_numel
-    buffers = outside_unit.buffers + footprint.block_peak_extra_bytes + gathered_weights
+    expert_rates = footprint.expert_buffers
+    if expert_rates is not None:
+        experts = weights.experts
+        total_numel -= experts.total_numel
+        trainable_numel -= experts.trainable_numel
+        buffers_in_backward += expert_rates.backward_per_weight * experts.total_numel
+        buffers_in_backward += expert_rates.backward_per_gradient * experts.trainable_numel
+        buffers_after_backward += expert_rates.post_backward_per_weight * experts.total_numel
+        buffers_after_backward += expert_rates.post_backward_per_gradient * experts.trainable_numel
 
-    buffers_in_backward = buffers + footprint.backward_bytes_per_block_gradient * reduced_numel
+    gathered_weights = footprint.extra_bytes_per_block_weight * total_numel
+    buffers_in_backward += gathered_weights + footprint.backward_bytes_per_block_gradient * trainable_numel
     yield outside_unit._replace(activations=activations_in_backward, buffers=buffers_in_backward)
 
-    buffers_after_backward = buffers + footprint.post_backward_bytes_per_block_gradient * reduced_numel
+    buffers_after_backward += gathered_weights + footprint.post_backward_bytes_per_block_gradient * trainable_numel
     yield outside_unit._replace(buffers=buffers_after_backward)
 
 

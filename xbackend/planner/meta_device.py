@@ -7,7 +7,7 @@ cost to the same tracer.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -98,7 +98,7 @@ class MetaDeviceBackend(Backend):
         #: The heads of the latest call of attention.
         self.attention_heads = AttentionHeads(query=1, key_value=1)
 
-        kernels: dict[str, Callable[..., Tensor]] = {
+        kernels: dict[str, Any] = {
             "rms_norm": self._rms_norm,
             "swiglu": self._swiglu,
             "rotary": self._rotary,

@@ -149,6 +149,7 @@ def _sum_weights(groups: list[UnitGroup]) -> RankWeights:
         input_output_numel=sum(weights.total_numel for weights in input_and_output),
         input_output_trainable_numel=sum(weights.trainable_numel for weights in input_and_output),
         largest_trainable_tensor_numel=max(group.weights.largest_trainable_numel for group in groups),
+        largest_dense_block_numel=max(weights.total_numel - weights.experts.total_numel for weights in blocks),
         experts=ExpertWeights(
             trainable_numel=sum(group.count * group.weights.experts.trainable_numel for group in groups),
             frozen_numel=sum(group.count * group.weights.experts.frozen_numel for group in groups),

@@ -17,7 +17,7 @@ _POSITION_ATTRIBUTE = re.compile(r"(layer|block)_?(idx|id|index|num|number)?|idx
 
 def find_representatives(units: Sequence[UnitModule]) -> list[int]:
     """Return, for each unit, the index of the first unit that costs the same."""
-    first_index_by_kind: dict[Hashable, int] = {}
+    first_index_by_kind: dict[object, int] = {}
     representatives = []
     follows_trained_unit = False
     for index, unit in enumerate(units):
@@ -32,7 +32,7 @@ def find_representatives(units: Sequence[UnitModule]) -> list[int]:
     return representatives
 
 
-def _describe_block(block: UnitModule) -> Hashable:
+def _describe_block(block: UnitModule) -> tuple[object, ...]:
     """Return what decides a block's cost: its modules with their settings, and the shapes of its weights."""
     modules = tuple((type(module), _read_settings(module)) for module in block.modules())
     weights = tuple((weight.shape, weight.requires_grad) for weight in block.parameters())

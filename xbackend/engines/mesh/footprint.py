@@ -8,7 +8,14 @@ together as one group. Under tensor or expert parallelism, the routed experts ar
 import math
 from dataclasses import dataclass, replace
 
-from xbackend.job.footprint import Footprint, RankWeights, count_expert_replicas, state_bytes, working_bytes
+from xbackend.job.footprint import (
+    ExpertBuffers,
+    Footprint,
+    RankWeights,
+    count_expert_replicas,
+    state_bytes,
+    working_bytes,
+)
 from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
@@ -93,7 +100,7 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
         extra_bytes_per_block_weight=buffers.gathered_bytes_per_block_weight,
         backward_bytes_per_block_gradient=buffers.backward_bytes_per_block_gradient,
         post_backward_bytes_per_block_gradient=buffers.post_backward_bytes_per_block_gradient,
-        expert_buffer_factor=padding if experts.uses_fsdp else 0,
+        expert_buffers=_expert_buffers(job, experts, buffers, padding=padding),
         # torch's schedules have a buffer for each micro-batch, in each direction.
         pipeline_buffer_count=2 * job.micro_batches,
         ring_bytes_per_micro_batch=dense_traffic.per_micro_batch,
@@ -153,11 +160,14 @@ def _fsdp_buffers(job: Job, rank_weights: RankWeights) -> _Buffers:
     )
 
     if job.parallel.zero == 3:
-        # Whatever runs also has the next block gathered.
+        # Whatever runs also has the next block gathered. Experts that are kept apart are gathered only in their block.
+        next_block_numel = rank_weights.largest_block_numel
+        if _has_expert_groups(job):
+            next_block_numel = rank_weights.largest_dense_block_numel
         buffers = replace(
             buffers,
             gathered_bytes_per_block_weight=2 * bytes_per_weight,
-            prefetched_block_bytes=rank_weights.largest_block_numel * bytes_per_weight,
+            prefetched_block_bytes=next_block_numel * bytes_per_weight,
         )
     if _accumulates_unsharded(job):
         return buffers
@@ -169,6 +179,31 @@ def _fsdp_buffers(job: Job, rank_weights: RankWeights) -> _Buffers:
         post_backward_bytes_per_block_gradient=bytes_per_reduced_gradient + _FP32_BYTES,
         # The output's gradients are computed first, but are reduced with the input's, which are computed last.
         pending_output_bytes=rank_weights.input_output_trainable_numel * bytes_per_weight * _OUTPUT_SHARE,
+    )
+
+
+def _expert_buffers(job: Job, experts: _WeightGroup, block_buffers: _Buffers, *, padding: float) -> ExpertBuffers:
+    """Estimate FSDP's buffers for a block's experts, from those for its other weights."""
+    if not experts.uses_fsdp:
+        return ExpertBuffers()
+
+    gathered = padding * block_buffers.gathered_bytes_per_block_weight
+    being_reduced = padding * block_buffers.backward_bytes_per_block_gradient
+    if not _has_expert_groups(job):
+        return ExpertBuffers(
+            backward_per_weight=gathered,
+            post_backward_per_weight=gathered,
+            backward_per_gradient=being_reduced,
+            post_backward_per_gradient=padding * block_buffers.post_backward_bytes_per_block_gradient,
+        )
+
+    # FSDP then alternates between the experts and the dense weights, so no two layers' experts have buffers at once.
+    # It frees the gathered experts before it reduces their gradients: through an fp32 copy, into this rank's shard.
+    reduction = working_bytes(job) + _FP32_BYTES + _FP32_BYTES / experts.shards
+    return ExpertBuffers(
+        backward_per_weight=gathered,
+        backward_per_gradient=max(being_reduced - gathered, 0),
+        post_backward_per_gradient=padding * reduction,
     )
 
 
