@@ -49,7 +49,7 @@ def run(rank_info: RankInfo, job: Job, platform: str, output: Path, experts_impl
         disable_tqdm=True,
     )
 
-    settings = {"model_type": "llama", "use_cache": False} | job.model.config
+    settings: StockObject = {"model_type": "llama", "use_cache": False} | job.model.config
     config = AutoConfig.for_model(**settings)
     model = AutoModelForCausalLM.from_config(config, experts_implementation=experts_implementation)
     trainer = Trainer(model, arguments, train_dataset=samples, callbacks=[_TickAfterUpdate(clock)])
