@@ -32,6 +32,8 @@ OTHER_PROGRAMS_FLAGS = {
     "--tiny",
     "--bytes",
     "--search",
+    "--plain",
+    "--engine",
     "--recompute",
     "--train_fps",
     "--input_dir",
