@@ -28,11 +28,23 @@ from .causal.structure import run_forward
 from .engine_attention import ENGINE_ATTENTION
 from .generation import StockGenerator
 
+#: A saved config may ask for more results of `forward` than the logits, or for them as a tuple.
+_PLAIN_OUTPUTS = {
+    "return_dict": True,
+    "output_router_logits": False,
+    "output_hidden_states": False,
+    "output_attentions": False,
+}
+
 
 def build_stock_model(config: StockConfig, attention: str, dtype: torch.dtype) -> StockModel:
     """Return the model that `AutoModelForCausalLM` builds, with the given attention implementation."""
     # The model writes its choice of attention into the config, so it gets a copy.
     config = copy.deepcopy(config)
+    for table in (config, config.get_text_config()):
+        for key, value in _PLAIN_OUTPUTS.items():
+            if hasattr(table, key):
+                setattr(table, key, value)
     try:
         return AutoModelForCausalLM.from_config(
             config, attn_implementation=attention, experts_implementation="eager", dtype=dtype

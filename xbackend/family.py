@@ -205,6 +205,8 @@ class ShardingPlan:
     #: The columns outside any region, whose whole output every rank gets, and the rows that get their whole input.
     gathered_outputs: tuple[str, ...] = ()
     split_inputs: tuple[str, ...] = ()
+    #: Whether every attention is inside a region. If not, the ranks draw the same masks for its dropout.
+    splits_heads: bool = True
     #: Parameters with a value for each head, such as attention sinks, which are split as the heads are.
     split_vectors: tuple[str, ...] = ()
     #: The embedding and the output projection, both split by vocabulary.

@@ -46,6 +46,7 @@ def _describe_sizes_once(config_json: str) -> ModelSizes:
         positions_are_learned=any(0 <= table.num_embeddings - positions <= 2 for table in tables[1:]),
         row_parallel_inputs={"inputs of row-parallel layers": math.gcd(*row_inputs)} if row_inputs else {},
         experts=describe_experts(model, family.plan.experts),
+        pads_documents=not family.traits.joins_documents,
         refused_axes=_find_refused_axes(family),
     )
 

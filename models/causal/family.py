@@ -25,9 +25,9 @@ from ..experts.sequences import list_labelled_sequences
 from ..experts.wiring import dispatch_through_engine
 from ..generation import StockGenerator
 from . import loose_weights
-from .arguments import make_batch_entries
+from .batches import BatchFinisher
 from .configs import make_stock_config
-from .constants import compute_constants, depends_on_length, install_constants
+from .constants import compute_constants, install_constants
 from .faithful_toy import make_faithful_toy
 from .fusing import fuse_like_llama
 from .initial import record_initials
@@ -45,11 +45,7 @@ _TELLING_LENGTH = 11
 
 
 class CausalFamily(CausalLM):
-    """A stock model whose units, sharding and initial values all come from its own code and config.
-
-    Beside the base class's entries, a batch has `row_count`, the number of rows in which the model takes its tokens.
-    Unless the blocks are nested, it also has their arguments, as arguments.py describes.
-    """
+    """A stock model whose units, sharding and initial values all come from its own code and config."""
 
     #: transformers' attention implementation for `build_plain`. Only the eager one applies every model's soft cap.
     plain_attention = "eager"
@@ -71,19 +67,18 @@ class CausalFamily(CausalLM):
             model = self._build_with_attention(self.traits.attention)
         self.tied = _find_tied_parameters(model)
         self.base_prefix = f"{model.base_model_prefix}."
-        self._rope_depends_on_length = any(map(depends_on_length, model.modules()))
-        self.can_share_prefixes = self.traits.joins_documents and not self._rope_depends_on_length
 
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
             #: The buffers that files do not store, on the host.
             self.constants = compute_constants(model)
             install_constants(model, self.constants)
             self.skeleton = Skeleton(model, self.traits.structure, self.dtype)
+            self._batches = BatchFinisher(self.skeleton, self.traits)
             self.plan = self._make_sharding_plan(model)
             if not self.traits.is_nested:
                 self._measure_chain()
+        self.can_share_prefixes = self.traits.joins_documents and not self._batches.rope_depends_on_length
         self.stored_form = TransformersForm(self)
-        self._record_stacked_arguments = functools.lru_cache(maxsize=1)(self._record_plain_arguments)
 
     def _make_sharding_plan(self, model: StockModel) -> ShardingPlan:
         #: Why tensor parallelism cannot split the blocks, or None if it can.
@@ -116,7 +111,9 @@ class CausalFamily(CausalLM):
         if not self.outer_steps.is_chain:
             raise InputError("the model's forward does more between its blocks than that of its toy-sized copy")
 
-        arguments = self._record_plain_arguments(1, _TELLING_LENGTH)
+        self.skeleton.may_change_embeddings = not self.outer_steps.has_plain_input
+
+        arguments = self._batches.record_plain_arguments(1, _TELLING_LENGTH)
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         if any(tensor.isnan().any() for tensor in tensors.values()):
             raise InputError("the model's blocks get arguments that are computed from its embeddings")
@@ -167,64 +164,11 @@ class CausalFamily(CausalLM):
 
     def make_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
         batch = super().make_batch(samples)
-        if "documents" in batch:
-            return self._finish_joined_batch(batch, has_own_positions="positions" in samples[0].values)
-
-        rows, length = batch["tokens"].shape
-        batch["row_count"] = rows
-        if self.traits.is_nested:
-            return batch
-        return batch | self._record_stacked_arguments(rows, length)
-
-    def _finish_joined_batch(self, batch: dict[str, Any], *, has_own_positions: bool) -> dict[str, Any]:
-        """Add the rows and the blocks' arguments to a batch of documents."""
-        traits = self.traits
-        if has_own_positions and not traits.takes_positions:
-            raise InputError(
-                "this model counts positions itself, so data.reset_position_ids and its like cannot apply."
-            )
-        if self._rope_depends_on_length and (traits.is_nested or not traits.joins_documents):
-            raise InputError(
-                "this model's rope scaling depends on a sequence's length, and it cannot be applied to each document "
-                "separately. Turn the scaling off with model.config.rope_scaling = {}."
-            )
-
-        batch["row_count"] = 1
-        if not traits.joins_documents:
-            # Layers such as state-space ones would carry one document over into the next, so each gets its own row.
-            batch = joined_batches.equalize_documents(batch)
-            batch["row_count"] = len(batch["documents"])
-        if traits.is_nested:
-            return batch
-        if self._rope_depends_on_length:
-            return batch | self._record_arguments_by_document(batch)
-        positions = batch["positions"].view(batch["row_count"], -1)
-        return batch | self._record_arguments(batch["row_count"], positions)
-
-    def get_row_positions(self, batch: Batch) -> Tensor | None:
-        """Return the positions that the stock `forward` is to get, (rows or 1, length), or None if it counts them."""
-        if not self.traits.takes_positions:
-            return None
-        length = batch["tokens"].numel() // batch["row_count"]
-        positions: Tensor = batch["positions"].view(-1, length)
-        return positions
-
-    def _record_arguments(self, rows: int, positions: Tensor) -> dict[str, Any]:
-        given_positions = positions if self.traits.takes_positions else None
-        return make_batch_entries(self.skeleton.record_calls((rows, positions.shape[1]), given_positions))
-
-    def _record_plain_arguments(self, rows: int, length: int) -> dict[str, Any]:
-        return self._record_arguments(rows, torch.arange(length).unsqueeze(0))
-
-    def _record_arguments_by_document(self, batch: Batch) -> dict[str, Any]:
-        """Return the blocks' arguments as each document would have them alone, joined along the sequence."""
-        parts = []
-        for document in joined_batches.split_into_documents(batch):
-            parts.append(self._record_arguments(1, document.positions))
-        joined = copy.copy(parts[0])
-        for name in joined.keys() & self.plan.sequence:
-            joined[name] = torch.cat([part[name] for part in parts], dim=1)
-        return joined
+        if "documents" not in batch:
+            return self._batches.finish_stacked(batch)
+        if "positions" in samples[0].values and not self.traits.takes_positions:
+            raise InputError("this model counts positions itself, so data.reset_position_ids cannot apply.")
+        return self._batches.finish_joined(batch, self.plan.sequence)
 
     def list_sequences(self, batch: Batch) -> Sequence[RoutedSequence]:
         return list_labelled_sequences(batch)

@@ -64,6 +64,7 @@ def translate_plan(model: StockModel, blocks: str) -> ShardingPlan:
         rows=tuple(map(Linear, rows)),
         gathered_outputs=tuple(by_style[_GATHERED_COLUMN]),
         split_inputs=tuple(by_style[_ROW_WITH_WHOLE_INPUT]),
+        splits_heads=_splits_every_attention(model, blocks, regions),
         split_vectors=tuple(vectors),
         summed=_list_replicated_weights(model, regions, split={*columns, *rows, *vectors}),
     )
@@ -102,6 +103,13 @@ def _is_vector(model: nn.Module, name: str) -> bool:
 
 def _is_inside(name: str, regions: list[str]) -> bool:
     return not set(regions).isdisjoint(list_ancestors(name))
+
+
+def _splits_every_attention(model: nn.Module, blocks: str, regions: list[str]) -> bool:
+    modules = model.get_submodule(blocks).named_modules(prefix=blocks)
+    # transformers' attention modules, and no others, say whether they are causal.
+    attentions = [name for name, module in modules if hasattr(module, "is_causal")]
+    return bool(attentions) and all(name in regions or _is_inside(name, regions) for name in attentions)
 
 
 def _make_region(model: nn.Module, name: str) -> Region:

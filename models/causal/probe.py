@@ -108,7 +108,8 @@ class _Probe:
         self._tokens[0, _LENGTH // 2] = max(text_values.get("pad_token_id") or 0, 0)
 
     def find_traits(self) -> Traits:
-        structure = trace_structure(self._stock, self._tokens)
+        structure = trace_structure(self._stock.train(), self._tokens)
+        self._stock.eval()
         gradientless = self._list_gradientless(structure)
         with torch.no_grad():
             self._require_causal()
@@ -118,12 +119,13 @@ class _Probe:
             return self._try_half_precision(traits)
 
     def _list_gradientless(self, structure: Structure) -> tuple[str, ...]:
-        """Return the patterns of the blocks' parameters that got no gradient, in any block, while they were traced."""
+        """Return the patterns of the parts' parameters that got no gradient, in any block, while they were traced."""
         with_gradient: set[str] = set()
         without_gradient: set[str] = set()
-        for name, parameter in self._stock.get_submodule(structure.blocks).named_parameters(structure.blocks):
-            patterns = without_gradient if parameter.grad is None else with_gradient
-            patterns.add(to_pattern(name))
+        for part in (*structure.input_modules, structure.blocks, *structure.output_modules):
+            for name, parameter in self._stock.get_submodule(part).named_parameters(part):
+                patterns = without_gradient if parameter.grad is None else with_gradient
+                patterns.add(to_pattern(name))
         return tuple(sorted(without_gradient - with_gradient))
 
     def _require_causal(self) -> None:

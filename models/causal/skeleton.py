@@ -27,6 +27,8 @@ class Skeleton:
         self.model = model
         self.structure = structure
         self.dtype = dtype
+        #: Whether the `forward` may write into the embeddings, so that they need memory of their own.
+        self.may_change_embeddings = True
         self.block_count = len(model.get_submodule(structure.blocks))
         self.embedding = find_module_name(model, model.get_input_embeddings())
         self.head = find_module_name(model, model.get_output_embeddings())
@@ -82,7 +84,8 @@ class Skeleton:
     def _skip_lookup(self, tokens: Tensor) -> Tensor:
         """Return NaNs for the embeddings, which show in any argument of a block that is computed from them."""
         width = self.model.get_input_embeddings().weight.shape[1]
-        return torch.full((*tokens.shape, width), torch.nan, dtype=self.dtype, device="cpu")
+        embeddings = torch.tensor(torch.nan, dtype=self.dtype, device="cpu").expand(*tokens.shape, width)
+        return embeddings.clone() if self.may_change_embeddings else embeddings
 
 
 def _give_zero_weights(modules: Iterable[nn.Module]) -> None:

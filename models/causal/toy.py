@@ -23,7 +23,7 @@ _QUERY_HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "at
 _KINDS = {
     # With few heads, a sparse attention's index would have ties, which torch breaks by the sequence's length.
     "kept": r"_token_(id|index)$|^seed$|theta|max_position_embeddings|^n_(ctx|positions)$|max_seq_len|_length$|scalar"
-    r"|^index\w*_heads$",
+    r"|^index(er)?_(n|kv)_heads$",
     "vocabulary": r"vocab",
     "state heads": r"^(mamba_n_heads|n_mamba_heads|mamba_num_heads)$",
     "state width": r"^mamba_d_ssm$",
@@ -129,7 +129,8 @@ def _list_rotary_factors(table: Config) -> list[float]:
 
 def _shrink_table(table: Config, sizes: _ToySizes) -> DocumentTable:
     toy = {key: _shrink_value(key, value, sizes) for key, value in table.items()}
-    toy.pop("quantization_config", None)
+    for key in ("quantization_config", "dtype"):
+        toy.pop(key, None)
     if "state_size" in toy and "num_heads" in toy:
         # Mamba-2 calls the heads of its state-space layers as other models call those of attention.
         toy["num_heads"] = sizes.expansion * sizes.query_heads

@@ -80,7 +80,9 @@ class _Units:
         model = substitute(self._model, replacements, training=self._is_training(self._structure.input_modules))
         loose_weights.hand_out_weights(model, self._structure.blocks)
         tokens = batch["tokens"].view(batch["row_count"], -1)
-        return run_forward(model, tokens, self._family.get_row_positions(batch))
+        # Rows without documents share one row of positions.
+        positions = batch["positions"].view(-1, tokens.shape[1])
+        return run_forward(model, tokens, positions if self._family.traits.takes_positions else None)
 
     def _stop_at_fused_head(self) -> dict[str, nn.Module]:
         """Return the replacement that makes a `forward` end with the head's input, if the head is fused."""

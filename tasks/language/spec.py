@@ -59,12 +59,19 @@ class LanguageSpec(TaskSpec):
         return family.default_task == "pretraining"
 
     def problems(self, job: Job, sizes: ModelSizes) -> Iterator[str]:
-        """Yield an error message for each diffusion-only setting, and for a sequence beyond the learned positions."""
+        """Yield an error message for each diffusion-only setting, and for data that the model cannot take."""
         if any(entry.repeats for entry in job.data.path or ()):
             yield "data.path has repeats, which are for images and videos. Give the paths weights."
 
         if job.export and job.export.format:
             yield "export.format is for diffusion models. Leave it out."
+
+        for key in ("packing", "reset_attention_mask"):
+            if sizes.pads_documents and getattr(job.data, key):
+                yield (
+                    f"this model keeps documents apart only in rows of their own, so with data.{key} one long document "
+                    "among many short ones would take many times the memory. Leave it out."
+                )
 
         if sizes.positions_are_learned and job.data.seq_len > sizes.positions:
             yield (

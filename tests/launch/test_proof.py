@@ -1,6 +1,8 @@
 """A model of the general family is compared with its stock code before it trains, once for each layout."""
 
 import dataclasses
+import os
+import signal
 
 import pytest
 from xbackend.models.causal import family, outer
@@ -62,6 +64,18 @@ def test_a_model_whose_loss_differs_does_not_start(xb, monkeypatch, tmp_path):
     assert result.status == 2
     assert "does not train as the stock model does" in result.err
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+def get_killed():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_worker_is_not_blamed_on_the_model(xb, monkeypatch):
+    inject(monkeypatch, get_killed)
+
+    result = xb("train", write_job(model={"config": GEMMA}))
+
+    assert "did not finish: rank 0 was killed by SIGKILL" in result.err
 
 
 @pytest.mark.exhaustive

@@ -10,8 +10,8 @@ from xbackend.models.causal.plan import UnusablePlan, translate_plan
 from xbackend.models.engine_attention import ENGINE_ATTENTION, CausalMask, UnmodelledAttention
 
 from tests.harness import load_family, run_trace
-from tests.jobs import CONFIGS, exhaustive, layout
-from tests.reference import assert_gradients, stock_model
+from tests.jobs import CONFIGS, GLOBAL_BATCH, exhaustive, layout, write_job
+from tests.reference import assert_gradients, mean_loss, samples_for, stock_model, with_weights
 from tests.stock_documents import make_conversations
 from xbackend.errors import InputError
 from xbackend.family import LogitTransform
@@ -211,3 +211,26 @@ def test_parameters_without_a_gradient_are_frozen():
 
     assert frozen == {name for name, _ in model.named_parameters() if ".indexer." in name}
     assert frozen
+
+
+@pytest.mark.parametrize(("name", "key"), [("causal-mixtral", "output_router_logits"), ("llama", "return_dict")])
+def test_a_config_that_asks_for_other_outputs_trains_alike(name, key):
+    config = CONFIGS[name] | {key: key != "return_dict"}
+    samples = samples_for(name)
+    assert_gradients(name, samples, run_trace(layout(micro=4), config, samples))
+
+
+def test_ranks_that_compute_the_same_heads_drop_the_same_weights():
+    """OLMo 2's plan gathers all heads on every rank. `run_trace` requires its replicated norms to agree to the bit."""
+    config = LLAMA | {"model_type": "olmo2"}
+    samples = samples_for("llama")
+
+    with_dropout = run_trace(layout(tp=2, micro=4), config | {"attention_dropout": 0.3}, samples)
+
+    without_dropout = mean_loss(with_weights(config, with_dropout.weights[0]), samples[:GLOBAL_BATCH])
+    assert with_dropout.losses[0] != pytest.approx(without_dropout.item(), rel=1e-5)
+
+
+def test_packing_is_refused_where_it_would_multiply_the_padding(xb):
+    job = write_job(model={"config": CONFIGS["causal-qwen3_5"]}, data={"reset_attention_mask": True})
+    assert "data.reset_attention_mask one long document" in xb("render", job).err

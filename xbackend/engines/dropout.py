@@ -15,8 +15,10 @@ class DropoutSeeds:
     Ranks that hold the same activations must drop the same elements, and ranks that hold different ones must not.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, heads_rank: int) -> None:
+        """`heads_rank` is the lowest rank that computes the same attention heads as this one, on the same tokens."""
         self._backend = backend
+        self._heads_rank = heads_rank
         #: The seed of the micro-batch and the index of the unit that is running.
         self._unit_key: tuple[int, ...] = ()
         self._attention_calls = 0
@@ -31,10 +33,10 @@ class DropoutSeeds:
         self._backend.seed(derive_seed(*self._unit_key, sequence_part))
 
     def for_attention(self) -> AbstractContextManager[None]:
-        """Return a context that gives one attention call a seed that is specific to this rank.
+        """Return a context that gives one attention call a seed that is specific to this rank's heads.
 
-        Tensor- and context-parallel ranks compute different heads, so their attention dropout masks must differ.
+        Tensor- and context-parallel ranks that compute different heads must draw different masks.
         """
         self._attention_calls += 1
-        seed = derive_seed(*self._unit_key, "heads", self._attention_calls, self._backend.rank)
+        seed = derive_seed(*self._unit_key, "heads", self._attention_calls, self._heads_rank)
         return self._backend.seeded(seed)

@@ -74,7 +74,9 @@ class RankLayout:
         self._job = job
         self._family = family
         self._backend = backend
-        self._dropout = DropoutSeeds(backend)
+        # Tensor-parallel ranks are consecutive.
+        heads_rank = backend.rank if family.plan.splits_heads else backend.rank - coordinates.tp
+        self._dropout = DropoutSeeds(backend, heads_rank)
         #: The dropout seed of the micro-batch that is running.
         self._micro_batch_seed = 0
         self.coordinates = coordinates

@@ -8,12 +8,13 @@ cache, until the toy, the layout or a library changes.
 import contextlib
 import json
 import re
+import signal
 from typing import NamedTuple
 
 from filelock import FileLock
 
 from xbackend.data.cache import cache_key
-from xbackend.errors import InputError, RunError
+from xbackend.errors import InputError, RankError, RunError
 from xbackend.files.digests import user_cache
 from xbackend.job.engine import choose_engine
 from xbackend.job.engine_spec import engine_spec
@@ -21,7 +22,7 @@ from xbackend.job.layout_problems import describe_possible_axes, list_possible_a
 from xbackend.job.model import ResolvedModel
 from xbackend.job.rehearsal_model import build_toy_lora
 from xbackend.job.schema import Job
-from xbackend.launch.workers import run_workers
+from xbackend.launch.workers import RankLost, run_workers
 from xbackend.libraries.versions import list_library_versions
 from xbackend.messages import collected_notes, note
 from xbackend.spec.family import Config
@@ -106,8 +107,20 @@ def find_failure(toy: Toy, toy_job: Job) -> str | None:
     try:
         failures = run_workers(toy_job.world_size, PROOF_WORKER, toy_job, *toy, timeout=_TIMEOUT_SECONDS)
     except (InputError, RunError) as error:
+        if _is_fault_of_machine(error):
+            raise InputError(
+                f"the comparison of a toy-sized model with the stock one, on {toy_job.world_size} CPU processes, did "
+                f"not finish: {str(error).rstrip('.')}. Check this machine's free memory and load, and try again."
+            ) from None
         return f"it fails with {_find_cause(str(error))}"
     return next(filter(None, failures), None)
+
+
+def _is_fault_of_machine(error: Exception) -> bool:
+    """Return whether the workers were killed or ran out of time. Collectives that do not match abort a worker."""
+    if isinstance(error, RankLost):
+        return error.status != -signal.SIGABRT
+    return isinstance(error, RunError) and not isinstance(error, RankError)
 
 
 def _find_cause(message: str) -> str:

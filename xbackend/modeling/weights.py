@@ -36,7 +36,7 @@ def fill_random(pieces: Iterable[Piece], family: Family, seed: int, *, no_zeros:
     for piece in pieces:
         initial = family.initial(piece.name)
         if initial.compute is not None:
-            piece.view.copy_(_compute_whole(initial.compute, piece.name, seed, no_zeros=no_zeros)[piece.slices])
+            piece.view.copy_(_compute_whole(initial.compute, piece.name, seed)[piece.slices])
             continue
         if no_zeros:
             initial = Initial(initial.mean, initial.std or _NO_ZEROS_STD)
@@ -47,14 +47,11 @@ def fill_random(pieces: Iterable[Piece], family: Family, seed: int, *, no_zeros:
             _draw_piece(piece, initial, seed)
 
 
-def _compute_whole(compute: Callable[[], torch.Tensor], name: str, seed: int, *, no_zeros: bool) -> torch.Tensor:
-    """Return the unsharded values of a tensor that has no plain distribution."""
+def _compute_whole(compute: Callable[[], torch.Tensor], name: str, seed: int) -> torch.Tensor:
+    """Return the unsharded values of a tensor that has no plain distribution. Its zeros stay: it may be a mask."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weight", name))
-        values = compute()
-        if no_zeros and values.is_floating_point():
-            return values + _NO_ZEROS_STD * torch.randn_like(values)
-        return values
+        return compute()
 
 
 def _draw_piece(piece: Piece, initial: Initial, seed: int) -> None:

@@ -68,6 +68,8 @@ class ModelSizes:
     #: The input widths of the row-parallel layers, keyed by a name for messages. Under NF4, each rank's share of them
     #: must be whole blocks. A family that states none is checked only when its workers start.
     row_parallel_inputs: Mapping[str, int] = field(default_factory=dict)
+    #: Whether each document needs a row of its own, padded to the longest of its micro-batch.
+    pads_documents: bool = False
     #: Why the model cannot take an axis, as a clause, by the axis's key in `[parallel]`, such as "tp".
     refused_axes: Mapping[str, str] = field(default_factory=dict)
     #: None for a model without routed experts.
