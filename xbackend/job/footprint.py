@@ -83,6 +83,7 @@ class Footprint:
                 + extra_bytes_per_block_weight * (the block's elements)
                 + (backward or post_backward)_bytes_per_block_gradient * (the block's trainable elements),
             input_output_peak_extra_bytes,
+            input_output_gather_bytes,
             optimizer_peak_extra_bytes,
         )
 
@@ -106,6 +107,8 @@ class Footprint:
     block_peak_extra_bytes: float = 0
     #: Temporary buffers that exist while the model's input or output layers run.
     input_output_peak_extra_bytes: float = 0
+    #: Temporary buffers that exist just before the backward pass of those layers, and not while they run.
+    input_output_gather_bytes: float = 0
     #: Temporary buffers that exist during the optimizer step.
     optimizer_peak_extra_bytes: float = 0
     #: Additional bytes per parameter of a block, while that block runs.

@@ -137,11 +137,15 @@ def _candidate_peaks(
 def _unit_peaks(
     job: Job, group: UnitGroup, footprint: Footprint, outside_unit: _TransientBytes
 ) -> Iterator[_TransientBytes]:
-    """Add one unit's own memory to `outside_unit`: during its backward pass, and for a block also right after it."""
+    """Add one unit's own memory to `outside_unit`: during its backward pass, and right before or after it."""
     activations_in_backward = outside_unit.activations + _running_bytes(job, group)
     if not group.is_block:
         buffers = outside_unit.buffers + footprint.input_output_peak_extra_bytes
         yield outside_unit._replace(activations=activations_in_backward, buffers=buffers)
+
+        activations_before_backward = outside_unit.activations + group.profile.saved_bytes
+        buffers = outside_unit.buffers + footprint.input_output_gather_bytes
+        yield outside_unit._replace(activations=activations_before_backward, buffers=buffers)
         return
 
     weights = group.weights

@@ -46,6 +46,8 @@ class _Buffers:
     post_backward_bytes_per_block_gradient: float = 0
     #: The block that is prefetched while the input or output layers run.
     prefetched_block_bytes: float = 0
+    #: The buffer through which the input and output layers are gathered again for the backward pass.
+    regathered_bytes: float = 0
     #: The output layers' gradients, which wait unreduced while the blocks run backward.
     pending_output_bytes: float = 0
     #: The buffers of the last reduction before the optimizer step, which is that of the input and output layers.
@@ -96,6 +98,7 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
         persistent_buffer_bytes=_lasting_gathered_bytes(job, rank_weights, dense=dense, experts=experts),
         block_peak_extra_bytes=buffers.pending_output_bytes,
         input_output_peak_extra_bytes=buffers.prefetched_block_bytes,
+        input_output_gather_bytes=buffers.regathered_bytes,
         optimizer_peak_extra_bytes=buffers.final_reduction_bytes,
         extra_bytes_per_block_weight=buffers.gathered_bytes_per_block_weight,
         backward_bytes_per_block_gradient=buffers.backward_bytes_per_block_gradient,
@@ -168,6 +171,8 @@ def _fsdp_buffers(job: Job, rank_weights: RankWeights) -> _Buffers:
             buffers,
             gathered_bytes_per_block_weight=2 * bytes_per_weight,
             prefetched_block_bytes=next_block_numel * bytes_per_weight,
+            # A single replica has nothing to gather.
+            regathered_bytes=rank_weights.input_output_numel * bytes_per_weight if job.dp > 1 else 0,
         )
     if _accumulates_unsharded(job):
         return buffers
