@@ -21,6 +21,7 @@ from xbackend.spec.registry import load_object
 from .. import joined_batches
 from ..causal_lm import CausalLM, build_stock_model
 from ..experts.discovery import find_balance_weight, find_expert_layers
+from ..experts.router_biases import hold_biases_in_fp32
 from ..experts.sequences import list_labelled_sequences
 from ..experts.wiring import dispatch_through_engine
 from ..generation import StockGenerator
@@ -131,6 +132,11 @@ class CausalFamily(CausalLM):
 
     def build_plain(self) -> nn.Module:
         return self._freeze_gradientless(self._build_with_attention(self.plain_attention))
+
+    def _build_with_attention(self, implementation: str) -> StockModel:
+        model = super()._build_with_attention(implementation)
+        hold_biases_in_fp32(model)
+        return model
 
     def _freeze_gradientless(self, model: nn.Module) -> nn.Module:
         """torch's optimizers leave such a parameter alone, whereas the engines would wait for its gradient."""
