@@ -41,6 +41,8 @@ class ExpertSizes:
     count: int
     #: The config's coefficient of the balancing loss, or 0 if it has none.
     balance_weight: float = 0.0
+    #: For messages: the config's key of that coefficient, or the formula that converts it.
+    balance_origin: str = ""
     #: Whether the engines dispatch the tokens. If not, the model's own code runs all the experts on every rank.
     is_dispatched: bool = True
     #: Whether every layer's router is known, as the balancing loss needs.
