@@ -21,7 +21,7 @@ from xbackend.spec.registry import load_object
 from .. import joined_batches
 from ..causal_lm import CausalLM, build_stock_model
 from ..experts.discovery import find_balance_weight, find_expert_layers
-from ..experts.router_biases import hold_biases_in_fp32
+from ..experts.router_biases import hold_biases_in_fp32, restore_biases
 from ..experts.sequences import list_labelled_sequences
 from ..experts.wiring import dispatch_through_engine
 from ..generation import StockGenerator
@@ -215,6 +215,7 @@ class CausalFamily(CausalLM):
             attn_implementation=self.plain_attention,
             experts_implementation="eager",
         )
+        restore_biases(model, weights)
         return StockGenerator(model, assets, device)
 
 

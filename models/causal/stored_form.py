@@ -161,8 +161,12 @@ class TransformersForm(StoredForm):
             groups.append(SavedGroup(group_names, convert=functools.partial(_convert_group, conversion, own_names)))
         return groups
 
-    def is_saved_in_fp32(self, name: str) -> bool:
-        return is_kept_in_fp32(self._model, name, self._family.dtype)
+    def is_kept_in_fp32(self, name: str, dtype: torch.dtype) -> bool:
+        return is_kept_in_fp32(self._model, name, dtype)
+
+    def list_narrowed_parameters(self) -> list[str]:
+        names = [name for name, _ in self._model.named_parameters() if name not in self.idle_names]
+        return [name for name in names if self.is_kept_in_fp32(name, self._family.dtype)]
 
     def name_in_wrapper(self, name: str) -> str:
         return self.wrapper.rename(name)

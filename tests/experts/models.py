@@ -5,6 +5,9 @@ import torch
 from tests.reference import scattered, stock_model
 
 EXPERTS = 8
+#: A job refuses the configs' coefficient as a default. It must choose that weight, or its config must have this one.
+CHOSEN_WEIGHT = {"balance_weight": 1.0}
+USUAL_COEFFICIENT = {"router_aux_loss_coef": 0.02}
 SP = {"sequence_parallel": True}
 
 _COMMON = {

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.checkpoint.exports import export
-from tests.experts.models import DEEPSEEK, GPT_OSS, QWEN
+from tests.experts.models import DEEPSEEK, GPT_OSS, QWEN, USUAL_COEFFICIENT
 from tests.jobs import column, exhaustive
 from tests.sources.folders import TOKENS, VOCABULARY, build_starting_model, edit_tensors, job_on
 from tests.sources.stock_folders import (
@@ -23,12 +23,14 @@ from xbackend.pieces import Piece
 from xbackend.spec.registry import family_spec
 
 #: A sort by name puts expert 10 before expert 2, and `gate_up_proj` is (12, 32, 32), so that its transpose fits too.
-TWELVE = QWEN | {"vocab_size": VOCABULARY, "num_experts": 12}
+TWELVE = QWEN | USUAL_COEFFICIENT | {"vocab_size": VOCABULARY, "num_experts": 12}
 MIXTRAL = {key: value for key, value in TWELVE.items() if key not in ("num_experts", "moe_intermediate_size")}
 MIXTRAL |= {"model_type": "mixtral", "num_local_experts": 12, "intermediate_size": 16}
 #: Its files have the stacks, as (experts, inputs, outputs), and both are square.
-SQUARE_GPT_OSS = GPT_OSS | {"vocab_size": VOCABULARY, "num_local_experts": 12, "intermediate_size": 32}
-BIASED = DEEPSEEK | {"vocab_size": VOCABULARY, "n_routed_experts": 12}
+SQUARE_GPT_OSS = (
+    GPT_OSS | USUAL_COEFFICIENT | {"vocab_size": VOCABULARY, "num_local_experts": 12, "intermediate_size": 32}
+)
+BIASED = DEEPSEEK | USUAL_COEFFICIENT | {"vocab_size": VOCABULARY, "n_routed_experts": 12}
 TENTH = "model.layers.1.mlp.experts.10.up_proj.weight"
 ON_TWO_RANKS = {"parallel": {"ep": 2}, "cluster": {"devices_per_node": 2}}
 

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from xbackend.checkpoint.average import ScheduleFreeAverager, needs_averaging
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.errors import InputError
-from xbackend.family import named_tensors
+from xbackend.family import DTYPES, named_tensors
 from xbackend.job.adapters import LORA_MATRIX_SUFFIXES
 from xbackend.job.fingerprint import has_fingerprint
 from xbackend.job.model import fetch_weights
 from xbackend.job.stored import StoredTensor, stored_weights
+from xbackend.modeling.added_tokens import find_vocabulary_weights
 from xbackend.modeling.loading import load_family
 from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.weights import fill_pretrained, fill_random
@@ -45,6 +46,7 @@ class TrainedModel:
         if ema and not checkpoint.has_average:
             raise InputError(f"{checkpoint.folder} has no average: its job had no [ema] table. Leave --ema out.")
         self._reads_ema = ema
+        self._run_dtype = DTYPES[checkpoint.precision]
 
         #: What the checkpoint says about its model.
         self.record = checkpoint.manifest.model
@@ -73,7 +75,9 @@ class TrainedModel:
     def read(self, name: str, *, merged: bool = True) -> Tensor:
         """Return a tensor in the chosen precision. With `merged`, a weight that has an adapter gets it added."""
         dtype = self._dtype(name)
-        if self.record.lora is None or self._meta_tensors[name].requires_grad:
+        if self._was_narrowed_while_frozen(name):
+            tensor = self._read_unrounded(name).to(dtype)
+        elif self.record.lora is None or self._meta_tensors[name].requires_grad:
             tensor = self._read_trained(name, dtype)
         elif merged:
             tensor = self._read_merged(name).to(dtype)
@@ -92,11 +96,34 @@ class TrainedModel:
     def _dtype(self, name: str) -> torch.dtype:
         """Return the chosen precision for a parameter. A buffer keeps the dtype that the model gives it."""
         tensor = self._meta_tensors[name]
-        if tensor.is_floating_point() and not is_lora_matrix(name) and self._form.is_saved_in_fp32(name):
+        if (
+            tensor.is_floating_point()
+            and not is_lora_matrix(name)
+            and self._form.is_kept_in_fp32(name, self.family.dtype)
+        ):
             return torch.float32
         if isinstance(tensor, nn.Parameter):
             return self.family.dtype
         return tensor.dtype
+
+    def _was_narrowed_while_frozen(self, name: str) -> bool:
+        """Return whether the checkpoint may hold a frozen parameter rounded that the stock library keeps in fp32."""
+        tensor = self._meta_tensors[name]
+        is_frozen_parameter = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        is_source_in_checkpoint = self.record.lora is None and self.record.fingerprint is not None
+        return is_frozen_parameter and is_source_in_checkpoint and self._form.is_kept_in_fp32(name, self._run_dtype)
+
+    def _read_unrounded(self, name: str) -> Tensor:
+        """Return the source's values of a frozen parameter in fp32, if the checkpoint holds just those, rounded.
+
+        It holds others if an adapter was merged into the parameter, or if added tokens gave it more rows.
+        """
+        stored = self._read_stored(name, torch.float32)
+        if self.record.added_tokens and name in find_vocabulary_weights(self.family):
+            return stored
+        original = self._read_frozen(name, torch.float32)
+        is_unchanged = torch.equal(original.to(self._run_dtype), stored.to(self._run_dtype))
+        return original if is_unchanged else stored
 
     def _read_merged(self, name: str) -> Tensor:
         """Return a frozen weight plus the update of its adapter, if it has one, in fp32."""
@@ -130,7 +157,7 @@ class TrainedModel:
         return tensor
 
     def _read_frozen(self, name: str, dtype: torch.dtype) -> Tensor:
-        """Return a tensor that LoRA froze, filled in the same way as when the run began."""
+        """Return a frozen tensor, filled in the same way as when the run began."""
         tensor = torch.empty(self._meta_tensors[name].shape, dtype=dtype)
         pieces = [Piece.unsharded(name, tensor)]
         if self.record.fingerprint is None:
@@ -152,7 +179,7 @@ class TrainedModel:
                 return SourceWeights(path=path, tensors=tensors)
 
         if self.record.lora is None:
-            parts = ", ".join(self._form.carried_parts)
+            parts = ", ".join(self._form.carried_parts) or "frozen tensors in fp32"
             raise InputError(
                 f"the export copies {parts} from the weights that the run began with, which were at "
                 f"{self.record.location}, but {location} does not hold them now. Name their folder with --base."

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from xbackend.job.stored import StoredTensor
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 
@@ -57,9 +58,13 @@ class StoredForm:
         """Return the conversions that turn the model's tensors `names` into those of its files."""
         return [SavedGroup((name,), convert=dict) for name in names]
 
-    def is_saved_in_fp32(self, name: str) -> bool:
-        """Return whether the stock library keeps the parameter in fp32, whatever the model's precision."""
+    def is_kept_in_fp32(self, name: str, dtype: "torch.dtype") -> bool:
+        """Return whether the stock library makes an exception of the tensor when it loads the model in `dtype`."""
         return False
+
+    def list_narrowed_parameters(self) -> list[str]:
+        """Return the parameters that the stock library keeps in fp32, and that a run holds in its half precision."""
+        return []
 
     def name_in_wrapper(self, name: str) -> str:
         """Return a module's or tensor's name in the model that the files describe, which may wrap the trained one."""

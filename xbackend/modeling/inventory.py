@@ -34,6 +34,8 @@ from xbackend.modeling.stored_tensors import find_in_adapter, find_pretrained
 
 #: Patterns of buffers that older libraries saved, and that every model now computes from its config.
 _COMPUTED_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.attn\.masked_bias$")
+#: Matches the start of the name of a block's tensor, such as "model.layers.3.".
+_UP_TO_BLOCK_NUMBER = re.compile(r"^.*?\.\d+\.")
 #: PEFT's settings that choose an adapter's layers.
 _PEFT_LAYER_KEYS = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
 
@@ -168,6 +170,15 @@ def describe_untrained_parts(model: ResolvedModel, family: Family, weights: Path
             f"{weights} has {len(ignored)} tensor(s) that transformers does not load, such as {ignored[0]}. {fate}"
         )
     return notes
+
+
+def describe_narrowed_parameters(family: Family) -> list[str]:
+    """Return a note if the run computes in half precision with parameters that the stock library keeps in fp32."""
+    names = family.base.stored_form.list_narrowed_parameters()
+    if not names:
+        return []
+    kinds = ", ".join(dict.fromkeys(_UP_TO_BLOCK_NUMBER.sub("", name) for name in names))
+    return [f"the run computes with these in train.precision, though transformers keeps them in fp32: {kinds}"]
 
 
 def _check_stored_tensor(stored: StoredTensor, needed: Tensor) -> None:

@@ -12,7 +12,7 @@ from xbackend.messages import note
 from xbackend.modeling.adapter_weights import fill_adapter, fill_merged
 from xbackend.modeling.added_tokens import fill_with_added_tokens, find_vocabulary_weights
 from xbackend.modeling.freezing import PartlyFrozenFamily
-from xbackend.modeling.inventory import collect_source_warnings, describe_untrained_parts
+from xbackend.modeling.inventory import collect_source_warnings, describe_narrowed_parameters, describe_untrained_parts
 from xbackend.modeling.lora import LoraFamily, is_lora_matrix
 from xbackend.modeling.weights import fill_pretrained, fill_random
 from xbackend.pieces import Piece
@@ -36,8 +36,9 @@ def print_source_warnings(model: ResolvedModel, family: Family, weights: Path | 
 
 
 def list_source_notes(model: ResolvedModel, family: Family, weights: Path | None) -> list[str]:
-    """Return what a user should know about the parts of the model that do and do not train."""
+    """Return what a user should know about which parts of the model train, and in what precision."""
     notes = describe_untrained_parts(model, family, weights)
+    notes += describe_narrowed_parameters(family)
     if isinstance(family, LoraFamily):
         notes += family.describe_coverage()
     return notes
