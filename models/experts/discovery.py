@@ -16,11 +16,11 @@ from xbackend.family import ExpertLayer, Router, StockModel
 from xbackend.libraries.transformers_routing_compat import find_router_recorders, is_standard_experts
 from xbackend.spec.family import ExpertSizes
 
-#: The config keys of the balancing loss's coefficient, and of the number of experts.
-_COEFFICIENT_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
+from .coefficient import find_coefficient, read_config_number
+from .router_biases import BIAS_NAMES
+
+#: The config keys of the number of experts.
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-#: The names of the buffer that shifts the scores for the choice of experts alone.
-_BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
 #: These routers return probabilities where the others return logits.
 _ROUTERS_OF_PROBABILITIES = ("Gemma4TextRouter",)
 
@@ -48,12 +48,13 @@ def find_expert_layers(model: StockModel, within: str) -> tuple[ExpertLayer, ...
 
 def describe_experts(model: StockModel, layers: tuple[ExpertLayer, ...]) -> ExpertSizes | None:
     """Return what a job may ask of the model's experts, or None if it has none. `layers` are the standard ones."""
-    coefficient = find_balance_weight(model)
+    coefficient = find_coefficient(model)
     if layers:
         routers = [layer.router for layer in layers]
         return ExpertSizes(
             count=math.gcd(*(layer.experts for layer in layers)),
-            balance_weight=coefficient,
+            balance_weight=coefficient.weight,
+            balance_origin=coefficient.origin,
             has_routers=all(routers),
             has_bias=all(router and router.bias for router in routers),
         )
@@ -61,24 +62,19 @@ def describe_experts(model: StockModel, layers: tuple[ExpertLayer, ...]) -> Expe
     recorders = find_router_recorders(model)
     if not any(type(module) in recorders for module in model.modules()):
         return None
-    count = int(_read_config(model, _COUNT_KEYS)) or 1
-    return ExpertSizes(count=count, balance_weight=coefficient, is_dispatched=False, has_routers=False)
+    count = int(read_config_number(model, _COUNT_KEYS)) or 1
+    return ExpertSizes(
+        count=count,
+        balance_weight=coefficient.weight,
+        balance_origin=coefficient.origin,
+        is_dispatched=False,
+        has_routers=False,
+    )
 
 
 def find_balance_weight(model: StockModel) -> float:
     """Return the config's coefficient of the balancing loss, or 0 if it has none."""
-    return _read_config(model, _COEFFICIENT_KEYS)
-
-
-def _read_config(model: StockModel, keys: tuple[str, ...]) -> float:
-    """Return the first of these numbers that the language model's config has, or 0. DBRX has them in `ffn_config`."""
-    config = model.config.get_text_config()
-    for table in (config, getattr(config, "ffn_config", None)):
-        for key in keys:
-            value = getattr(table, key, None)
-            if isinstance(value, int | float):
-                return float(value)
-    return 0.0
+    return find_coefficient(model).weight
 
 
 def _find_router(model: nn.Module, block_name: str, *, experts: int, recorders: Mapping[type, int]) -> Router | None:
@@ -96,8 +92,7 @@ def _find_router(model: nn.Module, block_name: str, *, experts: int, recorders: 
     if score is None:
         return None
 
-    # Some models keep the bias as a frozen parameter. That has the job's precision, which cannot hold its steps.
-    biases = [buffer for buffer, _ in block.named_buffers(block_name) if buffer.rpartition(".")[2] in _BIAS_NAMES]
+    biases = [buffer for buffer, _ in block.named_buffers(block_name) if buffer.rpartition(".")[2] in BIAS_NAMES]
     bias = biases[0] if len(biases) == 1 else None
     return Router(f"{block_name}.{name}", score=score, logits_index=recorders[type(router)], bias=bias)
 

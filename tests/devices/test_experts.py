@@ -1,9 +1,11 @@
 """Mixtures of experts train on each simulated device as they do on one CPU rank."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.devices.test_language import TOLERANCES
-from tests.experts.models import DEEPSEEK, EXPERTS, GPT_OSS, QWEN
+from tests.experts.models import CHOSEN_WEIGHT, DEEPSEEK, EXPERTS, GPT_OSS, QWEN
 from tests.jobs import LORA, column, exhaustive, write_job
 
 #: The tables of each job, which has two devices.
@@ -24,10 +26,15 @@ JOBS = {
         "moe": {"balance_weight": 1.0, "bias_update_rate": 0.01},
     },
 }
+COUNT_WAITS = """
+from xbackend.launch.workers import run_workers
+
+print(run_workers(2, "tests.devices.inside_expert_parallel:count_waits_of_layers"))
+"""
 
 
 def write_experts_job(name, precision, *, on_one_rank):
-    tables = dict(JOBS[name])
+    tables = {"moe": CHOSEN_WEIGHT} | JOBS[name]
     config = tables["model"] | {"vocab_size": 259}
     if precision != "fp32":
         # Rounding can send a token to another expert, unless it goes to all of them.
@@ -60,3 +67,10 @@ def test_a_run_has_the_losses_and_gradient_norms_of_one_cpu_rank(xb, simulated, 
 
     for metric, factor in [("loss", 1), ("balance_loss", 1), ("grad_norm", 4)]:
         assert column(metric) == pytest.approx(column(metric, "cpu"), rel=factor * TOLERANCES[precision])
+
+
+@pytest.mark.exhaustive
+def test_the_host_waits_once_for_a_layer_under_expert_parallelism(simulated):
+    result = simulated("cuda").run("python", "-c", COUNT_WAITS, path=[Path(__file__).parents[2]])
+    waits = {"forward": 1, "backward": 0}
+    assert result.stdout == f"{[waits, waits]}\n", result.stderr

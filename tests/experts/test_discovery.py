@@ -7,6 +7,9 @@ from xbackend.models.experts.discovery import describe_experts, find_expert_laye
 
 from xbackend.spec.family import ExpertSizes
 
+USUAL = {"balance_weight": 0.001, "balance_origin": "router_aux_loss_coef"}
+JETMOES = {"balance_weight": 0.01, "balance_origin": "aux_loss_coef"}
+
 
 def discover(model_type, **settings):
     config = AutoConfig.for_model(model_type, **settings)
@@ -19,10 +22,10 @@ def discover(model_type, **settings):
 @pytest.mark.parametrize(
     ("model_type", "expected"),
     [
-        ("mixtral", ExpertSizes(count=8, balance_weight=0.001)),
-        ("minimax_m2", ExpertSizes(count=256, balance_weight=0.001, has_bias=True)),
+        ("mixtral", ExpertSizes(count=8, **USUAL)),
+        ("minimax_m2", ExpertSizes(count=256, **USUAL, has_bias=True)),
         ("longcat_flash", ExpertSizes(count=512, has_routers=False)),
-        ("jetmoe", ExpertSizes(count=8, balance_weight=0.01, is_dispatched=False, has_routers=False)),
+        ("jetmoe", ExpertSizes(count=8, **JETMOES, is_dispatched=False, has_routers=False)),
         ("llama", None),
     ],
 )
@@ -38,3 +41,13 @@ def test_dense_first_layers_are_left_out():
     assert layer.router.module == "model.layers.2.mlp.gate"
     assert layer.router.bias == "model.layers.2.mlp.gate.e_score_correction_bias"
     assert layer.router.score is torch.sigmoid
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v2", "deepseek_v3"])
+def test_deepseeks_factor_is_converted(model_type):
+    """With an even routing, DeepSeek's loss is 1 in each of the 3 layers of experts, and ours is 4."""
+    settings = {"num_hidden_layers": 4, "first_k_dense_replace": 1, "num_experts_per_tok": 4}
+    _, sizes = discover(model_type, aux_loss_alpha=0.002, **settings)
+
+    assert sizes.balance_weight * 4 == pytest.approx(0.002 * 3)
+    assert sizes.balance_origin.startswith("aux_loss_alpha = 0.002, times 3 layer(s)")

@@ -1,19 +1,24 @@
 """Jobs with experts through the commands: what is refused, what is logged, resuming, exporting and verifying."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from tests.checkpoint.runs import read_saved_tensors, train
-from tests.experts.models import DEEPSEEK, QWEN
+from tests.experts.models import CHOSEN_WEIGHT, DEEPSEEK, QWEN
 from tests.harness import wrap
 from tests.jobs import column, exhaustive, read_metrics, write_job
 from tests.verify.command import verify
 from xbackend.engines.experts.balancing import Balancer
 from xbackend.errors import InputError
 from xbackend.job.checks import resolve_layout
+from xbackend.job.file import JobFile
+from xbackend.job.review import CheckReport, review_layout
 from xbackend.job.schema import Job
 from xbackend.job.warnings import job_warnings
+from xbackend.messages import collected_notes
 from xbackend.spec.family import ExpertSizes, ModelSizes
 
 BYTES = {"vocab_size": 259}
@@ -47,6 +52,7 @@ def job_with(**tables):
         (ExpertSizes(count=8), {"moe": {"bias_update_rate": 0.001}}, "routers have no bias"),
         (UNUSUAL, {"parallel": {"ep": 2}}, "not in transformers' standard form"),
         (UNUSUAL, {"moe": {"balance_weight": 0.01}}, "does not model this model's routers"),
+        (ExpertSizes(count=8, balance_weight=0.9), {}, "coefficient, 0.9, is so large .* Set moe.balance_weight"),
     ],
 )
 def test_job_that_the_experts_cannot_take_is_refused(experts, tables, message):
@@ -61,6 +67,26 @@ def test_settings_that_do_not_apply_are_reported():
     assert "coefficient, 0.01, is not applied" in warnings(UNUSUAL)
     assert "is not applied" not in warnings(UNUSUAL, moe={"balance_weight": 0.0})
     assert "moe.balance_weight has no effect" in warnings(None, moe={"balance_weight": 0.1})
+
+
+@pytest.mark.parametrize(
+    ("coefficient", "moe", "message"),
+    [
+        (0.9, {"balance_weight": 0.9}, "the weight 0.9, from moe.balance_weight"),
+        (0.05, {}, "the weight 0.05, from the config's router_aux_loss_coef"),
+        (0.0, {}, "the weight 0, since neither"),
+    ],
+)
+def test_check_and_launch_say_the_balancing_weight(coefficient, moe, message):
+    sizes = sizes_with(ExpertSizes(count=8, balance_weight=coefficient, balance_origin="router_aux_loss_coef"))
+    job = job_with(moe=moe)
+    with collected_notes() as notes:
+        resolve_layout(job, sizes)
+    report = CheckReport()
+    review_layout(JobFile(job, "job.toml", Path()), sizes, report)
+
+    assert "\n".join(notes).count(message) == 1
+    assert "\n".join(report.lines()).count(message) == 1
 
 
 def test_job_without_a_device_count_gets_enough_for_ep():
@@ -111,7 +137,11 @@ def test_export_of_a_bf16_run_has_the_moved_biases(xb, engine):
 @pytest.mark.parametrize("optimizer", ["muon", "adafactor", "prodigy"])
 def test_other_optimizers_train_experts_without_ep(xb, optimizer):
     lr = 1.0 if optimizer == "prodigy" else 1e-2
-    write_job(model={"config": QWEN | BYTES}, optimizer={"name": optimizer, "lr": lr, "betas": None, "eps": None})
+    write_job(
+        model={"config": QWEN | BYTES},
+        moe=CHOSEN_WEIGHT,
+        optimizer={"name": optimizer, "lr": lr, "betas": None, "eps": None},
+    )
     train(xb, output="one", devices=1)
     train(xb, devices=2)
     assert column("loss") == pytest.approx(column("loss", "one"), rel=1e-3)
@@ -137,6 +167,7 @@ def test_verify_passes_on_documents(xb, objective, precision):
         data={"seq_len": 192, "chat_template": "chatml", "packing": objective == "chat"},
         train={"objective": objective, "precision": precision, "micro_batch_size": 2},
         parallel={"ep": 2},
+        moe=CHOSEN_WEIGHT,
     )
     result = verify(xb, "--devices", 2)
     assert result.status == 0, result.out + result.err
@@ -144,7 +175,7 @@ def test_verify_passes_on_documents(xb, objective, precision):
 
 @pytest.mark.exhaustive
 def test_rehearsal_lowers_ep_to_its_replicas(xb):
-    write_job(model={"config": QWEN | BYTES}, parallel={"ep": 8})
+    write_job(model={"config": QWEN | BYTES}, parallel={"ep": 8}, moe=CHOSEN_WEIGHT)
     result = xb("train", "job.toml", "--platform", "cpu", "--rehearse", "--output", "rehearsal")
     assert result.status == 0, result.err
     assert "lowers parallel.ep to 2" in result.err

@@ -3,6 +3,7 @@
 from xbackend.errors import InputError
 from xbackend.job.engine import choose_engine
 from xbackend.job.engine_spec import engine_spec
+from xbackend.job.expert_problems import describe_balancing
 from xbackend.job.layout_problems import (
     find_batch_problem,
     find_device_problems,
@@ -30,7 +31,7 @@ def resolve_layout(job: Job, sizes: ModelSizes | None, available: int | None = N
         sizes: The model's dimensions. With None, the checks that need them are skipped.
         available: The number of devices on this machine, or None if unknown. A job that does not set
             `cluster.devices_per_node` uses all of them, or with None the fewest that its layout needs.
-        warn: Whether to print warnings about settings that are legal but probably unintended.
+        warn: Whether to print warnings about settings that are probably unintended, and the balancing loss's weight.
 
     Raises:
         InputError: If the job cannot run. The message has one line per problem.
@@ -57,8 +58,8 @@ def resolve_layout(job: Job, sizes: ModelSizes | None, available: int | None = N
         note(f"neither train.steps nor train.epochs is set: training for {DEFAULT_STEPS} updates")
         job = job.with_values(train={"steps": DEFAULT_STEPS})
     if warn:
-        for warning in job_warnings(job, sizes):
-            note(warning)
+        for text in (*job_warnings(job, sizes), *describe_balancing(job, sizes)):
+            note(text)
     return job
 
 

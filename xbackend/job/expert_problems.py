@@ -8,6 +8,9 @@ from xbackend.job.idle_keys import changed_keys, warn_no_effect
 from xbackend.job.schema import Job, Moe
 from xbackend.spec.family import ModelSizes
 
+#: A config's coefficient above this is no default. The usual one is 0.001, but gpt-oss is published with 0.9.
+_LARGEST_DEFAULT_BALANCE_WEIGHT = 0.05
+
 
 def find_replica_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     """Yield an error message unless `parallel.ep` divides the data-parallel degree, which must exist."""
@@ -43,6 +46,12 @@ def find_expert_problems(job: Job, sizes: ModelSizes) -> Iterator[str]:
 
     if job.moe.balance_weight and not experts.has_routers:
         yield "moe.balance_weight is set, but the balancing loss does not model this model's routers. Leave it out."
+    uses_coefficient = job.moe.balance_weight is None and experts.has_routers
+    if uses_coefficient and experts.balance_weight > _LARGEST_DEFAULT_BALANCE_WEIGHT:
+        yield (
+            f"the config's balancing coefficient, {experts.balance_weight:g}, is so large that the balancing loss may "
+            "outweigh the task's. Set moe.balance_weight: 0.001 is usual, and 0 turns that loss off."
+        )
     if job.moe.bias_update_rate and not experts.has_bias:
         yield "moe.bias_update_rate is set, but the model's routers have no bias that it could move. Leave it out."
     elif job.moe.bias_update_rate and job.lora:
@@ -59,3 +68,17 @@ def find_expert_warnings(job: Job, sizes: ModelSizes) -> Iterator[str]:
             f"the config's balancing coefficient, {experts.balance_weight:g}, is not applied: the balancing loss does "
             "not model this model's routers. Set moe.balance_weight = 0 to accept that"
         )
+
+
+def describe_balancing(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
+    """Yield a note with the weight of the balancing loss and its origin, for a model that can have that loss."""
+    experts = sizes.experts if sizes else None
+    if experts is None or not experts.has_routers:
+        return
+    if job.moe.balance_weight is not None:
+        yield f"the balancing loss has the weight {job.moe.balance_weight:g}, from moe.balance_weight"
+    elif experts.balance_weight:
+        origin = experts.balance_origin
+        yield f"the balancing loss has the weight {experts.balance_weight:g}, from the config's {origin}"
+    else:
+        yield "the balancing loss has the weight 0, since neither the config nor moe.balance_weight gives it another"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from xbackend.errors import InputError
 from xbackend.job.check_records import BucketRecord, CorpusRecord, MediaRecord, SampleRecord
 from xbackend.job.checks import resolve_layout
+from xbackend.job.expert_problems import describe_balancing
 from xbackend.job.file import JobFile
 from xbackend.job.findings import Finding, Severity, SourceLocation, sort_findings
 from xbackend.job.schema import Job
@@ -125,6 +126,9 @@ def review_layout(file: JobFile, sizes: ModelSizes | None, report: CheckReport) 
         report.add("warning", warning)
     for warning in find_long_intervals(file.job):
         report.add("warning", warning)
+    if job:
+        for text in describe_balancing(job, sizes):
+            report.add("note", text)
 
     if job and file.job.cluster.devices_per_node:
         batch = f"{job.train.micro_batch_size} per micro-batch x {job.micro_batches} micro-batches x dp {job.dp}"

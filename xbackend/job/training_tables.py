@@ -109,7 +109,7 @@ class Moe(Table):
     balance_weight: NonNegativeFloat | None = setting(
         None,
         "The [balancing loss](experts.md#the-balancing-loss) is added to the loss with this factor.",
-        if_absent="the config's coefficient, or 0",
+        if_absent="the config's coefficient up to 0.05, or 0",
     )
     bias_update_rate: NonNegativeFloat = setting(
         0.0,
