@@ -5,6 +5,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.checkpoint.exports import export
 from tests.experts.test_files import BIASED, MIXTRAL, ON_TWO_RANKS, SQUARE_GPT_OSS, TWELVE
@@ -20,14 +21,30 @@ from tests.sources.stock_folders import (
     train,
 )
 from xbackend.engines.stored import is_quantized
+from xbackend.errors import InputError
 from xbackend.family import named_tensors
-from xbackend.job.lora import LoraSettings
+from xbackend.job.lora import LoraSettings, read_adapter
 from xbackend.job.schema import Job
+from xbackend.modeling.expert_lora import find_unstacked_experts
 from xbackend.modeling.lora import LoraFamily
 from xbackend.spec.registry import family_spec
 
 LORA = {"rank": 3, "alpha": 12.0}
 BOTH_STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+#: PEFT adapts the fused stack at twice the rank for these layers. For "all-linear" it also adapts the routers.
+PROJECTIONS = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+ALL_LINEAR = {"stacks": None, "layers": "all-linear"}
+STACKS_AND_QUERIES = {"stacks": BOTH_STACKS}
+ONLY_STACKS = {"stacks": BOTH_STACKS, "layers": []}
+DBRX = {
+    "model_type": "dbrx",
+    "vocab_size": 67,
+    "d_model": 32,
+    "n_heads": 4,
+    "n_layers": 2,
+    "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+    "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2, "hidden_size": 32},
+}
 TRAINED = "LoRA trains the routed experts of 2 layer(s): "
 
 
@@ -38,9 +55,10 @@ def check(xb, config, **lora):
     return result.status, " ".join(result.out.split())
 
 
-def save_peft_adapter(folder, stacks, layers=("q_proj",)):
+def save_peft_adapter(folder, stacks, layers=("q_proj",), **settings):
     """Save with PEFT an adapter on ./base whose weights are not zero, and return the adapted model."""
-    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=list(layers), target_parameters=stacks)
+    layers = layers if isinstance(layers, str) else list(layers)
+    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=layers, target_parameters=stacks, **settings)
     adapted = peft.get_peft_model(load_stock("base"), config)
     scattered(torch.nn.ParameterList(weight for weight in adapted.parameters() if weight.requires_grad), seed=1)
     adapted.save_pretrained(folder)
@@ -61,6 +79,21 @@ def test_the_job_says_whether_experts_train(xb, config, lora, message):
     status, output = check(xb, config, **lora)
     assert status == 0
     assert message in output
+
+
+@pytest.mark.parametrize(
+    ("train_modules", "message"), [((), "LoRA leaves the routed experts frozen"), (("experts",), "train in full")]
+)
+def test_the_job_says_what_becomes_of_experts_that_no_adapter_fits(train_modules, message):
+    settings = LoraSettings(rank=2, alpha=2, train_modules=train_modules)
+    notes = LoraFamily(family_spec("causal").load(DBRX, "fp32"), settings).describe_coverage()
+    assert message in notes[0]
+
+
+def test_doges_experts_are_found_in_its_embeddings():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("doge", is_moe=True, num_hidden_layers=1))
+    assert find_unstacked_experts(model) == ["model.layers.0.mlp.down_embed", "model.layers.0.mlp.up_embed"]
 
 
 @pytest.mark.parametrize(
@@ -99,12 +132,20 @@ def test_the_adapter_in_peft_equals_the_merged_model(xb, config, tables):
 
 
 @pytest.mark.parametrize(
-    ("config", "stacks"),
-    [(TWELVE, BOTH_STACKS), (SQUARE_GPT_OSS, ["gate_up_proj"]), exhaustive(SQUARE_GPT_OSS, BOTH_STACKS)],
+    ("config", "stacks", "layers"),
+    [
+        (TWELVE, BOTH_STACKS, ["q_proj"]),
+        (SQUARE_GPT_OSS, ["gate_up_proj"], ["q_proj"]),
+        (TWELVE, None, "all-linear"),
+        exhaustive(SQUARE_GPT_OSS, BOTH_STACKS, ["q_proj"]),
+        exhaustive(TWELVE, None, PROJECTIONS),
+        exhaustive(MIXTRAL, None, "all-linear"),
+        exhaustive(BIASED, None, "all-linear"),
+    ],
 )
-def test_pefts_adapter_is_continued_or_merged(config, stacks):
+def test_pefts_adapter_is_continued_or_merged(config, stacks, layers):
     save_stock_model(config, "base")
-    expected = compute_logits(save_peft_adapter("adapter", stacks))
+    expected = compute_logits(save_peft_adapter("adapter", stacks, layers))
     job_on(lora={"adapter": "adapter"})
     torch.testing.assert_close(compute_logits(build_starting_model()), expected, rtol=1e-4, atol=1e-4)
 
@@ -114,19 +155,30 @@ def test_pefts_adapter_is_continued_or_merged(config, stacks):
     torch.testing.assert_close(compute_logits(build_starting_model()), expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_doubled_rank_with_another_scale_is_refused():
+    save_stock_model(TWELVE, "base")
+    save_peft_adapter("adapter", None, PROJECTIONS, use_rslora=True)
+    with pytest.raises(InputError, match="PEFT has doubled the rank and the alpha of the experts' gate_up_proj"):
+        read_adapter("lora.adapter", Path("adapter/adapter_model.safetensors"))
+
+
 @pytest.mark.parametrize(
-    ("config", "parallel"),
+    ("config", "parallel", "targets"),
     [
-        (TWELVE, {"engine": "mesh", "ep": 2, "zero": 3}),
-        exhaustive(SQUARE_GPT_OSS, {"engine": "megatron", "ep": 2}),
-        exhaustive(BIASED, {"engine": "megatron", "tp": 2, "sequence_parallel": True}),
-        exhaustive(TWELVE, {"engine": "deepspeed", "zero": 3}),
+        (TWELVE, {"engine": "mesh", "ep": 2, "zero": 3}, ALL_LINEAR),
+        exhaustive(SQUARE_GPT_OSS, {"engine": "megatron", "ep": 2}, STACKS_AND_QUERIES),
+        exhaustive(BIASED, {"engine": "megatron", "tp": 2, "sequence_parallel": True}, STACKS_AND_QUERIES),
+        exhaustive(TWELVE, {"engine": "megatron", "tp": 2, "sequence_parallel": True}, ALL_LINEAR),
+        exhaustive(TWELVE, {"engine": "mesh", "tp": 2}, ALL_LINEAR),
+        exhaustive(TWELVE, {"engine": "deepspeed", "zero": 3}, ALL_LINEAR),
+        exhaustive(TWELVE, {"engine": "megatron", "ep": 2}, ONLY_STACKS),
+        exhaustive(TWELVE, {"engine": "mesh", "ep": 2, "zero": 3}, ONLY_STACKS),
     ],
 )
-def test_updates_equal_those_of_peft(xb, config, parallel):
+def test_updates_equal_those_of_peft(xb, config, parallel, targets):
     """The update is far from AdamW's limit of a sign, so that it shows each gradient's size."""
     save_stock_model(config, "base")
-    adapted = save_peft_adapter("adapter", BOTH_STACKS)
+    adapted = save_peft_adapter("adapter", **targets)
     optimizer = {"lr": 1.0, "eps": 1.0, "weight_decay": 0.0, "clip_grad_norm": 1e9}
     tables = ON_TWO_RANKS | {"parallel": parallel, "optimizer": optimizer, "moe": {"balance_weight": 0.0}}
     job_on(lora={"adapter": "adapter"}, train={"steps": 1}, **tables)
@@ -139,6 +191,8 @@ def test_updates_equal_those_of_peft(xb, config, parallel):
     adapted.save_pretrained("expected")
     assert column("loss") == pytest.approx([loss.item()], rel=1e-5)
     torch.testing.assert_close(read_tensors("trained"), read_tensors("expected"), rtol=1e-4, atol=1e-5)
+    reloaded = peft.PeftModel.from_pretrained(load_stock("base"), "trained")
+    torch.testing.assert_close(compute_logits(reloaded), compute_logits(adapted), rtol=1e-3, atol=1e-3)
 
 
 def test_frozen_experts_are_quantized_and_routers_are_not():

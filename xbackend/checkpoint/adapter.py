@@ -27,6 +27,7 @@ from xbackend.job.adapters import (
     UPSTREAM_NAMES,
     strip_format_prefix,
 )
+from xbackend.job.expert_adapters import make_fused_patterns
 from xbackend.messages import note
 from xbackend.modeling.expert_lora import name_layers_as_peft, to_peft_layout
 from xbackend.modeling.lora import LoraFamily
@@ -172,6 +173,8 @@ def _write_peft_config(family: LoraFamily, base: str | None, folder: Path) -> No
     if family.stacks:
         # PEFT refuses dropout beside adapters on stacks.
         values |= {"target_parameters": _list_spellings(family, family.stacks), "lora_dropout": 0.0}
+    if family.settings.doubles_fused_rank:
+        values |= make_fused_patterns(family.settings.rank, family.settings.alpha)
     if family.trained_modules:
         values["modules_to_save"] = _list_spellings(family, family.trained_modules)
     if any(name in family.plan.tied for name in family.trained_parameters):

@@ -2,7 +2,7 @@
 
 A job either starts a new adapter, or continues the one in `lora.adapter` and takes its rank, alpha and target layers
 from it. A continued adapter must have one rank and one alpha for all layers, and use no variant such as DoRA. It
-may hold some modules in full, which then go on training.
+may hold some modules in full, which then go on training. `expert_adapters` has the one exception to the single rank.
 """
 
 import math
@@ -60,6 +60,8 @@ class LoraSettings:
     train_modules: tuple[str, ...] = ()
     #: The modules that `adapter` holds in full. They are among `train_modules`.
     saved: SavedModules = field(default_factory=SavedModules)
+    #: Whether the experts' `gate_up_proj` has twice the rank and twice the alpha, as in some of PEFT's adapters.
+    doubles_fused_rank: bool = False
 
     @property
     def scale(self) -> float:
@@ -189,10 +191,13 @@ def read_adapter(job_key: str, adapter_file: Path) -> LoraSettings:
     if summary.some_layers_lack_alpha:
         # A layer without an alpha has the scale 1, as if its alpha were its rank.
         summary = replace(summary, alphas=summary.alphas | summary.ranks)
+    if stacks.doubles_fused_rank:
+        config = config | {"rank_pattern": {}, "alpha_pattern": {}}
 
     _require_plain_lora(error_prefix, summary, unsupported_settings=find_unsupported_peft_settings(config))
     _require_one_scale(error_prefix, adapter_file, config, summary)
-    return replace(_build_settings(job_key, adapter_file, config, summary), saved=saved)
+    settings = _build_settings(job_key, adapter_file, config, summary)
+    return replace(settings, saved=saved, doubles_fused_rank=stacks.doubles_fused_rank)
 
 
 def _read_adapter_as_format_1(job_key: str, adapter_file: Path) -> LoraSettings:

@@ -7,6 +7,9 @@ that replaces that `forward` must apply the adapters itself.
 
 PEFT computes the same for its `target_parameters`, but wraps the module and keeps each matrix in two dimensions. That
 form is used only in an adapter's file.
+
+A router's weight is a bare parameter too, and PEFT's "all-linear" includes it. It is treated as a stack without the
+dimension of the experts.
 """
 
 import functools
@@ -27,13 +30,19 @@ _MATRIX_ATTRIBUTE = re.compile(r"_lora_([AB])$")
 
 @dataclass(frozen=True)
 class ExpertStack:
-    """One projection of all of a layer's experts."""
+    """One projection of all of a layer's experts, or its router's weight."""
 
     module: str
     attribute: str
     shape: tuple[int, ...]
     #: Whether the shape is (experts, inputs, outputs). As in PEFT, only the module's `is_transposed` says so.
     is_transposed: bool
+    #: The rank of the stack's adapter, as a multiple of the LoRA's rank. The scale is the same for all.
+    rank_factor: int = 1
+
+    @property
+    def is_router(self) -> bool:
+        return len(self.shape) == 2
 
     @property
     def name(self) -> str:
@@ -41,11 +50,11 @@ class ExpertStack:
 
     @property
     def inputs(self) -> int:
-        return self.shape[1] if self.is_transposed else self.shape[2]
+        return self.shape[-2] if self.is_transposed else self.shape[-1]
 
     @property
     def outputs(self) -> int:
-        return self.shape[2] if self.is_transposed else self.shape[1]
+        return self.shape[-1] if self.is_transposed else self.shape[-2]
 
 
 def find_expert_stacks(model: nn.Module) -> list[ExpertStack]:
@@ -61,6 +70,33 @@ def find_expert_stacks(model: nn.Module) -> list[ExpertStack]:
     return stacks
 
 
+def find_router_weights(model: nn.Module, routers: Sequence[str]) -> list[ExpertStack]:
+    """Return the weights of those `routers` that have theirs in a bare parameter, and not in a linear layer."""
+    weights = []
+    for name in routers:
+        router = model.get_submodule(name)
+        weight = dict(router.named_parameters(recurse=False)).get("weight")
+        if weight is not None and weight.ndim == 2 and not isinstance(router, nn.Linear):
+            weights.append(ExpertStack(name, "weight", tuple(weight.shape), is_transposed=False))
+    return weights
+
+
+def find_unstacked_experts(model: nn.Module) -> list[str]:
+    """Return the modules that hold routed experts in neither stacks nor linear layers, and so can have no adapter.
+
+    DBRX joins its experts into 2-D parameters, and Doge's are the rows of embeddings.
+    """
+    names = []
+    for name, module in model.named_modules():
+        class_name = type(module).__name__
+        dimensions = {parameter.ndim for parameter in module.parameters(recurse=False)}
+        if "Expert" in class_name and not class_name.endswith(("Router", "Gate")) and dimensions == {2}:
+            names.append(name)
+        elif class_name.endswith("MoE"):
+            names += [f"{name}.{own}" for own, child in module.named_children() if isinstance(child, nn.Embedding)]
+    return names
+
+
 def to_checkpoint_name(name: str) -> str:
     """Return `experts.down_proj.lora_A.weight` for `experts.down_proj_lora_A`, and any other name as it is."""
     return _MATRIX_ATTRIBUTE.sub(r".lora_\1.weight", name)
@@ -72,8 +108,9 @@ def add_adapters(model: nn.Module, stacks: Sequence[ExpertStack], *, rank: int, 
         module = model.get_submodule(module_name)
         for stack in own_stacks:
             weight = module.get_parameter(stack.attribute)
-            down = weight.new_zeros(len(weight), rank, stack.inputs)
-            up = weight.new_zeros(len(weight), stack.outputs, rank)
+            own_rank = rank * stack.rank_factor
+            down = weight.new_zeros(*weight.shape[:-2], own_rank, stack.inputs)
+            up = weight.new_zeros(*weight.shape[:-2], stack.outputs, own_rank)
             module.register_parameter(f"{stack.attribute}_lora_A", nn.Parameter(down))
             module.register_parameter(f"{stack.attribute}_lora_B", nn.Parameter(up))
         vars(module)["lora_scale"] = scale
@@ -122,6 +159,8 @@ def name_layers_as_peft(stacks: Sequence[ExpertStack]) -> dict[str, str]:
 
 def to_peft_layout(suffix: str, matrices: Tensor) -> Tensor:
     """Return a stack's A as (experts * rank, inputs), or its B as (outputs, rank * experts)."""
+    if matrices.ndim == 2:
+        return matrices
     if suffix == _DOWN_SUFFIX:
         return matrices.flatten(0, 1)
     return matrices.permute(1, 2, 0).flatten(1, 2).contiguous()
@@ -139,8 +178,11 @@ def read_peft_layout(
     for stack in stacks:
         for suffix in LORA_MATRIX_SUFFIXES:
             matrix = tensors.pop(layer_names[stack.name] + suffix, None)
-            if matrix is not None:
-                tensors[stack.name + suffix] = _unflatten(matrix, suffix, experts=stack.shape[0], rank=rank)
+            if matrix is None:
+                continue
+            if not stack.is_router:
+                matrix = _unflatten(matrix, suffix, experts=stack.shape[0], rank=rank * stack.rank_factor)
+            tensors[stack.name + suffix] = matrix
     return tensors
 
 

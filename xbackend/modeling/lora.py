@@ -25,6 +25,7 @@ from transformers.pytorch_utils import Conv1D
 from xbackend.errors import InputError
 from xbackend.family import Family, FamilyWrapper, Initial, Linear, names_matching
 from xbackend.job.adapters import LORA_MATRIX_SUFFIXES, read_adapter_tensors
+from xbackend.job.expert_adapters import FUSED_RANK_FACTOR, FUSED_STACK
 from xbackend.job.lora import LoraSettings
 from xbackend.job.stored import StoredTensor
 from xbackend.modeling import expert_lora
@@ -67,8 +68,11 @@ class LoraFamily(FamilyWrapper):
         matching = self._chooser.choose(settings.targets or base.lora_targets)
         #: The names of the layers that get an adapter. As in PEFT, a layer that trains in full gets none.
         self.targets = [name for name in matching.layers if name not in self.trained_modules]
-        #: The stacks of experts that get an adapter, by their names.
+        #: The stacks of experts and the routers' weights that get an adapter, by their names.
         self.stacks = {stack.name: stack for stack in matching.stacks if stack.module not in self.trained_modules}
+        for name, stack in self.stacks.items():
+            if settings.doubles_fused_rank and stack.attribute == FUSED_STACK:
+                self.stacks[name] = replace(stack, rank_factor=FUSED_RANK_FACTOR)
         if (matching.layers or matching.stacks) and not (self.targets or self.stacks):
             raise InputError("lora.train_modules covers every layer of lora.targets. Narrow it, or leave [lora] out.")
 
@@ -138,22 +142,40 @@ class LoraFamily(FamilyWrapper):
 
     def describe_coverage(self) -> list[str]:
         """Return what the user may not expect of the targets: whether experts train, and which layers are skipped."""
-        notes = []
-        if self.stacks:
-            layers = len({stack.module for stack in self.stacks.values()})
-            notes.append(f"LoRA trains the routed experts of {layers} layer(s): {_list_short_names(self.stacks)}")
-            if self.settings.dropout:
-                notes.append("lora.dropout does not apply to the routed experts, as PEFT has none for them")
-        elif any(stack.module in self.trained_modules for stack in self._chooser.stacks):
-            notes.append("routed experts train in full, as lora.train_modules says")
-        elif self._chooser.stacks:
-            notes.append('LoRA leaves the routed experts frozen. To train them, add "experts" to lora.targets')
+        notes = self._describe_expert_coverage()
+        adapted_routers = [stack.module for stack in self.stacks.values() if stack.is_router]
+        if adapted_routers:
+            notes.append(f"LoRA trains the routers of {len(adapted_routers)} layer(s), without dropout")
 
         patterns = self.settings.targets or self.lora_targets or ()
-        skipped = [name for name in self._chooser.unreachable if name not in self.trained_modules]
+        skipped = [name for name in self._chooser.unreachable if name not in (*self.trained_modules, *adapted_routers)]
         if skipped and any(pattern == ALL_LINEAR or pattern.endswith("*") for pattern in patterns):
             notes.append(f"these layers cannot have an adapter, and stay frozen: {_list_short_names(skipped)}")
         return notes
+
+    def _describe_expert_coverage(self) -> list[str]:
+        """Return whether and how the routed experts train, if the model has any."""
+        adapted = [stack for stack in self.stacks.values() if not stack.is_router]
+        if adapted:
+            layers = len({stack.module for stack in adapted})
+            names = _list_short_names(stack.name for stack in adapted)
+            notes = [f"LoRA trains the routed experts of {layers} layer(s): {names}"]
+            if self.settings.dropout:
+                notes.append("lora.dropout does not apply to the routed experts, as PEFT has none for them")
+            return notes
+
+        unstacked = self._chooser.unstacked_experts
+        modules = [*(stack.module for stack in self._chooser.stacks), *unstacked]
+        if any(module in self.trained_modules for module in modules):
+            return ["routed experts train in full, as lora.train_modules says"]
+        if self._chooser.stacks:
+            return ['LoRA leaves the routed experts frozen. To train them, add "experts" to lora.targets']
+        if unstacked:
+            return [
+                f"LoRA leaves the routed experts frozen, since no adapter fits their form, as in {unstacked[0]}. "
+                "To train them in full, name them in lora.train_modules"
+            ]
+        return []
 
     def peft_config(self) -> peft.LoraConfig:
         """Return PEFT's config for this adapter's linear layers.

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from xbackend.errors import InputError, suggest
 from xbackend.family import Family
-from xbackend.modeling.expert_lora import ExpertStack, find_expert_stacks
+from xbackend.modeling.expert_lora import ExpertStack, find_expert_stacks, find_router_weights, find_unstacked_experts
 from xbackend.modeling.selection import find_matching_layers
 
 #: PEFT's word for every linear layer but the head.
@@ -52,6 +52,10 @@ class TargetChooser:
         idle_names = self._form.idle_names
         self._sharded_layers = list(sharded_layers)
         self.stacks = [stack for stack in find_expert_stacks(model) if stack.name not in idle_names]
+        #: The modules with routed experts that no adapter fits.
+        self.unstacked_experts = find_unstacked_experts(model)
+        routers = [layer.router.module for layer in family.plan.experts if layer.router]
+        self._router_weights = find_router_weights(model, routers)
 
         heads = [model.get_submodule(family.plan.head)] if family.plan.head else []
         if isinstance(model, PreTrainedModel):
@@ -68,9 +72,7 @@ class TargetChooser:
         self.unreachable: dict[str, str] = {}
         if isinstance(model, PreTrainedModel):
             self.unreachable = _find_unreachable(model, self._layers)
-        for layer in family.plan.experts:
-            if layer.router:
-                self.unreachable[layer.router.module] = "it is a router"
+        self.unreachable.update(dict.fromkeys(routers, "it is a router"))
 
     def choose(self, patterns: Sequence[str] | None) -> Targets:
         """Return what matches any of `patterns`, or by default the layers that tensor parallelism shards.
@@ -86,7 +88,7 @@ class TargetChooser:
         for pattern in patterns:
             found = [*reachable, *stack_names]
             if pattern != ALL_LINEAR:
-                found = self._match(pattern, found)
+                found = self._match(pattern, found) + self._match_router_weights(pattern)
                 self._require_reachable(pattern, has_matches=bool(found))
             if not found:
                 hint = suggest(pattern, {get_short_name(name) for name in [*reachable, *stack_names]})
@@ -94,12 +96,20 @@ class TargetChooser:
             chosen.update(found)
 
         stacks = [stack for stack in self.stacks if _is_chosen(stack, chosen)]
+        stacks += [weight for weight in self._router_weights if weight.name in chosen]
         return Targets([name for name in reachable if name in chosen], stacks)
 
     def has_match(self, pattern: str) -> bool:
         """Return whether a pattern names any linear layer or stack, whether or not that can be adapted."""
         stack_names = [name for stack in self.stacks for name in _list_names(stack)]
-        return pattern == ALL_LINEAR or bool(self._match(pattern, [*self._layers, *stack_names]))
+        found = self._match(pattern, [*self._layers, *stack_names]) + self._match_router_weights(pattern)
+        return pattern == ALL_LINEAR or bool(found)
+
+    def _match_router_weights(self, pattern: str) -> list[str]:
+        """Return the routers' weights that a pattern names as PEFT does, such as `gate.weight`."""
+        if not pattern.endswith(".weight"):
+            return []
+        return self._match(pattern, [weight.name for weight in self._router_weights])
 
     def _match(self, pattern: str, names: Sequence[str]) -> list[str]:
         """Return the names that match a pattern, which may also spell them as a wrapper around the model does."""

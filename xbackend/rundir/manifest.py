@@ -68,6 +68,8 @@ class LoraRecord(BaseModel):
     train_modules: list[str] = []
     #: Whether the adapter that the run started from keeps the embedding and the head apart.
     unties_head: bool = False
+    #: Whether that adapter has twice the rank and the alpha for the experts' `gate_up_proj`.
+    doubles_fused_rank: bool = False
 
 
 class ModelRecord(BaseModel):
@@ -107,6 +109,7 @@ class ModelRecord(BaseModel):
                 targets=tuple(self.lora.targets) if self.lora.targets else None,
                 train_modules=tuple(self.lora.train_modules),
                 saved=SavedModules(unties_head=self.lora.unties_head),
+                doubles_fused_rank=self.lora.doubles_fused_rank,
             )
         model = ResolvedModel(
             family=family_spec(self.family),

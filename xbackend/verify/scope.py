@@ -198,7 +198,8 @@ def _describe_lora(lora: LoraSettings | None) -> JsonObject | None:
     description["targets"] = sorted(lora.targets or ())
     description["adapter"] = bool(lora.adapter)
 
-    # The adapter's fingerprint covers its saved modules, and older traces have neither key.
+    # The adapter's fingerprint covers its ranks and its saved modules, and older traces have none of these keys.
+    del description["doubles_fused_rank"]
     del description["saved"]
     del description["train_modules"]
     if lora.train_modules:
