@@ -1,9 +1,11 @@
 """A source in block-wise float8 or in MXFP4 has the values that transformers dequantizes it to."""
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
 from tests.checkpoint.exports import export
@@ -11,6 +13,7 @@ from tests.checkpoint.published import read_json
 from tests.experts.test_files import BIASED, SQUARE_GPT_OSS
 from tests.sources.folders import build_starting_model, edit_json, edit_tensors, job_on
 from tests.sources.stock_folders import assert_same_tensors, load_stock, save_stock_model, train
+from xbackend.errors import InputError
 from xbackend.job.stored import stored_weights
 from xbackend.modeling.stored_tensors import read_region
 
@@ -87,6 +90,18 @@ def test_scales_that_are_missing_or_do_not_fit_are_refused(xb, change, message):
     result = xb("check", "job.toml")
     assert result.status != 0
     assert message in " ".join(result.out.split())
+
+
+@pytest.mark.parametrize("suffix", ["_scale", "_scale_inv"])
+def test_float8_with_one_scale_for_each_tensor_is_not_taken_for_damaged(suffix):
+    Path("base").mkdir()
+    config = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
+    Path("base/config.json").write_text(json.dumps(config))
+    tensors = {"q_proj.weight": torch.ones(256, 8).to(torch.float8_e4m3fn), f"q_proj.weight{suffix}": torch.ones(())}
+    save_file(tensors, "base/model.safetensors")
+
+    with pytest.raises(InputError, match=r"not block-wise.* Name the original model"):
+        stored_weights(Path("base"))
 
 
 @pytest.mark.exhaustive

@@ -25,6 +25,7 @@ _DEFAULT_FP8_BLOCK = [128, 128]
 _MXFP4_BLOCK_VALUES = 32
 _MXFP4_BLOCK_BYTES = 16
 _ADVICE = "Load the model with transformers, with dequantize=True in its quantization config, and call save_pretrained."
+_NOT_BLOCK_WISE = "Scales for each tensor or channel cannot be read. Name the original model, in bf16, fp16 or fp32."
 
 
 def is_scaled_config(config: Config) -> bool:
@@ -56,13 +57,20 @@ def join_scaled_tensors(tensors: Mapping[str, "StoredTensor"], path: Path, confi
 def _join_fp8(
     tensors: Mapping[str, "StoredTensor"], path: Path, block_shape: tuple[int, int]
 ) -> dict[str, "StoredTensor"]:
+    has_block_scales = any(name.endswith(_FP8_SCALES_SUFFIX) for name in tensors)
     joined = dict(tensors)
     for name, codes in tensors.items():
         if not codes.dtype.startswith("F8_") or name.endswith(_FP8_SCALES_SUFFIX):
             continue
+        if not has_block_scales:
+            raise InputError(
+                f"{path} is in float8, but not block-wise: it has no weight{_FP8_SCALES_SUFFIX}. {_NOT_BLOCK_WISE}"
+            )
         scales = _take_scales(joined, name + _FP8_SCALES_SUFFIX, path)
         block_counts = [math.ceil(size / block) for size, block in zip(codes.shape[-2:], block_shape, strict=False)]
         has_float_scales = scales.dtype.startswith(("F", "BF"))
+        if math.prod(scales.shape) == 1 < math.prod(block_counts):
+            raise InputError(f"{path} is in float8, but not block-wise: {name} has a single scale. {_NOT_BLOCK_WISE}")
         if len(codes.shape) < 2 or scales.shape != (*codes.shape[:-2], *block_counts) or not has_float_scales:
             raise InputError(
                 f"{scales.file}: {scales.key} is not one float for each block of {block_shape} in {name}. {_ADVICE}"
