@@ -1,13 +1,16 @@
 """Experts train as in the plain loop under expert parallelism, alone and with every other axis."""
 
+import warnings
+
 import numpy as np
 import pytest
 
 from tests.experts.models import MODELS, QWEN, SP
-from tests.harness import run_trace, spawn, started
+from tests.harness import run_trace, spawn, started, wrap
 from tests.jobs import exhaustive, layout
 from tests.reference import assert_gradients, assert_parity, samples_for, stock_model, with_weights
 from tests.stock_documents import DPO, make_conversations, make_pairs, with_stock_reference
+from xbackend.engines.experts.runner import ExpertRunner
 
 MESH = {"engine": "mesh"}
 
@@ -33,6 +36,25 @@ MESH = {"engine": "mesh"}
 def test_layout_has_parity(model, settings):
     samples = samples_for("llama")
     assert_parity(MODELS[model], samples, run_trace(layout(**settings), MODELS[model], samples))
+
+
+def _add_to_the_experts_result_in_place():
+    """Some stock blocks add their shared experts in this way."""
+    warnings.filterwarnings("error", message=".*returned a view tensor")
+
+    def make_block_add(prepare, runner, *arguments, model, **options):
+        prepare(runner, *arguments, model=model, **options)
+        for block in model.model.layers:
+            wrap(block.mlp.experts, "_call_impl", lambda call, *inputs: call(*inputs).add_(0))
+
+    wrap(ExpertRunner, "__init__", make_block_add)
+
+
+@pytest.mark.parametrize("settings", [{"tp": 2}, exhaustive({"tp": 2, **SP}), exhaustive({"dp": 4, "ep": 2})], ids=str)
+def test_block_may_change_the_experts_result_in_place(settings):
+    samples = samples_for("llama")
+    job = layout(zero=3, micro=2, **MESH, **settings)
+    assert_parity(QWEN, samples, run_trace(job, QWEN, samples, fault=_add_to_the_experts_result_in_place))
 
 
 @pytest.mark.exhaustive

@@ -88,7 +88,9 @@ class ExpertRunner:
         own_hidden = _take_own_tokens(hidden, tensor_parallel)
         own_output = self._apply_experts(own_hidden, own_routing, arithmetic, experts=layer.experts)
         output = tensor_parallel.join_sequence(own_output.unsqueeze(0), partial_gradients=False)
-        return output.squeeze(0)[: len(hidden)]
+        # FSDP gathers the weights for the backward pass in a hook on this result. A view would lose that hook if the
+        # block added to it in place.
+        return output[0, : len(hidden)].clone()
 
     def _sum_over_token_ranks(self, matrix: Tensor) -> Tensor:
         """Sum a matrix that has no gradient over the context-parallel and the sequence-parallel ranks."""
