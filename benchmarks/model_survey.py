@@ -51,6 +51,7 @@ _MISSING_DEFAULTS: dict[str, Config] = {
     "nemotron": {"num_key_value_heads": 8, "head_dim": 128},
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
 }
 

@@ -227,6 +227,8 @@ class ShardingPlan:
     precise: tuple[str, ...] = ()
     #: Maps a tied parameter's alias to its canonical name, as "lm_head.weight" to "model.embed_tokens.weight".
     tied: Mapping[str, str] = field(default_factory=dict)
+    #: Whether a tied parameter is in a block. FSDP then gathers the blocks together, and no pipeline can part them.
+    ties_blocks: bool = False
     #: The streams and batch entries whose dimension 1 is the sequence. Context parallelism splits these.
     sequence: frozenset[str] = frozenset()
     #: The layers of routed experts, in the model's order. They are in no region: TP splits their tokens.

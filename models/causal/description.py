@@ -5,7 +5,7 @@ import json
 import math
 import re
 
-from torch import nn
+from torch import Tensor, nn
 
 from xbackend.spec.family import Config, ModelSizes
 
@@ -33,17 +33,15 @@ def _describe_sizes_once(config_json: str) -> ModelSizes:
     family = CausalFamily(config, "fp32")
     model = family.skeleton.model
     text_config = family.config.get_text_config()
-    inputs = [model.get_submodule(name) for name in family.traits.structure.input_modules]
-    tables = [module for module in nn.ModuleList(inputs).modules() if isinstance(module, nn.Embedding)]
-    positions = getattr(text_config, "max_position_embeddings", None) or 0
+    positions = max(getattr(text_config, "max_position_embeddings", None) or getattr(text_config, "max_seq_len", 0), 0)
     row_inputs = [model.get_submodule(layer.pattern).in_features for layer in family.plan.rows]
     return ModelSizes(
         layers=family.skeleton.block_count,
         width=text_config.hidden_size,
         split_by_tp=_list_split_sizes(family, get_text_values(fill_defaults(config))),
         vocabulary=text_config.vocab_size,
-        positions=max(positions, 0),
-        positions_are_learned=any(0 <= table.num_embeddings - positions <= 2 for table in tables[1:]),
+        positions=positions,
+        positions_are_learned=_has_position_table(family, positions),
         row_parallel_inputs={"inputs of row-parallel layers": math.gcd(*row_inputs)} if row_inputs else {},
         experts=describe_experts(model, family.plan.experts),
         pads_documents=not family.traits.joins_documents,
@@ -51,13 +49,34 @@ def _describe_sizes_once(config_json: str) -> ModelSizes:
     )
 
 
+def _has_position_table(family: CausalFamily, positions: int) -> bool:
+    """Return whether the model has an entry for each position, learned or constant, and so can take no more."""
+    if not positions:
+        return False
+    # MPT makes its table of biases anew in each `forward`.
+    if family.config.model_type == "mpt" or any(
+        _has_row_per_position(table, positions) for table in family.constants.values()
+    ):
+        return True
+
+    model = family.skeleton.model
+    inputs = nn.ModuleList(model.get_submodule(name) for name in family.traits.structure.input_modules)
+    tables = [module for module in inputs.modules() if isinstance(module, nn.Embedding)]
+    # The first is the tokens' table. Some models keep two further rows for padding.
+    return any(0 <= table.num_embeddings - positions <= 2 for table in tables[1:])
+
+
+def _has_row_per_position(constant: Tensor, positions: int) -> bool:
+    return constant.ndim > 1 and positions in constant.shape
+
+
 def _list_split_sizes(family: CausalFamily, text_values: Config) -> dict[str, int]:
     """Return what the tensor-parallel degree must divide. Of several sizes of one kind, it is their common divisor."""
     model = family.skeleton.model
     plan = family.plan
     sizes = {}
-    splits_heads = any(not re.search("mlp|expert|feed_forward", region.pattern) for region in plan.regions)
-    if splits_heads:
+    splits_some_heads = any(not re.search("mlp|expert|feed_forward", region.pattern) for region in plan.regions)
+    if splits_some_heads:
         tables = [text_values, *(text_values.get("per_layer_config") or {}).values()]
         for name, expression in _HEAD_COUNTS.items():
             counts = _collect_numbers(tables, expression)
@@ -92,7 +111,7 @@ def _find_refused_axes(family: CausalFamily) -> dict[str, str]:
         refused["pp"] = "its forward passes more than the hidden states from one part to the next"
     elif not traits.keeps_precision:
         refused["pp"] = "its hidden states stay in fp32 between blocks"
-    elif any(alias != f"{plan.head}.weight" and _spans_units(alias, name, family) for alias, name in plan.tied.items()):
+    elif plan.ties_blocks:
         refused["pp"] = "its blocks share weights"
 
     if traits.is_nested:
@@ -106,10 +125,6 @@ def _find_refused_axes(family: CausalFamily) -> dict[str, str]:
         refused["sequence_parallel"] = refused.get("tp") or refused["cp"]
     elif plan.gathered_outputs or plan.split_inputs:
         refused["sequence_parallel"] = "its plan gathers the output of some layers on every rank"
+    elif not plan.splits_heads:
+        refused["sequence_parallel"] = "its plan leaves some attention whole on every rank"
     return refused
-
-
-def _spans_units(alias: str, name: str, family: CausalFamily) -> bool:
-    """Return whether two names of a tied weight may be in different units, since either is in a block."""
-    prefix = f"{family.traits.structure.blocks}."
-    return alias.startswith(prefix) or name.startswith(prefix)

@@ -50,8 +50,14 @@ def make_faithful_toy(config: Config) -> Config:
 
 
 def _list_kinds_of_module(config: Config) -> set[str]:
-    """Return the model's modules by name and class, with `*` for every number. Towers beside the text are left out."""
+    """Return the text model's modules by name and class, and its shared weights, with `*` for every number."""
     with torch.device("meta"):
         model = build_stock_model(make_stock_config(config), "eager", torch.float32)
     decoder = model.get_decoder()
-    return {f"{to_pattern(name)} ({type(module).__name__})" for name, module in decoder.named_modules()}
+    kinds = {f"{to_pattern(name)} ({type(module).__name__})" for name, module in decoder.named_modules()}
+
+    first_names = dict(decoder.named_parameters())
+    for name, _ in decoder.named_parameters(remove_duplicate=False):
+        if name not in first_names:
+            kinds.add(f"{to_pattern(name)} (shared)")
+    return kinds

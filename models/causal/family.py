@@ -50,6 +50,8 @@ class CausalFamily(CausalLM):
 
     #: transformers' attention implementation for `build_plain`. Only the eager one applies every model's soft cap.
     plain_attention = "eager"
+    #: Whether an exported config repeats the source's own keys, which transformers 4 may need.
+    keeps_source_spelling = True
     #: The platform's kernels, once `fuse` has been given them.
     _fused_kernels = FusedKernels()
     lora_targets = ("all-linear",)
@@ -96,6 +98,7 @@ class CausalFamily(CausalLM):
             embedding=self.skeleton.embedding,
             head=self.skeleton.head,
             tied=self.tied,
+            ties_blocks=any(name.startswith(f"{self.traits.structure.blocks}.") for name in self.tied),
             precise=list_precise_names(model, self.traits.structure.blocks),
             sequence=joined_batches.SEQUENCE_KEYS | {"hidden"},
             experts=find_expert_layers(model, within=self.traits.structure.blocks),
@@ -200,7 +203,7 @@ class CausalFamily(CausalLM):
         config.architectures = [type(self.stored_form.wrapper.model).__name__]
         config.dtype = dtype
         config.get_text_config().dtype = dtype
-        write_portable_config(config, folder)
+        write_portable_config(config, folder, self._values if self.keeps_source_spelling else None)
 
     def load_generator(self, weights: dict[str, Tensor], assets: Path, device: torch.device) -> TokenGenerator:
         meta_model = self.skeleton.model

@@ -17,6 +17,8 @@ class LlamaFamily(CausalFamily):
 
     # These models have no soft cap, and torch's attention needs less memory than the eager one.
     plain_attention = "sdpa"
+    # Every old key of these models is known, and an export derives each from the config.
+    keeps_source_spelling = False
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision, Traits(structure=_STRUCTURE))

@@ -109,7 +109,7 @@ class LanguageSpec(TaskSpec):
 
         yield from warn_no_effect(self._find_unhandled_keys(job), f"the task {self.name} has no such setting")
 
-        if job.data.seq_len > sizes.positions:
+        if 0 < sizes.positions < job.data.seq_len:
             yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"
 
     def _find_unhandled_keys(self, job: Job) -> list[str]:

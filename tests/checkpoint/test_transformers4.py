@@ -8,16 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from tests.checkpoint import published, under_transformers4
 from tests.checkpoint.exports import export, rewrite_as_format_1
 from tests.checkpoint.released import FIXTURES
 from tests.checkpoint.runs import train
 from tests.checkpoint.under_transformers4 import logits_of, read_folder
+from tests.harness import load_family
 from tests.jobs import CONFIGS, write_job
 from tests.reference import scattered, stock_model
-from xbackend.spec.registry import find_family_by
 
 PACKAGES = Path(__file__).parents[2] / ".venv-transformers4/packages"
 
@@ -30,6 +29,12 @@ _ROPES = {
     "yarn-without-original-length": {"rope_type": "yarn", "factor": 4.0},
     "longrope": {"rope_type": "longrope", "original_max_position_embeddings": 8, **_LONGROPE_FACTORS},
     "llama3": published.LLAMA3_ROPE,
+}
+_WIDER_LLAMA = CONFIGS["llama"] | {"hidden_size": 64}
+_PHI3_ROPE = {
+    "max_position_embeddings": 32,
+    "original_max_position_embeddings": 8,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [2.0, 3.0, 4.0, 5.0]},
 }
 _MIXED_WINDOWS = ["sliding_attention", "full_attention", "sliding_attention", "full_attention", "full_attention"]
 
@@ -46,6 +51,10 @@ VARIANTS = {
     "qwen3-mixed": CONFIGS["qwen3"] | {"use_sliding_window": True, "sliding_window": 4, "layer_types": _MIXED_WINDOWS},
     "gpt2": CONFIGS["gpt2"],
     "gpt2-untied": CONFIGS["gpt2-untied"],
+    # These have the spellings of their published configs, which transformers 5 would write in another way.
+    "gpt-neox": _WIDER_LLAMA | {"model_type": "gpt_neox", "rotary_pct": 0.5, "rotary_emb_base": 50},
+    "qwen3-moe": CONFIGS["causal-qwen3_moe"],
+    "phi3": _WIDER_LLAMA | _PHI3_ROPE | {"model_type": "phi3"},
 }
 
 
@@ -79,11 +88,12 @@ def find_differences(found, expected):
 def write_variant(name):
     """Write a variant's folder, and return the stock model's reading. Only the config is written as an export's is."""
     config = VARIANTS[name]
-    family = find_family_by("model_types", config["model_type"]).load(config, "fp32")
+    family = load_family(config)
     model = scattered(stock_model(config)).eval()
 
+    model.save_pretrained(name)
+    Path(name, "generation_config.json").unlink()
     family.write_config(Path(name), torch.float32)
-    save_file(dict(model.named_parameters()), f"{name}/model.safetensors", {"format": "pt"})
     return {"logits": logits_of(model)}
 
 

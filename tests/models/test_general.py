@@ -1,5 +1,6 @@
 """The general family: what it finds out about a model, what it refuses, and how it reads a job's overrides."""
 
+import json
 import math
 
 import pytest
@@ -234,3 +235,21 @@ def test_ranks_that_compute_the_same_heads_drop_the_same_weights():
 def test_packing_is_refused_where_it_would_multiply_the_padding(xb):
     job = write_job(model={"config": CONFIGS["causal-qwen3_5"]}, data={"reset_attention_mask": True})
     assert "data.reset_attention_mask one long document" in xb("render", job).err
+
+
+@pytest.mark.parametrize(
+    ("model_type", "positions", "is_limit"),
+    [("mpt", 2048, True), ("gptj", 2048, True), ("opt", 2048, True), ("olmo", 2048, False), ("bloom", 0, False)],
+)
+def test_a_table_of_positions_limits_the_sequence(model_type, positions, is_limit):
+    sizes = SPEC.sizes(toy(model_type))
+    assert (sizes.positions, sizes.positions_are_learned) == (positions, is_limit)
+
+
+def test_a_model_with_code_of_its_own_is_not_taken_for_a_typo(xb, tmp_path):
+    config = {"model_type": "internlm2", "auto_map": {"AutoModel": "modeling_internlm2.InternLM2Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    message = xb("render", "--set", f"model.source={tmp_path}").err
+
+    assert "needs the code in the model's own folder" in message

@@ -15,10 +15,10 @@ class DropoutSeeds:
     Ranks that hold the same activations must drop the same elements, and ranks that hold different ones must not.
     """
 
-    def __init__(self, backend: Backend, heads_rank: int) -> None:
-        """`heads_rank` is the lowest rank that computes the same attention heads as this one, on the same tokens."""
+    def __init__(self, backend: Backend, heads_copy: int) -> None:
+        """`heads_copy` is the number of ranks just below this one that compute the same heads on the same tokens."""
         self._backend = backend
-        self._heads_rank = heads_rank
+        self._heads_copy = heads_copy
         #: The seed of the micro-batch and the index of the unit that is running.
         self._unit_key: tuple[int, ...] = ()
         self._attention_calls = 0
@@ -38,5 +38,6 @@ class DropoutSeeds:
         Tensor- and context-parallel ranks that compute different heads must draw different masks.
         """
         self._attention_calls += 1
-        seed = derive_seed(*self._unit_key, "heads", self._attention_calls, self._heads_rank)
+        first_rank_with_heads = self._backend.rank - self._heads_copy
+        seed = derive_seed(*self._unit_key, "heads", self._attention_calls, first_rank_with_heads)
         return self._backend.seeded(seed)

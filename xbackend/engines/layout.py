@@ -74,9 +74,7 @@ class RankLayout:
         self._job = job
         self._family = family
         self._backend = backend
-        # Tensor-parallel ranks are consecutive.
-        heads_rank = backend.rank if family.plan.splits_heads else backend.rank - coordinates.tp
-        self._dropout = DropoutSeeds(backend, heads_rank)
+        self._dropout = DropoutSeeds(backend, heads_copy=0 if family.plan.splits_heads else coordinates.tp)
         #: The dropout seed of the micro-batch that is running.
         self._micro_batch_seed = 0
         self.coordinates = coordinates

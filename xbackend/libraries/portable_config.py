@@ -6,12 +6,14 @@ old keys, so exports use those.
 
 import copy
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 from xbackend.libraries.quiet import quiet_transformers
+from xbackend.libraries.transformers_conversion_compat import decode_special_floats
 
 #: A table of a config.json.
 _ConfigTable = dict[str, Any]
@@ -22,10 +24,26 @@ _WEIGHTS_FILE_KEY = "transformers_weights"
 _TEXT_CONFIG = "text_config"
 #: Version 4 has this rotary setting at the top level of a config.
 _PARTIAL_KEY = "partial_rotary_factor"
+#: Version 5 takes these for each other, whereas version 4 reads the one that the model was published with.
+_EXPERT_COUNT_KEYS = {"num_experts", "num_local_experts", "n_routed_experts"}
+#: The keys whose values are the export's own, whatever the source has.
+_KEYS_OF_THE_EXPORT = {
+    "architectures",
+    "dtype",
+    "torch_dtype",
+    "transformers_version",
+    "rope_parameters",
+    "_name_or_path",
+    _WEIGHTS_FILE_KEY,
+}
 
 
-def write_portable_config(config: PreTrainedConfig, folder: Path) -> None:
-    """Write `folder/config.json` with version 4's keys for the data type, rotary embeddings and sliding windows."""
+def write_portable_config(config: PreTrainedConfig, folder: Path, source: Mapping[str, Any] | None = None) -> None:
+    """Write `folder/config.json` with version 4's keys for the data type, rotary embeddings and sliding windows.
+
+    `source` has the values that `config` was made from. Their spelling is kept, since many models have old keys of
+    their own, such as GPT-NeoX's `rotary_pct`.
+    """
     values = json.loads(config.to_json_string())
     values.pop(_WEIGHTS_FILE_KEY, None)
     if values.get("dtype"):
@@ -36,10 +54,42 @@ def write_portable_config(config: PreTrainedConfig, folder: Path) -> None:
         _respell_rope(values[_TEXT_CONFIG], config.get_text_config())
     if values.get("use_sliding_window") and values.get("layer_types"):
         values |= _convert_layer_types(values["layer_types"])
+    if source is not None:
+        values = _with_source_spelling(values, source, config)
 
     text = json.dumps(values, indent=2, sort_keys=True) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(text, encoding="utf-8")
+
+
+def _with_source_spelling(values: _ConfigTable, source: Mapping[str, Any], config: PreTrainedConfig) -> _ConfigTable:
+    """Return `values` with the source's own keys, unless version 5 would then read another config."""
+    respelled = _overlay(values, source, config)
+    with quiet_transformers():
+        before = type(config).from_dict(decode_special_floats(copy.deepcopy(values)))
+        after = type(config).from_dict(decode_special_floats(copy.deepcopy(respelled)))
+    is_same = _has_settings(_describe_model(after), _describe_model(before))
+    return respelled if is_same else values
+
+
+def _describe_model(config: PreTrainedConfig) -> _ConfigTable:
+    """Return a config's values, without the keys that `_respell_rope` only derives from the others."""
+    text_config = config.get_text_config()
+    rope = dict(getattr(text_config, "rope_parameters", None) or {})
+    rope.pop("attention_factor", None)
+    return text_config.to_dict() | {"rope_parameters": rope}
+
+
+def _overlay(values: _ConfigTable, source: Mapping[str, Any], config: PreTrainedConfig) -> _ConfigTable:
+    overlaid = dict(values)
+    for alias in config.attribute_map.keys() & _EXPERT_COUNT_KEYS:
+        overlaid[alias] = getattr(config, alias)
+    for key, value in source.items():
+        if key == _TEXT_CONFIG and isinstance(values.get(key), dict):
+            overlaid[key] = _overlay(values[key], value, config.get_text_config())
+        elif key not in _KEYS_OF_THE_EXPORT and key not in config.sub_configs:
+            overlaid[key] = value
+    return overlaid
 
 
 def _respell_rope(values: _ConfigTable, config: PreTrainedConfig) -> None:

@@ -155,7 +155,7 @@ def describe_untrained_parts(model: ResolvedModel, family: Family, weights: Path
     notes = []
     if form.carried_parts:
         origin = "copies them from model.source" if model.pretrained else "gives them random weights"
-        notes.append(f"{', '.join(form.carried_parts)} are not loaded or trained. An export of the model {origin}")
+        notes.append(f"the weights of {', '.join(form.carried_parts)} are not loaded or trained. An export {origin}")
     if weights is None:
         return notes
 

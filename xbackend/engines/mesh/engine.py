@@ -97,7 +97,7 @@ class MeshEngine(Engine):
         def shard_if_block(unit: UnitModule) -> None:
             for experts in unit.experts:
                 self._apply_fsdp_to_experts(experts)
-            if unit.is_block:
+            if unit.is_block and not self._family.plan.ties_blocks:
                 self._apply_fsdp(unit, unit.experts)
 
         return RankLayout(
