@@ -143,7 +143,8 @@ def test_an_adapter_loads_whole_and_at_the_trainers_strength(xb, pipelines, name
     assert_sample_matches("sample.npy", with_adapter)
 
 
-@pytest.mark.parametrize("alpha", [exhaustive(2), 7])
+# The export multiplies B by alpha / rank. Only a power of two leaves the loss the same to the bit.
+@pytest.mark.parametrize("alpha", [exhaustive(2), 8])
 def test_the_comfyui_form_has_its_keys_and_scale_and_can_be_trained_on(xb, pipelines, alpha):
     rank = 2
     evaluation = {"path": "media", "at_start": True, "noise_levels": [0.5]}

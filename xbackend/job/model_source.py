@@ -218,8 +218,9 @@ def find_family(stored: Config, overrides: Config, explicit_family: FamilySpec |
         found = _find_fallback_family(model_type)
     if found is None and "auto_map" in stored and "model_type" not in overrides:
         raise InputError(
-            f"the model_type {model_type!r} is not in the installed transformers, and needs the code in the model's own "
-            "folder, which xbackend never runs. Use a copy of the model in transformers' format, or a newer transformers."
+            f"the model_type {model_type!r} is not in the installed transformers, and needs the code in the model's "
+            "own folder, which xbackend never runs. Use a copy of the model in transformers' format, or a newer "
+            "transformers."
         )
     if found is None:
         raise InputError(_describe_unknown_type(model_type, is_diffusers=is_diffusers))
