@@ -86,7 +86,7 @@ PHI3 = LLAMA | {
         exhaustive(lambda: toy("gemma2"), {"tp": 2, "cp": 2}),
         exhaustive(lambda: toy("phi"), {"engine": "mesh", "tp": 2, "dp": 2, "zero": 3}),
         exhaustive(lambda: toy("granite_swa"), {"engine": "mesh", "tp": 2}),
-        exhaustive(lambda: toy("olmo2"), {"engine": "mesh", "tp": 2}),
+        pytest.param(lambda: toy("olmo2"), {"engine": "mesh", "tp": 2}, id="gathered outputs on mesh"),
         exhaustive(lambda: toy("mamba"), {"dp": 2}),
     ],
 )

@@ -11,6 +11,7 @@ from transformers import AutoModelForImageTextToText as AutoWrapper
 
 from tests.checkpoint.exports import export
 from tests.reference import scattered
+from xbackend.libraries.transformers_conversion_compat import decode_special_floats
 from xbackend.spec.registry import family_spec
 
 #: Tokens that mean nothing special to any toy model.
@@ -23,7 +24,7 @@ def toy_config(model_type, layers=2):
 
 def save_stock_model(config, folder, **save_options):
     """Save the whole model that `config` describes, with no constant weight or router bias, and return it."""
-    stock_config = AutoConfig.for_model(**config)
+    stock_config = AutoConfig.for_model(**decode_special_floats(config))
     is_wrapper = type(stock_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     torch.manual_seed(0)
     model = scattered((AutoWrapper if is_wrapper else AutoModelForCausalLM).from_config(stock_config))

@@ -86,7 +86,8 @@ def add_output_gathering(column_layer: nn.Module, tensor_parallel: TensorParalle
         gathered = tensor_parallel.join_sequence(features_second, partial_gradients=False)
         return gathered.reshape(*output.shape[:-1], -1)
 
-    column_layer.register_forward_pre_hook(lambda module, args: tensor_parallel.sum_gradient(args[0]))
+    # The collective takes a plain tensor, and so comes before any hook with which a library wraps the input.
+    column_layer.register_forward_pre_hook(lambda module, args: tensor_parallel.sum_gradient(args[0]), prepend=True)
     column_layer.register_forward_hook(gather_features)
 
 
@@ -97,7 +98,7 @@ def add_input_splitting(row_layer: nn.Module, tensor_parallel: TensorParallel) -
         features_second = args[0].flatten(0, -2).unsqueeze(-1)
         return tensor_parallel.split_sequence(features_second).reshape(*args[0].shape[:-1], -1)
 
-    row_layer.register_forward_pre_hook(split_features)
+    row_layer.register_forward_pre_hook(split_features, prepend=True)
 
 
 def _prepare_first_result(
