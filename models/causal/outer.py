@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from xbackend.family import LogitTransform
+from xbackend.sharding_plan import LogitTransform
 
 from .arguments import BlockCall
 from .skeleton import Skeleton

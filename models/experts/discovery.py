@@ -12,8 +12,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from xbackend.family import ExpertLayer, Router, StockModel
+from xbackend.family import StockModel
 from xbackend.libraries.transformers_routing_compat import find_router_recorders, is_standard_experts
+from xbackend.sharding_plan import ExpertLayer, Router
 from xbackend.spec.family import ExpertSizes
 
 from .coefficient import find_coefficient, read_config_number

@@ -4,9 +4,10 @@ import functools
 
 from torch import Tensor
 
-from xbackend.family import ExpertLayer, Kernels, StockModel
+from xbackend.family import Kernels, StockModel
 from xbackend.fused import FusedKernels
 from xbackend.kernels.experts import ExpertArithmetic, Routing
+from xbackend.sharding_plan import ExpertLayer
 
 from .arithmetic import make_arithmetic
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from tests.engines.recorder import OperatorRecorder
 from xbackend.engines.cross_entropy import VocabularyShard, linear_cross_entropy, token_cross_entropy
-from xbackend.family import LogitTransform
+from xbackend.sharding_plan import LogitTransform
 
 TOKENS = 1000
 WIDTH = 8

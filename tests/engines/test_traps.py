@@ -20,7 +20,7 @@ from xbackend.engines.megatron import context_parallel
 from xbackend.engines.megatron import engine as megatron_engine
 from xbackend.engines.megatron import layers as megatron_layers
 from xbackend.engines.megatron import optimizer as megatron_optimizer
-from xbackend.family import names_matching
+from xbackend.sharding_plan import names_matching
 from xbackend.training.batches import build_micro_batches
 
 SEQUENCE_PARALLEL = {"tp": 2, "sequence_parallel": True}

@@ -15,12 +15,12 @@ from tests.jobs import CONFIGS, GLOBAL_BATCH, exhaustive, layout, write_job
 from tests.reference import assert_gradients, mean_loss, samples_for, stock_model, with_weights
 from tests.stock_documents import make_conversations
 from xbackend.errors import InputError
-from xbackend.family import LogitTransform
 from xbackend.fused import FusedKernels
 from xbackend.job.hub import read_json
 from xbackend.libraries.transformers_conversion_compat import decode_special_floats
 from xbackend.modeling.weights import fill_random
 from xbackend.pieces import Piece
+from xbackend.sharding_plan import LogitTransform
 from xbackend.spec.registry import family_spec
 
 SPEC = family_spec("causal")

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from xbackend.family import LogitTransform
 from xbackend.libraries.torch_compat import AutogradContext
+from xbackend.sharding_plan import LogitTransform
 
 #: The tokens are cut into this many chunks, as long as a chunk's size stays within the two bounds.
 _PREFERRED_CHUNKS = 8

@@ -19,8 +19,9 @@ from xbackend.engines.cross_entropy import LinearCrossEntropy, VocabularyShard
 from xbackend.engines.regions import add_input_splitting, add_output_gathering, add_region_hooks
 from xbackend.engines.sharded_norm import ShardedRmsNorm
 from xbackend.engines.tensor_parallel import TensorParallel
-from xbackend.family import Family, Linear, Region, ShardingPlan, names_matching
+from xbackend.family import Family, Linear, Region, ShardingPlan
 from xbackend.pieces import ShardSpec, Span
+from xbackend.sharding_plan import names_matching
 
 #: Each rank's vocabulary is padded to a multiple of this, which keeps the logits' rows aligned for the matrix units.
 _VOCABULARY_MULTIPLE = 8

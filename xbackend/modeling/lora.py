@@ -23,7 +23,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from xbackend.errors import InputError
-from xbackend.family import Family, FamilyWrapper, Initial, Linear, names_matching
+from xbackend.family import Family, FamilyWrapper, Initial, Linear
 from xbackend.job.adapters import LORA_MATRIX_SUFFIXES, read_adapter_tensors
 from xbackend.job.expert_adapters import FUSED_RANK_FACTOR, FUSED_STACK
 from xbackend.job.lora import LoraSettings
@@ -31,6 +31,7 @@ from xbackend.job.stored import StoredTensor
 from xbackend.modeling import expert_lora
 from xbackend.modeling.lora_targets import ALL_LINEAR, TargetChooser, get_short_name
 from xbackend.modeling.selection import choose_parameters, list_parameters, set_trained
+from xbackend.sharding_plan import names_matching
 
 #: Matches what PEFT adds to a parameter's name: ".base_layer" in "q_proj.base_layer.weight", and ".default" in
 #: "q_proj.lora_A.default.weight".

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from xbackend.family import Batch, ExpertLayer, Family
+from xbackend.family import Batch, Family
 from xbackend.job.schema import Moe
+from xbackend.sharding_plan import ExpertLayer
 
 
 class PlainBalancing:

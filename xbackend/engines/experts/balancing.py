@@ -18,10 +18,11 @@ from torch import Tensor, nn
 
 from xbackend.backend import Backend
 from xbackend.errors import InputError
-from xbackend.family import Batch, ExpertLayer, RoutedSequence, Router, ShardingPlan
+from xbackend.family import Batch, RoutedSequence, ShardingPlan
 from xbackend.job.schema import Moe
 from xbackend.kernels.experts import Routing
 from xbackend.libraries.torch_compat import AutogradContext
+from xbackend.sharding_plan import ExpertLayer, Router
 
 #: The entries that `describe_sequences` adds to a training batch.
 _BOUNDS = "routed_bounds"

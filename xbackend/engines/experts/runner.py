@@ -14,9 +14,10 @@ from xbackend.backend import Backend
 from xbackend.engines.experts.balancing import BalancedBatch, Balancer, describe_sequences
 from xbackend.engines.experts.exchange import ExpertParallel
 from xbackend.engines.tensor_parallel import TensorParallel
-from xbackend.family import Batch, ExpertLayer, Family
+from xbackend.family import Batch, Family
 from xbackend.job.schema import Job
 from xbackend.kernels.experts import ExpertArithmetic, Routing, apply_experts
+from xbackend.sharding_plan import ExpertLayer
 
 #: The entry of a training batch with the indices of the units that have run on it, which tells a recomputation apart.
 _FINISHED_UNITS = "routed_units"

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from xbackend.engines.mesh.fsdp import apply_fsdp, get_data_parallel_mesh, prepare_mesh
 from xbackend.engines.mesh.process_mesh import ProcessMesh
 from xbackend.errors import InputError
-from xbackend.family import names_matching
+from xbackend.sharding_plan import names_matching
 
 __all__ = ["ProcessMesh", "parallelize", "shard_tensor"]
 
