@@ -24,7 +24,6 @@ from xbackend.spec.family import Config
 from . import joined_batches
 from .captions import Tokenizer
 from .causal.configs import StockConfig, make_stock_config
-from .causal.structure import run_forward
 from .engine_attention import ENGINE_ATTENTION
 from .generation import StockGenerator
 
@@ -157,11 +156,7 @@ class CausalLM(TextFamily):
         return nn.functional.cross_entropy(logits, batch["labels"].flatten(), reduction="sum")
 
     def plain_document_losses(self, model: StockModel, batch: Batch) -> Tensor:
-        def compute_logits(document: joined_batches.DocumentTensors) -> Tensor:
-            logits: Tensor = run_forward(model, document.tokens, document.positions)
-            return logits
-
-        return joined_batches.compute_plain_losses(compute_logits, batch)
+        return joined_batches.compute_plain_losses(model, batch)
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         """Write the config.json that transformers needs to load exported weights of `dtype`."""

@@ -9,7 +9,7 @@ With `shared_prefixes`, one number per document, that many first tokens of a doc
 it. They must have no labels, and are computed only once.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from xbackend.data.samples import IGNORED_LABEL, Sample
 from xbackend.family import Batch
 from xbackend.kernels.documents import Document
+
+from .causal.structure import run_forward
 
 #: The entries of a joined batch that are (1, sequence). `token_counts` is the number of documents that each token
 #: belongs to: 0 for padding, and 2 within a shared prefix.
@@ -150,10 +152,14 @@ def split_into_documents(batch: Batch) -> Iterator[DocumentTensors]:
         start += document.length
 
 
-def compute_plain_losses(compute_logits: Callable[[DocumentTensors], Tensor], batch: Batch) -> Tensor:
-    """Return each document's summed cross-entropy, (documents,), from the logits that it has alone."""
+def compute_plain_losses(model: nn.Module, batch: Batch, *, gives_positions: bool = True) -> Tensor:
+    """Return each document's summed cross-entropy, (documents,), by running the stock model on each one alone.
+
+    Without `gives_positions`, the model counts the positions itself.
+    """
     losses = []
     for document in split_into_documents(batch):
-        logits = compute_logits(document)
+        positions = document.positions if gives_positions else None
+        logits = run_forward(model, document.tokens, positions)
         losses.append(nn.functional.cross_entropy(logits[0].double(), document.labels[0], reduction="sum"))
     return torch.stack(losses)

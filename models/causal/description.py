@@ -5,7 +5,7 @@ import json
 import math
 import re
 
-from torch import Tensor, nn
+from torch import nn
 
 from xbackend.spec.family import Config, ModelSizes
 
@@ -54,9 +54,9 @@ def _has_position_table(family: CausalFamily, positions: int) -> bool:
     if not positions:
         return False
     # MPT makes its table of biases anew in each `forward`.
-    if family.config.model_type == "mpt" or any(
-        _has_row_per_position(table, positions) for table in family.constants.values()
-    ):
+    if family.config.model_type == "mpt":
+        return True
+    if any(table.ndim > 1 and positions in table.shape for table in family.constants.values()):
         return True
 
     model = family.skeleton.model
@@ -64,10 +64,6 @@ def _has_position_table(family: CausalFamily, positions: int) -> bool:
     tables = [module for module in inputs.modules() if isinstance(module, nn.Embedding)]
     # The first is the tokens' table. Some models keep two further rows for padding.
     return any(0 <= table.num_embeddings - positions <= 2 for table in tables[1:])
-
-
-def _has_row_per_position(constant: Tensor, positions: int) -> bool:
-    return constant.ndim > 1 and positions in constant.shape
 
 
 def _list_split_sizes(family: CausalFamily, text_values: Config) -> dict[str, int]:

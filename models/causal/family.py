@@ -37,7 +37,7 @@ from .plan import UnusablePlan, translate_plan
 from .precise import list_precise_names
 from .skeleton import Skeleton
 from .stored_form import TransformersForm
-from .structure import find_module_name, run_forward, to_pattern
+from .structure import find_module_name, to_pattern
 from .traits import Traits
 from .units import ChainedUnits, NestedUnits
 
@@ -190,12 +190,7 @@ class CausalFamily(CausalLM):
         return {"hidden": (rows, batch["tokens"].numel() // rows, *token_shape)}
 
     def plain_document_losses(self, model: StockModel, batch: Batch) -> Tensor:
-        def compute_logits(document: joined_batches.DocumentTensors) -> Tensor:
-            positions = document.positions if self.traits.takes_positions else None
-            logits: Tensor = run_forward(model, document.tokens, positions)
-            return logits
-
-        return joined_batches.compute_plain_losses(compute_logits, batch)
+        return joined_batches.compute_plain_losses(model, batch, gives_positions=self.traits.takes_positions)
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         """Write the config of the whole model, which is the wrapper's if the language model has one."""

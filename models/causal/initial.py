@@ -66,7 +66,8 @@ def _describe_write(kind: Any, target: Tensor, arguments: Sequence[Any], before:
     if kind is _aten.fill_:
         return Initial(mean=float(arguments[0]))
     # The dispatcher leaves out trailing arguments that have their defaults, which are 0 and 1 for both distributions.
-    first, second = (*arguments, *(0.0, 1.0)[len(arguments) :])[:2]
+    first = arguments[0] if len(arguments) > 0 else 0.0
+    second = arguments[1] if len(arguments) > 1 else 1.0
     if kind is _aten.normal_:
         return Initial(mean=first, std=second)
     if kind is _aten.uniform_:

@@ -7,7 +7,7 @@ tokens reaches them as a long one reaches the real model's.
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xbackend.files.documents import DocumentTable, DocumentValue
 from xbackend.spec.family import Config
@@ -52,7 +52,6 @@ class _ToySizes:
 
     real_width: int
     real_query_heads: int
-    real_vocabulary: int
     key_value_heads: int
     query_heads: int
     head_size: int
@@ -98,7 +97,6 @@ def _choose_sizes(values: Config, heads: int, min_head_size: int) -> _ToySizes:
     return _ToySizes(
         real_width=_find_first(values, _WIDTH_KEYS),
         real_query_heads=real_query_heads,
-        real_vocabulary=values.get("vocab_size") or 0,
         key_value_heads=heads,
         query_heads=2 * heads if has_grouped_queries else heads,
         head_size=_choose_head_size(values, min_head_size),
@@ -161,7 +159,7 @@ def _shrink_inner_table(table: Config, sizes: _ToySizes) -> DocumentTable:
     if "model_type" not in table or not _find_first(table, _WIDTH_KEYS):
         return _shrink_table(table, sizes)
 
-    tower_sizes = _ToySizes(**vars(sizes) | {"real_width": _find_first(table, _WIDTH_KEYS)})
+    tower_sizes = replace(sizes, real_width=_find_first(table, _WIDTH_KEYS))
     tower = _shrink_table(_with_depth(table, 1), tower_sizes)
     for key in table.keys() & {"image_size", "patch_size"}:
         tower[key] = table[key]
