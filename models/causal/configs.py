@@ -22,6 +22,8 @@ from xbackend.spec.family import Config
 StockConfig: TypeAlias = Any
 
 TEXT_CONFIG = "text_config"
+#: The `_name_or_path` of a toy-sized config begins with this.
+TOY_NAME = "xbackend's toy-sized copy"
 
 
 def list_causal_model_types() -> list[str]:

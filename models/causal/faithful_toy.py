@@ -11,7 +11,7 @@ from xbackend.errors import InputError
 from xbackend.spec.family import Config
 
 from ..causal_lm import build_stock_model
-from .configs import fill_defaults, get_text_values, make_stock_config
+from .configs import TOY_NAME, fill_defaults, get_text_values, make_stock_config
 from .layer_choice import count_layers
 from .structure import to_pattern
 from .toy import MIN_HEAD_SIZE, make_toy
@@ -21,13 +21,13 @@ from .values import without_dropout
 _HEADS = 2
 _DEPTHS = (4, 8)
 #: Marks such a config, which is its own toy.
-_TOY_NAME = "xbackend's toy-sized copy"
+_FAITHFUL_NAME = f"{TOY_NAME}, with every kind of module"
 _HEAD_SIZES = (MIN_HEAD_SIZE, 2 * MIN_HEAD_SIZE)
 
 
 def make_faithful_toy(config: Config) -> Config:
     """Return a toy-sized config without dropout. Raises InputError if none has all of the model's modules."""
-    if config.get("_name_or_path") == _TOY_NAME:
+    if config.get("_name_or_path") == _FAITHFUL_NAME:
         return config
     if make_stock_config(config).is_encoder_decoder:
         raise InputError("it is an encoder-decoder model")
@@ -44,7 +44,7 @@ def make_faithful_toy(config: Config) -> Config:
             problem = str(error)
             continue
         if not missing:
-            return toy | {"_name_or_path": _TOY_NAME}
+            return toy | {"_name_or_path": _FAITHFUL_NAME}
         problem = f"it lacks {min(missing)}"
     raise InputError(f"it cannot be checked, since no toy-sized copy is like it: {problem}")
 

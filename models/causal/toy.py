@@ -13,7 +13,7 @@ from xbackend.files.documents import DocumentTable, DocumentValue
 from xbackend.spec.family import Config
 
 from ..causal_spec import TOY_VOCABULARY
-from .configs import TEXT_CONFIG, fill_defaults, get_text_values
+from .configs import TEXT_CONFIG, TOY_NAME, fill_defaults, get_text_values
 from .layer_choice import choose_varied_layers, count_layers, keep_layers
 
 _WIDTH_KEYS = ("hidden_size", "n_embd", "d_model", "emb_dim")
@@ -70,10 +70,10 @@ def make_toy(config: Config, layers: int, heads: int, *, min_head_size: int = MI
     sizes = _choose_sizes(text_values, heads, min_head_size)
     toy_text = _shrink_table(_with_depth(text_values, layers), sizes)
     if not complete.get(TEXT_CONFIG):
-        return toy_text
+        return toy_text | {"_name_or_path": TOY_NAME}
 
     # The wrapper's own values and its towers shrink to the same sizes, since a projection joins the two.
-    return _shrink_table(complete, sizes) | {TEXT_CONFIG: toy_text}
+    return _shrink_table(complete, sizes) | {TEXT_CONFIG: toy_text, "_name_or_path": TOY_NAME}
 
 
 def _with_depth(values: Config, layers: int) -> Config:

@@ -15,7 +15,15 @@ from ..causal_overrides import require_valid_overrides
 from ..causal_spec import INCIDENTAL_KEYS
 from ..config_values import require_count
 from ..rope_config import ROPE_KEYS, apply_rope_overrides
-from .configs import TEXT_CONFIG, StockConfig, change_text_values, fill_defaults, get_text_values, make_stock_config
+from .configs import (
+    TEXT_CONFIG,
+    TOY_NAME,
+    StockConfig,
+    change_text_values,
+    fill_defaults,
+    get_text_values,
+    make_stock_config,
+)
 from .layer_choice import DEPTH_KEYS, count_layers, keep_layers
 
 #: The keys of dropout probabilities, and of the noise that routers add in training.
@@ -29,7 +37,10 @@ def merge_values(base: Config, overrides: Config) -> DocumentTable:
     base = encode_special_floats({**base, "model_type": model_type})
     stock = make_stock_config(base)
     text_stock = getattr(stock, TEXT_CONFIG, None)
-    if text_stock is None:
+    if str(overrides.get("_name_or_path")).startswith(TOY_NAME):
+        # A rehearsal's `model.config` is a whole config, with any keys of its source that the model does not read.
+        merged = {**base, **overrides}
+    elif text_stock is None:
         merged = _merge_table(base, overrides, stock)
     else:
         merged = _merge_wrapper(base, overrides, stock, text_stock)
@@ -85,11 +96,6 @@ def _is_read_by_code(key: str, stock: StockConfig) -> bool:
 
 def _merge_table(base: Config, overrides: Config, stock: StockConfig) -> DocumentTable:
     """Apply overrides to one table. `stock` is transformers' object for `base`."""
-    # A job without a source may hold a whole config, such as a toy's. Then it is not told from a saved one.
-    is_whole_config = "transformers_version" in overrides or "_name_or_path" in overrides
-    if is_whole_config:
-        return {**base, **overrides}
-
     known = _list_known_keys(stock)
     for key, value in overrides.items():
         if key not in known and base.get(key) != value and not _is_read_by_code(key, stock):

@@ -171,6 +171,7 @@ def test_overrides_reach_the_text_model_of_a_wrapper():
     ("model_type", "overrides", "message"),
     [
         ("mixtral", {"num_local_expert": 4}, "Did you mean num_local_experts"),
+        ("mixtral", {"transformers_version": "4.51.0", "num_local_expert": 4}, "Did you mean num_local_experts"),
         ("mixtral", {"num_hidden_layers": 0}, "whole number from 1 up"),
         ("mixtral", {"attention_dropout": 1.5}, "from 0 to below 1"),
         ("mixtral", {"num_local_experts": "four"}, "num_local_experts"),
