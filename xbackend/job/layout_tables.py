@@ -52,6 +52,14 @@ class Parallel(Table):
         """The number of ranks that together hold one copy of the model."""
         return self.tp * self.pp * self.cp
 
+    @property
+    def has_expert_groups(self) -> bool:
+        """Whether the experts' replicas are other ranks than those of the dense weights.
+
+        The experts are replicated over all of a stage's ranks that expert parallelism leaves, tensor-parallel ones too.
+        """
+        return self.ep > 1 or self.tp > 1
+
 
 class Memory(Table):
     """The `[memory]` table."""

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional
 
-from xbackend.job.schema import Parallel
 from xbackend.kernels.experts import ExpertArithmetic, Fanout, Routing, apply_experts, count_values
 from xbackend.libraries.torch_compat import AutogradContext
 
@@ -26,14 +25,6 @@ class Traffic(NamedTuple):
     received: list[int]
     #: How many choices of the received tokens name one of this rank's experts.
     rows: int
-
-
-def has_expert_groups(parallel: Parallel) -> bool:
-    """Return whether the experts' replicas are other ranks than those of the dense weights.
-
-    The experts are replicated over all the ranks of a stage that expert parallelism leaves, tensor-parallel ones too.
-    """
-    return parallel.ep > 1 or parallel.tp > 1
 
 
 class ExpertParallel:

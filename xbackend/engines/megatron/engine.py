@@ -21,7 +21,7 @@ from torch import Tensor
 from xbackend.backend import Backend
 from xbackend.engines.allocation import LocalTensor
 from xbackend.engines.base import Engine, FlatShard
-from xbackend.engines.experts.exchange import ExpertParallel, has_expert_groups
+from xbackend.engines.experts.exchange import ExpertParallel
 from xbackend.engines.gradients import all_reduce_gradients
 from xbackend.engines.layout import MeshCoordinates, RankLayout
 from xbackend.engines.megatron.context_parallel import shard_batch, sum_over_ranks, with_context_parallelism
@@ -55,7 +55,7 @@ class MegatronEngine(Engine):
                 groups.tp, sequence_parallel=job.parallel.sequence_parallel, dtype=family.dtype
             )
         expert_parallel = None
-        if family.plan.experts and has_expert_groups(job.parallel):
+        if family.plan.experts and job.parallel.has_expert_groups:
             expert_parallel = ExpertParallel(groups.ep, replica=groups.expert_dp.rank())
 
         self.layout = RankLayout(

@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor, Shard
 from xbackend.backend import Backend
 from xbackend.engines.allocation import LocalTensor
 from xbackend.engines.base import Engine, FlatShard
-from xbackend.engines.experts.exchange import has_expert_groups
 from xbackend.engines.gradients import all_reduce_gradients, make_embedding_group
 from xbackend.engines.layout import MeshCoordinates, RankLayout
 from xbackend.engines.mesh.experts import ExpertMesh, place_expert_shards
@@ -52,7 +51,7 @@ class MeshEngine(Engine):
         self._mesh = prepare_mesh(ProcessMesh(ranks, ["pp", "dp", "mp"]), parallel.zero)
 
         self._expert_mesh = None
-        if family.plan.experts and has_expert_groups(parallel):
+        if family.plan.experts and parallel.has_expert_groups:
             self._expert_mesh = ExpertMesh(job, family.dtype)
 
         # Only a single replica in fp32 can do without FSDP, which also provides the mixed precision. Under tensor

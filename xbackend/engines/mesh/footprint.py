@@ -69,7 +69,7 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
     is_half_precision = working_bytes(job) < _FP32_BYTES
 
     # Weights in fp32 that no other rank has run without FSDP and its buffers.
-    has_expert_groups = rank_weights.experts.total_numel > 0 and _has_expert_groups(job)
+    has_expert_groups = rank_weights.experts.total_numel > 0 and job.parallel.has_expert_groups
     dense = _WeightGroup(
         trainable_numel=rank_weights.dense_trainable_numel,
         frozen_bytes=rank_weights.dense_frozen_bytes,
@@ -111,11 +111,6 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
         expert_ring_bytes_per_micro_batch=expert_traffic.per_micro_batch,
         expert_ring_bytes_per_update=expert_traffic.per_update,
     )
-
-
-def _has_expert_groups(job: Job) -> bool:
-    """Return whether the engine keeps the experts apart from their blocks' dense weights."""
-    return job.parallel.ep > 1 or job.parallel.tp > 1
 
 
 def _expert_padding(job: Job, rank_weights: RankWeights) -> float:
@@ -165,7 +160,7 @@ def _fsdp_buffers(job: Job, rank_weights: RankWeights) -> _Buffers:
     if job.parallel.zero == 3:
         # Whatever runs also has the next block gathered. Experts that are kept apart are gathered only in their block.
         next_block_numel = rank_weights.largest_block_numel
-        if _has_expert_groups(job):
+        if job.parallel.has_expert_groups:
             next_block_numel = rank_weights.largest_dense_block_numel
         buffers = replace(
             buffers,
@@ -194,7 +189,7 @@ def _expert_buffers(job: Job, experts: _WeightGroup, block_buffers: _Buffers, *,
 
     gathered = padding * block_buffers.gathered_bytes_per_block_weight
     being_reduced = padding * block_buffers.backward_bytes_per_block_gradient
-    if not _has_expert_groups(job):
+    if not job.parallel.has_expert_groups:
         return ExpertBuffers(
             backward_per_weight=gathered,
             post_backward_per_weight=gathered,
